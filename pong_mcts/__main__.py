@@ -1,0 +1,3 @@
+from pong_mcts.cli.main import main
+
+main()

@@ -1,0 +1,64 @@
+"""The errors that a user can cause, and the checks that raise them."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+
+from pong_mcts.spec import FORMAT_VERSIONS
+
+
+class PongError(Exception):
+    """Base of every error whose message is meant for the user, without a traceback."""
+
+
+class UsageError(PongError, ValueError):
+    """An argument is wrong."""
+
+
+class ShapeError(UsageError, RuntimeError):
+    """A tensor or a recurrent state has the wrong shape. Torch calls that a `RuntimeError`."""
+
+
+class DataError(PongError, ValueError):
+    """A dataset, a row or a game log is missing, malformed or damaged."""
+
+
+class CheckpointError(PongError, ValueError):
+    """A checkpoint is missing, damaged or of the wrong kind."""
+
+
+class TrainingError(PongError, RuntimeError):
+    """A run cannot go on."""
+
+
+def check_count(name: str, value: object, low: int = 1, high: int | None = None) -> None:
+    """Refuse anything but a whole number in `low..high`."""
+    number = int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
+    if number is not None and low <= number and (high is None or number <= high):
+        return
+    wanted = f"of at least {low}" if high is None else f"from {low} to {high:,}"
+    raise UsageError(f"{name} must be a whole number {wanted}, got {value!r}.")
+
+
+def check_fraction(name: str, value: object) -> None:
+    """Refuse anything but a number from 0 to 1."""
+    if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+        raise UsageError(f"{name} must be a number from 0 to 1, got {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuse anything but one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise UsageError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
+
+
+def check_format_version(
+    kind: str, found: object, where: object, error: type[PongError] = DataError
+) -> None:
+    """Refuse a stored `kind` whose format version is absent or newer than this release's."""
+    if not isinstance(found, int) or found < 1:
+        raise error(f"{where} has no valid {kind} format version (found {found!r}).")
+    if found > FORMAT_VERSIONS[kind]:
+        raise error(
+            f"{where} is in {kind} format {found}, but this release reads up to "
+            f"{FORMAT_VERSIONS[kind]}. Upgrade pong-mcts."
+        )

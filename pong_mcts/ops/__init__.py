@@ -1,0 +1,1 @@
+"""Pure maths: masks, returns and losses."""

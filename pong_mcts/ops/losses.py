@@ -1,0 +1,19 @@
+"""Losses over padded batches."""
+
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def cloning_loss(logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
+    """Mean cross-entropy over real steps.
+
+    Args:
+        logits: `[B, T, A]` float, unnormalised.
+        targets: `[B, T]` int64 actions, or `[B, T, A]` float probabilities.
+        mask: `[B, T]` bool, false on padding.
+
+    Returns:
+        A scalar; zero when every step is padding.
+    """
+    # Padding may hold NaN, which would survive a multiplication by zero.
+    return F.cross_entropy(logits[mask], targets[mask], reduction="sum") / mask.sum().clamp(min=1)

@@ -1,0 +1,52 @@
+"""Returns and advantages along a trajectory."""
+
+from itertools import accumulate
+
+import numpy as np
+
+
+def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+    """`out[t] = terms[t] + discounts[t] * out[t + 1]`, with zero after the end.
+
+    Args:
+        terms: `[T, ...]` float.
+        discounts: `[T, ...]` float; zero cuts the sum after that step.
+    """
+    sums = np.zeros_like(terms)
+    following = np.zeros(terms.shape[1:])
+    for t in reversed(range(len(terms))):
+        following = terms[t] + discounts[t] * following
+        sums[t] = following
+    return sums
+
+
+def generalised_advantages(
+    rewards: np.ndarray, discounts: np.ndarray, values: np.ndarray, trace: float
+) -> np.ndarray:
+    """Generalised advantage estimates (Schulman et al., arXiv 1506.02438).
+
+    Args:
+        rewards: `[T, B]`, what the action at `t` led to.
+        discounts: `[T, B]`, zero where the episode ended.
+        values: `[T + 1, B]`; the last row bootstraps.
+        trace: Lambda.
+
+    Returns:
+        `[T, B]`.
+    """
+    errors = rewards + discounts * values[1:] - values[:-1]
+    return discounted_sums(errors, discounts * trace)
+
+
+def returns_to_go(rewards: np.ndarray, discount: float, stop_at_points: bool = False) -> np.ndarray:
+    """float32 `[T]`: the discounted sum of `rewards` `[T]` from each step to the last.
+
+    Args:
+        stop_at_points: Count only up to the next reward, as the expert's values do.
+    """
+
+    def step_back(following: float, reward: float) -> float:
+        return reward if stop_at_points and reward else reward + discount * following
+
+    backwards = accumulate(rewards[::-1].tolist(), step_back)
+    return np.fromiter(backwards, np.float32, len(rewards))[::-1]

@@ -1,0 +1,31 @@
+"""Shapes, actions, protocols and format versions: the facts that every layer shares."""
+
+from pathlib import Path
+from typing import Final
+
+VERSION: Final = "0.1.0"
+
+FRAME_SHAPE: Final = (96, 96, 3)
+HIDDEN_SHAPE: Final = (64, 6, 6)
+
+ACTION_NAMES: Final = ("NOOP", "FIRE", "RIGHT", "LEFT", "RIGHTFIRE", "LEFTFIRE")
+NUM_ACTIONS: Final = len(ACTION_NAMES)
+
+FRAME_SKIP: Final = 4
+FRAME_STACK: Final = 4
+MAX_NOOPS: Final = 30
+MAX_STEPS: Final = 27_000
+MAX_GAMES: Final = 100_000  # In one collection or evaluation.
+MAX_SEED: Final = 2**31 - 1  # The emulator takes a signed 32-bit seed.
+
+# A protocol's chance, at each frame, that the previous action is repeated.
+PROTOCOLS: Final = {"v4": 0.0, "sticky": 0.25}
+
+SPLITS: Final = ("train", "validation", "test")
+
+# One version for each kind of stored file. Readers refuse a higher one.
+FORMAT_VERSIONS: Final = {"dataset": 1, "game log": 1, "checkpoint": 1}
+
+ASSETS: Final = Path(__file__).parent / "assets"
+EXPERT_WEIGHTS: Final = ASSETS / "expert.safetensors"
+RELEASE_LOGS: Final = ASSETS / "games.parquet"
