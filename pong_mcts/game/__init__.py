@@ -1,0 +1,1 @@
+"""The emulator, game logs, replay, and playing an agent."""

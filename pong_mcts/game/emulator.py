@@ -1,0 +1,118 @@
+"""One game of Atari Pong. The only module that imports `ale_py`."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ale_py
+import numpy as np
+from ale_py import roms
+
+from pong_mcts.errors import UsageError, check_choice, check_count
+from pong_mcts.game.screen import SCREEN_SHAPE, resize_screen
+from pong_mcts.spec import FRAME_SKIP, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS, PROTOCOLS
+
+
+@dataclass(frozen=True)
+class Start:
+    """Everything that, with the actions, determines a game."""
+
+    seed: int
+    noops: int
+    protocol: str
+
+    def __post_init__(self) -> None:
+        check_count("seed", self.seed, 0, MAX_SEED)
+        check_count("noops", self.noops, 1, MAX_NOOPS)
+        check_choice("protocol", self.protocol, PROTOCOLS)
+
+
+class Outcome(NamedTuple):
+    """What an action led to."""
+
+    reward: float
+    terminated: bool
+    truncated: bool
+
+
+def emulator_identity() -> dict[str, str]:
+    """The version of ale-py and the MD5 of its Pong ROM."""
+    md5 = hashlib.md5(_rom_path().read_bytes(), usedforsecurity=False)
+    return {"ale_py": ale_py.__version__, "rom_md5": md5.hexdigest()}
+
+
+def _rom_path() -> Path:
+    return Path(str(roms.get_rom_path("pong")))
+
+
+class Pong:
+    """A game, from its no-op start to 21 points or `max_steps`.
+
+    Args:
+        start: The seed, no-ops and protocol.
+        pixels: False skips reading the screen, for players of `ram` alone.
+        max_steps: The step at which the game is truncated.
+    """
+
+    def __init__(self, start: Start, *, pixels: bool = True, max_steps: int = MAX_STEPS) -> None:
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        self._ale = ale_py.ALEInterface()
+        self._ale.setInt("random_seed", start.seed)
+        self._ale.setFloat("repeat_action_probability", PROTOCOLS[start.protocol])
+        self._ale.loadROM(str(_rom_path()))
+        self._ale.reset_game()
+        self._actions = self._ale.getMinimalActionSet()
+        for _ in range(start.noops):
+            self._ale.act(self._actions[0])
+
+        self._pixels = pixels
+        self._max_steps = max_steps
+        self._screens = np.empty((2, *SCREEN_SHAPE), np.uint8)
+        self._screens[:] = self._ale.getScreenRGB()
+        self.start = start
+        self.steps = 0
+        self.over = False
+        self.ram: np.ndarray = self._ale.getRAM()
+        self._digest = hashlib.sha256(self.ram.tobytes())
+
+    @property
+    def checksum(self) -> str:
+        """SHA-256 of the console's RAM at the start and after every step so far."""
+        return self._digest.hexdigest()
+
+    def screen(self) -> np.ndarray:
+        """uint8 `[210, 160, 3]`: the pixel-wise maximum of the last two frames."""
+        return np.maximum(self._screens[0], self._screens[1])
+
+    def observation(self) -> np.ndarray:
+        """uint8 `[96, 96, 3]`: what agents see and the dataset stores."""
+        return resize_screen(self.screen())
+
+    def snapshot(self) -> object:
+        """The console's state, without the randomness of sticky actions."""
+        return self._ale.cloneState()
+
+    def rewind(self, snapshot: Any) -> None:
+        """Go on from a snapshot of any game. For practice only: such a game cannot be logged."""
+        self._ale.restoreState(snapshot)
+        self.ram, self.steps, self.over = self._ale.getRAM(), 0, False
+
+    def step(self, action: int) -> Outcome:
+        """Hold `action` for four frames."""
+        if self.over:
+            raise UsageError("This game is over. Start a new one.")
+        if not 0 <= action < NUM_ACTIONS:
+            raise UsageError(f"An action must be from 0 to {NUM_ACTIONS - 1}, got {action!r}.")
+        reward = 0
+        for frames_left in reversed(range(FRAME_SKIP)):
+            reward += self._ale.act(self._actions[action])
+            if self._pixels and frames_left < 2:
+                self._ale.getScreenRGB(self._screens[frames_left])
+        self.steps += 1
+        self.ram = self._ale.getRAM()
+        self._digest.update(self.ram.tobytes())
+        terminated = self._ale.game_over(with_truncation=False)
+        truncated = not terminated and self.steps >= self._max_steps
+        self.over = terminated or truncated
+        return Outcome(float(reward), terminated, truncated)

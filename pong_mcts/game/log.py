@@ -1,0 +1,143 @@
+"""Game logs: all that it takes to replay a game, and what the search found along the way."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pong_mcts.errors import DataError, check_choice, check_count, check_format_version
+from pong_mcts.files import write_atomically
+from pong_mcts.game.emulator import Start
+from pong_mcts.spec import FORMAT_VERSIONS, MAX_STEPS, NUM_ACTIONS, SPLITS
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A game to be played, and its place in a dataset."""
+
+    episode_id: int
+    start: Start
+    epsilon: float = 0.0
+    config: str = "default"
+    split: str = "train"
+
+    def __post_init__(self) -> None:
+        check_choice("config", self.config, ("default", "mixed"))
+        check_choice("split", self.split, SPLITS)
+
+
+@dataclass(frozen=True, eq=False)
+class SearchRecord:
+    """The search's verdict at each of `T` steps, packed to a few bytes a step."""
+
+    visit_counts: np.ndarray  # [T, A] uint16
+    root_values: np.ndarray  # [T] float16
+    path_lengths: np.ndarray  # [T] uint16
+    path_actions: np.ndarray  # uint8: every step's most visited line, end to end
+
+
+@dataclass(frozen=True, eq=False)
+class GameLog:
+    plan: Plan
+    actions: np.ndarray  # [T] uint8
+    behaviour_logprobs: np.ndarray  # [T] float32
+    score: float
+    checksum: str  # `Pong.checksum` at the end
+    final_frame: bytes  # PNG of the observation after the last action
+    agent: str  # SHA-256 of the player's weights, or empty
+    search: SearchRecord | None
+
+    def __post_init__(self) -> None:
+        steps = len(self.actions)
+        check_count("A game's length", steps, 1, MAX_STEPS)
+        sizes = [len(self.behaviour_logprobs)]
+        highest = self.actions.max()
+        if search := self.search:
+            sizes += [len(search.visit_counts), len(search.root_values), len(search.path_lengths)]
+            highest = search.path_actions.max(initial=highest)
+            if search.path_lengths.sum() != len(search.path_actions):
+                raise DataError(f"Game {self.plan.episode_id}'s search paths are cut off.")
+        if set(sizes) != {steps}:
+            raise DataError(f"Game {self.plan.episode_id} has {steps} actions but {sizes} labels.")
+        if highest >= NUM_ACTIONS:
+            raise DataError(f"Game {self.plan.episode_id} holds the unknown action {highest}.")
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+
+_ARRAYS = {"actions": "uint8", "behaviour_logprobs": "float32"}
+_SEARCH_ARRAYS = {
+    "visit_counts": "uint16",
+    "root_values": "float16",
+    "path_lengths": "uint16",
+    "path_actions": "uint8",
+}
+_SCHEMA = pa.schema(
+    {
+        **dict.fromkeys(("episode_id", "seed", "noops"), pa.int64()),
+        **dict.fromkeys(("config", "split", "protocol", "checksum", "agent"), pa.string()),
+        **dict.fromkeys(("epsilon", "score"), pa.float64()),
+        "final_frame": pa.binary(),
+        # Little-endian bytes compress to far less than Parquet's own lists do.
+        **dict.fromkeys(_ARRAYS | _SEARCH_ARRAYS, pa.binary()),
+    },
+    metadata={"pong_mcts_game_log": str(FORMAT_VERSIONS["game log"])},
+)
+
+
+def write_logs(path: Path, logs: Iterable[GameLog]) -> None:
+    """Write one Parquet file with a row a game."""
+    table = pa.Table.from_pylist([_to_row(log) for log in logs], _SCHEMA)
+    sink = pa.BufferOutputStream()
+    options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+    pq.write_table(table, sink, compression="zstd", compression_level=15, **options)
+    write_atomically(path, sink.getvalue().to_pybytes())
+
+
+def read_logs(path: Path) -> list[GameLog]:
+    if not path.is_file():
+        raise DataError(f"There are no game logs at {path}.")
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            version = (file.schema_arrow.metadata or {}).get(b"pong_mcts_game_log")
+            check_format_version("game log", version and int(version), path)
+            return [_from_row(row) for row in file.read().to_pylist()]
+    except DataError:
+        raise
+    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+        raise DataError(f"{path} is damaged or is not a file of game logs ({error}).") from None
+
+
+def _to_row(log: GameLog) -> dict[str, Any]:
+    row = vars(log) | vars(log.plan) | vars(log.plan.start)
+    row |= vars(log.search) if log.search else {}
+    for name, dtype in (_ARRAYS | _SEARCH_ARRAYS).items():
+        if name in row:
+            row[name] = np.asarray(row[name], np.dtype(dtype).newbyteorder("<")).tobytes()
+    return row
+
+
+def _from_row(row: dict[str, Any]) -> GameLog:
+    def arrays(dtypes: dict[str, str]) -> dict[str, Any]:
+        return {
+            name: np.frombuffer(row[name], np.dtype(dtype).newbyteorder("<"))
+            for name, dtype in dtypes.items()
+        }
+
+    search = None
+    if row["visit_counts"] is not None:
+        found = arrays(_SEARCH_ARRAYS)
+        found["visit_counts"] = found["visit_counts"].reshape(-1, NUM_ACTIONS)
+        search = SearchRecord(**found)
+    start = Start(row["seed"], row["noops"], row["protocol"])
+    return GameLog(
+        plan=Plan(row["episode_id"], start, row["epsilon"], row["config"], row["split"]),
+        search=search,
+        **arrays(_ARRAYS),
+        **{name: row[name] for name in ("score", "checksum", "final_frame", "agent")},
+    )

@@ -1,0 +1,31 @@
+"""The area resize from the console's screen to an observation.
+
+Pillow's box filter ignores partly covered pixels, so it is not this resize. All sums here are
+whole numbers that float32 holds exactly, so every machine computes the same frame.
+"""
+
+import numpy as np
+
+from pong_mcts.spec import FRAME_SHAPE
+
+SCREEN_SHAPE = (210, 160, 3)
+
+
+def _overlaps(source: int, target: int) -> np.ndarray:
+    """`[target, source]`: how much of each source pixel lies in each target pixel."""
+    fine = np.repeat(np.eye(source, dtype=np.float32), target, axis=0)
+    return fine.reshape(target, source, source).sum(axis=1)
+
+
+# The weights repeat: every 35 rows become 16, and every 5 columns become 3.
+_ROWS = _overlaps(35, 16)
+_COLUMNS = np.kron(_overlaps(5, 3).T, np.eye(3, dtype=np.float32))
+_AREA = 35 * 5  # Odd, so rounding never meets a tie.
+
+
+def resize_screen(screen: np.ndarray) -> np.ndarray:
+    """Average uint8 `[210, 160, 3]` down to `[96, 96, 3]`, as OpenCV's `INTER_AREA` does."""
+    rows = _ROWS @ screen.reshape(6, 35, -1).astype(np.float32)
+    sums = rows.reshape(12, -1, 15) @ _COLUMNS
+    sums *= 1 / _AREA
+    return np.rint(sums, out=sums).astype(np.uint8).reshape(FRAME_SHAPE)
