@@ -1,0 +1,1 @@
+"""Batched tree search over a model given as a callback."""

@@ -1,0 +1,84 @@
+"""Batched pUCT search (MuZero, arXiv 1911.08265, appendix B). It knows no network."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pong_mcts.errors import UsageError, check_count
+from pong_mcts.search.tree import UNVISITED, back_up, most_visited_lines, new_tree, select
+
+MAX_SIMULATIONS = 10_000
+
+
+class Expansion(NamedTuple):
+    """What a model predicts for one new node in each tree."""
+
+    reward: np.ndarray  # [B], for the action that leads there
+    discount: np.ndarray  # [B], zero if that action ends the episode
+    prior: np.ndarray  # [B, A] probabilities
+    value: np.ndarray  # [B]
+
+
+# `model(parents [B], actions [B], leaf)` takes an action from node `parents[b]` of each tree,
+# and remembers the state it reaches as node `leaf`. The root is node 0.
+Model = Callable[[np.ndarray, np.ndarray, int], Expansion]
+
+
+@dataclass(frozen=True)
+class SearchSettings:
+    """
+    Attributes:
+        simulations: Nodes added to each tree.
+        c_init, c_base: The weight of the prior in pUCT.
+        min_value_range: Action values are divided by their range in the tree, or by this if it
+            is larger, so that a model's noise between equal actions is not blown up.
+    """
+
+    simulations: int = 50
+    c_init: float = 1.25
+    c_base: float = 19652.0
+    min_value_range: float = 0.01
+
+    def __post_init__(self) -> None:
+        check_count("simulations", self.simulations, 0, MAX_SIMULATIONS)
+
+
+class SearchResult(NamedTuple):
+    actions: np.ndarray  # [B], the most visited; without simulations, the prior's favourite
+    visit_counts: np.ndarray  # [B, A], summing to the number of simulations
+    root_values: np.ndarray  # [B], the mean of the root's own value and every backed-up return
+    lines: list[list[int]]  # the most visited action at each depth
+
+
+def search(
+    priors: np.ndarray, values: np.ndarray, model: Model, settings: SearchSettings
+) -> SearchResult:
+    """Search from roots with `priors` `[B, A]` and `values` `[B]`. Uses no randomness."""
+    if priors.ndim != 2 or values.shape != priors.shape[:1]:
+        raise UsageError(f"Expected priors [B, A], values [B]; got {priors.shape}, {values.shape}.")
+    tree = new_tree(priors, values, settings.simulations + 1)
+    constants = float(settings.c_init), float(settings.c_base), float(settings.min_value_range)
+    for leaf in range(1, settings.simulations + 1):
+        parents, actions = select(tree, leaf, *constants)
+        expansion = model(parents, actions, leaf)
+        # Compiled code does not check bounds.
+        if expansion.prior.shape != priors.shape or not (
+            expansion.reward.shape == expansion.discount.shape == expansion.value.shape
+            and expansion.value.shape == values.shape
+        ):
+            raise UsageError(f"The model returned shapes {[part.shape for part in expansion]}.")
+        back_up(tree, leaf, *expansion)
+    if not (np.isfinite(tree.value_sums[:, 0]).all() and np.isfinite(tree.priors).all()):
+        raise UsageError("The model returned a value or a prior that is not finite.")
+
+    first = tree.children[:, 0]
+    counts = np.where(first == UNVISITED, 0, np.take_along_axis(tree.visits, first, axis=1))
+    lines = most_visited_lines(tree)
+    return SearchResult(
+        actions=lines[:, 0] if settings.simulations else priors.argmax(axis=1),
+        visit_counts=counts,
+        root_values=tree.value_sums[:, 0] / tree.visits[:, 0],
+        lines=[line[: line.index(UNVISITED)] for line in lines.tolist()],
+    )

@@ -1,0 +1,121 @@
+"""A batch of search trees as arrays, and the two walks over them, compiled by Numba.
+
+`B` trees hold `N` nodes each. Node 0 is the root and simulation `i` adds node `i`.
+Every loop handles one tree at a time, so trees cannot affect each other.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+UNVISITED = -1
+
+
+class Tree(NamedTuple):
+    children: np.ndarray  # [B, N, A] int64, a node or UNVISITED
+    priors: np.ndarray  # [B, N, A]
+    parents: np.ndarray  # [B, N] int64
+    rewards: np.ndarray  # [B, N], on the edge into the node
+    discounts: np.ndarray  # [B, N], on the edge into the node
+    visits: np.ndarray  # [B, N] int64, the node's own evaluation included
+    value_sums: np.ndarray  # [B, N]
+    bounds: np.ndarray  # [B, 2], the lowest and highest action value seen
+
+
+def new_tree(priors: np.ndarray, values: np.ndarray, nodes: int) -> Tree:
+    """Trees that hold only a root, from its priors `[B, A]` and values `[B]`."""
+    rows, actions = priors.shape
+    tree = Tree(
+        children=np.full((rows, nodes, actions), UNVISITED, np.int64),
+        priors=np.zeros((rows, nodes, actions)),
+        parents=np.zeros((rows, nodes), np.int64),
+        rewards=np.zeros((rows, nodes)),
+        discounts=np.zeros((rows, nodes)),
+        visits=np.zeros((rows, nodes), np.int64),
+        value_sums=np.zeros((rows, nodes)),
+        bounds=np.stack([values, values], axis=1).astype(np.float64),
+    )
+    tree.priors[:, 0] = priors
+    tree.visits[:, 0] = 1
+    tree.value_sums[:, 0] = values
+    return tree
+
+
+@njit(cache=True)
+def select(
+    tree: Tree, leaf: int, c_init: float, c_base: float, min_value_range: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Follow pUCT to an untried action and attach `leaf` there. Returns parents and actions."""
+    children, priors, parents, rewards, discounts, visits, value_sums, bounds = tree
+    rows, _, num_actions = children.shape
+    actions = np.zeros(rows, np.int64)
+    for b in range(rows):
+        value_range = max(bounds[b, 1] - bounds[b, 0], min_value_range)
+        node = 0
+        while node != UNVISITED:
+            count = visits[b, node]
+            mean = value_sums[b, node] / count
+            curiosity = math.sqrt(count) * (c_init + math.log((count + c_base + 1) / c_base))
+            best = -math.inf
+            for a in range(num_actions):
+                child = children[b, node, a]
+                # An untried action is taken to be worth its parent's mean.
+                score = curiosity * priors[b, node, a]
+                if child != UNVISITED:
+                    n = visits[b, child]
+                    q = rewards[b, child] + discounts[b, child] * value_sums[b, child] / n
+                    score = score / (1 + n) + (q - mean) / value_range
+                if score > best:
+                    best, actions[b] = score, a
+            parents[b, leaf] = node
+            node = children[b, node, actions[b]]
+        children[b, parents[b, leaf], actions[b]] = leaf
+    return parents[:, leaf].copy(), actions
+
+
+@njit(cache=True)
+def back_up(
+    tree: Tree,
+    leaf: int,
+    reward: np.ndarray,
+    discount: np.ndarray,
+    prior: np.ndarray,
+    value: np.ndarray,
+) -> None:
+    """Fill in `leaf` and add its discounted value to every node above it."""
+    _, priors, parents, rewards, discounts, visits, value_sums, bounds = tree
+    for b in range(len(value)):
+        rewards[b, leaf], discounts[b, leaf] = reward[b], discount[b]
+        for a in range(prior.shape[1]):
+            priors[b, leaf, a] = prior[b, a]
+        node, total = leaf, np.float64(value[b])
+        while True:
+            visits[b, node] += 1
+            value_sums[b, node] += total
+            if node == 0:
+                break
+            q = rewards[b, node] + discounts[b, node] * value_sums[b, node] / visits[b, node]
+            bounds[b, 0], bounds[b, 1] = min(bounds[b, 0], q), max(bounds[b, 1], q)
+            total = rewards[b, node] + discounts[b, node] * total
+            node = parents[b, node]
+
+
+@njit(cache=True)
+def most_visited_lines(tree: Tree) -> np.ndarray:
+    """`[B, N]` actions from each root down, then UNVISITED. The higher prior wins a tie."""
+    children, priors, visits = tree.children, tree.priors, tree.visits
+    rows, nodes, num_actions = children.shape
+    lines = np.full((rows, nodes), UNVISITED, np.int64)
+    for b in range(rows):
+        node, depth = 0, 0
+        while visits[b, node] > 1:
+            best = (0, 0.0)
+            for a in range(num_actions):
+                child = children[b, node, a]
+                if child != UNVISITED and (visits[b, child], priors[b, node, a]) > best:
+                    best, lines[b, depth] = (visits[b, child], priors[b, node, a]), a
+            node = children[b, node, lines[b, depth]]
+            depth += 1
+    return lines
