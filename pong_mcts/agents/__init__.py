@@ -1,0 +1,1 @@
+"""Players: the expert, a trained policy and random play."""

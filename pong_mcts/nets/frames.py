@@ -1,0 +1,86 @@
+"""From stacks of frames to a 6x6 map of 64 features, and from that map to a vector."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pong_mcts.spec import HIDDEN_SHAPE
+
+# The rows between the walls. Without the scoreboard a network cannot tie its play to the score.
+COURT_ROWS = slice(16, 88)
+COURT_SHAPE = (72, 96)
+# Background, ball and each paddle all differ in green, so one channel loses nothing.
+_GREEN = 1
+_BACKGROUND = 72
+_PIECE = 64
+
+CHANNELS = HIDDEN_SHAPE[0]
+PATTERNS = 8
+
+
+def court(frames: Tensor | np.ndarray) -> Tensor:
+    """A uint8 `[..., 72, 96]` view of the part of `[..., 96, 96, 3]` that networks read."""
+    return torch.as_tensor(frames)[..., COURT_ROWS, :, _GREEN]
+
+
+class FrameEncoder(nn.Module):
+    """Three strided convolutions, sized for CPUs: three million multiplications a stack."""
+
+    def __init__(self, frame_stack: int) -> None:
+        super().__init__()
+        self.patches = nn.Linear(frame_stack * 3 * 4, 24)
+        self.middle = nn.Conv2d(24, 32, kernel_size=4, stride=2, padding=1)
+        self.last = nn.Conv2d(32, CHANNELS, kernel_size=3, stride=2, padding=1)
+        for layer in (self.patches, self.middle, self.last):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+            assert layer.bias is not None
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, courts: Tensor) -> Tensor:
+        """uint8 `[B, frame_stack, 72, 96]` to `[B, 36, 64]`: the map's cells, row by row."""
+        # In small pieces, so that the widened pixels stay in the processor's cache.
+        pieces = courts.split(_PIECE) if courts.is_cpu else [courts]
+        return torch.cat([self._encode(piece) for piece in pieces])
+
+    def _encode(self, courts: Tensor) -> Tensor:
+        # The first convolution's 3x4 windows do not overlap, which makes it one matrix product.
+        # A window's row moves as one int32, which is four times fewer elements to shuffle.
+        rows = courts.contiguous().view(torch.int32).unflatten(2, (24, 3))
+        windows = rows.permute(0, 2, 4, 1, 3).flatten(3).contiguous().view(torch.uint8)
+        pixels = windows.float().sub_(_BACKGROUND)
+        x = nn.functional.linear(pixels.flatten(0, 2), self.patches.weight / 16, self.patches.bias)
+        x = x.relu_().view(-1, 24, 24, x.shape[1]).permute(0, 3, 1, 2)
+        return self.last(self.middle(x).relu_()).relu().permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def smooth_patterns() -> Tensor:
+    """`[8, 36]`: the lowest cosine waves over the 6x6 map, orthonormal."""
+    waves = torch.cos(torch.pi * torch.arange(4)[:, None] * (torch.arange(6) + 0.5) / 6)
+    orders = (0, 0), (1, 0), (0, 1), (1, 1), (2, 0), (0, 2), (3, 0), (0, 3)
+    patterns = torch.stack([torch.outer(waves[y], waves[x]).flatten() for y, x in orders])
+    return nn.functional.normalize(patterns, dim=1)
+
+
+class Readout(nn.Module):
+    """A two-layer MLP over the map, pooled with learned spatial patterns.
+
+    The patterns start smooth, so a ball's position is almost linear in what is pooled. That
+    carries over to unseen positions better than a weight for each cell does.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.patterns = nn.Parameter(smooth_patterns())
+        self.mlp = nn.Sequential(
+            nn.Linear(PATTERNS * CHANNELS, width),
+            nn.LayerNorm(width),
+            nn.ReLU(),
+            nn.Linear(width, width),
+            nn.LayerNorm(width),
+            nn.ReLU(),
+        )
+
+    def forward(self, cells: Tensor) -> Tensor:
+        """`[B, 36, 64]` to `[B, width]`."""
+        pooled = torch.bmm(self.patterns.expand(len(cells), -1, -1), cells)
+        return self.mlp(pooled.flatten(1))

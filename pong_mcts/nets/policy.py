@@ -1,0 +1,54 @@
+"""A policy from pixels, feed-forward or recurrent."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from pong_mcts.errors import check_choice, check_count
+from pong_mcts.nets.frames import FrameEncoder, Readout, court
+from pong_mcts.nets.recurrent import get_lstm
+from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
+
+CORES = ("none", "normal", "pytorch", "gru")
+
+
+@dataclass(frozen=True)
+class PolicyConfig:
+    """
+    Attributes:
+        core: `none`, or a type for `get_lstm`.
+        width: Units in the MLP and the core.
+    """
+
+    core: str = "none"
+    width: int = 192
+
+    def __post_init__(self) -> None:
+        check_choice("core", self.core, CORES)
+        check_count("width", self.width, 1, 4096)
+
+
+class Policy(nn.Module):
+    """Encoder, readout, an optional recurrent core that adds to it, and action logits."""
+
+    def __init__(self, config: PolicyConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.width
+        self.encoder = FrameEncoder(FRAME_STACK)
+        self.readout = Readout(width)
+        self.core = None if config.core == "none" else get_lstm(config.core, width, width)
+        self.head = nn.Linear(width, NUM_ACTIONS)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(
+        self, observations: Tensor, lengths: Tensor | None = None, state: Any = None
+    ) -> tuple[Tensor, Any]:
+        """Logits `[B, T, A]` and the core's state, from uint8 `[B, T, 4, 96, 96, 3]`."""
+        features = self.readout(self.encoder(court(observations).flatten(0, 1)))
+        features = features.unflatten(0, observations.shape[:2])
+        if self.core is not None:
+            remembered, state = self.core(features.transpose(0, 1), state, lengths=lengths)
+            features = features + remembered.transpose(0, 1)
+        return self.head(features), state

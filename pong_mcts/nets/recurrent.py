@@ -1,0 +1,185 @@
+"""Recurrent encoders with DI-engine's interface and parameter names."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from pong_mcts.errors import UsageError, check_choice, check_count, check_fraction
+from pong_mcts.nets.recurrent_state import Recurrent
+
+
+class _StepwiseBatchNorm(nn.BatchNorm1d):
+    """Batch norm over `[B, F]`, or over `[T, B, F]` with each step's own statistics."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim == 3:
+            return torch.stack([self.forward(step) for step in input])
+        if len(input) == 1:  # The longest sequence ends alone, and one row has no variance.
+            assert self.running_mean is not None and self.running_var is not None
+            mean, variance = self.running_mean.clone(), self.running_var.clone()
+            return F.batch_norm(input, mean, variance, self.weight, self.bias, eps=self.eps)
+        return super().forward(input)
+
+
+_NORMS: dict[str | None, type[nn.Module]] = {
+    None: nn.Identity,
+    "LN": nn.LayerNorm,
+    "BN": _StepwiseBatchNorm,
+    "BN1": _StepwiseBatchNorm,
+}
+
+
+class _LateWeightGradient(torch.autograd.Function):
+    """Zeros `[T, B, out]` to add to each step's `h @ weight.detach()`.
+
+    Their gradient is that of those products, so `weight` gets its own from one large matrix
+    product, in place of a thin product and an addition for every step. `seen` is filled with
+    each step's `h` after this is called.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, seen: list[Tensor], steps: int, batch: int) -> Tensor:
+        ctx.seen = seen
+        return weight.new_zeros(()).expand(steps, batch, weight.shape[1])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return torch.cat(ctx.seen).to(gradient.dtype).T @ gradient.flatten(0, 1), None, None, None
+
+
+def _check_sizes(input_size: int, hidden_size: int, num_layers: int) -> None:
+    check_count("input_size", input_size)
+    check_count("hidden_size", hidden_size)
+    check_count("num_layers", num_layers)
+
+
+class LSTM(Recurrent, nn.Module):
+    """An LSTM whose two projections are normalised (Ba et al., arXiv 1607.06450).
+
+    Layer `l`'s gates are `norm[2l](x @ wx[l]) + norm[2l + 1](h @ wh[l]) + bias[l]`, in the
+    order input, forget, output, candidate. It has first derivatives only.
+
+    Args:
+        norm_type: `"LN"`, `"BN"` (also spelled `"BN1"`) or `None`.
+        dropout: Between layers.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int,
+        norm_type: str | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        _check_sizes(input_size, hidden_size, num_layers)
+        check_fraction("dropout", dropout)
+        if norm_type not in _NORMS:
+            raise UsageError(f"Unknown norm_type {norm_type!r}. Choose from: {list(_NORMS)}.")
+        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+
+        def uniform(rows: int) -> nn.Parameter:
+            bound = hidden_size**-0.5
+            return nn.Parameter(torch.empty(rows, 4 * hidden_size).uniform_(-bound, bound))
+
+        self.norm = nn.ModuleList(_NORMS[norm_type](4 * hidden_size) for _ in range(2 * num_layers))
+        self.wx = nn.ParameterList(map(uniform, [input_size] + [hidden_size] * (num_layers - 1)))
+        self.wh = nn.ParameterList(map(uniform, [hidden_size] * num_layers))
+        self.bias = uniform(num_layers)
+        self.dropout = nn.Dropout(dropout)
+
+    def _advance(self, inputs: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, last_h, last_c = inputs, [], []
+        for layer in range(self.num_layers):
+            x, cell = self._layer(layer, self.dropout(x) if layer else x, h[layer], c[layer])
+            last_h.append(x[-1])
+            last_c.append(cell)
+        return x, torch.stack(last_h), torch.stack(last_c)
+
+    def _layer(self, layer: int, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+        # The inputs' share of the gates does not depend on the state, so all steps go at once.
+        from_inputs = self.norm[2 * layer](x @ self.wx[layer]) + self.bias[layer]
+        seen: list[Tensor] = []
+        taps = _LateWeightGradient.apply(self.wh[layer], seen, *x.shape[:2])
+        norm, wh = self.norm[2 * layer + 1], self.wh[layer].detach()
+        outputs = []
+        for from_input, tap in zip(from_inputs.unbind(), taps.unbind(), strict=True):
+            seen.append(h.detach())
+            gates = from_input + norm(torch.addmm(tap, h, wh))
+            switches, candidate = gates.split(3 * self.hidden_size, dim=1)
+            write, keep, show = switches.contiguous().sigmoid().chunk(3, dim=1)
+            c = torch.addcmul(keep * c, write, candidate.contiguous().tanh())
+            h = show * c.tanh()
+            outputs.append(h)
+        return torch.stack(outputs), c
+
+
+class PytorchLSTM(Recurrent, nn.LSTM):  # type: ignore[misc]
+    """`nn.LSTM`, one-way and time first, with the shared handling of state."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.batch_first or self.bidirectional or self.proj_size:
+            raise UsageError("PytorchLSTM does not take batch_first, bidirectional or proj_size.")
+
+    def _advance(self, inputs: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        output, (h, c) = nn.LSTM.forward(self, inputs, (h.contiguous(), c.contiguous()))
+        return output, h, c
+
+
+class GRU(Recurrent, nn.GRUCell):  # type: ignore[misc]
+    """A GRU. Layer 0 has `nn.GRUCell`'s parameter names, and the state's `c` is a copy of `h`."""
+
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int, dropout: float = 0.0
+    ) -> None:
+        _check_sizes(input_size, hidden_size, num_layers)
+        check_fraction("dropout", dropout)
+        super().__init__(input_size, hidden_size)
+        self.num_layers = num_layers
+        self.upper = nn.ModuleList(
+            nn.GRUCell(hidden_size, hidden_size) for _ in range(num_layers - 1)
+        )
+        self.dropout = nn.Dropout(dropout)
+
+    def _advance(self, inputs: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, last = inputs, []
+        cells: list[Any] = [self, *self.upper]
+        for layer, (cell, state) in enumerate(zip(cells, h, strict=True)):
+            outputs = []
+            for step in self.dropout(x) if layer else x:
+                state = nn.GRUCell.forward(cell, step, state)
+                outputs.append(state)
+            x = torch.stack(outputs)
+            last.append(state)
+        return x, torch.stack(last), torch.stack(last)
+
+
+def get_lstm(
+    lstm_type: str,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int = 1,
+    norm_type: str | None = "LN",
+    dropout: float = 0.0,
+    seq_len: int | None = None,
+    batch_size: int | None = None,
+) -> LSTM | PytorchLSTM | GRU:
+    """Make a recurrent encoder.
+
+    Args:
+        lstm_type: `normal` and `hpc` both give `LSTM`, on any device; `pytorch` and `gru` have
+            no normalisation and ignore `norm_type`.
+        seq_len, batch_size: Accepted for DI-engine's callers. No encoder here needs them.
+    """
+    check_choice("lstm_type", lstm_type, ("normal", "pytorch", "gru", "hpc"))
+    if lstm_type == "pytorch":
+        return PytorchLSTM(input_size, hidden_size, num_layers, dropout=dropout)
+    if lstm_type == "gru":
+        return GRU(input_size, hidden_size, num_layers, dropout)
+    return LSTM(input_size, hidden_size, num_layers, norm_type, dropout)

@@ -1,0 +1,99 @@
+"""The expert's network, after EfficientZero (Ye et al., arXiv 2111.00210)."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pong_mcts.errors import check_count
+from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, smooth_patterns
+from pong_mcts.spec import FRAME_STACK, HIDDEN_SHAPE, NUM_ACTIONS
+
+# The value prefix is the reward summed since its LSTM was last reset, which happens every
+# PREFIX_HORIZON steps. Points lie further apart than that, so the sum is -1, 0 or +1.
+PREFIX_HORIZON = 5
+
+
+@dataclass(frozen=True)
+class WorldModelConfig:
+    """
+    Attributes:
+        width: Units in each MLP layer.
+        prefix_width: Units in the value-prefix LSTM.
+        discount: The values' discount. They also stop at the next point.
+    """
+
+    width: int = 256
+    prefix_width: int = 32
+    discount: float = 0.99
+
+    def __post_init__(self) -> None:
+        check_count("width", self.width, 1, 4096)
+        check_count("prefix_width", self.prefix_width, 1, 4096)
+
+
+class Latent(NamedTuple):
+    """A state, seen or imagined."""
+
+    cells: Tensor  # [B, 36, 64]: the hidden state itself
+    features: Tensor  # [B, width]: its readout, kept because heads and dynamics all need it
+
+
+class WorldModel(nn.Module):
+    """Representation, dynamics, value prefix, policy and value."""
+
+    def __init__(self, config: WorldModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.width
+        self.encoder = FrameEncoder(FRAME_STACK)
+        self.readout = Readout(width)
+        self.action_embedding = nn.Embedding(NUM_ACTIONS, width)
+        self.transition_in = nn.Linear(width, width)
+        self.transition_out = nn.Sequential(
+            nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, PATTERNS * CHANNELS)
+        )
+        self.write_patterns = nn.Parameter(smooth_patterns().T.contiguous())
+        self.prefix_lstm = nn.LSTMCell(width, config.prefix_width)
+        self.prefix_head = nn.Linear(config.prefix_width, 3)
+        self.policy_head = nn.Linear(width, NUM_ACTIONS)
+        self.value_head = nn.Linear(width, 1)
+        nn.init.normal_(self.action_embedding.weight, std=0.3)
+        for head in (self.policy_head, self.value_head):
+            nn.init.zeros_(head.weight)
+
+    def represent(self, courts: Tensor) -> Latent:
+        """The latent of uint8 `[B, 4, 72, 96]`, the `court` of four frames, oldest first."""
+        cells = self.encoder(courts)
+        return Latent(cells, self.readout(cells))
+
+    def dynamics(self, latent: Latent, actions: Tensor) -> Latent:
+        """The latent after `actions` `[B]`: a residual written through spatial patterns."""
+        mixed = self.transition_in(latent.features) + self.action_embedding(actions)
+        change = self.transition_out(mixed).unflatten(1, (PATTERNS, CHANNELS))
+        cells = torch.baddbmm(latent.cells, self.write_patterns.expand(len(change), -1, -1), change)
+        return Latent(cells, self.readout(cells))
+
+    def predict(self, latent: Latent) -> tuple[Tensor, Tensor]:
+        """Policy logits `[B, A]` and values `[B]`."""
+        return self.policy_head(latent.features), self.value_head(latent.features).squeeze(1)
+
+    def value_prefix(self, latent: Latent, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits `[B, 3]` for a prefix of -1, 0 or +1 on reaching `latent`, and the next memory."""
+        h, c = self.prefix_lstm(latent.features, memory.chunk(2, dim=1))
+        return self.prefix_head(h), torch.cat([h, c], dim=1)
+
+    def blank_memory(self, latent: Latent) -> Tensor:
+        """`[B, 2 * prefix_width]`: the value-prefix LSTM's state after a reset."""
+        return latent.features.new_zeros(len(latent.features), 2 * self.config.prefix_width)
+
+    def from_hidden_states(self, hidden_states: Tensor) -> Latent:
+        """The latent of the dataset's `[B, 64, 6, 6]`."""
+        cells = hidden_states.flatten(2).transpose(1, 2)
+        return Latent(cells, self.readout(cells))
+
+
+def to_hidden_states(cells: Tensor) -> Tensor:
+    """`[B, 36, 64]` as the dataset stores it: `[B, 64, 6, 6]`."""
+    return cells.transpose(1, 2).reshape(-1, *HIDDEN_SHAPE).contiguous()
