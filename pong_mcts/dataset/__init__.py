@@ -1,0 +1,1 @@
+"""The dataset: schema, builder, folder layout and loading."""

@@ -1,0 +1,97 @@
+"""A dataset's `README.md`: `dataset_card.md` with generated YAML and statistics."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import DatasetCardData
+
+from pong_mcts.dataset import schema
+from pong_mcts.dataset.manifest import Manifest
+from pong_mcts.files import sha256_file
+from pong_mcts.spec import ASSETS, EXPERT_WEIGHTS
+
+CARD_FILE = "README.md"
+
+_SIZE_CATEGORIES = "n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M"
+
+
+def project_file(name: str) -> Path:
+    """A file from the project's top level. A wheel carries it among the assets."""
+    return ASSETS / name if (ASSETS / name).exists() else ASSETS.parents[1] / name
+
+
+def render_card(manifest: Manifest) -> str:
+    text = project_file("dataset_card.md").read_text(encoding="utf-8")
+    for name, part in {"player": _player, "statistics": _statistics}.items():
+        text = text.replace(f"<!-- {name} -->", part(manifest))
+    return f"---\n{_metadata(manifest).to_yaml()}\n---\n\n{text}"
+
+
+def _metadata(manifest: Manifest) -> DatasetCardData:
+    configs: list[dict[str, Any]] = []
+    infos, most_rows = [], 0
+    for name, config in manifest["configs"].items():
+        splits = config["splits"]
+        files = [{"split": split, "path": f"{name}/{split}-*.parquet"} for split in splits]
+        configs.append({"config_name": name, "data_files": files})
+        features = schema.features(name, searched=manifest["simulations"] is not None)
+        # `datasets` has no public way to spell features in YAML.
+        infos.append({"config_name": name, "features": features._to_yaml_list()})
+        most_rows = max(most_rows, sum(split["rows"] for split in splits.values()))
+    configs[0]["default"] = True
+    size = min(max(len(str(most_rows)) - 3, 0), len(_SIZE_CATEGORIES) - 1)
+    return DatasetCardData(
+        pretty_name="Pong played by a search expert",
+        license="apache-2.0",
+        task_categories=["reinforcement-learning"],
+        tags=["atari", "pong", "mcts", "imitation-learning", "offline-rl"],
+        size_categories=[_SIZE_CATEGORIES[size]],
+        configs=configs,
+        dataset_info=infos,
+    )
+
+
+def _player(manifest: Manifest) -> str:
+    digest, simulations = manifest["expert_sha256"], manifest["simulations"]
+    if digest is None:
+        who = "**Uniformly random play, not the expert**"
+    elif simulations is None:
+        who = "**A cloned policy without search, not the expert**"
+    else:
+        ours = digest == sha256_file(EXPERT_WEIGHTS)
+        who = "The pong-mcts expert" if ours else "**An expert other than the bundled one**"
+        who += f", with {simulations} simulations a step"
+    lines = [f"- Player: {who}."]
+    if digest is not None:
+        lines.append(f"- Weights: `expert.safetensors`, SHA-256 `{digest}`.")
+    if simulations is None:
+        lines.append("- The columns that come from a search are absent.")
+    lines.append(f"- Emulator: ale-py {manifest['ale_py']}, ROM MD5 `{manifest['rom_md5']}`.")
+    return "\n".join(lines)
+
+
+def _statistics(manifest: Manifest) -> str:
+    lines = [
+        "| Config | Split | Games | Rows | Mean return | Returns | Protocol | Epsilon | MB |",
+        "| --- | --- | ---: | ---: | ---: | --- | --- | --- | ---: |",
+    ]
+    notes = []
+    for name, config in manifest["configs"].items():
+        for split, facts in config["splits"].items():
+            size = sum(manifest["files"][file]["bytes"] for file in facts["files"]) / 1e6
+            lines.append(
+                f"| `{name}` | {split} | {facts['games']} | {facts['rows']:,} "
+                f"| {facts['mean_return']:.1f} | {_span(*facts['return_range'])} "
+                f"| {', '.join(facts['protocols'])} | {_span(*facts['epsilon_range'])} "
+                f"| {size:.1f} |"
+            )
+        if "distinct_frames" in config:
+            note = f"- `{name}`: {config['distinct_frames']:.1%} of frames are distinct"
+            if "test_frames_in_train" in config:
+                note += f"; {config['test_frames_in_train']:.1%} of test frames are also in train"
+            notes.append(f"{note}.")
+    return "\n".join([*lines, "", *notes])
+
+
+def _span(low: float, high: float) -> str:
+    return f"{low:.3g}" if low == high else f"{low:.3g} to {high:.3g}"

@@ -1,0 +1,97 @@
+"""Writing Parquet shards. A shard holds whole games, and is one worker's job."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from datasets import ClassLabel, Features, Value
+
+from pong_mcts.dataset import schema
+from pong_mcts.dataset.rows import CHUNK_ROWS, episodes_table, game_chunks, load_encoder
+from pong_mcts.game.log import GameLog
+
+SHARD_ROWS = 8_000
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Games to replay once, and the file that each of `configs` keeps them in."""
+
+    configs: tuple[str, ...]
+    split: str
+    number: int
+    logs: Sequence[GameLog]
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self.logs))
+
+    def file(self, config: str) -> str:
+        return f"{config}/{self.split}-{self.number:05d}.parquet"
+
+
+def plan_shards(logs: Sequence[GameLog], configs: Sequence[str]) -> Iterator[Shard]:
+    """The shards of every config but `episodes`. `default` and `light` share their replays."""
+    for family in (("default", "light"), ("mixed",), (schema.UPSTREAM,)):
+        if not (wanted := tuple(config for config in family if config in configs)):
+            continue
+        for split, games in schema.games_of(wanted[0], logs).items():
+            groups: list[list[GameLog]] = [[]]
+            for log in games:
+                if groups[-1] and sum(map(len, groups[-1])) + len(log) > SHARD_ROWS:
+                    groups.append([])
+                groups[-1].append(log)
+            yield from (Shard(wanted, split, number, g) for number, g in enumerate(groups))
+
+
+def _open(path: Path, features: Features) -> pq.ParquetWriter:
+    path.parent.mkdir(exist_ok=True)
+    plain = [name for name, kind in features.items() if isinstance(kind, Value | ClassLabel)]
+    return pq.ParquetWriter(
+        path,
+        features.arrow_schema,
+        compression="zstd",
+        use_dictionary=plain,
+        write_statistics=plain,
+        write_page_index=True,
+    )
+
+
+class ShardWriter:
+    """Writes shards into `folder`, holding only one chunk of rows at a time."""
+
+    def __init__(self, folder: Path, weights: Path | None) -> None:
+        self._folder, self._weights = folder, weights
+
+    def __call__(self, shard: Shard) -> tuple[Shard, np.ndarray]:
+        """Write the shard's files. Returns it, with a 64-bit hash of each frame."""
+        searched = schema.were_searched(shard.logs)
+        kinds = [schema.features(config, searched) for config in shard.configs]
+        encoder = None
+        if any("hidden_state" in features for features in kinds):
+            assert self._weights is not None
+            encoder = load_encoder(self._weights, shard.logs)
+        hashes = bytearray()
+        with ExitStack() as stack:
+            writers = [
+                stack.enter_context(_open(self._folder / shard.file(config), features))
+                for config, features in zip(shard.configs, kinds, strict=True)
+            ]
+            for log in shard.logs:
+                for chunk in game_chunks(log, encoder):
+                    hashes += b"".join(hashlib.sha256(frame).digest()[:8] for frame in chunk.frames)
+                    for writer, features in zip(writers, kinds, strict=True):
+                        writer.write_table(chunk.table(features))
+        return shard, np.frombuffer(hashes, np.uint64)
+
+
+def write_episodes(folder: Path, logs: Sequence[GameLog]) -> str:
+    """Write the `episodes` config, which needs no replay. Returns its file's name."""
+    name, features = f"{schema.EPISODES}/train-00000.parquet", schema.features(schema.EPISODES)
+    with _open(folder / name, features) as writer:
+        writer.write_table(episodes_table(logs, features), row_group_size=CHUNK_ROWS)
+    return name
