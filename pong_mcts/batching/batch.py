@@ -1,0 +1,129 @@
+"""`Batch`, and the one function that makes it, for the loader and the collate functions alike."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pong_mcts.batching.labels import IGNORE_INDEX, DataLabels, TensorFields
+from pong_mcts.errors import ShapeError
+from pong_mcts.ops.masks import sequence_mask
+from pong_mcts.spec import FRAME_SHAPE, HIDDEN_SHAPE, NUM_ACTIONS
+
+DISCOUNT = 0.99
+
+# The type and one step's shape of each column that batching reads, the observation aside.
+COLUMNS: dict[str, tuple[type[np.generic], tuple[int, ...]]] = {
+    "action": (np.int64, ()),
+    "reward": (np.float32, ()),
+    "terminated": (np.bool_, ()),
+    "truncated": (np.bool_, ()),
+    "episode_id": (np.int64, ()),
+    "step": (np.int64, ()),
+    "behaviour_logprob": (np.float32, ()),
+    "visit_counts": (np.int32, (NUM_ACTIONS,)),
+    "root_value": (np.float32, ()),
+    "created_at_step": (np.int32, ()),
+    "hidden_state": (np.float32, HIDDEN_SHAPE),
+}
+
+
+@dataclass(eq=False)
+class Batch(TensorFields):
+    """`B` sequences, padded with zeros to `T` steps. What the data lacks is `None`.
+
+    Attributes:
+        observations: uint8 `[B, T, frame_stack, 96, 96, 3]`, oldest first. Stacks may share
+            memory with their neighbours: clone before writing to it.
+        lengths: int64 `[B]`, burn-in included.
+        episode_ids: int64 `[B]`.
+        rewards, terminated, truncated: `[B, T]`, what each step's action led to.
+        actions: int64 `[B, T]`. Unlike `labels.target_ids`, it covers burn-in.
+        hidden_states: float32 `[B, T, 64, 6, 6]`.
+        visit_counts, root_values: int32 `[B, T, A]` and float32 `[B, T]`, from the search.
+    """
+
+    observations: Tensor
+    lengths: Tensor
+    episode_ids: Tensor | None
+    rewards: Tensor | None
+    terminated: Tensor | None
+    truncated: Tensor | None
+    actions: Tensor
+    labels: DataLabels
+    hidden_states: Tensor | None = None
+    visit_counts: Tensor | None = None
+    root_values: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        shape = self.observations.shape
+        if shape[:2] != self.actions.shape or shape[3:] != FRAME_SHAPE:
+            raise ShapeError(
+                f"observations must be [B, T, frame_stack, 96, 96, 3] with [B, T] = "
+                f"{list(self.actions.shape)}, got {list(shape)}."
+            )
+
+    @property
+    def mask(self) -> Tensor:
+        """bool `[B, T]`, false on padding. For a loss use `labels.assistant_mask`."""
+        return sequence_mask(self.lengths, self.actions.shape[1], pad_to_max_len=True)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+
+def assemble(
+    observations: Tensor,
+    columns: Mapping[str, np.ndarray],
+    lengths: np.ndarray,
+    labelled: np.ndarray,
+) -> Batch:
+    """Work out the labels and wrap everything as tensors.
+
+    Args:
+        columns: `[B, T, ...]`, zero on padding: any of `COLUMNS`, with `score` for the
+            return-to-go and `advantage` if that is already known.
+        lengths: `[B]`.
+        labelled: `[B, T]` bool, false on padding and burn-in.
+    """
+
+    def whole(name: str) -> Tensor | None:
+        return torch.from_numpy(columns[name]) if name in columns else None
+
+    def masked(values: np.ndarray | None, dtype: type[np.generic], fill: int = 0) -> Tensor:
+        return torch.from_numpy(
+            np.where(labelled, 0 if values is None else values, fill).astype(dtype)
+        )
+
+    scores, advantages = columns.get("score"), columns.get("advantage")
+    if advantages is None and scores is not None:
+        baseline = columns["root_value"] if "root_value" in columns else scores[labelled].mean()
+        advantages = scores - baseline
+    rewards, logprobs = columns.get("reward"), columns.get("behaviour_logprob")
+    labels = DataLabels(
+        scores=[] if scores is None else scores[labelled].tolist(),
+        advantages=[] if advantages is None else advantages[labelled].tolist(),
+        rewards=[] if rewards is None else (rewards * labelled).sum(axis=1).tolist(),
+        steps=columns["step"][:, 0].tolist() if "step" in columns else [],
+        target_ids=masked(columns["action"], np.int64, IGNORE_INDEX),
+        assistant_mask=torch.from_numpy(labelled.astype(np.int64)),
+        advantage_mask=masked(advantages, np.float32),
+        create_step_mask=masked(columns.get("created_at_step"), np.int32),
+        per_token_logprobs=None if logprobs is None else masked(logprobs, np.float32),
+    )
+    episode_ids = whole("episode_id")
+    return Batch(
+        observations=observations,
+        lengths=torch.from_numpy(lengths),
+        episode_ids=None if episode_ids is None else episode_ids[:, 0].clone(),
+        rewards=whole("reward"),
+        terminated=whole("terminated"),
+        truncated=whole("truncated"),
+        actions=torch.from_numpy(columns["action"]),
+        labels=labels,
+        hidden_states=whole("hidden_state"),
+        visit_counts=whole("visit_counts"),
+        root_values=whole("root_value"),
+    )

@@ -1,0 +1,82 @@
+"""Collate functions for a stock `torch.utils.data.DataLoader`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from pong_mcts.batching.batch import DISCOUNT, Batch, assemble
+from pong_mcts.batching.rows import Rows, read_rows
+from pong_mcts.errors import DataError, check_fraction
+from pong_mcts.ops.returns import returns_to_go
+
+
+def collate_steps(rows: Rows) -> Batch:
+    """Single rows, from any games, as a batch with `T = 1`. A step's score is its own reward."""
+    check_not_empty(rows)
+    columns = {name: column[:, None].copy() for name, column in read_rows(rows).items()}
+    frames = torch.from_numpy(columns.pop("observation"))
+    if "reward" in columns:
+        columns["score"] = columns["reward"]
+    count = len(frames)
+    return assemble(
+        frames[:, :, None], columns, np.ones(count, np.int64), np.ones((count, 1), bool)
+    )
+
+
+def collate_sequences(
+    sequences: Sequence[Rows], *, discount: float = DISCOUNT, stop_at_points: bool = False
+) -> Batch:
+    """Pad sequences of consecutive rows, each from one game, to the longest.
+
+    Args:
+        sequences: Each a list of rows or a dict of columns, such as `dataset[10:42]`.
+        discount, stop_at_points: For the scores, which can count only the rows given.
+    """
+    check_not_empty(sequences)
+    check_fraction("discount", discount)
+    if isinstance(sequences, Mapping):
+        raise DataError("Got one sequence where a list of them belongs. Pass `[sequence]`.")
+    read = [read_rows(sequence) for sequence in sequences]
+    for index, columns in enumerate(read):
+        check_one_game(columns, f"Sequence {index}")
+        if "reward" in columns:
+            columns["score"] = returns_to_go(columns["reward"], discount, stop_at_points)
+    return pad_and_assemble(read)
+
+
+def check_not_empty(items: Any) -> None:
+    if hasattr(items, "__len__") and len(items) == 0:
+        raise DataError("The batch is empty: there is nothing to collate.")
+
+
+def check_one_game(columns: Mapping[str, np.ndarray], what: str) -> None:
+    """Refuse rows that are not one stretch of one game, as far as their columns can tell."""
+    if "episode_id" in columns and len(games := np.unique(columns["episode_id"])) > 1:
+        raise DataError(
+            f"{what} mixes the games (episode ids) {games[:5].tolist()}. "
+            "`pong_mcts.windows` cuts a dataset into sequences that stay inside a game."
+        )
+    if "step" in columns and len(gaps := np.flatnonzero(np.diff(columns["step"]) != 1)):
+        before, after = columns["step"][gaps[0] : gaps[0] + 2]
+        raise DataError(f"{what} jumps from step {before} to {after}; steps must be consecutive.")
+    for flag in ("terminated", "truncated"):
+        if flag in columns and columns[flag][:-1].any():
+            raise DataError(f"{what} mixes games: it goes on after a row that is {flag}.")
+
+
+def pad_and_assemble(sequences: Sequence[Mapping[str, np.ndarray]]) -> Batch:
+    """A batch from each sequence's columns. A `labelled` column marks what is not burn-in."""
+    lengths = np.array([len(columns["action"]) for columns in sequences], np.int64)
+    padded = {}
+    for columns in sequences:
+        if odd := columns.keys() ^ sequences[0].keys():
+            raise DataError(f"Only some of the sequences have {sorted(odd)}.")
+    for name, first in sequences[0].items():
+        padded[name] = np.zeros((len(lengths), lengths.max(), *first.shape[1:]), first.dtype)
+        for row, columns in zip(padded[name], sequences, strict=True):
+            row[: len(columns[name])] = columns[name]
+    frames = torch.from_numpy(padded.pop("observation"))
+    labelled = padded.pop("labelled", np.arange(lengths.max()) < lengths[:, None])
+    return assemble(frames[:, :, None], padded, lengths, labelled)

@@ -1,0 +1,53 @@
+"""A lossless frame code: a shared background, and the 8-byte words that differ from it.
+
+Pong's frames differ from their background in a few percent of words. A frame that differs
+everywhere is still exact, at 1.25 times its raw size.
+"""
+
+import math
+
+import numpy as np
+from numba import njit
+
+from pong_mcts.spec import FRAME_SHAPE
+
+WORDS = math.prod(FRAME_SHAPE) // 8
+
+
+def as_words(frames: np.ndarray) -> np.ndarray:
+    """Contiguous uint8 `[..., 96, 96, 3]` seen as uint64 `[frames, WORDS]`."""
+    return frames.reshape(-1, WORDS * 8).view(np.uint64)
+
+
+def background_of(frames: np.ndarray) -> np.ndarray:
+    """`[WORDS]`: each byte's median over `frames`."""
+    return as_words(np.sort(frames, axis=0)[len(frames) // 2])[0]
+
+
+def encode(frames: np.ndarray, background: np.ndarray) -> tuple[np.ndarray, ...]:
+    """How many words differ in each frame, then their places and their values, end to end."""
+    words = as_words(frames)
+    differs = words != background
+    spots = np.flatnonzero(differs)
+    return differs.sum(axis=1), (spots % WORDS).astype(np.uint16), words.ravel()[spots]
+
+
+@njit(cache=True, nogil=True)
+def decode(
+    rows: np.ndarray,
+    background: np.ndarray,
+    ends: np.ndarray,
+    places: np.ndarray,
+    words: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Write frame `rows[i]` to `out[i]`, `[WORDS]`; or zeros, where `rows[i]` is negative."""
+    for i, row in enumerate(rows):
+        frame = out[i]
+        if row < 0:
+            frame[:] = 0
+            continue
+        for place in range(WORDS):
+            frame[place] = background[place]
+        for entry in range(ends[row - 1] if row else 0, ends[row]):
+            frame[places[entry]] = words[entry]
