@@ -1,0 +1,135 @@
+"""`pong-mcts`. Each command imports what it needs when it runs, so `--help` is instant."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from pong_mcts.cli import options as o
+from pong_mcts.cli import train
+from pong_mcts.cli.output import dataset_text, score_text, show
+from pong_mcts.errors import PongError
+from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
+
+app = Typer(
+    help="Atari Pong played by a search expert: build the dataset, train on it, score the result.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(train.app, name="train")
+
+
+@app.command()
+def quickstart(
+    out: Annotated[
+        Path | None, Option(help="A new or empty folder.", show_default="./quickstart")
+    ] = None,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Build a dataset, load it, clone the expert, and play Pong with the clone."""
+    from pong_mcts.quickstart import quickstart
+
+    show(quickstart(out, seed=seed), as_json, score_text)
+
+
+@app.command()
+def build(
+    out: o.Out,
+    episodes: Annotated[
+        int | None, Option(help="Only the first games of the chosen configs.", show_default="all")
+    ] = None,
+    config: Annotated[
+        list[str] | None, Option(help="A config to build; may be repeated.", show_default="all")
+    ] = None,
+    workers: o.Workers = None,
+    as_json: o.Json = False,
+) -> None:
+    """Build the release from the bundled game logs."""
+    from pong_mcts.dataset.build import build
+
+    show(build(out, episodes=episodes, configs=config, workers=workers), as_json, dataset_text)
+
+
+@app.command()
+def collect(
+    out: o.Out,
+    episodes: Annotated[int, Option(help="Games to play.")],
+    protocol: o.Protocol = "sticky",
+    epsilon: Annotated[float, Option(help="The chance of a random action at each step.")] = 0.01,
+    simulations: o.Simulations = None,
+    agent: Annotated[str, Option(help="expert, random, or a run's folder.")] = "expert",
+    max_steps: o.MaxSteps = MAX_STEPS,
+    workers: o.Workers = None,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Play new games and write them as a dataset."""
+    from pong_mcts.dataset.collect import collect
+
+    manifest = collect(
+        out,
+        episodes,
+        protocol=protocol,
+        epsilon=epsilon,
+        simulations=simulations,
+        agent=agent,
+        seed=seed,
+        workers=workers,
+        max_steps=max_steps,
+    )
+    show(manifest, as_json, dataset_text)
+
+
+@app.command()
+def info(data: o.Data = None, as_json: o.Json = False) -> None:
+    """Show a dataset's configs, splits and columns, and what made it."""
+    from pong_mcts.dataset.source import info
+
+    show(info(data), as_json, dataset_text)
+
+
+@app.command("eval")
+def evaluate(
+    run: Annotated[str, Argument(help="A run's folder, a checkpoint, expert or random.")],
+    episodes: Annotated[int, Option(help="Games; 30 use each start once.")] = MAX_NOOPS,
+    protocol: o.Protocol = "v4",
+    simulations: o.Simulations = None,
+    temperature: Annotated[
+        float | None, Option(help="For a cloned policy; 0 is greedy.", show_default="0.25")
+    ] = None,
+    video: Annotated[Path | None, Option(help="Write the first game to this new GIF.")] = None,
+    max_steps: o.MaxSteps = MAX_STEPS,
+    workers: o.Workers = None,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Score an agent on real Pong."""
+    from pong_mcts.agents.load import load_agent
+    from pong_mcts.game.evaluate import evaluate
+    from pong_mcts.processes import default_workers
+    from pong_mcts.report.gif import check_gif_path, write_gif
+
+    if video:
+        check_gif_path(video)
+    agent = load_agent(run, simulations=simulations, temperature=temperature)
+    workers = default_workers() if workers is None else workers
+    played = evaluate(agent, episodes, protocol, seed, max_steps=max_steps, workers=workers)
+    result = played.to_dict()
+    if video:
+        write_gif(video, played.logs[0])
+        result["video"] = str(video)
+    show(result, as_json, score_text)
+
+
+def main() -> None:
+    # Unwind on a plain `kill` as on Ctrl-C, so that scratch files and workers are cleared away.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="pong-mcts")
+    except (PongError, OSError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,21 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
+Seed = Annotated[int, Option(help="The same seed gives the same result.")]
+Protocol = Annotated[str, Option(help="v4, or sticky: actions repeat with probability 0.25.")]
+Workers = Annotated[
+    int | None, Option(help="Processes.", show_default="one for each core, up to 4")
+]
+Simulations = Annotated[
+    int | None, Option(help="An expert's search size; 0 plays its prior alone.", show_default="50")
+]
+MaxSteps = Annotated[int, Option(help="Truncate each game after this many steps.")]
+Data = Annotated[
+    str | None, Argument(help="A dataset folder or a Hub id.", show_default="the bundled release")
+]
+Out = Annotated[Path, Argument(help="A new or empty folder.")]

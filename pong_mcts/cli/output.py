@@ -1,0 +1,51 @@
+"""Results as text for people, or as JSON."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+Result = dict[str, Any]
+
+
+def show(result: Result, as_json: bool, as_text: Callable[[Result], str]) -> None:
+    print(json.dumps(result) if as_json else as_text(result))
+
+
+def dataset_text(manifest: Result) -> str:
+    lines = [f"{'config':<21}{'split':<12}{'games':>6}{'rows':>11}{'mean return':>13}"]
+    for name, config in manifest["configs"].items():
+        for split, facts in config["splits"].items():
+            counts = f"{facts['games']:>6}{facts['rows']:>11,}{facts['mean_return']:>13.2f}"
+            lines.append(f"{name:<21}{split:<12}{counts}")
+    lines.append("")
+    lines += [f"{name}: {', '.join(c['columns'])}" for name, c in manifest["configs"].items()]
+    made = "format_version", "ale_py", "rom_md5", "expert_sha256", "simulations"
+    return "\n".join([*lines, "", *(f"{key}: {manifest.get(key)}" for key in made)])
+
+
+def score_text(result: Result) -> str:
+    returns, error = result["returns"], result["standard_error"]
+    lines = [
+        f"Mean return {result['mean_return']:+.2f} under {result['protocol']} "
+        + ("in 1 game" if error is None else f"over {len(returns)} games (s.e. {error:.2f})"),
+        "Returns: " + " ".join(f"{score:+.0f}" for score in returns),
+        f"Mean length: {sum(result['lengths']) / len(returns):,.0f} steps",
+    ]
+    return "\n".join(lines + _details(result))
+
+
+def run_text(result: Result) -> str:
+    return "\n".join(
+        [
+            f"Trained for {result['steps']:,} updates in {result['seconds']:.0f} s",
+            *_details(result),
+            f"Score it with: pong-mcts eval {result['run']}",
+        ]
+    )
+
+
+def _details(result: Result) -> list[str]:
+    lines = []
+    if result.get("accuracy") is not None:
+        lines.append(f"Accuracy on held-out games: {result['accuracy']:.1%}")
+    return lines + [f"{k.title()}: {result[k]}" for k in ("data", "run", "video") if k in result]

@@ -1,0 +1,55 @@
+"""`train expert`: the stages in order, each resumable."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pong_mcts.errors import check_count
+from pong_mcts.files import StrPath
+from pong_mcts.nets.checkpoint import MODEL_FILE, save_model
+from pong_mcts.spec import MAX_SEED
+from pong_mcts.train.expert.distil import distil
+from pong_mcts.train.expert.ppo import train_teacher
+from pong_mcts.train.run import MAX_UPDATES, open_run, pick_device
+
+UPDATES = 10_000
+TEACHER_STEPS_PER_UPDATE = 500
+
+
+def train_expert(
+    out: StrPath,
+    *,
+    steps: int = UPDATES,
+    teacher_steps: int | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    resume: bool = False,
+) -> dict[str, Any]:
+    """Train a teacher and then an expert, into the folder `out`.
+
+    Args:
+        steps: Updates of the world model.
+        teacher_steps: Game steps for the teacher; 500 for each update if left out.
+        device: For the world model's updates. Games and the teacher stay on the CPU.
+    """
+    check_count("steps", steps, 1, MAX_UPDATES)
+    teacher_steps = steps * TEACHER_STEPS_PER_UPDATE if teacher_steps is None else teacher_steps
+    check_count("teacher_steps", teacher_steps)
+    check_count("seed", seed, 0, MAX_SEED)
+    out, where = Path(out).expanduser(), pick_device(device)
+    settings = {"method": "expert", "steps": steps, "teacher_steps": teacher_steps, "seed": seed}
+
+    threads = torch.get_num_threads()
+    with open_run(out, settings, resume) as results:
+        began = time.monotonic()
+        torch.set_num_threads(max(1, threads - 1))  # One core is the actor's.
+        try:
+            teacher = train_teacher(out, teacher_steps, seed)
+            model = distil(teacher, out / "distil.state.safetensors", steps, seed, where)
+        finally:
+            torch.set_num_threads(threads)
+        save_model(out / MODEL_FILE, model)
+        results |= {"steps": steps, "seconds": round(time.monotonic() - began, 1)}
+    return results

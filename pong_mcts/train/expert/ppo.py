@@ -1,0 +1,162 @@
+"""Training the teacher with PPO (Schulman et al., arXiv 1707.06347)."""
+
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pong_mcts.ops.returns import generalised_advantages
+from pong_mcts.processes import Remote
+from pong_mcts.progress import progress_bar
+from pong_mcts.train.expert.drills import Drills
+from pong_mcts.train.expert.teacher import RamGames, Teacher
+from pong_mcts.train.state import restore_state, save_state
+
+WORKERS = 2
+GAMES_PER_WORKER = 16
+ROLLOUT = 128
+STEPS_PER_ROUND = WORKERS * GAMES_PER_WORKER * ROLLOUT
+
+TRACE = 0.92
+EPOCHS, MINIBATCH = 5, 512
+CLIP, ENTROPY_WEIGHT = 0.2, 0.01
+
+
+@dataclass(frozen=True)
+class Stage:
+    """
+    Attributes:
+        learning_rate: It falls linearly to zero.
+        discounts: Before and after a rise from 20% to 50% of the stage. A short horizon learns
+            to return the ball sooner; a longer one then plays more safely.
+        drills: Whether most points start from rallies that went badly.
+    """
+
+    name: str
+    learning_rate: float
+    discounts: tuple[float, float]
+    drills: bool
+
+
+DISCOUNT = 0.995
+GAMES = Stage("games", 1.5e-3, (0.98, 0.99), drills=False)
+DRILLS = Stage("drills", 8e-4, (DISCOUNT, DISCOUNT), drills=True)
+
+
+@dataclass
+class Rollout:
+    """`[T, B]` steps of play; `positions` has one more row, to bootstrap from."""
+
+    positions: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    returns: list[float]
+
+
+class _Player:
+    def __init__(self, seed: list[int], drills: bool) -> None:
+        self._rng = np.random.default_rng(seed)
+        self._games = (Drills if drills else RamGames)(GAMES_PER_WORKER, self._rng, pixels=False)
+        self._teacher = Teacher()
+
+    @torch.inference_mode()
+    def __call__(self, weights: dict[str, np.ndarray]) -> Rollout:
+        self._teacher.load_state_dict({k: torch.from_numpy(v) for k, v in weights.items()})
+        positions, actions, rewards = [self._games.positions.copy()], [], []
+        for _ in range(ROLLOUT):
+            logits = self._teacher(torch.from_numpy(positions[-1]))[0].numpy()
+            actions.append((logits + self._rng.gumbel(size=logits.shape)).argmax(axis=1))
+            rewards.append(self._games.step(actions[-1])[0])
+            positions.append(self._games.positions.copy())
+        returns, self._games.returns = self._games.returns, []
+        return Rollout(np.stack(positions), np.stack(actions), np.stack(rewards), returns)
+
+
+def train_teacher(folder: Path, steps: int, seed: int) -> Teacher:
+    """Train on sticky Pong: `steps` steps of whole games, then 40% as many with drills.
+
+    Each stage goes on from its state in `folder`, if that exists.
+    """
+    torch.manual_seed(seed)
+    teacher = Teacher()
+    _train_stage(teacher, GAMES, folder, steps, seed)
+    torch.manual_seed(seed)
+    _train_stage(teacher, DRILLS, folder, -(-steps * 2 // 5), seed + 1)
+    return teacher
+
+
+def _train_stage(teacher: Teacher, stage: Stage, folder: Path, steps: int, seed: int) -> None:
+    state_path = folder / f"teacher-{stage.name}.state.safetensors"
+    optimiser = torch.optim.Adam(teacher.parameters(), eps=1e-5, fused=True)
+    rounds = -(-steps // STEPS_PER_ROUND)
+    done = restore_state(state_path, teacher, optimiser)
+    if done >= rounds:
+        return
+
+    recent: deque[float] = deque(maxlen=32)
+    with ExitStack() as stack:
+        players = [
+            stack.enter_context(Remote(_Player, [seed, done, w], stage.drills))
+            for w in range(WORKERS)
+        ]
+        total, initial = rounds * STEPS_PER_ROUND, done * STEPS_PER_ROUND
+        bar = stack.enter_context(
+            progress_bar(f"Teacher, {stage.name}", total, "step", initial=initial)
+        )
+        for round_ in range(done, rounds):
+            fraction = round_ / rounds
+            for player in players:
+                player.submit({k: v.numpy() for k, v in teacher.state_dict().items()})
+            rollouts = [player.result() for player in players]
+
+            optimiser.param_groups[0]["lr"] = stage.learning_rate * (1 - fraction)
+            discount = float(np.interp(fraction, [0.2, 0.5], stage.discounts))
+            _update(teacher, optimiser, rollouts, discount)
+
+            recent.extend(score for rollout in rollouts for score in rollout.returns)
+            if recent and not stage.drills:
+                bar.set_postfix(score=f"{np.mean(recent):.1f}", refresh=False)
+            bar.update(STEPS_PER_ROUND)
+            if round_ % 20 == 19 or round_ == rounds - 1:
+                save_state(state_path, teacher, optimiser, round_ + 1)
+
+
+def _update(
+    teacher: Teacher, optimiser: torch.optim.Optimizer, rollouts: list[Rollout], discount: float
+) -> None:
+    rewards = np.concatenate([r.rewards for r in rollouts], axis=1)
+    positions = torch.from_numpy(np.concatenate([r.positions for r in rollouts], 1)).flatten(0, 1)
+    actions = torch.from_numpy(np.concatenate([r.actions for r in rollouts], 1)).flatten()
+    count = len(actions)
+    with torch.no_grad():
+        logits, values = teacher(positions)
+    old_logprobs = _chosen(logits[:count].log_softmax(1), actions)
+
+    # Each point is an episode of its own.
+    discounts = (discount * (rewards == 0)).astype(np.float32)
+    by_step = values.numpy().reshape(ROLLOUT + 1, -1)
+    advantages = torch.from_numpy(generalised_advantages(rewards, discounts, by_step, TRACE))
+    targets = advantages.flatten() + values[:count]
+    advantages = (advantages.flatten() - advantages.mean()) / (advantages.std() + 1e-8)
+
+    for _ in range(EPOCHS):
+        for rows in torch.randperm(count).split(MINIBATCH):
+            logits, values = teacher(positions[rows])
+            logprobs = logits.log_softmax(1)
+            ratio = (_chosen(logprobs, actions[rows]) - old_logprobs[rows]).exp()
+            clipped = ratio.clamp(1 - CLIP, 1 + CLIP)
+            gain = torch.min(ratio * advantages[rows], clipped * advantages[rows]).mean()
+            entropy = -(logprobs.exp() * logprobs).sum(1).mean()
+            value_error = (values - targets[rows]).square().mean()
+            optimiser.zero_grad()
+            (0.5 * value_error - gain - ENTROPY_WEIGHT * entropy).backward()
+            torch.nn.utils.clip_grad_norm_(teacher.parameters(), 0.5)
+            optimiser.step()
+
+
+def _chosen(logprobs: Tensor, actions: Tensor) -> Tensor:
+    return logprobs.gather(1, actions[:, None]).squeeze(1)

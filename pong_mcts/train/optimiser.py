@@ -1,0 +1,76 @@
+"""Muon for weight matrices, AdamW for the rest, and the learning-rate curve.
+
+Muon (Jordan et al., 2024) steps along the orthogonalised momentum, and fits these networks in
+fewer samples than Adam. `torch.optim.Muon` does not serve here: it refuses convolutions, and it
+works in bfloat16, which most CPUs multiply far more slowly than float32.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pong_mcts.errors import TrainingError
+
+_MOMENTUM, _SECOND_MOMENTUM = 0.9, 0.99
+_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Keep the singular vectors and bring the singular values near one."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T).T
+    a, b, c = _NEWTON_SCHULZ
+    x = matrix / (matrix.norm() + 1e-12)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """Both kinds of step are scaled to one size, so they share a learning rate."""
+
+    def __init__(self, model: nn.Module, weight_decay: float) -> None:
+        super().__init__(model.parameters(), {"lr": 0.0, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            if weight.grad is None:
+                continue
+            state = self.state[weight]
+            momentum = state.setdefault("momentum", torch.zeros_like(weight))
+            momentum.lerp_(weight.grad, 1 - _MOMENTUM)
+            # Heads, embeddings and patterns are too thin to gain from orthogonal steps.
+            if weight.ndim > 1 and min(len(weight), weight[0].numel()) > 8:
+                change = orthogonalise(weight.grad.lerp(momentum, _MOMENTUM).flatten(1))
+                change = change.reshape(weight.shape) * 0.2 * max(change.shape) ** 0.5
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+            else:
+                square = state.setdefault("square", weight.grad.square())
+                square.lerp_(weight.grad.square(), 1 - _SECOND_MOMENTUM)
+                change = 0.5 * momentum / (square.sqrt() + 1e-8)
+            weight.sub_(change, alpha=group["lr"])
+
+
+def learning_rate(peak: float, step: int, steps: int) -> float:
+    """A short linear rise, a plateau, then a linear fall over the last 70% of `steps`."""
+    return peak * min((step + 1) / min(50, 0.1 * steps + 1), 1.0, (1 - step / steps) / 0.7)
+
+
+def descend(optimiser: torch.optim.Optimizer, loss: Tensor, rate: float) -> None:
+    """One clipped step. A loss or gradient that is not finite leaves the weights untouched."""
+    (group,) = optimiser.param_groups
+    group["lr"] = rate
+    optimiser.zero_grad()
+    loss.backward()
+    norm = nn.utils.clip_grad_norm_(group["params"], 2.0)
+    if not (loss + norm).isfinite():
+        raise TrainingError(
+            f"Training stopped: the loss is {loss.item()} and the gradient's norm {norm.item()}. "
+            "The last good checkpoint is kept."
+        )
+    optimiser.step()

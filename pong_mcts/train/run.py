@@ -1,0 +1,78 @@
+"""A run's folder: its settings in `run.json`, and who may write there."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from pong_mcts.errors import CheckpointError, UsageError, check_format_version
+from pong_mcts.files import check_free, write_json
+from pong_mcts.spec import FORMAT_VERSIONS, VERSION
+
+RUN_FILE = "run.json"
+MAX_UPDATES = 10**9
+
+
+def pick_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise UsageError(f"The device {name!r} cannot be used ({reason}). Try `cpu`.") from None
+    return device
+
+
+def check_run_folder(out: Path, resume: bool) -> None:
+    """Refuse a folder that holds anything but a run to resume."""
+    if not (resume and (out / RUN_FILE).is_file()):
+        is_run = (out / RUN_FILE).is_file()
+        check_free(out, f"Choose a new folder{', or pass --resume' if is_run else ''}.")
+
+
+@contextmanager
+def open_run(out: Path, settings: dict[str, Any], resume: bool) -> Iterator[dict[str, Any]]:
+    """Start or resume a run. What the block adds to the yielded dict is saved as its results."""
+    check_run_folder(out, resume)
+    path = out / RUN_FILE
+    record = {
+        "format_version": FORMAT_VERSIONS["checkpoint"],
+        "settings": settings,
+        "versions": {"pong-mcts": VERSION} | {p: version(p) for p in ("torch", "numpy", "ale-py")},
+    }
+    if path.exists():
+        _check_same_settings(path, settings)
+    else:
+        write_json(path, record)
+    try:
+        lock = FileLock(out / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise UsageError(f"Another process is training in {out}.") from None
+    # Tiny gradients of a confident policy are denormal floats, which CPUs multiply very slowly.
+    torch.set_flush_denormal(True)
+    try:
+        with lock, torch.random.fork_rng(devices=[]):
+            results: dict[str, Any] = {}
+            yield results
+            write_json(path, record | {"results": results})
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def _check_same_settings(path: Path, settings: dict[str, Any]) -> None:
+    try:
+        record = json.loads(path.read_bytes())
+        found, before = record["format_version"], dict(record["settings"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} is damaged ({error!r}). Start a new run.") from None
+    check_format_version("checkpoint", found, path, CheckpointError)
+    if odd := [f"{k}={before.get(k)!r}" for k, v in settings.items() if before.get(k) != v]:
+        raise UsageError(
+            f"The run in {path.parent} was started with {', '.join(odd)}. "
+            "Resume it with the same settings, or choose a new folder."
+        )
