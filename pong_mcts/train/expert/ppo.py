@@ -13,12 +13,12 @@ from pong_mcts.ops.returns import generalised_advantages
 from pong_mcts.processes import Remote
 from pong_mcts.progress import progress_bar
 from pong_mcts.train.expert.drills import Drills
-from pong_mcts.train.expert.teacher import RamGames, Teacher
+from pong_mcts.train.expert.teacher import RamGames, Teacher, ram_features
 from pong_mcts.train.state import restore_state, save_state
 
 WORKERS = 2
-GAMES_PER_WORKER = 16
-ROLLOUT = 128
+GAMES_PER_WORKER = 32
+ROLLOUT = 64
 STEPS_PER_ROUND = WORKERS * GAMES_PER_WORKER * ROLLOUT
 
 TRACE = 0.92
@@ -68,7 +68,7 @@ class _Player:
         self._teacher.load_state_dict({k: torch.from_numpy(v) for k, v in weights.items()})
         positions, actions, rewards = [self._games.positions.copy()], [], []
         for _ in range(ROLLOUT):
-            logits = self._teacher(torch.from_numpy(positions[-1]))[0].numpy()
+            logits = self._teacher(ram_features(positions[-1]))[0].numpy()
             actions.append((logits + self._rng.gumbel(size=logits.shape)).argmax(axis=1))
             rewards.append(self._games.step(actions[-1])[0])
             positions.append(self._games.positions.copy())
@@ -129,11 +129,12 @@ def _update(
     teacher: Teacher, optimiser: torch.optim.Optimizer, rollouts: list[Rollout], discount: float
 ) -> None:
     rewards = np.concatenate([r.rewards for r in rollouts], axis=1)
-    positions = torch.from_numpy(np.concatenate([r.positions for r in rollouts], 1)).flatten(0, 1)
+    positions = np.concatenate([r.positions for r in rollouts], axis=1)
+    features = ram_features(positions.reshape(-1, *positions.shape[2:]))
     actions = torch.from_numpy(np.concatenate([r.actions for r in rollouts], 1)).flatten()
     count = len(actions)
     with torch.no_grad():
-        logits, values = teacher(positions)
+        logits, values = teacher(features)
     old_logprobs = _chosen(logits[:count].log_softmax(1), actions)
 
     # Each point is an episode of its own.
@@ -145,7 +146,7 @@ def _update(
 
     for _ in range(EPOCHS):
         for rows in torch.randperm(count).split(MINIBATCH):
-            logits, values = teacher(positions[rows])
+            logits, values = teacher(features[rows])
             logprobs = logits.log_softmax(1)
             ratio = (_chosen(logprobs, actions[rows]) - old_logprobs[rows]).exp()
             clipped = ratio.clamp(1 - CLIP, 1 + CLIP)

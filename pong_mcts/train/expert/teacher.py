@@ -8,51 +8,75 @@ import torch
 from torch import Tensor, nn
 
 from pong_mcts.game.emulator import Pong, Start
-from pong_mcts.spec import MAX_NOOPS, MAX_SEED, NUM_ACTIONS
+from pong_mcts.spec import FRAME_SKIP, MAX_NOOPS, MAX_SEED, NUM_ACTIONS
 
-# Ball x, ball y, our paddle's y, the opponent's y.
-ADDRESSES = [49, 54, 51, 50]
-FEATURES = 15
+# Ball x, ball y, our paddle's y, the opponent's y, and the ball's x and y velocities.
+ADDRESSES = [49, 54, 51, 50, 58, 56]
+FEATURES = 28
+_WIDTH = 192
+
+# In the RAM's coordinates: where the ball turns, and from a paddle's y to its middle.
+_WALLS = 44, 207
+_PADDLE_COLUMNS = 187, 69
+_PADDLE_MIDDLE = 6
 
 
 class Teacher(nn.Module):
-    """Two MLPs over positions, velocities and offsets: all things that four frames show too."""
+    """Two MLPs over where ball and paddles are and are heading: things that frames show too."""
 
     def __init__(self) -> None:
         super().__init__()
         self.policy = _mlp(NUM_ACTIONS, last_gain=0.01)
         self.value = _mlp(1, last_gain=0.1)
 
-    def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits `[B, A]` and values `[B]` from `RamGames.positions`, `[B, 3, 4]`."""
-        features = ram_features(positions)
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits `[B, A]` and values `[B]` from `ram_features`."""
         return self.policy(features), self.value(features).squeeze(1)
 
 
 def _mlp(outputs: int, last_gain: float) -> nn.Sequential:
-    layers = nn.Linear(FEATURES, 128), nn.Linear(128, 128), nn.Linear(128, outputs)
+    layers = nn.Linear(FEATURES, _WIDTH), nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, outputs)
     for layer, gain in zip(layers, (2**0.5, 2**0.5, last_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
 
 
-def ram_features(positions: Tensor) -> Tensor:
-    """uint8 `[B, 3, 4]` to `[B, FEATURES]`, each of about unit size."""
-    positions = positions.float()
-    now = positions[:, -1]
-    # Clamped, because a serve makes the ball jump.
-    velocities = positions.diff(dim=1).flatten(1).clamp(-24, 24) / 8
-    offsets = now[:, 1:2] - now[:, 2:] - 6
-    fine_offset = torch.tanh(offsets[:, :1] / 10)
-    return torch.cat([(now - 125) / 50, velocities, offsets / 40, fine_offset], dim=1)
+def ram_features(positions: np.ndarray) -> Tensor:
+    """`RamGames.positions`, uint8 `[B, 3, 6]`, to `[B, FEATURES]`, each of about unit size."""
+    places = positions[:, :, :4].astype(np.float32)
+    x, y, ours, theirs = places[:, -1].T
+    in_play = y > 0
+    dx, dy = positions[:, -1, 4:].view(np.int8).T.astype(np.float32) * in_play
+    dx, dy = -FRAME_SKIP * dx, FRAME_SKIP * dy
+    features = [in_play, dx / 8, dy / 8, *(places[:, -1].T - 125) / 50]
+    features += [*np.diff(places[:, :, 2:], axis=1).reshape(-1, 4).T.clip(-24, 24) / 12]
+    features += [np.tanh((y - ours - _PADDLE_MIDDLE) / 10) * in_play]
+
+    # Where and when the ball reaches each paddle. This is what carries over to rare fast balls.
+    top, height = _WALLS[0], _WALLS[1] - _WALLS[0]
+    sides = zip(_PADDLE_COLUMNS, (ours, theirs), (dx > 0, dx < 0), strict=True)
+    for column, paddle, nearing in sides:
+        steps = ((column - x) / np.where(nearing, dx, np.inf)).clip(-2, 40)
+        bounces, along = np.divmod(y - top + dy * steps, height)
+        turned = bounces % 2 == 1
+        arrival = top + np.where(turned, height - along, along)
+        offset = arrival - paddle - _PADDLE_MIDDLE
+        forecast = (
+            *(steps / 12, 2 * np.exp(-np.abs(steps) / 4)),
+            *((arrival - 125) / 50, np.where(turned, -dy, dy) / 8),
+            *(offset / 40, 1.5 * np.tanh(offset / 12), np.tanh(offset / (10 * np.abs(steps) + 10))),
+            np.tanh((np.abs(offset) - 7 * steps) / 30),
+        )
+        features += [part * nearing for part in forecast]
+    return torch.from_numpy(np.stack(features, axis=1, dtype=np.float32))
 
 
 class RamGames:
     """Sticky games side by side, each replaced as it ends.
 
     Attributes:
-        positions: uint8 `[B, 3, 4]`, the RAM positions at the last three steps, oldest first.
+        positions: uint8 `[B, 3, 6]`, the bytes at `ADDRESSES` at the last three steps, oldest first.
         returns: The score of each game that has ended since the list was last cleared.
     """
 
