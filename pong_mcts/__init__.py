@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from pong_mcts.dataset.build import build as build
     from pong_mcts.dataset.collect import collect as collect
     from pong_mcts.dataset.load import load as load
+    from pong_mcts.dataset.publish import publish as publish
+    from pong_mcts.dataset.verify import verify as verify
     from pong_mcts.errors import PongError as PongError
     from pong_mcts.game.evaluate import evaluate as evaluate
     from pong_mcts.nets.recurrent import GRU as GRU
@@ -41,6 +43,8 @@ _EXPORTS = {
     "dataset.build": ("build",),
     "dataset.collect": ("collect",),
     "dataset.load": ("load",),
+    "dataset.publish": ("publish",),
+    "dataset.verify": ("verify",),
     "errors": ("PongError",),
     "game.evaluate": ("evaluate",),
     "nets.recurrent": ("GRU", "LSTM", "PytorchLSTM", "get_lstm"),

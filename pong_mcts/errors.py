@@ -30,6 +30,16 @@ class TrainingError(PongError, RuntimeError):
     """A run cannot go on."""
 
 
+class HubError(PongError):
+    """The Hub refused a request or could not be reached."""
+
+
+def summary(error: BaseException) -> str:
+    """Another library's error as one short line, to quote in a message."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"
+
+
 def check_count(name: str, value: object, low: int = 1, high: int | None = None) -> None:
     """Refuse anything but a whole number in `low..high`."""
     number = int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None

@@ -9,6 +9,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -107,17 +108,30 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     results = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A stray print must not land among the results.
-    with suppress(EOFError, BrokenPipeError):
-        while True:
-            setup, call = pickle.load(sys.stdin.buffer)
-            try:
-                if setup:
-                    worker = setup[0](*setup[1])
-                value = worker(*call)
-            except (PongError, OSError) as error:
-                value = error
-            except Exception:
-                value = RuntimeError(f"A worker failed:\n{traceback.format_exc()}")
+    calls: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(calls,), daemon=True).start()
+    while True:
+        setup, call = calls.get()
+        try:
+            if setup:
+                worker = setup[0](*setup[1])
+            value = worker(*call)
+        except (PongError, OSError) as error:
+            value = error
+        except Exception:
+            value = RuntimeError(f"A worker failed:\n{traceback.format_exc()}")
+        with suppress(BrokenPipeError):
             pickle.dump(value, results)
             results.flush()
-    os._exit(0)
+
+
+def _listen(calls: SimpleQueue[Any]) -> None:
+    """Pass calls on. The pipe closes when the parent dies, which ends this process mid-call."""
+    try:
+        while True:
+            calls.put(pickle.load(sys.stdin.buffer))
+    except EOFError:
+        pass
+    except Exception:
+        traceback.print_exc()
+    os._exit(1)

@@ -16,6 +16,7 @@ from pong_mcts.batching.collate import check_one_game
 from pong_mcts.batching.rows import to_column, to_frame
 from pong_mcts.batching.tables import Tables
 from pong_mcts.batching.windows import check_has_games, game_bounds
+from pong_mcts.dataset.rows import to_numpy
 from pong_mcts.errors import DataError
 from pong_mcts.files import cache_dir
 from pong_mcts.progress import progress_bar
@@ -95,23 +96,18 @@ def _frame_chunks(tables: Tables, columns: list[str]) -> Iterator[dict[str, np.n
             ends = total + counts.cumsum(dtype=np.int64)
             total = ends[-1]
             yield {"ends": ends, "places": places, "words": words}
-            yield {name: to_column(name, _numpy(table[name])) for name in columns}
+            yield {name: to_column(name, to_numpy(table[name])) for name in columns}
             bar.update(len(table))
 
 
 def _hidden_chunks(tables: Tables) -> Iterator[dict[str, np.ndarray]]:
     with progress_bar("Hidden states", tables.rows, "row") as bar:
         for table in tables.read(["hidden_state"]):
-            yield {"hidden_state": to_column("hidden_state", _numpy(table["hidden_state"]))}
+            yield {"hidden_state": to_column("hidden_state", to_numpy(table["hidden_state"]))}
             bar.update(len(table))
 
 
 def _frames(table: pa.Table) -> np.ndarray:
     column = table["observation"]
-    values = column.to_pylist() if pa.types.is_struct(column.type) else _numpy(column)
+    values = column.to_pylist() if pa.types.is_struct(column.type) else to_numpy(column)
     return np.ascontiguousarray(np.stack([to_frame(value) for value in values]))
-
-
-def _numpy(column: pa.ChunkedArray) -> np.ndarray:
-    chunks = [chunk for chunk in column.chunks if len(chunk)]
-    return np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in chunks])

@@ -9,7 +9,7 @@ from typer import Argument, Option, Typer
 
 from pong_mcts.cli import options as o
 from pong_mcts.cli import train
-from pong_mcts.cli.output import dataset_text, score_text, show
+from pong_mcts.cli.output import dataset_text, published_text, score_text, show, verified_text
 from pong_mcts.errors import PongError
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
 
@@ -91,6 +91,40 @@ def info(data: o.Data = None, as_json: o.Json = False) -> None:
     from pong_mcts.dataset.source import info
 
     show(info(data), as_json, dataset_text)
+
+
+@app.command()
+def verify(data: o.Data = None, workers: o.Workers = None, as_json: o.Json = False) -> None:
+    """Check hashes, schema and counts, replay every game, and recompute hidden states."""
+    from pong_mcts.dataset.verify import verify
+
+    report = verify(data, workers=workers)
+    if as_json or report.ok:
+        show(report.to_dict(), as_json, verified_text)
+    report.raise_problems()
+
+
+@app.command()
+def publish(
+    data: Annotated[Path, Argument(help="A dataset folder.")],
+    repo_id: Annotated[str, Argument(help="The Hub dataset to write, as org/name.")],
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Verify and list the files; needs no token or network.")
+    ] = False,
+    private: Annotated[bool, Option("--private", help="Make the repo private.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a different dataset that is in the repo.")
+    ] = False,
+    workers: o.Workers = None,
+    as_json: o.Json = False,
+) -> None:
+    """Verify a dataset and upload it to the Hugging Face Hub."""
+    from pong_mcts.dataset.publish import publish
+
+    result = publish(
+        data, repo_id, dry_run=dry_run, private=private, overwrite=overwrite, workers=workers
+    )
+    show(result, as_json, published_text)
 
 
 @app.command("eval")

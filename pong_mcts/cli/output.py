@@ -23,6 +23,17 @@ def dataset_text(manifest: Result) -> str:
     return "\n".join([*lines, "", *(f"{key}: {manifest.get(key)}" for key in made)])
 
 
+def verified_text(report: Result) -> str:
+    return f"Verified {report['files']} files, {report['games']} games, {report['rows']:,} rows."
+
+
+def published_text(result: Result) -> str:
+    amount = f"{len(result['files'])} files, {result['bytes'] / 1e6:,.1f} MB"
+    if result["dry_run"]:
+        return "\n".join([*result["files"], f"Would upload {amount}, to {result['repo_id']}."])
+    return f"Published {amount}, at {result['url']}"
+
+
 def score_text(result: Result) -> str:
     returns, error = result["returns"], result["standard_error"]
     lines = [

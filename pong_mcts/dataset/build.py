@@ -52,26 +52,19 @@ def write_dataset(
     check_free(out)
     manifest = describe(logs, configs)
     shards = list(plan_shards(logs, configs))
-    for shard in shards:
-        for config in shard.configs:
-            split = manifest["configs"][config]["splits"][shard.split]
-            split.setdefault("files", []).append(shard.file(config))
 
     with staged_folder(out, last=MANIFEST_FILE) as folder:
         frames: dict[str, dict[str, list[np.ndarray]]] = {}
-        # Longest first, so that no worker is left alone with a long shard at the end.
-        jobs = sorted(shards, key=lambda shard: -shard.rows)
         workers = default_workers() if workers is None else workers
         with progress_bar("Building", sum(shard.rows for shard in shards), "row") as bar:
-            for shard, hashes in run_jobs(ShardWriter, (folder, weights), jobs, workers):
+            for shard, hashes in run_jobs(ShardWriter, (folder, weights), shards, workers):
                 for config in shard.configs:
                     frames.setdefault(config, {}).setdefault(shard.split, []).append(hashes)
                 bar.update(shard.rows)
         for config, splits in frames.items():
             manifest["configs"][config] |= _variety(splits)
         if schema.EPISODES in configs:
-            split = manifest["configs"][schema.EPISODES]["splits"]["train"]
-            split["files"] = [write_episodes(folder, logs)]
+            write_episodes(folder, logs)
 
         write_logs(folder / LOGS_FILE, logs)
         if weights is not None:

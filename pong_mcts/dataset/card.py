@@ -24,10 +24,10 @@ def render_card(manifest: Manifest) -> str:
     text = project_file("dataset_card.md").read_text(encoding="utf-8")
     for name, part in {"player": _player, "statistics": _statistics}.items():
         text = text.replace(f"<!-- {name} -->", part(manifest))
-    return f"---\n{_metadata(manifest).to_yaml()}\n---\n\n{text}"
+    return f"---\n{card_metadata(manifest).to_yaml()}\n---\n\n{text}"
 
 
-def _metadata(manifest: Manifest) -> DatasetCardData:
+def card_metadata(manifest: Manifest) -> DatasetCardData:
     configs: list[dict[str, Any]] = []
     infos, most_rows = [], 0
     for name, config in manifest["configs"].items():

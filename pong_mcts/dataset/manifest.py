@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pong_mcts.dataset import schema
+from pong_mcts.dataset.shards import EPISODES_FILE, plan_shards
 from pong_mcts.errors import DataError, check_format_version
 from pong_mcts.game.emulator import emulator_identity
 from pong_mcts.game.log import GameLog
@@ -26,7 +27,7 @@ def describe(logs: Sequence[GameLog], configs: Sequence[str]) -> Manifest:
     searched = schema.were_searched(logs)
     held = {config: schema.games_of(config, logs) for config in configs}
     search = logs[0].search
-    return {
+    manifest: Manifest = {
         "format_version": FORMAT_VERSIONS["dataset"],
         "pong_mcts": VERSION,
         **emulator_identity(),
@@ -41,6 +42,10 @@ def describe(logs: Sequence[GameLog], configs: Sequence[str]) -> Manifest:
             if splits
         },
     }
+    for shard in plan_shards(logs, configs):
+        for config in shard.configs:
+            manifest["configs"][config]["splits"][shard.split]["files"].append(shard.file(config))
+    return manifest
 
 
 def _describe_split(config: str, logs: list[GameLog]) -> dict[str, Any]:
@@ -52,6 +57,7 @@ def _describe_split(config: str, logs: list[GameLog]) -> dict[str, Any]:
         "return_range": [min(scores), max(scores)],
         "epsilon_range": [min(epsilons), max(epsilons)],
         "protocols": sorted({log.plan.start.protocol for log in logs}),
+        "files": [EPISODES_FILE] if config == schema.EPISODES else [],
     }
 
 

@@ -59,9 +59,7 @@ class Chunk:
         """The same as dicts. Arrays stay in NumPy: nested lists are far slower."""
         table = self.table(features)
         columns = [
-            column.chunk(0).to_numpy(zero_copy_only=False)
-            if isinstance(column.type, pa.ExtensionType)
-            else column.to_pylist()
+            to_numpy(column) if isinstance(column.type, pa.ExtensionType) else column.to_pylist()
             for column in table.columns
         ]
         return (dict(zip(features, row, strict=True)) for row in zip(*columns, strict=True))
@@ -97,6 +95,12 @@ def episodes_table(logs: Sequence[GameLog], features: Features) -> pa.Table:
         for log in logs
     ]
     return pa.Table.from_pylist(rows, features.arrow_schema)
+
+
+def to_numpy(column: pa.ChunkedArray) -> np.ndarray:
+    """`[rows, ...]`. Going chunk by chunk lets `Array3D` give its own shape and type."""
+    chunks = [chunk for chunk in column.chunks if len(chunk)]
+    return np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in chunks])
 
 
 def _logged_columns(log: GameLog) -> dict[str, pa.Array]:

@@ -13,8 +13,10 @@ from datasets import ClassLabel, Features, Value
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.rows import CHUNK_ROWS, episodes_table, game_chunks, load_encoder
 from pong_mcts.game.log import GameLog
+from pong_mcts.nets.world_model import WorldModel
 
 SHARD_ROWS = 8_000
+EPISODES_FILE = f"{schema.EPISODES}/train-00000.parquet"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,16 @@ class Shard:
 
     def file(self, config: str) -> str:
         return f"{config}/{self.split}-{self.number:05d}.parquet"
+
+    def features(self) -> dict[str, Features]:
+        searched = schema.were_searched(self.logs)
+        return {config: schema.features(config, searched) for config in self.configs}
+
+    def encoder(self, weights: Path | None) -> WorldModel | None:
+        """The network in `weights`, if a config here has hidden states."""
+        if weights and any("hidden_state" in features for features in self.features().values()):
+            return load_encoder(weights, self.logs)
+        return None
 
 
 def plan_shards(logs: Sequence[GameLog], configs: Sequence[str]) -> Iterator[Shard]:
@@ -69,29 +81,23 @@ class ShardWriter:
 
     def __call__(self, shard: Shard) -> tuple[Shard, np.ndarray]:
         """Write the shard's files. Returns it, with a 64-bit hash of each frame."""
-        searched = schema.were_searched(shard.logs)
-        kinds = [schema.features(config, searched) for config in shard.configs]
-        encoder = None
-        if any("hidden_state" in features for features in kinds):
-            assert self._weights is not None
-            encoder = load_encoder(self._weights, shard.logs)
+        encoder, kinds = shard.encoder(self._weights), shard.features()
         hashes = bytearray()
         with ExitStack() as stack:
             writers = [
                 stack.enter_context(_open(self._folder / shard.file(config), features))
-                for config, features in zip(shard.configs, kinds, strict=True)
+                for config, features in kinds.items()
             ]
             for log in shard.logs:
                 for chunk in game_chunks(log, encoder):
                     hashes += b"".join(hashlib.sha256(frame).digest()[:8] for frame in chunk.frames)
-                    for writer, features in zip(writers, kinds, strict=True):
+                    for writer, features in zip(writers, kinds.values(), strict=True):
                         writer.write_table(chunk.table(features))
         return shard, np.frombuffer(hashes, np.uint64)
 
 
-def write_episodes(folder: Path, logs: Sequence[GameLog]) -> str:
-    """Write the `episodes` config, which needs no replay. Returns its file's name."""
-    name, features = f"{schema.EPISODES}/train-00000.parquet", schema.features(schema.EPISODES)
-    with _open(folder / name, features) as writer:
+def write_episodes(folder: Path, logs: Sequence[GameLog]) -> None:
+    """Write the `episodes` config, which needs no replay."""
+    features = schema.features(schema.EPISODES)
+    with _open(folder / EPISODES_FILE, features) as writer:
         writer.write_table(episodes_table(logs, features), row_group_size=CHUNK_ROWS)
-    return name

@@ -2,16 +2,18 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
 from filelock import FileLock
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.build import build
 from pong_mcts.dataset.manifest import MANIFEST_FILE, Manifest, describe, read_manifest
-from pong_mcts.errors import DataError, check_choice
+from pong_mcts.errors import DataError, check_choice, summary
 from pong_mcts.files import StrPath, cache_dir, sha256_file
 from pong_mcts.game.log import read_logs
 from pong_mcts.progress import say
@@ -38,10 +40,16 @@ class Source:
         check_choice("split", split, splits)
         return list(splits[split]["files"])
 
+    def folder(self) -> Path:
+        """The whole dataset, downloaded if need be."""
+        if self.revision is None:
+            return Path(self.name)
+        return _download(snapshot_download, self.name, revision=self.revision)
+
     def path(self, name: str) -> Path:
         """One of the dataset's files, downloaded if need be."""
         if self.revision is not None:
-            return _download(self.name, name, self.revision)
+            return _download(hf_hub_download, self.name, name, revision=self.revision)
         path = Path(self.name, name)
         if not path.is_file():
             raise DataError(f"{path} is missing. Build or copy the dataset again.")
@@ -60,7 +68,7 @@ def open_source(source: StrPath | None, config: str, split: str = "train") -> So
 def find_source(source: StrPath) -> Source:
     folder = Path(source).expanduser()
     if not folder.exists() and _could_be_hub_id(source):
-        path = _download(str(source), MANIFEST_FILE, None)
+        path = _download(hf_hub_download, str(source), MANIFEST_FILE)
         return Source(str(source), read_manifest(path), revision=path.parent.name)
     if not folder.is_dir():
         problem = "is a file, not a dataset folder" if folder.exists() else "does not exist"
@@ -89,17 +97,15 @@ def _could_be_hub_id(source: StrPath) -> bool:
     )
 
 
-def _download(repo: str, name: str, revision: str | None) -> Path:
+def _download(fetch: Callable[..., Any], repo: str, *args: str, **options: Any) -> Path:
     try:
-        found = huggingface_hub.hf_hub_download(repo, name, repo_type="dataset", revision=revision)
+        return Path(fetch(repo, *args, repo_type="dataset", **options))
     except Exception as error:  # The client lets its HTTP library's own errors through.
-        reason = str(error).strip().partition("\n")[0]
         raise DataError(
-            f"There is no folder {repo}, and {name} could not be fetched from a Hub dataset of "
-            f"that name ({type(error).__name__}: {reason}). Check the path or the id, and for "
-            "the Hub your network and `hf auth login`."
+            f"There is no folder {repo}, and no pong-mcts dataset of that name could be fetched "
+            f"from the Hub ({summary(error)}). Check the path or the id, and for the Hub your "
+            "network and `hf auth login`."
         ) from None
-    return Path(found)
 
 
 def _cached_release(config: str) -> Path:

@@ -7,6 +7,7 @@ import numpy as np
 from pong_mcts.errors import DataError
 from pong_mcts.game.emulator import Outcome, Pong, emulator_identity
 from pong_mcts.game.log import GameLog
+from pong_mcts.png import decode_png
 
 
 def replay(
@@ -15,16 +16,27 @@ def replay(
     """Yield what was seen before each action, and what the action led to.
 
     Raises:
-        DataError: Instead of the last step, if the emulator's states were not the logged ones.
+        DataError: Instead of the last step, if the game did not go as it was logged.
     """
-    game = Pong(log.plan.start, max_steps=len(log))
+    game, score = Pong(log.plan.start, max_steps=len(log)), 0.0
     for action in log.actions.tolist():
         seen = look(game)
         outcome = game.step(action)
-        if game.over and game.checksum != log.checksum:
-            raise DataError(
-                f"Game {log.plan.episode_id} does not replay: after {game.steps} of {len(log)} "
-                "steps the emulator's checksum differs from the log's. The log is damaged, or "
-                f"was made with another emulator than {emulator_identity()}."
-            )
+        score += outcome.reward
+        if game.over:
+            _check_ending(log, game, score)
         yield seen, outcome
+
+
+def _check_ending(log: GameLog, game: Pong, score: float) -> None:
+    agrees = {
+        "checksum": game.checksum == log.checksum,
+        "score": score == log.score,
+        "final frame": np.array_equal(game.observation(), decode_png(log.final_frame)),
+    }
+    if differing := [name for name, same in agrees.items() if not same]:
+        raise DataError(
+            f"Game {log.plan.episode_id} does not replay: after {game.steps} of {len(log)} steps "
+            f"the emulator's {differing[0]} differs from the log's. The log is damaged, or was "
+            f"made with another emulator than {emulator_identity()}."
+        )

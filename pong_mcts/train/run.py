@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from pong_mcts.errors import CheckpointError, UsageError, check_format_version
+from pong_mcts.errors import CheckpointError, UsageError, check_format_version, summary
 from pong_mcts.files import check_free, write_json
 from pong_mcts.spec import FORMAT_VERSIONS, VERSION
 
@@ -23,8 +23,9 @@ def pick_device(name: str) -> torch.device:
         device = torch.device(name)
         torch.zeros(1, device=device).item()
     except (AssertionError, ImportError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise UsageError(f"The device {name!r} cannot be used ({reason}). Try `cpu`.") from None
+        raise UsageError(
+            f"The device {name!r} cannot be used ({summary(error)}). Try `cpu`."
+        ) from None
     return device
 
 
