@@ -1,0 +1,77 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+# Before any Hugging Face import: caches of our own, and no traffic that leaves this machine.
+_HOME = tempfile.mkdtemp(prefix="pong-mcts-tests-")
+for _name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+    del os.environ[_name]
+os.environ.update(
+    PONG_MCTS_CACHE=f"{_HOME}/pong",
+    HF_HOME=f"{_HOME}/hf",
+    HF_ENDPOINT="http://127.0.0.1:9",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_XET="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+)
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+import pong_mcts  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=30, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def short_games(tmp_path_factory) -> Path:
+    """Ten noisy games of the real expert, truncated at 130 steps: all three splits."""
+    out = tmp_path_factory.mktemp("data") / "short games é"
+    pong_mcts.collect(out, 10, epsilon=0.2, simulations=6, max_steps=130, workers=1)
+    return out
+
+
+@pytest.fixture(scope="session")
+def whole_games(tmp_path_factory) -> Path:
+    """The release's first two games."""
+    out = tmp_path_factory.mktemp("data") / "whole"
+    pong_mcts.build(out, episodes=2, configs=["default", "light", "episodes"])
+    return out
+
+
+@pytest.fixture
+def copy_of_short_games(short_games, tmp_path) -> Path:
+    return Path(shutil.copytree(short_games, tmp_path / "copy"))
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch) -> Path:
+    monkeypatch.setenv("PONG_MCTS_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run `pong-mcts ...` in this process. Returns the exit status, stdout and the error."""
+    from pong_mcts.cli.main import main
+
+    def run(*args):
+        monkeypatch.setattr("sys.argv", ["pong-mcts", *map(str, args)])
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        out, err = capsys.readouterr()
+        code = exit_.value.code
+        return (1, out, code) if isinstance(code, str) else (code, out, err)
+
+    return run
