@@ -61,6 +61,15 @@ def learning_rate(peak: float, step: int, steps: int) -> float:
     return peak * min((step + 1) / min(50, 0.1 * steps + 1), 1.0, (1 - step / steps) / 0.7)
 
 
+def fast_precision(device: torch.device) -> torch.autocast:
+    """Multiply in bfloat16 on a CPU that has instructions for it. Weights stay float32."""
+    abilities = getattr(torch.cpu, "get_capabilities", dict)()
+    native = abilities.get("avx512_bf16") or abilities.get("amx_bf16")
+    # Cached casts would go stale when the optimiser steps inside the block.
+    enabled = device.type == "cpu" and bool(native)
+    return torch.autocast("cpu", torch.bfloat16, enabled=enabled, cache_enabled=False)
+
+
 def descend(optimiser: torch.optim.Optimizer, loss: Tensor, rate: float) -> None:
     """One clipped step. A loss or gradient that is not finite leaves the weights untouched."""
     (group,) = optimiser.param_groups

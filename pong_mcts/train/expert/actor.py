@@ -8,11 +8,12 @@ from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
 from pong_mcts.train.expert.drills import Drills
 from pong_mcts.train.expert.replay import UNROLL, Steps
-from pong_mcts.train.expert.teacher import Teacher
+from pong_mcts.train.expert.teacher import Teacher, ram_features
 
 GAMES, STRETCH = 16, 128
 # A rate of random actions for each game, so that the dynamics also learn what bad moves do.
 _EPSILONS = np.linspace(0, 1, GAMES) ** 3 * 0.3
+_TEACHER_PLAYS_UNTIL = 0.2  # of the stage; its share of the actions falls to zero by then
 
 Weights = dict[str, np.ndarray]
 
@@ -40,29 +41,38 @@ class Actor:
         return court(np.stack([game.observation() for game in self._games.games])).numpy().copy()
 
     @torch.inference_mode()
-    def __call__(self, weights: Weights, teacher_share: float) -> Steps:
-        """Play a stretch.
+    def __call__(
+        self, weights: Weights, progress: float, old: Steps | None
+    ) -> tuple[Steps, Steps | None]:
+        """Play a stretch, and give `old` new targets.
 
         Args:
             weights: The model's.
-            teacher_share: The chance, at each step, that the teacher acts and not the model.
+            progress: The share of the stage that is done.
         """
         load_weights(self._model, weights)
+        return self._play(progress), old  # The teacher's targets do not go stale.
+
+    def _play(self, progress: float) -> Steps:
         rows = []
         for _ in range(STRETCH):
-            courts, positions = self._stacks[:, -1].copy(), self._games.positions.copy()
-            logits, values = self._teacher(torch.from_numpy(positions))
-            policies = logits.softmax(1).numpy()
-            if self._rng.random() >= teacher_share:
-                logits, _ = self._model.predict(self._model.represent(torch.tensor(self._stacks)))
-            actions = self._explore(logits.numpy())
+            courts, features = self._stacks[:, -1].copy(), ram_features(self._games.positions)
+            logits, values = self._teacher(features)
+            actions = self._explore(self._logits(logits.numpy(), progress))
             rewards, ended = self._games.step(actions)
-            rows.append((courts, actions, rewards, ended, policies, values.numpy(), positions))
+            taught = logits.softmax(1).numpy(), values.numpy(), features.numpy()
+            rows.append((courts, actions, rewards, ended, *taught))
 
             seen = self._look()[:, None]
             self._stacks = np.concatenate([self._stacks[:, 1:], seen], axis=1)
             self._stacks[ended] = seen[ended]
         return Steps(*map(np.stack, zip(*rows, strict=True)))
+
+    def _logits(self, teacher_logits: np.ndarray, progress: float) -> np.ndarray:
+        """`[B, A]`, to draw this step's actions from."""
+        if self._rng.random() >= progress / _TEACHER_PLAYS_UNTIL:
+            return teacher_logits
+        return self._model.predict(self._model.represent(torch.tensor(self._stacks)))[0].numpy()
 
     def _explore(self, logits: np.ndarray) -> np.ndarray:
         sampled = (logits + self._rng.gumbel(size=logits.shape)).argmax(axis=1)

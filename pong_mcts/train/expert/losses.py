@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from pong_mcts.nets.world_model import Latent, WorldModel
 from pong_mcts.spec import FRAME_STACK
 from pong_mcts.train.expert.replay import UNROLL, Unrolls
-from pong_mcts.train.expert.teacher import FEATURES, ram_features
+from pong_mcts.train.expert.teacher import FEATURES
 
 WEIGHTS = {"policy": 1.0, "value": 4.0, "prefix": 1.0, "consistency": 0.5, "positions": 2.0}
 
@@ -60,7 +60,7 @@ class Learner(nn.Module):
         """`[rows]` each, against the targets at `depth` of the batch's first rows."""
         logits, values = self.model.predict(latent)
         at = depth, slice(len(values))
-        positions = self.position_head(latent.features), ram_features(batch.positions[at])
+        positions = self.position_head(latent.features), batch.features[at]
         return {
             "policy": F.kl_div(logits.log_softmax(1), batch.policies[at], reduction="none").sum(1),
             "value": (values - batch.values[at]).square(),

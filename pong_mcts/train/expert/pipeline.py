@@ -9,13 +9,15 @@ import torch
 from pong_mcts.errors import check_count
 from pong_mcts.files import StrPath
 from pong_mcts.nets.checkpoint import MODEL_FILE, save_model
+from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.spec import MAX_SEED
-from pong_mcts.train.expert.distil import distil
-from pong_mcts.train.expert.ppo import train_teacher
+from pong_mcts.train.expert.learn import DISTILLATION, SELF_PLAY, learn
+from pong_mcts.train.expert.losses import Learner
+from pong_mcts.train.expert.ppo import DISCOUNT, train_teacher
 from pong_mcts.train.run import MAX_UPDATES, open_run, pick_device
 
-UPDATES = 10_000
-TEACHER_STEPS_PER_UPDATE = 500
+UPDATES = 15_000
+TEACHER_STEPS_PER_UPDATE = 400
 
 
 def train_expert(
@@ -30,8 +32,8 @@ def train_expert(
     """Train a teacher and then an expert, into the folder `out`.
 
     Args:
-        steps: Updates of the world model.
-        teacher_steps: Game steps for the teacher; 500 for each update if left out.
+        steps: Updates of the world model: four fifths distillation, then self-play.
+        teacher_steps: Game steps for the teacher; 400 for each update if left out.
         device: For the world model's updates. Games and the teacher stay on the CPU.
     """
     check_count("steps", steps, 1, MAX_UPDATES)
@@ -47,9 +49,13 @@ def train_expert(
         torch.set_num_threads(max(1, threads - 1))  # One core is the actor's.
         try:
             teacher = train_teacher(out, teacher_steps, seed)
-            model = distil(teacher, out / "distil.state.safetensors", steps, seed, where)
+            torch.manual_seed(seed)
+            learner = Learner(WorldModel(WorldModelConfig(discount=DISCOUNT))).to(where)
+            self_play = -(-steps // 5)
+            learn(learner, teacher, DISTILLATION, out, steps - self_play, seed)
+            learn(learner, teacher, SELF_PLAY, out, self_play, seed + 1)
         finally:
             torch.set_num_threads(threads)
-        save_model(out / MODEL_FILE, model)
+        save_model(out / MODEL_FILE, learner.model)
         results |= {"steps": steps, "seconds": round(time.monotonic() - began, 1)}
     return results

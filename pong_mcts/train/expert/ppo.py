@@ -44,7 +44,7 @@ class Stage:
 
 DISCOUNT = 0.995
 GAMES = Stage("games", 1.5e-3, (0.98, 0.99), drills=False)
-DRILLS = Stage("drills", 8e-4, (DISCOUNT, DISCOUNT), drills=True)
+DRILLS = Stage("drills", 1e-3, (DISCOUNT, DISCOUNT), drills=True)
 
 
 @dataclass
@@ -77,15 +77,15 @@ class _Player:
 
 
 def train_teacher(folder: Path, steps: int, seed: int) -> Teacher:
-    """Train on sticky Pong: `steps` steps of whole games, then 40% as many with drills.
+    """Train for `steps` steps of sticky Pong: a third in whole games, the rest with drills.
 
     Each stage goes on from its state in `folder`, if that exists.
     """
     torch.manual_seed(seed)
     teacher = Teacher()
-    _train_stage(teacher, GAMES, folder, steps, seed)
+    _train_stage(teacher, GAMES, folder, -(-steps // 3), seed)
     torch.manual_seed(seed)
-    _train_stage(teacher, DRILLS, folder, -(-steps * 2 // 5), seed + 1)
+    _train_stage(teacher, DRILLS, folder, -(-steps * 2 // 3), seed + 1)
     return teacher
 
 

@@ -21,7 +21,7 @@ class Steps(NamedTuple):
     ended: np.ndarray  # true if the next row starts another game
     policies: np.ndarray  # [A], the target
     values: np.ndarray  # the target
-    positions: np.ndarray  # uint8 [3, 4], from RAM
+    features: np.ndarray  # the teacher's inputs, which a training head predicts
 
 
 class Unrolls(NamedTuple):
@@ -32,7 +32,7 @@ class Unrolls(NamedTuple):
     rewards: Tensor
     policies: Tensor
     values: Tensor
-    positions: Tensor
+    features: Tensor
 
 
 class Replay:
@@ -50,6 +50,9 @@ class Replay:
     def add(self, steps: Steps) -> None:
         self.stretches = [*self.stretches, steps][-self._capacity :]
         self._weights = [*self._weights, _sampling_weights(steps)][-self._capacity :]
+
+    def replace(self, index: int, steps: Steps) -> None:
+        self.stretches[index], self._weights[index] = steps, _sampling_weights(steps)
 
     def sample(self, count: int, rng: np.random.Generator) -> Unrolls:
         span = FRAME_STACK + UNROLL

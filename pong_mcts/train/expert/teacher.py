@@ -76,7 +76,7 @@ class RamGames:
     """Sticky games side by side, each replaced as it ends.
 
     Attributes:
-        positions: uint8 `[B, 3, 6]`, the bytes at `ADDRESSES` at the last three steps, oldest first.
+        positions: uint8 `[B, 3, 6]`, the bytes at `ADDRESSES` at the last three steps, in order.
         returns: The score of each game that has ended since the list was last cleared.
     """
 
