@@ -63,7 +63,7 @@ def learning_rate(peak: float, step: int, steps: int) -> float:
 
 def fast_precision(device: torch.device) -> torch.autocast:
     """Multiply in bfloat16 on a CPU that has instructions for it. Weights stay float32."""
-    abilities = getattr(torch.cpu, "get_capabilities", dict)()
+    abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     native = abilities.get("avx512_bf16") or abilities.get("amx_bf16")
     # Cached casts would go stale when the optimiser steps inside the block.
     enabled = device.type == "cpu" and bool(native)

@@ -1,6 +1,7 @@
 """A run's resumable state: weights, optimiser and step, in one safetensors file."""
 
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -22,7 +23,7 @@ def restore_state(path: Path, model: nn.Module, optimiser: Optimizer) -> int:
         return 0
     tensors, header = read_tensors(path)
     weights = {}
-    slots = optimiser.state_dict() | {"state": {}}
+    slots: dict[str, Any] = optimiser.state_dict() | {"state": {}}
     try:
         for key, value in tensors.items():
             owner, name = key.split(".", 1)

@@ -35,7 +35,7 @@ class Drills(RamGames):
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rewards, restarted = super().step(actions)
         before, now = np.diff(self.positions[:, :, 0].astype(int), axis=1).T
-        for row in np.flatnonzero((before <= 0) & (now > 0) & (now <= _MAX_BALL_SPEED)):
+        for row in np.flatnonzero((before <= 0) & (now > 0) & (now <= _MAX_BALL_SPEED)).tolist():
             self._incoming[row] = self.games[row].snapshot(), self.positions[row].copy()
         self._since_point = np.where(rewards, 0, self._since_point + 1)
         for row, waited in enumerate(self._since_point):
