@@ -1,0 +1,137 @@
+"""`make_loader` against its peers: one thread, 32 windows of 32 frames, pixels materialised.
+
+    scripts/install bench
+    python scripts/bench_loader.py DATA
+
+DATA is a folder from `pong-mcts build`, with at least 50 games in `light`'s train split.
+"""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from itertools import chain, islice, repeat
+from pathlib import Path
+from statistics import median
+
+import datasets
+import numpy as np
+import psutil
+import torch
+import typer
+from tensordict import TensorDict
+from timing import race
+from torchrl.data import LazyMemmapStorage, SliceSampler, TensorDictReplayBuffer
+
+from pong_mcts import Batch, load, make_loader
+from pong_mcts.batching.loader import Loader
+from pong_mcts.batching.windows import game_bounds
+from pong_mcts.nets.policy import Policy, PolicyConfig
+from pong_mcts.processes import Remote
+from pong_mcts.train.bc import CloningSettings, loss_of, make_loaders
+from pong_mcts.train.optimiser import Muon, descend
+
+WINDOWS, WINDOW = 32, 32
+FRAMES = WINDOWS * WINDOW
+FEW_GAMES = 5
+
+
+def first_games(data: Path, count: int) -> datasets.Dataset:
+    rows = load(data, "light")
+    return rows.select(range(game_bounds(np.array(rows["episode_id"]))[count - 1, 1]))
+
+
+def endless(loader: Loader) -> Iterator[Batch]:
+    """Full batches, pass after pass."""
+    return (batch for batch in chain.from_iterable(repeat(loader)) if len(batch) == WINDOWS)
+
+
+def peers(rows: datasets.Dataset, scratch: str) -> dict[str, Callable[[], object]]:
+    rng = np.random.default_rng(0)
+    as_torch = rows.with_format("torch")
+
+    def from_datasets() -> torch.Tensor:
+        firsts = rng.integers(len(rows) - WINDOW, size=WINDOWS).tolist()
+        return torch.stack([as_torch[i : i + WINDOW]["observation"] for i in firsts])
+
+    buffer = TensorDictReplayBuffer(
+        storage=LazyMemmapStorage(len(rows), scratch_dir=scratch),
+        sampler=SliceSampler(slice_len=WINDOW, traj_key="episode_id", cache_values=True),
+        batch_size=FRAMES,
+    )
+    kept = as_torch.select_columns(["observation", "action", "reward", "episode_id"])
+    for columns in kept.iter(FRAMES):
+        columns["observation"] = columns["observation"].permute(0, 2, 3, 1)
+        buffer.extend(TensorDict(columns, batch_size=len(columns["action"])))
+
+    pixels = from_datasets().contiguous().numpy()
+    return {
+        "`datasets`, torch format": from_datasets,
+        "TorchRL `SliceSampler`": lambda: buffer.sample()["observation"].contiguous(),
+        "memory copy": pixels.copy,
+    }
+
+
+def compare_with_peers(rows: datasets.Dataset) -> None:
+    loader = make_loader(rows, batch_size=WINDOWS, window=WINDOW)
+    batches = endless(loader)
+    with tempfile.TemporaryDirectory() as scratch:
+        ours = {"`make_loader`": lambda: next(batches).observations.contiguous()}
+        seconds = race(ours | peers(rows, scratch), rounds=30)
+    print("| Way | Frames/s | Ours is |\n| --- | ---: | ---: |")
+    for name, taken in seconds.items():
+        print(f"| {name} | {FRAMES / taken:,.0f} | {taken / seconds['`make_loader`']:.2f}x |")
+    size = sum(path.stat().st_size for path in loader.store.folders[0].iterdir())
+    print(f"\nstore: {size / len(rows):,.0f} bytes a frame, all columns")
+
+
+class Reading:
+    """Reads in a process of its own, so that its memory is its own."""
+
+    def __init__(self, data: Path, games: int) -> None:
+        rows = first_games(data, games)
+        self._batches = endless(make_loader(rows, batch_size=WINDOWS, window=WINDOW))
+
+    def __call__(self) -> int:
+        """Read 20 batches. Returns the resident bytes that are not mapped files."""
+        for batch in islice(self._batches, 20):
+            batch.observations.contiguous()
+        memory = psutil.Process().memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def compare_sizes(data: Path) -> None:
+    make_loader(first_games(data, 10 * FEW_GAMES), batch_size=1, window=1)  # Builds the store.
+
+    def read(reader: Remote) -> int:
+        reader.submit()
+        return int(reader.result())
+
+    with Remote(Reading, data, FEW_GAMES) as few, Remote(Reading, data, 10 * FEW_GAMES) as many:
+        small, large = race({"few": lambda: read(few), "many": lambda: read(many)}, 20).values()
+        low, high = read(few) / 1e6, read(many) / 1e6
+    print(f"ten times the games: {large / small:.2f}x the time a batch, ", end="")
+    print(f"{high / low:.2f}x the memory ({low:.0f} MB, {high:.0f} MB)")
+
+
+def time_waiting(data: Path) -> None:
+    settings = CloningSettings()
+    policy, batches = Policy(PolicyConfig()), iter(make_loaders(data, None, settings)[0])
+    optimiser, shares = Muon(policy, settings.weight_decay), []
+    for _ in range(100):
+        began = time.perf_counter()
+        batch = next(batches)
+        waited = time.perf_counter() - began
+        descend(optimiser, loss_of(policy, batch, settings.labels), 1e-4)
+        shares.append(waited / (time.perf_counter() - began))
+    print(f"waiting for data: {median(shares):.1%} of a cloning step")
+
+
+def main(data: Path) -> None:
+    torch.set_num_threads(1)
+    compare_with_peers(first_games(data, FEW_GAMES))
+    compare_sizes(data)
+    time_waiting(data)
+
+
+if __name__ == "__main__":
+    typer.run(main)
