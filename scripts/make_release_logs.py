@@ -19,12 +19,16 @@ from pong_mcts.game.play import draw_starts
 from pong_mcts.processes import default_workers
 
 SEED = 2026
-DEFAULT_GAMES = 120
+DEFAULT_GAMES = 130
+# `mixed` plays ten games at each rate of random actions, so each split has every rate.
+MIXED_EPSILONS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.6, 0.9)
 
 
 def release_plans() -> list[Plan]:
-    starts = draw_starts(DEFAULT_GAMES, "sticky", SEED, "collect")
-    return [Plan(i, start, EPSILON, split=split_of(i)) for i, start in enumerate(starts)]
+    kinds = [(EPSILON, "default")] * DEFAULT_GAMES
+    kinds += [(epsilon, "mixed") for epsilon in MIXED_EPSILONS for _ in range(10)]
+    starts = draw_starts(len(kinds), "sticky", SEED, "collect")
+    return [Plan(i, starts[i], *kind, split_of(i)) for i, kind in enumerate(kinds)]
 
 
 def main(out: Path) -> None:

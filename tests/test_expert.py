@@ -12,7 +12,10 @@ from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import to_hidden_states
 from pong_mcts.ops.returns import generalised_advantages
 from pong_mcts.spec import EXPERT_WEIGHTS, RELEASE_LOGS
+from pong_mcts.train.expert import actor
 from pong_mcts.train.expert.replay import Replay, Steps
+from pong_mcts.train.expert.self_play import TRACE, SelfPlayer, value_targets
+from pong_mcts.train.expert.teacher import Teacher
 
 
 @pytest.fixture(scope="module")
@@ -122,3 +125,35 @@ def test_train_expert_runs_every_stage_and_gives_a_searching_agent(cli, tmp_path
 
     assert cli("train", "expert", "--out", run, "--steps", 3, "--resume")[0] == 0
     assert load_agent(run).sha256 == expert.sha256
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_self_play_values_match_the_recursive_definition(seed):
+    rng, shape = np.random.default_rng(seed), (30, 1)
+    rewards, ended = rng.choice([-1.0, 0, 1], shape, p=[0.1, 0.8, 0.1]), rng.random(shape) < 0.15
+    actions, roots = rng.integers(6, size=shape), rng.normal(size=shape)
+    visits = rng.integers(4, size=(*shape, 6))
+
+    def target(t):
+        if t == 29 or visits[t, 0, actions[t, 0]] == 0:
+            return roots[t]
+        if rewards[t]:
+            return rewards[t]
+        return roots[t] if ended[t] else 0.99 * ((1 - TRACE) * roots[t + 1] + TRACE * target(t + 1))
+
+    steps = Steps(None, actions, rewards, ended, None, None, None)
+    found = value_targets(steps, visits, roots, 0.99)
+    np.testing.assert_allclose(found, [target(t) for t in range(30)])
+
+
+def test_reanalysis_with_the_same_weights_finds_the_same_targets(monkeypatch):
+    monkeypatch.setattr(actor, "STRETCH", 12)
+    model = load_agent("expert").model
+    player = SelfPlayer(actor.weights_of(Teacher()), model.config, [0])
+    played, _ = player(actor.weights_of(model), 0, None)
+    blank = played._replace(policies=0 * played.policies, values=0 * played.values)
+    _, renewed = player(actor.weights_of(model), 0, blank)
+    # Rounding in another batch may tip a near tie.
+    assert np.isclose(renewed.policies, played.policies, atol=1e-4).mean() > 0.95
+    assert np.isclose(renewed.values, played.values, atol=1e-2).mean() > 0.95
+    assert played.policies.sum(axis=2) == pytest.approx(1, abs=1e-4)

@@ -10,6 +10,7 @@ from pong_mcts.dataset import schema
 from pong_mcts.dataset.builder import first_games
 from pong_mcts.dataset.card import CARD_FILE, render_card
 from pong_mcts.dataset.manifest import EXPERT_FILE, LOGS_FILE, MANIFEST_FILE, Manifest, describe
+from pong_mcts.dataset.picture import PICTURE_FILE, write_picture
 from pong_mcts.dataset.shards import ShardWriter, plan_shards, write_episodes
 from pong_mcts.errors import check_choice
 from pong_mcts.files import StrPath, check_free, sha256_file, staged_folder, write_json
@@ -66,6 +67,7 @@ def write_dataset(
         if schema.EPISODES in configs:
             write_episodes(folder, logs)
 
+        write_picture(folder / PICTURE_FILE, logs[0], weights)
         write_logs(folder / LOGS_FILE, logs)
         if weights is not None:
             shutil.copyfile(weights, folder / EXPERT_FILE)

@@ -38,8 +38,12 @@ def load_encoder(weights: Path, logs: Sequence[GameLog]) -> WorldModel:
 class Chunk:
     """Up to 100 consecutive rows of a game, with every column that can be made."""
 
-    def __init__(self, frames: np.ndarray, columns: dict[str, pa.Array]) -> None:
-        self.frames, self._columns = frames, columns
+    def __init__(
+        self, frames: np.ndarray, hidden_states: np.ndarray | None, columns: dict[str, pa.Array]
+    ) -> None:
+        self.frames, self.hidden_states, self._columns = frames, hidden_states, columns
+        if hidden_states is not None:
+            self._columns = columns | {"hidden_state": _nest(hidden_states)}
         self._images = _images([encode_png(frame) for frame in frames])
 
     def table(self, features: Features) -> pa.Table:
@@ -68,7 +72,7 @@ class Chunk:
 def game_chunks(log: GameLog, encoder: WorldModel | None) -> Iterator[Chunk]:
     """Replay a game. Without an encoder the rows have no hidden states."""
     logged, steps = _logged_columns(log), replay(log)
-    history = None
+    history = hidden_states = None
     for first in range(0, len(log), CHUNK_ROWS):
         seen, outcomes = zip(*islice(steps, CHUNK_ROWS), strict=True)
         frames = np.stack(seen)
@@ -81,8 +85,8 @@ def game_chunks(log: GameLog, encoder: WorldModel | None) -> Iterator[Chunk]:
             history = courts[1 - FRAME_STACK :]
             with torch.inference_mode():
                 cells = encoder.encoder(courts.unfold(0, FRAME_STACK, 1).permute(0, 3, 1, 2))
-            columns["hidden_state"] = _nest(to_hidden_states(cells).numpy())
-        yield Chunk(frames, columns)
+            hidden_states = to_hidden_states(cells).numpy()
+        yield Chunk(frames, hidden_states, columns)
 
 
 def episodes_table(logs: Sequence[GameLog], features: Features) -> pa.Table:
