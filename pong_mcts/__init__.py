@@ -20,8 +20,10 @@ if TYPE_CHECKING:
     from pong_mcts.batching.windows import windows as windows
     from pong_mcts.dataset.build import build as build
     from pong_mcts.dataset.collect import collect as collect
+    from pong_mcts.dataset.export import export as export
     from pong_mcts.dataset.load import load as load
     from pong_mcts.dataset.publish import publish as publish
+    from pong_mcts.dataset.upstream.importer import import_file as import_file
     from pong_mcts.dataset.verify import verify as verify
     from pong_mcts.errors import PongError as PongError
     from pong_mcts.game.evaluate import evaluate as evaluate
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from pong_mcts.nets.recurrent import get_lstm as get_lstm
     from pong_mcts.ops.masks import is_sequence as is_sequence
     from pong_mcts.ops.masks import sequence_mask as sequence_mask
+    from pong_mcts.report.view import view as view
 
 _EXPORTS = {
     "agents.load": ("load_agent",),
@@ -42,13 +45,16 @@ _EXPORTS = {
     "batching.windows": ("windows",),
     "dataset.build": ("build",),
     "dataset.collect": ("collect",),
+    "dataset.export": ("export",),
     "dataset.load": ("load",),
     "dataset.publish": ("publish",),
+    "dataset.upstream.importer": ("import_file",),
     "dataset.verify": ("verify",),
     "errors": ("PongError",),
     "game.evaluate": ("evaluate",),
     "nets.recurrent": ("GRU", "LSTM", "PytorchLSTM", "get_lstm"),
     "ops.masks": ("is_sequence", "sequence_mask"),
+    "report.view": ("view",),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = [*sorted(_MODULES), "__version__"]

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from pong_mcts.errors import UsageError
 
@@ -49,12 +49,13 @@ def _scratch_beside(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Give `path` all of `data`, or leave it as it was."""
+@contextmanager
+def staged_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield a scratch file that becomes `path` if the block succeeds."""
     scratch = _scratch_beside(path)
     try:
         with open(scratch, "wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(scratch, path)
@@ -62,8 +63,19 @@ def write_atomically(path: Path, data: bytes) -> None:
         scratch.unlink(missing_ok=True)
 
 
+def write_atomically(path: Path, data: bytes) -> None:
+    """Give `path` all of `data`, or leave it as it was."""
+    with staged_file(path) as file:
+        file.write(data)
+
+
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, (json.dumps(value, indent=2) + "\n").encode())
+
+
+def check_new_file(path: Path) -> None:
+    if path.exists():
+        raise UsageError(f"{path} already exists. Choose another name, or delete it first.")
 
 
 def check_free(folder: Path, way_out: str = "Choose a new or empty folder.") -> None:

@@ -15,12 +15,14 @@ import torch.utils.data
 from pong_mcts.batching.batch import DISCOUNT, Batch, assemble
 from pong_mcts.batching.store import FrameStore
 from pong_mcts.batching.tables import DatasetTables, ParquetTables, Tables
-from pong_mcts.batching.windows import MAX_WINDOW, WindowIndex
+from pong_mcts.batching.windows import MAX_WINDOW, WindowIndex, check_has_games
+from pong_mcts.dataset.manifest import is_imported
 from pong_mcts.dataset.source import open_source
 from pong_mcts.errors import UsageError, check_count, check_fraction
 from pong_mcts.files import StrPath
 from pong_mcts.ops.returns import returns_to_go
 from pong_mcts.processes import MAX_WORKERS
+from pong_mcts.progress import say
 from pong_mcts.spec import FRAME_SHAPE
 
 MAX_BATCH_BYTES = 8 * 2**30
@@ -207,6 +209,7 @@ def make_loader(
 
 def _tables(source: Any, config: str, split: str, hidden_states: bool) -> Tables:
     if isinstance(source, datasets.Dataset):
+        check_has_games(source.column_names)
         return DatasetTables(source)
     if not (source is None or isinstance(source, str | os.PathLike)):
         raise UsageError(
@@ -216,7 +219,12 @@ def _tables(source: Any, config: str, split: str, hidden_states: bool) -> Tables
     if source is None and config == "default" and not hidden_states:
         config = "light"  # The same rows, without building gigabytes that would go unread.
     found = open_source(source, config, split)
-    return ParquetTables([found.path(name) for name in found.file_names(config, split)])
+    tables = ParquetTables([found.path(name) for name in found.file_names(config, split)])
+    if is_imported(found.manifest) and "episode_id" not in tables.columns:
+        say("This data's game boundaries are unknown, so windows and stacks may cross games.")
+    else:
+        check_has_games(tables.columns)
+    return tables
 
 
 def _share(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -233,7 +241,7 @@ def _share(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 def _select(store: FrameStore, episodes: Any) -> tuple[list[int], np.ndarray]:
     """The chosen games' ids and bounds, in the dataset's order."""
-    ids = store.columns["episode_id"][store.bounds[:, 0]]
+    ids = store.episode_ids
     if episodes is None:
         return ids.tolist(), store.bounds
     if not isinstance(episodes, Iterable):

@@ -15,7 +15,7 @@ from pong_mcts.batching.batch import COLUMNS
 from pong_mcts.batching.collate import check_one_game
 from pong_mcts.batching.rows import to_column, to_frame
 from pong_mcts.batching.tables import Tables
-from pong_mcts.batching.windows import check_has_games, game_bounds
+from pong_mcts.batching.windows import game_bounds
 from pong_mcts.dataset.rows import to_numpy
 from pong_mcts.errors import DataError
 from pong_mcts.files import cache_dir
@@ -33,10 +33,10 @@ class FrameStore:
     Attributes:
         key: A hash of the data.
         bounds: `[games, 2]`, each game's first row and the row after its last.
+        episode_ids: `[games]`. Data without that column counts as the one game 0.
     """
 
     def __init__(self, tables: Tables, hidden_states: bool = False) -> None:
-        check_has_games(tables.columns)
         if "action" not in tables.columns:
             raise DataError(f"This data has no 'action' column; it has {tables.columns}.")
         if hidden_states and "hidden_state" not in tables.columns:
@@ -53,10 +53,12 @@ class FrameStore:
             self.folders.append(root / f"{tables.key(['hidden_state'])}-hidden")
             ensure_arrays(self.folders[1], lambda: _hidden_chunks(tables))
 
-        self.bounds = game_bounds(self.columns["episode_id"])
-        for first, end in self.bounds:
+        ids = self.columns.get("episode_id", np.zeros(tables.rows, np.int64))
+        self.bounds = game_bounds(ids)
+        self.episode_ids = ids[self.bounds[:, 0]]
+        for episode, (first, end) in zip(self.episode_ids, self.bounds, strict=True):
             game = {name: column[first:end] for name, column in self.columns.items()}
-            check_one_game(game, f"Game {game['episode_id'][0]}")
+            check_one_game(game, f"Game {episode}")
 
     @cached_property
     def _bytes(self) -> dict[str, np.ndarray]:

@@ -9,7 +9,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pong_mcts.errors import DataError
+from pong_mcts.dataset.stored import damaged
 from pong_mcts.files import remembered_sha256
 
 _ROWS = 256
@@ -38,7 +38,7 @@ class ParquetTables:
                     self.columns = file.schema_arrow.names
                     self.rows += file.metadata.num_rows
             except (pa.ArrowException, OSError) as error:
-                raise _damaged(path, error) from None
+                raise damaged(path, error) from None
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         for path in self._paths:
@@ -48,7 +48,7 @@ class ParquetTables:
                         table = file.read_row_group(group, columns, use_threads=False)
                         yield from (table.slice(i, _ROWS) for i in range(0, len(table), _ROWS))
             except (pa.ArrowException, OSError) as error:
-                raise _damaged(path, error) from None
+                raise damaged(path, error) from None
 
     def key(self, columns: Sequence[str]) -> str:
         return hashlib.sha256("".join(map(remembered_sha256, self._paths)).encode()).hexdigest()
@@ -69,7 +69,3 @@ class DatasetTables:
             for batch in table.to_batches():
                 digest.update(batch.serialize())
         return digest.hexdigest()
-
-
-def _damaged(path: Path, error: Exception) -> DataError:
-    return DataError(f"{path} is damaged ({error}). Build or copy the dataset again.")

@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from pong_mcts.cli import exchange, train
 from pong_mcts.cli import options as o
-from pong_mcts.cli import train
-from pong_mcts.cli.output import dataset_text, published_text, score_text, show, verified_text
+from pong_mcts.cli.output import dataset_text, score_text, show, verified_text
 from pong_mcts.errors import PongError
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
 
@@ -20,6 +20,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(exchange.app)
 app.add_typer(train.app, name="train")
 
 
@@ -102,29 +103,6 @@ def verify(data: o.Data = None, workers: o.Workers = None, as_json: o.Json = Fal
     if as_json or report.ok:
         show(report.to_dict(), as_json, verified_text)
     report.raise_problems()
-
-
-@app.command()
-def publish(
-    data: Annotated[Path, Argument(help="A dataset folder.")],
-    repo_id: Annotated[str, Argument(help="The Hub dataset to write, as org/name.")],
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Verify and list the files; needs no token or network.")
-    ] = False,
-    private: Annotated[bool, Option("--private", help="Make the repo private.")] = False,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace a different dataset that is in the repo.")
-    ] = False,
-    workers: o.Workers = None,
-    as_json: o.Json = False,
-) -> None:
-    """Verify a dataset and upload it to the Hugging Face Hub."""
-    from pong_mcts.dataset.publish import publish
-
-    result = publish(
-        data, repo_id, dry_run=dry_run, private=private, overwrite=overwrite, workers=workers
-    )
-    show(result, as_json, published_text)
 
 
 @app.command("eval")

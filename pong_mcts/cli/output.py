@@ -15,12 +15,21 @@ def dataset_text(manifest: Result) -> str:
     lines = [f"{'config':<21}{'split':<12}{'games':>6}{'rows':>11}{'mean return':>13}"]
     for name, config in manifest["configs"].items():
         for split, facts in config["splits"].items():
-            counts = f"{facts['games']:>6}{facts['rows']:>11,}{facts['mean_return']:>13.2f}"
+            mean = "?" if facts["mean_return"] is None else f"{facts['mean_return']:.2f}"
+            counts = f"{facts['games'] or '?':>6}{facts['rows']:>11,}{mean:>13}"
             lines.append(f"{name:<21}{split:<12}{counts}")
     lines.append("")
     lines += [f"{name}: {', '.join(c['columns'])}" for name, c in manifest["configs"].items()]
-    made = "format_version", "ale_py", "rom_md5", "expert_sha256", "simulations"
-    return "\n".join([*lines, "", *(f"{key}: {manifest.get(key)}" for key in made)])
+    made = [f"{key}: {value}" for key, value in manifest.items() if key not in ("configs", "files")]
+    return "\n".join([*lines, "", *made])
+
+
+def exported_text(result: Result) -> str:
+    return f"Exported {result['rows']:,} rows of {result['config']} to {result['out']}"
+
+
+def viewed_text(result: Result) -> str:
+    return f"Wrote game {result['episode_id']} to {result['page']}. Open it in a browser."
 
 
 def verified_text(report: Result) -> str:

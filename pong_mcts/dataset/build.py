@@ -71,17 +71,22 @@ def write_dataset(
         write_logs(folder / LOGS_FILE, logs)
         if weights is not None:
             shutil.copyfile(weights, folder / EXPERT_FILE)
-        manifest["files"] = {
-            path.relative_to(folder).as_posix(): {
-                "bytes": path.stat().st_size,
-                "sha256": sha256_file(path),
-            }
-            for path in sorted(folder.rglob("*"))
-            if path.is_file()
-        }
-        (folder / CARD_FILE).write_text(render_card(manifest), encoding="utf-8")
-        write_json(folder / MANIFEST_FILE, manifest)
+        seal(folder, manifest)
     return manifest
+
+
+def seal(folder: Path, manifest: Manifest) -> None:
+    """Add the hashes of the folder's files to `manifest`, and write it and the card."""
+    manifest["files"] = {
+        path.relative_to(folder).as_posix(): {
+            "bytes": path.stat().st_size,
+            "sha256": sha256_file(path),
+        }
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
+    (folder / CARD_FILE).write_text(render_card(manifest), encoding="utf-8")
+    write_json(folder / MANIFEST_FILE, manifest)
 
 
 def _variety(splits: dict[str, list[np.ndarray]]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""The `datasets` builder: game logs in, rows out."""
+"""The `datasets` builder: game logs or a file in upstream's layout in, rows out."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ import datasets
 
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.rows import episodes_table, game_chunks, load_encoder
-from pong_mcts.errors import DataError, check_choice, check_count
+from pong_mcts.dataset.upstream.recording import open_recording
+from pong_mcts.dataset.upstream.table import Survey
+from pong_mcts.errors import DataError, UsageError, check_choice, check_count
 from pong_mcts.files import sha256_file
 from pong_mcts.game.log import GameLog, read_logs
 from pong_mcts.spec import EXPERT_WEIGHTS, FORMAT_VERSIONS, RELEASE_LOGS
@@ -23,12 +25,14 @@ class PongConfig(datasets.BuilderConfig):
         logs: A file of game logs; the bundled release if left out.
         expert: The weights that played them, for hidden states; the bundled ones if left out.
         episodes: Use only the config's first games.
+        file: A file in upstream's layout, to read in place of logs.
     """
 
     version: Any = f"{FORMAT_VERSIONS['dataset']}.0.0"
     logs: str | None = None
     expert: str | None = None
     episodes: int | None = None
+    file: str | None = None
 
     @property
     def logs_path(self) -> Path:
@@ -36,9 +40,10 @@ class PongConfig(datasets.BuilderConfig):
 
     def create_config_id(self, config_kwargs: dict[str, Any], custom_features: Any = None) -> str:
         # By content: with paths alone, new logs in an old place would be served stale rows.
-        if not self.logs_path.is_file():
-            raise DataError(f"There are no game logs at {self.logs_path}.")
-        identity = {"logs": sha256_file(self.logs_path), "episodes": self.episodes or 0}
+        path = Path(self.file or self.logs_path)
+        if not path.is_file():
+            raise DataError(f"There is no file {path}.")
+        identity = {"source": sha256_file(path), "episodes": self.episodes or 0}
         return super().create_config_id(identity, custom_features)
 
 
@@ -75,7 +80,18 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
         config = self.config
         return first_games(read_logs(config.logs_path), (config.name,), config.episodes)
 
+    @cached_property
+    def _survey(self) -> Survey:
+        if self.config.logs or self.config.expert or self.config.episodes:
+            raise UsageError("`file` cannot be combined with `logs`, `expert` or `episodes`.")
+        with open_recording(Path(str(self.config.file))) as recording:
+            survey = Survey(recording)
+        check_choice("config", self.config.name, survey.features)
+        return survey
+
     def _info(self) -> datasets.DatasetInfo:
+        if self.config.file:
+            return datasets.DatasetInfo(features=self._survey.features[self.config.name])
         return datasets.DatasetInfo(
             description="Atari Pong played by an EfficientZero-style search expert.",
             features=schema.features(self.config.name, schema.were_searched(self._logs)),
@@ -84,19 +100,35 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
         # `datasets` shares out the items of a list among its workers: here, whole games.
-        return [
-            datasets.SplitGenerator(split, {"logs": logs})
-            for split, logs in schema.games_of(self.config.name, self._logs).items()
-        ]
+        splits: dict[str, list[Any]]
+        if not self.config.file:
+            splits = schema.games_of(self.config.name, self._logs)
+        elif self.config.name == schema.EPISODES:
+            splits = {"train": list(range(len(self._survey.games)))}
+        else:
+            splits = self._survey.splits()
+        return [datasets.SplitGenerator(split, {"games": games}) for split, games in splits.items()]
 
-    def _generate_examples(self, logs: list[GameLog]) -> Iterator[tuple[Any, dict[str, Any]]]:
-        features, encoder = self.info.features, None
-        if "hidden_state" in features:
-            encoder = load_encoder(Path(self.config.expert or EXPERT_WEIGHTS), logs)
-        for index, log in enumerate(logs):
-            if self.config.name == schema.EPISODES:
-                rows = iter(episodes_table([log], features).to_pylist())
-            else:
-                rows = (row for chunk in game_chunks(log, encoder) for row in chunk.rows(features))
-            for step, row in enumerate(rows):
+    def _generate_examples(self, games: list[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+        rows_of = self._imported_rows if self.config.file else self._replayed_rows
+        for index, game in enumerate(games):
+            for step, row in enumerate(rows_of(game)):
                 yield datasets.builder.Key(index, step), row
+
+    def _replayed_rows(self, log: GameLog) -> Iterator[dict[str, Any]]:
+        features, encoder = self.info.features, None
+        if self.config.name == schema.EPISODES:
+            yield from episodes_table([log], features).to_pylist()
+            return
+        if "hidden_state" in features:
+            encoder = load_encoder(Path(self.config.expert or EXPERT_WEIGHTS), [log])
+        for chunk in game_chunks(log, encoder):
+            yield from chunk.rows(features)
+
+    def _imported_rows(self, index: int) -> Iterator[dict[str, Any]]:
+        if self.config.name == schema.EPISODES:
+            yield from self._survey.episodes().slice(index, 1).to_pylist()
+            return
+        with open_recording(Path(str(self.config.file))) as recording:
+            for chunk in self._survey.chunks(recording, index):
+                yield from chunk.rows(self.info.features)

@@ -6,7 +6,7 @@ from typing import Any
 from huggingface_hub import DatasetCardData
 
 from pong_mcts.dataset import schema
-from pong_mcts.dataset.manifest import Manifest
+from pong_mcts.dataset.manifest import Manifest, is_imported
 from pong_mcts.files import sha256_file
 from pong_mcts.spec import ASSETS, EXPERT_WEIGHTS
 
@@ -21,9 +21,12 @@ def project_file(name: str) -> Path:
 
 
 def render_card(manifest: Manifest) -> str:
-    text = project_file("dataset_card.md").read_text(encoding="utf-8")
-    for name, part in {"player": _player, "statistics": _statistics}.items():
-        text = text.replace(f"<!-- {name} -->", part(manifest))
+    if is_imported(manifest):
+        text = _imported_card(manifest)
+    else:
+        text = project_file("dataset_card.md").read_text(encoding="utf-8")
+        for name, part in {"player": _player, "statistics": _statistics}.items():
+            text = text.replace(f"<!-- {name} -->", part(manifest))
     return f"---\n{card_metadata(manifest).to_yaml()}\n---\n\n{text}"
 
 
@@ -34,21 +37,38 @@ def card_metadata(manifest: Manifest) -> DatasetCardData:
         splits = config["splits"]
         files = [{"split": split, "path": f"{name}/{split}-*.parquet"} for split in splits]
         configs.append({"config_name": name, "data_files": files})
-        features = schema.features(name, searched=manifest["simulations"] is not None)
+        features = schema.only(name, config["columns"])
         # `datasets` has no public way to spell features in YAML.
         infos.append({"config_name": name, "features": features._to_yaml_list()})
         most_rows = max(most_rows, sum(split["rows"] for split in splits.values()))
     configs[0]["default"] = True
     size = min(max(len(str(most_rows)) - 3, 0), len(_SIZE_CATEGORIES) - 1)
+    imported = is_imported(manifest)
     return DatasetCardData(
-        pretty_name="Pong played by a search expert",
-        license="apache-2.0",
+        pretty_name="Imported games of Pong" if imported else "Pong played by a search expert",
+        license="unknown" if imported else "apache-2.0",
         task_categories=["reinforcement-learning"],
         tags=["atari", "pong", "mcts", "imitation-learning", "offline-rl"],
         size_categories=[_SIZE_CATEGORIES[size]],
         configs=configs,
         dataset_info=infos,
     )
+
+
+def _imported_card(manifest: Manifest) -> str:
+    lines = [
+        "# Imported games of Pong\n",
+        f"`pong-mcts import` made this from a file with SHA-256 `{manifest['imported_sha256']}`.",
+        "Its player and licence are that file's. Rewards and game boundaries, if present, were",
+        "read from the scoreboard in the frames. Row `t` holds what was seen, the action then",
+        "taken, and the reward that it led to.\n",
+        "| Config | Rows | Columns | Absent |\n| --- | ---: | --- | --- |",
+    ]
+    for name, config in manifest["configs"].items():
+        rows = sum(split["rows"] for split in config["splits"].values())
+        columns, absent = (", ".join(config[key]) for key in ("columns", "absent"))
+        lines.append(f"| `{name}` | {rows:,} | {columns} | {absent} |")
+    return "\n".join(lines) + "\n"
 
 
 def _player(manifest: Manifest) -> str:

@@ -48,6 +48,11 @@ def describe(logs: Sequence[GameLog], configs: Sequence[str]) -> Manifest:
     return manifest
 
 
+def is_imported(manifest: Manifest) -> bool:
+    """Imported data has no logs, so it cannot be replayed, and may lack any column."""
+    return "imported_sha256" in manifest
+
+
 def _describe_split(config: str, logs: list[GameLog]) -> dict[str, Any]:
     scores, epsilons = [log.score for log in logs], [log.plan.epsilon for log in logs]
     return {
@@ -72,7 +77,7 @@ def read_manifest(path: Path) -> Manifest:
         for config in manifest["configs"].values():
             list(config["columns"])
             for split in config["splits"].values():
-                int(split["rows"] + split["games"] + split["mean_return"])
+                int(split["rows"] + (split["games"] or 0) + (split["mean_return"] or 0))
                 names += split["files"]
         outside = [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]
     except DataError:

@@ -1,6 +1,6 @@
 """The dataset's configs and columns."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from datasets import Array3D, ClassLabel, Features, Image, List, Value
 
@@ -55,6 +55,11 @@ def features(config: str, searched: bool = True) -> Features:
     if config in ("light", "mixed"):
         absent = (*absent, "hidden_state")
     return Features({name: kind for name, kind in columns.items() if name not in absent})
+
+
+def only(config: str, columns: Collection[str]) -> Features:
+    """Those of a config's columns that are among `columns`."""
+    return Features({name: kind for name, kind in features(config).items() if name in columns})
 
 
 def were_searched(logs: Sequence[GameLog]) -> bool:

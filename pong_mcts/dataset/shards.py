@@ -1,10 +1,11 @@
 """Writing Parquet shards. A shard holds whole games, and is one worker's job."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -17,6 +18,23 @@ from pong_mcts.nets.world_model import WorldModel
 
 SHARD_ROWS = 8_000
 EPISODES_FILE = f"{schema.EPISODES}/train-00000.parquet"
+
+
+Game = TypeVar("Game")
+
+
+def shard_file(config: str, split: str, number: int) -> str:
+    return f"{config}/{split}-{number:05d}.parquet"
+
+
+def group_games(games: Sequence[Game], length: Callable[[Game], int]) -> list[list[Game]]:
+    """Consecutive games, up to `SHARD_ROWS` rows in a group unless one game has more."""
+    groups: list[list[Game]] = [[]]
+    for game in games:
+        if groups[-1] and sum(map(length, groups[-1])) + length(game) > SHARD_ROWS:
+            groups.append([])
+        groups[-1].append(game)
+    return groups
 
 
 @dataclass(frozen=True)
@@ -33,7 +51,7 @@ class Shard:
         return sum(map(len, self.logs))
 
     def file(self, config: str) -> str:
-        return f"{config}/{self.split}-{self.number:05d}.parquet"
+        return shard_file(config, self.split, self.number)
 
     def features(self) -> dict[str, Features]:
         searched = schema.were_searched(self.logs)
@@ -52,15 +70,11 @@ def plan_shards(logs: Sequence[GameLog], configs: Sequence[str]) -> Iterator[Sha
         if not (wanted := tuple(config for config in family if config in configs)):
             continue
         for split, games in schema.games_of(wanted[0], logs).items():
-            groups: list[list[GameLog]] = [[]]
-            for log in games:
-                if groups[-1] and sum(map(len, groups[-1])) + len(log) > SHARD_ROWS:
-                    groups.append([])
-                groups[-1].append(log)
+            groups = group_games(games, len)
             yield from (Shard(wanted, split, number, g) for number, g in enumerate(groups))
 
 
-def _open(path: Path, features: Features) -> pq.ParquetWriter:
+def open_writer(path: Path, features: Features) -> pq.ParquetWriter:
     path.parent.mkdir(exist_ok=True)
     plain = [name for name, kind in features.items() if isinstance(kind, Value | ClassLabel)]
     return pq.ParquetWriter(
@@ -85,7 +99,7 @@ class ShardWriter:
         hashes = bytearray()
         with ExitStack() as stack:
             writers = [
-                stack.enter_context(_open(self._folder / shard.file(config), features))
+                stack.enter_context(open_writer(self._folder / shard.file(config), features))
                 for config, features in kinds.items()
             ]
             for log in shard.logs:
@@ -99,5 +113,5 @@ class ShardWriter:
 def write_episodes(folder: Path, logs: Sequence[GameLog]) -> None:
     """Write the `episodes` config, which needs no replay."""
     features = schema.features(schema.EPISODES)
-    with _open(folder / EPISODES_FILE, features) as writer:
+    with open_writer(folder / EPISODES_FILE, features) as writer:
         writer.write_table(episodes_table(logs, features), row_group_size=CHUNK_ROWS)

@@ -44,12 +44,12 @@ class Source:
         """The whole dataset, downloaded if need be."""
         if self.revision is None:
             return Path(self.name)
-        return _download(snapshot_download, self.name, revision=self.revision)
+        return download(snapshot_download, self.name, revision=self.revision)
 
     def path(self, name: str) -> Path:
         """One of the dataset's files, downloaded if need be."""
         if self.revision is not None:
-            return _download(hf_hub_download, self.name, name, revision=self.revision)
+            return download(hf_hub_download, self.name, name, revision=self.revision)
         path = Path(self.name, name)
         if not path.is_file():
             raise DataError(f"{path} is missing. Build or copy the dataset again.")
@@ -67,8 +67,8 @@ def open_source(source: StrPath | None, config: str, split: str = "train") -> So
 
 def find_source(source: StrPath) -> Source:
     folder = Path(source).expanduser()
-    if not folder.exists() and _could_be_hub_id(source):
-        path = _download(hf_hub_download, str(source), MANIFEST_FILE)
+    if not folder.exists() and could_be_hub_id(source):
+        path = download(hf_hub_download, str(source), MANIFEST_FILE)
         return Source(str(source), read_manifest(path), revision=path.parent.name)
     if not folder.is_dir():
         problem = "is a file, not a dataset folder" if folder.exists() else "does not exist"
@@ -88,7 +88,7 @@ def info(source: StrPath | None = None) -> Manifest:
     return find_source(source).manifest
 
 
-def _could_be_hub_id(source: StrPath) -> bool:
+def could_be_hub_id(source: StrPath) -> bool:
     """`org/name`, unless `org` is a folder here: then it is a mistyped path."""
     return (
         isinstance(source, str)
@@ -97,14 +97,14 @@ def _could_be_hub_id(source: StrPath) -> bool:
     )
 
 
-def _download(fetch: Callable[..., Any], repo: str, *args: str, **options: Any) -> Path:
+def download(fetch: Callable[..., Any], repo: str, *args: str, **options: Any) -> Path:
     try:
         return Path(fetch(repo, *args, repo_type="dataset", **options))
     except Exception as error:  # The client lets its HTTP library's own errors through.
         raise DataError(
-            f"There is no folder {repo}, and no pong-mcts dataset of that name could be fetched "
-            f"from the Hub ({summary(error)}). Check the path or the id, and for the Hub your "
-            "network and `hf auth login`."
+            f"There is no folder {repo}, and {args[0] if args else 'its files'} could not be "
+            f"fetched from a Hub dataset of that name ({summary(error)}). Check the path or the "
+            "id, and for the Hub your network and `hf auth login`."
         ) from None
 
 

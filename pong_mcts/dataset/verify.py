@@ -14,7 +14,7 @@ from huggingface_hub import DatasetCard
 
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.card import CARD_FILE, card_metadata
-from pong_mcts.dataset.manifest import EXPERT_FILE, LOGS_FILE, Manifest, describe
+from pong_mcts.dataset.manifest import EXPERT_FILE, LOGS_FILE, Manifest, describe, is_imported
 from pong_mcts.dataset.rows import episodes_table, game_chunks, to_numpy
 from pong_mcts.dataset.shards import EPISODES_FILE, Shard, plan_shards
 from pong_mcts.dataset.source import open_source
@@ -23,7 +23,7 @@ from pong_mcts.files import StrPath, sha256_file
 from pong_mcts.game.log import GameLog, read_logs
 from pong_mcts.png import decode_png
 from pong_mcts.processes import default_workers, run_jobs
-from pong_mcts.progress import progress_bar
+from pong_mcts.progress import progress_bar, say
 
 # Convolutions round differently on other processors.
 HIDDEN_STATE_TOLERANCE = 1e-3
@@ -72,6 +72,8 @@ def verify(source: StrPath | None = None, *, workers: int | None = None) -> Repo
     found = open_source(source, "default")
     folder, manifest = found.folder(), found.manifest
     problems = list(_check_files(folder, manifest))
+    if is_imported(manifest):
+        return _check_imported(folder, manifest, problems)
     try:
         logs = read_logs(folder / LOGS_FILE)
         expected = describe(logs, list(manifest["configs"]))
@@ -106,9 +108,18 @@ def _check_files(folder: Path, manifest: Manifest) -> Iterator[Problem]:
             yield Problem(name, "its size or SHA-256 is not the manifest's")
 
 
+def _check_imported(folder: Path, manifest: Manifest, problems: list[Problem]) -> Report:
+    """With no logs to replay, the files' hashes stand for their rows."""
+    say("This data was imported, so it cannot be replayed. Only its files are checked.")
+    problems += _check_description(folder, manifest, manifest)
+    splits = manifest["configs"]["default"]["splits"].values()
+    games, rows = (sum(split[key] or 0 for split in splits) for key in ("games", "rows"))
+    return Report(len(manifest["files"]), games, rows, problems)
+
+
 def _check_description(folder: Path, manifest: Manifest, expected: Manifest) -> Iterator[Problem]:
     for key in ("expert_sha256", "simulations", "rom_md5"):
-        if manifest.get(key) != expected[key]:
+        if manifest.get(key) != expected.get(key):
             yield Problem("manifest.json", f"{key} should be {expected[key]}")
     for name, config in manifest["configs"].items():
         true = expected["configs"].get(name, {})

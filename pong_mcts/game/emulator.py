@@ -13,6 +13,8 @@ from pong_mcts.errors import UsageError, check_choice, check_count
 from pong_mcts.game.screen import SCREEN_SHAPE, resize_screen
 from pong_mcts.spec import FRAME_SKIP, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS, PROTOCOLS
 
+_SCORE_ADDRESSES = 13, 14
+
 
 @dataclass(frozen=True)
 class Start:
@@ -44,6 +46,19 @@ def emulator_identity() -> dict[str, str]:
 
 def _rom_path() -> Path:
     return Path(str(roms.get_rom_path("pong")))
+
+
+def scoreboard_frames(scores: int) -> tuple[np.ndarray, np.ndarray]:
+    """Observations of each score below `scores`, on both sides: alone, and as it first shows."""
+    game, screens = Pong(Start(0, MAX_NOOPS, "v4")), []
+    for score in range(scores):
+        for address in _SCORE_ADDRESSES:
+            game._ale.setRAM(address, score)
+        for _ in range(2):  # A score is drawn one frame late.
+            game._ale.act(game._actions[0])
+        screens.append(game._ale.getScreenRGB())
+    mixed = np.maximum(screens, [screens[0], *screens[:-1]])
+    return np.stack([*map(resize_screen, screens)]), np.stack([*map(resize_screen, mixed)])
 
 
 class Pong:

@@ -7,7 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from pong_mcts.errors import UsageError
-from pong_mcts.files import write_atomically
+from pong_mcts.files import check_new_file, write_atomically
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.replay import replay
@@ -19,8 +19,7 @@ _FRAME_MILLISECONDS = 60  # A step lasts 67, but GIF counts in tens.
 def check_gif_path(path: Path) -> None:
     if path.suffix.lower() != ".gif":
         raise UsageError(f"Videos are written as GIF, so {path} must end in .gif.")
-    if path.exists():
-        raise UsageError(f"{path} already exists. Choose another name, or delete it first.")
+    check_new_file(path)
 
 
 def write_gif(path: Path, log: GameLog, max_frames: int = MAX_FRAMES) -> None:

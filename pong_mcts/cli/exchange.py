@@ -1,0 +1,77 @@
+"""The commands that bring data in and take it elsewhere."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from pong_mcts.cli import options as o
+from pong_mcts.cli.output import dataset_text, exported_text, published_text, show, viewed_text
+
+app = Typer(rich_markup_mode=None)
+
+Config = Annotated[str | None, Option(help="The config.", show_default="the dataset's first")]
+
+
+@app.command("import")
+def import_(
+    file: Annotated[str, Argument(help="A .safetensors or .npz file, or a Hub id.")],
+    out: o.Out,
+    as_json: o.Json = False,
+) -> None:
+    """Make a dataset from a file in OpenDILab's layout, reading rewards off the scoreboard."""
+    from pong_mcts.dataset.upstream.importer import import_file
+
+    show(import_file(file, out), as_json, dataset_text)
+
+
+@app.command()
+def export(
+    data: Annotated[str, Argument(help="A dataset folder or a Hub id.")],
+    out: Annotated[Path, Argument(help="A new file; for Minari, a new or empty folder.")],
+    format: Annotated[str, Option(help="safetensors or minari.")] = "safetensors",
+    config: Config = None,
+    split: Annotated[str | None, Option(help="Only this split.", show_default="all")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write a dataset in OpenDILab's safetensors layout, or for Minari."""
+    from pong_mcts.dataset.export import export
+
+    show(export(data, out, format, config=config, split=split), as_json, exported_text)
+
+
+@app.command()
+def view(
+    data: o.Data = None,
+    episode: Annotated[int | None, Option(help="The game's id.", show_default="the first")] = None,
+    config: Config = None,
+    out: Annotated[Path | None, Option(help="A new file.", show_default="game-ID.html")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write a self-contained page that plays a game beside its search."""
+    from pong_mcts.report.view import view
+
+    show(view(data, out, episode=episode, config=config), as_json, viewed_text)
+
+
+@app.command()
+def publish(
+    data: Annotated[Path, Argument(help="A dataset folder.")],
+    repo_id: Annotated[str, Argument(help="The Hub dataset to write, as org/name.")],
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Verify and list the files; needs no token or network.")
+    ] = False,
+    private: Annotated[bool, Option("--private", help="Make the repo private.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a different dataset that is in the repo.")
+    ] = False,
+    workers: o.Workers = None,
+    as_json: o.Json = False,
+) -> None:
+    """Verify a dataset and upload it to the Hugging Face Hub."""
+    from pong_mcts.dataset.publish import publish
+
+    result = publish(
+        data, repo_id, dry_run=dry_run, private=private, overwrite=overwrite, workers=workers
+    )
+    show(result, as_json, published_text)

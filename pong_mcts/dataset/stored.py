@@ -1,0 +1,84 @@
+"""Reading a dataset's games back one at a time, whichever split and shard each is in."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pong_mcts.dataset import schema
+from pong_mcts.dataset.rows import to_numpy
+from pong_mcts.dataset.source import Source
+from pong_mcts.errors import DataError, UsageError, check_choice
+from pong_mcts.png import decode_png
+
+
+@dataclass
+class StoredGame:
+    """
+    Attributes:
+        groups: The row groups of `path` that hold it. No row group holds two games.
+    """
+
+    path: Path
+    split: str
+    groups: list[int] = field(default_factory=list)
+    rows: int = 0
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
+        """Consecutive rows, each column as `[rows, ...]`."""
+        try:
+            with pq.ParquetFile(self.path) as file:
+                for group in self.groups:
+                    table = file.read_row_group(group, columns, use_threads=False)
+                    yield {name: _to_array(table[name]) for name in columns}
+        except pa.ArrowException as error:
+            raise damaged(self.path, error) from None
+
+
+def config_of_steps(source: Source, config: str | None) -> str:
+    """`config`, or else the dataset's first that has a row a step."""
+    choices = [name for name in source.manifest["configs"] if name != schema.EPISODES]
+    if not choices:
+        raise UsageError(f"{source.name} has only the config `episodes`, which holds no steps.")
+    check_choice("config", config or choices[0], choices)
+    return config or choices[0]
+
+
+def stored_games(source: Source, config: str) -> dict[int, StoredGame]:
+    """By rising episode id. Without that column, each shard counts as one game."""
+    games: dict[int, StoredGame] = {}
+    for split in source.manifest["configs"][config]["splits"]:
+        for path in map(source.path, source.file_names(config, split)):
+            for group, (episode, rows) in enumerate(_row_groups(path, unknown_id=len(games))):
+                game = games.setdefault(episode, StoredGame(path, split))
+                game.groups.append(group)
+                game.rows += rows
+    return dict(sorted(games.items()))
+
+
+def damaged(path: Path, error: Exception | str) -> DataError:
+    return DataError(f"{path} is damaged ({error}). Build or copy the dataset again.")
+
+
+def _row_groups(path: Path, unknown_id: int) -> Iterator[tuple[int, int]]:
+    try:
+        with pq.ParquetFile(path) as file:
+            for group in range(file.num_row_groups):
+                ids = [unknown_id]
+                if "episode_id" in file.schema_arrow.names:
+                    ids = file.read_row_group(group, ["episode_id"])[0].unique().to_pylist()
+                if len(ids) != 1:
+                    raise damaged(path, "a row group holds several games")
+                yield ids[0], file.metadata.row_group(group).num_rows
+    except pa.ArrowException as error:
+        raise damaged(path, error) from None
+
+
+def _to_array(column: pa.ChunkedArray) -> np.ndarray:
+    if pa.types.is_struct(column.type):
+        return np.stack([decode_png(image["bytes"]) for image in column.to_pylist()])
+    values = to_numpy(column)
+    return np.stack(list(values)) if pa.types.is_fixed_size_list(column.type) else values
