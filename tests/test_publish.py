@@ -60,7 +60,7 @@ def test_a_broken_upload_is_finished_and_then_loads_by_id(hub, env, copy_of_shor
 
     hub.uploads_allowed = 99
     assert publish(env, data, "--private")[0] == 0
-    assert len(hub.uploads) == len(set(hub.uploads)) == 9 and hub.private[REPO]
+    assert len(hub.uploads) == len(set(hub.uploads)) == 10 and hub.private[REPO]
     stored = hub.repos[REPO]
     listed = json.loads(stored["manifest.json"])["files"]
     extras = {".gitattributes", "README.md", "manifest.json", "loading_script.py"}
@@ -124,3 +124,11 @@ def test_a_dry_run_and_a_damaged_dataset_send_nothing(hub, env, tiny, copy_of_sh
 def test_a_bad_repo_id_is_refused(cli, tiny, repo):
     code, _, error = cli("publish", tiny, repo, "--dry-run")
     assert code == 1 and "repo" in error
+
+
+def test_upstreams_file_is_imported_by_its_hub_id(hub, env, tiny, tmp_path):
+    pong_mcts.export(tiny, tmp_path / "file")
+    hub.repos[REPO] = {"pong-v4-expert.safetensors": (tmp_path / "file").read_bytes()}
+    hub.private[REPO] = False
+    run_python(f"import pong_mcts; pong_mcts.import_file({REPO!r}, 'out')", cwd=tmp_path, **env)
+    assert pong_mcts.load(tmp_path / "out")["action"][:] == pong_mcts.load(tiny)["action"][:]
