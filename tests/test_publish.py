@@ -60,7 +60,7 @@ def test_a_broken_upload_is_finished_and_then_loads_by_id(hub, env, copy_of_shor
 
     hub.uploads_allowed = 99
     assert publish(env, data, "--private")[0] == 0
-    assert len(hub.uploads) == len(set(hub.uploads)) == 10 and hub.private[REPO]
+    assert len(hub.uploads) == len(set(hub.uploads)) == 9 and hub.private[REPO]
     stored = hub.repos[REPO]
     listed = json.loads(stored["manifest.json"])["files"]
     extras = {".gitattributes", "README.md", "manifest.json", "loading_script.py"}
@@ -114,7 +114,7 @@ def test_no_network_is_named(env, tiny):
 
 def test_a_dry_run_and_a_damaged_dataset_send_nothing(hub, env, tiny, copy_of_short_games):
     code, text = publish(env | {"HF_TOKEN": ""}, tiny, "--dry-run")
-    assert code == 0 and "loading_script.py" in text and "Would upload 8 files" in text
+    assert code == 0 and "loading_script.py" in text and "Would upload 9 files" in text
     (copy_of_short_games / "light/test-00000.parquet").unlink()
     code, text = publish(env, copy_of_short_games)
     assert (code, hub.requests) == (1, 0) and "light/test-00000.parquet" in text

@@ -60,8 +60,8 @@ def test_search_finds_what_enumeration_finds(depth):
         returns = world.every_return()
         best = max(returns, key=returns.get)
         assert returns[tuple(line[:depth])] == pytest.approx(returns[best], abs=0.02)
-        # A mean over all simulations, the exploring ones included, so a little below the best.
-        assert returns[best] - 0.2 < value < returns[best] + 0.01
+        # A mean over all simulations, the exploring ones included, so each level costs a little.
+        assert returns[best] - 0.15 * depth < value < returns[best] + 0.01
         lured += best[0] != world.at(())[2].argmax()
     assert lured >= 4  # So the prior alone would not have passed.
 

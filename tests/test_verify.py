@@ -57,7 +57,7 @@ def test_a_whole_dataset_passes_however_its_pngs_are_compressed(cli, data):
     edit(data, TRAIN, "observation", 5, repaint(0))
     code, out, _ = cli("verify", data, "--json")
     assert code == 0
-    assert json.loads(out) == {"ok": True, "files": 5, "games": 2, "rows": 440, "problems": []}
+    assert json.loads(out) == {"ok": True, "files": 6, "games": 2, "rows": 440, "problems": []}
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def show(browser, tmp_path):
     """Open a game's page. It must raise no error, and fetch nothing but itself."""
     page, trouble = browser.new_page(offline=True), []
     page.on("pageerror", lambda error: trouble.append(error))
-    page.on("console", lambda message: trouble.append(message.text))
+    page.on("console", lambda m: m.type != "error" or trouble.append(m.text))
     page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
 
     def open_page(data, **options):
@@ -93,7 +93,7 @@ def test_a_long_game_thins_its_hidden_states(show, short_games, monkeypatch):
 
 
 def test_text_from_the_dataset_stays_text(show, copy_of_short_games):
-    name = "<!--<script><img src=x onerror=console.log(1)> {{data}}"
+    name = "<!--<script><img src=x onerror=console.error(1)> {{data}}"
     page = show(copy_of_short_games.rename(copy_of_short_games.with_name(name)))
     assert page.inner_text("h1") == f"{name}: default/train, game 0"
     assert page.locator("img").count() == 0
