@@ -19,9 +19,9 @@ from pong_mcts.game.play import draw_starts
 from pong_mcts.processes import default_workers
 
 SEED = 2026
-DEFAULT_GAMES = 130
+DEFAULT_GAMES = 90
 # `mixed` plays ten games at each rate of random actions, so each split has every rate.
-MIXED_EPSILONS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.6, 0.9)
+MIXED_EPSILONS = (0.0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.95)
 
 
 def release_plans() -> list[Plan]:

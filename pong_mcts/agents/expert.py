@@ -13,7 +13,7 @@ from pong_mcts.nets.world_model import PREFIX_HORIZON, Latent, WorldModel
 from pong_mcts.search.mcts import Expansion, SearchResult, SearchSettings, search
 from pong_mcts.spec import NUM_ACTIONS
 
-SEARCH = SearchSettings(simulations=50, min_value_range=0.2)
+SEARCH = SearchSettings(simulations=50, min_value_range=0.03)
 
 # Below this chance that the rally is still on, dividing by it would only magnify noise.
 _MIN_ALIVE = 0.05

@@ -41,10 +41,10 @@ def bc(
 def expert(
     out: Run,
     steps: Annotated[
-        int | None, Option(help="Updates of the world model.", show_default="15000")
+        int | None, Option(help="Updates of the world model.", show_default="14000")
     ] = None,
     teacher_steps: Annotated[
-        int | None, Option(help="Game steps for the teacher.", show_default="400 x steps")
+        int | None, Option(help="Game steps for the teacher.", show_default="6M, scaled with --steps")
     ] = None,
     device: Device = "cpu",
     resume: Resume = False,

@@ -16,8 +16,8 @@ from pong_mcts.train.expert.losses import Learner
 from pong_mcts.train.expert.ppo import DISCOUNT, train_teacher
 from pong_mcts.train.run import MAX_UPDATES, open_run, pick_device
 
-UPDATES = 15_000
-TEACHER_STEPS_PER_UPDATE = 400
+UPDATES = 14_000
+TEACHER_STEPS = 6_000_000
 
 
 def train_expert(
@@ -32,12 +32,13 @@ def train_expert(
     """Train a teacher and then an expert, into the folder `out`.
 
     Args:
-        steps: Updates of the world model: four fifths distillation, then self-play.
-        teacher_steps: Game steps for the teacher; 400 for each update if left out.
+        steps: Updates of the world model: six sevenths distillation, then self-play.
+        teacher_steps: Game steps for the teacher; in proportion to `steps` if left out.
         device: For the world model's updates. Games and the teacher stay on the CPU.
     """
     check_count("steps", steps, 1, MAX_UPDATES)
-    teacher_steps = steps * TEACHER_STEPS_PER_UPDATE if teacher_steps is None else teacher_steps
+    if teacher_steps is None:
+        teacher_steps = TEACHER_STEPS * steps // UPDATES
     check_count("teacher_steps", teacher_steps)
     check_count("seed", seed, 0, MAX_SEED)
     out, where = Path(out).expanduser(), pick_device(device)
@@ -51,7 +52,7 @@ def train_expert(
             teacher = train_teacher(out, teacher_steps, seed)
             torch.manual_seed(seed)
             learner = Learner(WorldModel(WorldModelConfig(discount=DISCOUNT))).to(where)
-            self_play = -(-steps // 5)
+            self_play = -(-steps // 7)
             learn(learner, teacher, DISTILLATION, out, steps - self_play, seed)
             learn(learner, teacher, SELF_PLAY, out, self_play, seed + 1)
         finally:
