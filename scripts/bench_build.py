@@ -26,7 +26,7 @@ def peak_memory(process: psutil.Popen) -> int:
     return peak
 
 
-def main(games: int = 100, config: str = "default") -> None:
+def main(games: int = 90, config: str = "default") -> None:
     for count in (games // 10, games):
         with tempfile.TemporaryDirectory() as folder:
             command = ["build", folder, "--config", config, "--episodes", str(count)]

@@ -3,46 +3,32 @@
     scripts/install bench
     python scripts/bench_loader.py DATA
 
-DATA is a folder from `pong-mcts build`, with at least 50 games in `light`'s train split.
+DATA is a folder from `pong-mcts build`, with at least 40 games in `light`'s train split.
 """
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from itertools import chain, islice, repeat
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
 import datasets
 import numpy as np
-import psutil
 import torch
 import typer
+from reading import WINDOW, WINDOWS, Reading, endless, first_games
 from tensordict import TensorDict
 from timing import race
 from torchrl.data import LazyMemmapStorage, SliceSampler, TensorDictReplayBuffer
 
-from pong_mcts import Batch, load, make_loader
-from pong_mcts.batching.loader import Loader
-from pong_mcts.batching.windows import game_bounds
+from pong_mcts import make_loader
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.processes import Remote
 from pong_mcts.train.bc import CloningSettings, loss_of, make_loaders
 from pong_mcts.train.optimiser import Muon, descend
 
-WINDOWS, WINDOW = 32, 32
 FRAMES = WINDOWS * WINDOW
-FEW_GAMES = 5
-
-
-def first_games(data: Path, count: int) -> datasets.Dataset:
-    rows = load(data, "light")
-    return rows.select(range(game_bounds(np.array(rows["episode_id"]))[count - 1, 1]))
-
-
-def endless(loader: Loader) -> Iterator[Batch]:
-    """Full batches, pass after pass."""
-    return (batch for batch in chain.from_iterable(repeat(loader)) if len(batch) == WINDOWS)
+FEW_GAMES = 4
 
 
 def peers(rows: datasets.Dataset, scratch: str) -> dict[str, Callable[[], object]]:
@@ -82,21 +68,6 @@ def compare_with_peers(rows: datasets.Dataset) -> None:
         print(f"| {name} | {FRAMES / taken:,.0f} | {taken / seconds['`make_loader`']:.2f}x |")
     size = sum(path.stat().st_size for path in loader.store.folders[0].iterdir())
     print(f"\nstore: {size / len(rows):,.0f} bytes a frame, all columns")
-
-
-class Reading:
-    """Reads in a process of its own, so that its memory is its own."""
-
-    def __init__(self, data: Path, games: int) -> None:
-        rows = first_games(data, games)
-        self._batches = endless(make_loader(rows, batch_size=WINDOWS, window=WINDOW))
-
-    def __call__(self) -> int:
-        """Read 20 batches. Returns the resident bytes that are not mapped files."""
-        for batch in islice(self._batches, 20):
-            batch.observations.contiguous()
-        memory = psutil.Process().memory_info()
-        return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def compare_sizes(data: Path) -> None:
