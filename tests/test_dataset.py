@@ -248,3 +248,18 @@ def test_a_missing_or_cut_shard_is_named(copy_of_short_games):
         pong_mcts.load(copy_of_short_games, "light")
     with pytest.raises(DataError, match=r"train-00000\.parquet is damaged"):
         pong_mcts.make_loader(copy_of_short_games, config="light", batch_size=1, window=1)
+
+
+def test_the_release_is_large_and_varied():
+    logs = read_logs(RELEASE_LOGS)
+    assert len({log.checksum for log in logs}) == len(logs)
+    for config in ("default", "mixed"):
+        games = [log for log in logs if log.plan.config == config]
+        assert sum(len(log) for log in games if log.plan.split == "train") >= 200_000
+        assert {log.plan.start.protocol for log in games} == {"sticky"}
+    assert (min(log.score for log in games), max(log.score for log in games)) == (-21, 21)
+    for log in games:
+        epsilon, lengths = log.plan.epsilon, log.search.path_lengths
+        chosen = log.search.path_actions[lengths.cumsum() - lengths]
+        chances = epsilon / 6 + (1 - epsilon) * (log.actions == chosen)
+        np.testing.assert_allclose(np.exp(log.behaviour_logprobs), chances, rtol=1e-5)
