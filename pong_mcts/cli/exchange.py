@@ -19,7 +19,10 @@ def import_(
     out: o.Out,
     as_json: o.Json = False,
 ) -> None:
-    """Make a dataset from a file in OpenDILab's layout, reading rewards off the scoreboard."""
+    """Make a dataset from a file in OpenDILab's layout.
+
+    Rewards and game boundaries are read from the scoreboard in the frames.
+    """
     from pong_mcts.dataset.upstream.importer import import_file
 
     show(import_file(file, out), as_json, dataset_text)
@@ -34,7 +37,7 @@ def export(
     split: Annotated[str | None, Option(help="Only this split.", show_default="all")] = None,
     as_json: o.Json = False,
 ) -> None:
-    """Write a dataset in OpenDILab's safetensors layout, or for Minari."""
+    """Write a dataset in OpenDILab's layout, or for Minari."""
     from pong_mcts.dataset.export import export
 
     show(export(data, out, format, config=config, split=split), as_json, exported_text)
@@ -48,7 +51,7 @@ def view(
     out: Annotated[Path | None, Option(help="A new file.", show_default="game-ID.html")] = None,
     as_json: o.Json = False,
 ) -> None:
-    """Write a self-contained page that plays a game beside its search."""
+    """Write a page that plays a game beside its search."""
     from pong_mcts.report.view import view
 
     show(view(data, out, episode=episode, config=config), as_json, viewed_text)

@@ -32,7 +32,7 @@ def quickstart(
     seed: o.Seed = 0,
     as_json: o.Json = False,
 ) -> None:
-    """Build a dataset, load it, clone the expert, and play Pong with the clone."""
+    """Build a dataset, clone the expert, and play Pong."""
     from pong_mcts.quickstart import quickstart
 
     show(quickstart(out, seed=seed), as_json, score_text)
@@ -88,7 +88,7 @@ def collect(
 
 @app.command()
 def info(data: o.Data = None, as_json: o.Json = False) -> None:
-    """Show a dataset's configs, splits and columns, and what made it."""
+    """Show a dataset's configs, splits, columns and origin."""
     from pong_mcts.dataset.source import info
 
     show(info(data), as_json, dataset_text)
@@ -96,7 +96,10 @@ def info(data: o.Data = None, as_json: o.Json = False) -> None:
 
 @app.command()
 def verify(data: o.Data = None, workers: o.Workers = None, as_json: o.Json = False) -> None:
-    """Check hashes, schema and counts, replay every game, and recompute hidden states."""
+    """Check a dataset by replaying it.
+
+    It checks hashes, schema and counts, replays every game, and recomputes hidden states.
+    """
     from pong_mcts.dataset.verify import verify
 
     report = verify(data, workers=workers)

@@ -51,7 +51,10 @@ def expert(
     seed: o.Seed = 0,
     as_json: o.Json = False,
 ) -> None:
-    """The search expert, its teacher included. It plays its own games and reads no dataset."""
+    """The search expert, its teacher included.
+
+    It plays its own games and reads no dataset.
+    """
     from pong_mcts.train.expert.pipeline import UPDATES, train_expert
 
     steps = UPDATES if steps is None else steps
