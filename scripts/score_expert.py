@@ -25,12 +25,13 @@ def main(
     expert: str = "expert",
     games: Annotated[int, typer.Option(help="Sticky games in each row.")] = 100,
     seed: int = 0,
+    size: Annotated[list[int] | None, typer.Option(help="Simulations; may be repeated.")] = None,
 ) -> None:
     print(
         "| Simulations | `v4` | `sticky` | Steps a game | Return over prior | Steps over prior |\n"
         "| ---: | ---: | ---: | ---: | ---: | ---: |"
     )
-    for simulations in (0, 4, 16, 50):
+    for simulations in (0, *(size or (4, 16, 50))):
         agent = load_agent(expert, simulations=simulations)
         v4 = evaluate(agent, MAX_NOOPS, "v4", seed, workers=default_workers())
         sticky = evaluate(agent, games, "sticky", seed, workers=default_workers())
