@@ -1,7 +1,6 @@
 import ast
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import zipfile
@@ -81,15 +80,15 @@ def test_workers_return_results_and_errors():
         remote.result()
 
 
-def test_a_busy_worker_ends_with_its_killed_parent():
+def test_a_busy_worker_ends_when_its_parent_dies_without_cleaning_up():
     code = """
 import os, time
 from functools import partial
 from pong_mcts.processes import Remote
 remote = Remote(partial, time.sleep)
 remote.submit(0), remote.result(), remote.submit(100)
-os.kill(os.getpid(), 9)
+os._exit(3)
 """
     # The worker shares the parent's stderr, which therefore closes only once both have ended.
     done = subprocess.run([sys.executable, "-c", code], stderr=subprocess.PIPE, timeout=50)
-    assert (done.returncode, done.stderr) == (-signal.SIGKILL, b"")
+    assert (done.returncode, done.stderr) == (3, b"")
