@@ -33,7 +33,15 @@ if TYPE_CHECKING:
     from pong_mcts.nets.recurrent import get_lstm as get_lstm
     from pong_mcts.ops.masks import is_sequence as is_sequence
     from pong_mcts.ops.masks import sequence_mask as sequence_mask
+    from pong_mcts.ops.schedule import Scheduler as Scheduler
+    from pong_mcts.ops.vtrace import vtrace as vtrace
     from pong_mcts.report.view import view as view
+    from pong_mcts.train.impala.hyperparameters import (
+        ImpalaLearnerHyperparameters as ImpalaLearnerHyperparameters,
+    )
+    from pong_mcts.train.impala.learner import ImpalaLearner as ImpalaLearner
+    from pong_mcts.train.impala.learner import reduce_impala_results as reduce_impala_results
+    from pong_mcts.train.impala.loss import Rollouts as Rollouts
 
 _EXPORTS = {
     "agents.load": ("load_agent",),
@@ -54,7 +62,12 @@ _EXPORTS = {
     "game.evaluate": ("evaluate",),
     "nets.recurrent": ("GRU", "LSTM", "PytorchLSTM", "get_lstm"),
     "ops.masks": ("is_sequence", "sequence_mask"),
+    "ops.schedule": ("Scheduler",),
+    "ops.vtrace": ("vtrace",),
     "report.view": ("view",),
+    "train.impala.hyperparameters": ("ImpalaLearnerHyperparameters",),
+    "train.impala.learner": ("ImpalaLearner", "reduce_impala_results"),
+    "train.impala.loss": ("Rollouts",),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = [*sorted(_MODULES), "__version__"]

@@ -7,6 +7,7 @@ VERSION: Final = "0.1.0"
 
 FRAME_SHAPE: Final = (96, 96, 3)
 HIDDEN_SHAPE: Final = (64, 6, 6)
+SEARCH_PATH_STEPS: Final = 8  # Of the search's line, in a batch.
 
 ACTION_NAMES: Final = ("NOOP", "FIRE", "RIGHT", "LEFT", "RIGHTFIRE", "LEFTFIRE")
 NUM_ACTIONS: Final = len(ACTION_NAMES)

@@ -24,7 +24,8 @@ from torchrl.data import LazyMemmapStorage, SliceSampler, TensorDictReplayBuffer
 from pong_mcts import make_loader
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.processes import Remote
-from pong_mcts.train.bc import CloningSettings, loss_of, make_loaders
+from pong_mcts.train.bc import CloningSettings, loss_of
+from pong_mcts.train.games import Splits
 from pong_mcts.train.optimiser import Muon, descend
 
 FRAMES = WINDOWS * WINDOW
@@ -86,7 +87,8 @@ def compare_sizes(data: Path) -> None:
 
 def time_waiting(data: Path) -> None:
     settings = CloningSettings()
-    policy, batches = Policy(PolicyConfig()), iter(make_loaders(data, None, settings)[0])
+    games = Splits(data, None, "light").games(None, batch_size=settings.batch, window=1)
+    policy, batches = Policy(PolicyConfig()), iter(games.train)
     optimiser, shares = Muon(policy, settings.weight_decay), []
     for _ in range(100):
         began = time.perf_counter()

@@ -13,7 +13,7 @@ from pong_mcts.errors import CheckpointError, TrainingError, UsageError
 from pong_mcts.nets.checkpoint import save_model
 from pong_mcts.nets.policy import CORES, Policy, PolicyConfig
 from pong_mcts.ops.losses import cloning_loss
-from pong_mcts.train import bc
+from pong_mcts.train import bc, journal
 from pong_mcts.train.bc import CloningSettings, train_bc
 from pong_mcts.train.optimiser import orthogonalise
 
@@ -71,7 +71,7 @@ def test_a_run_stopped_by_a_bad_loss_resumes_to_the_same_weights(
     short_games, tmp_path, monkeypatch
 ):
     settings = CloningSettings(steps=8, batch=200)  # A pass is six batches.
-    monkeypatch.setattr(bc, "_SAVE_EVERY", 3)
+    monkeypatch.setattr(journal, "_SAVE_EVERY", 3)
     train_bc(short_games, tmp_path / "unbroken", settings)
 
     real, scales = bc.loss_of, iter([1, 1, 1, 1, math.nan])
@@ -83,7 +83,7 @@ def test_a_run_stopped_by_a_bad_loss_resumes_to_the_same_weights(
     with pytest.raises(UsageError, match="--resume"):
         train_bc(short_games, tmp_path / "broken", settings)
     with pytest.raises(UsageError, match="started with steps=8"):
-        train_bc(short_games, tmp_path / "broken", CloningSettings(9, batch=200), resume=True)
+        train_bc(short_games, tmp_path / "broken", CloningSettings(steps=9, batch=200), resume=True)
     train_bc(short_games, tmp_path / "broken", settings, resume=True)
     hashes = [pong_mcts.load_agent(tmp_path / run).sha256 for run in ("unbroken", "broken")]
     assert hashes[0] == hashes[1] != halfway

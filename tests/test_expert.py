@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from pong_mcts import evaluate, load_agent, make_loader
 from pong_mcts.agents.expert import Imagination
 from pong_mcts.game.log import read_logs
+from pong_mcts.nets.checkpoint import weights_of
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import to_hidden_states
 from pong_mcts.ops.returns import generalised_advantages
@@ -149,10 +150,10 @@ def test_self_play_values_match_the_recursive_definition(seed):
 def test_reanalysis_with_the_same_weights_finds_the_same_targets(monkeypatch):
     monkeypatch.setattr(actor, "STRETCH", 12)
     model = load_agent("expert").model
-    player = SelfPlayer(actor.weights_of(Teacher()), model.config, [0])
-    played, _ = player(actor.weights_of(model), 0, None)
+    player = SelfPlayer(weights_of(Teacher()), model.config, [0])
+    played, _ = player(weights_of(model), 0, None)
     blank = played._replace(policies=0 * played.policies, values=0 * played.values)
-    _, renewed = player(actor.weights_of(model), 0, blank)
+    _, renewed = player(weights_of(model), 0, blank)
     # Rounding in another batch may tip a near tie.
     assert np.isclose(renewed.policies, played.policies, atol=1e-4).mean() > 0.95
     assert np.isclose(renewed.values, played.values, atol=1e-2).mean() > 0.95

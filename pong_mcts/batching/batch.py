@@ -10,7 +10,7 @@ from torch import Tensor
 from pong_mcts.batching.labels import IGNORE_INDEX, DataLabels, TensorFields
 from pong_mcts.errors import ShapeError
 from pong_mcts.ops.masks import sequence_mask
-from pong_mcts.spec import FRAME_SHAPE, HIDDEN_SHAPE, NUM_ACTIONS
+from pong_mcts.spec import FRAME_SHAPE, HIDDEN_SHAPE, NUM_ACTIONS, SEARCH_PATH_STEPS
 
 DISCOUNT = 0.99
 
@@ -25,6 +25,7 @@ COLUMNS: dict[str, tuple[type[np.generic], tuple[int, ...]]] = {
     "behaviour_logprob": (np.float32, ()),
     "visit_counts": (np.int32, (NUM_ACTIONS,)),
     "root_value": (np.float32, ()),
+    "search_path": (np.int8, (SEARCH_PATH_STEPS,)),
     "created_at_step": (np.int32, ()),
     "hidden_state": (np.float32, HIDDEN_SHAPE),
 }
@@ -43,6 +44,7 @@ class Batch(TensorFields):
         actions: int64 `[B, T]`. Unlike `labels.target_ids`, it covers burn-in.
         hidden_states: float32 `[B, T, 64, 6, 6]`.
         visit_counts, root_values: int32 `[B, T, A]` and float32 `[B, T]`, from the search.
+        search_paths: int8 `[B, T, 8]`, the start of the search's line, and -1 past its end.
     """
 
     observations: Tensor
@@ -56,6 +58,7 @@ class Batch(TensorFields):
     hidden_states: Tensor | None = None
     visit_counts: Tensor | None = None
     root_values: Tensor | None = None
+    search_paths: Tensor | None = None
 
     def __post_init__(self) -> None:
         shape = self.observations.shape
@@ -126,4 +129,5 @@ def assemble(
         hidden_states=whole("hidden_state"),
         visit_counts=whole("visit_counts"),
         root_values=whole("root_value"),
+        search_paths=whole("search_path"),
     )

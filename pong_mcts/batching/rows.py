@@ -9,7 +9,7 @@ from PIL import Image
 from pong_mcts.batching.batch import COLUMNS
 from pong_mcts.errors import DataError
 from pong_mcts.png import decode_png, image_to_frame
-from pong_mcts.spec import FRAME_SHAPE, NUM_ACTIONS
+from pong_mcts.spec import FRAME_SHAPE, NUM_ACTIONS, SEARCH_PATH_STEPS
 
 # A list of rows, a slice of a dataset (a dict of columns), or a small dataset.
 Rows = Iterable[Mapping[str, Any]] | Mapping[str, Any]
@@ -44,7 +44,7 @@ def to_frame(value: Any) -> np.ndarray:
 def to_column(name: str, values: Any) -> np.ndarray:
     """`[steps, ...]` of the type that `COLUMNS` gives, from one value a step."""
     dtype, shape = COLUMNS[name]
-    found = _numbers(name, values)
+    found = _lines(values) if name == "search_path" else _numbers(name, values)
     if found.shape[1:] != shape or found.ndim == 0:
         raise DataError(f"A row's {name!r} has shape {found.shape[1:]}, expected {shape}.")
     column = found.astype(dtype, copy=False) if dtype is np.float32 else _cast(found, dtype)
@@ -86,6 +86,17 @@ def _by_column(rows: list[Any]) -> dict[str, list[Any]]:
         if odd := row.keys() ^ rows[0].keys():
             raise DataError(f"Only some of the rows have the columns {sorted(odd)}.")
     return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def _lines(values: Any) -> np.ndarray:
+    """Lines of any length, cut or padded with -1 to one."""
+    lines = np.full((len(values), SEARCH_PATH_STEPS), -1.0)
+    for row, value in zip(lines, values, strict=True):
+        line = _numbers("search_path", value)
+        if line.ndim != 1 or not ((line >= -1) & (line < NUM_ACTIONS)).all():
+            raise DataError(f"A row's 'search_path' must be a list of actions, got {value!r:.80}.")
+        row[: len(line)] = line[:SEARCH_PATH_STEPS]
+    return lines
 
 
 def _numbers(name: str, value: Any) -> np.ndarray:

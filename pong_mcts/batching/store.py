@@ -23,7 +23,7 @@ from pong_mcts.progress import progress_bar
 from pong_mcts.spec import FRAME_SHAPE
 
 # Part of the path. Stores are only a cache, so a new layout takes a new number and no migration.
-_LAYOUT = 1
+_LAYOUT = 2
 _CODE = {"background": np.uint64, "ends": np.int64, "places": np.uint16, "words": np.uint64}
 
 

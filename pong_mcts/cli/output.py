@@ -55,9 +55,10 @@ def score_text(result: Result) -> str:
 
 
 def run_text(result: Result) -> str:
+    unit = "game steps" if "steps_per_second" in result else "updates"
     return "\n".join(
         [
-            f"Trained for {result['steps']:,} updates in {result['seconds']:.0f} s",
+            f"Trained for {result['steps']:,} {unit} in {result['seconds']:.0f} s",
             *_details(result),
             f"Score it with: pong-mcts eval {result['run']}",
         ]

@@ -1,28 +1,41 @@
 """`pong-mcts train ...`."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option, Typer
 
 from pong_mcts.cli import options as o
 from pong_mcts.cli.output import run_text, show
+from pong_mcts.errors import UsageError
 
 app = Typer(help="Train a baseline or the expert.", no_args_is_help=True, rich_markup_mode=None)
 
 Run = Annotated[Path, Option(help="A new or empty folder for the run.")]
 Device = Annotated[str, Option(help="A torch device, such as cpu or cuda.")]
 Resume = Annotated[bool, Option("--resume", help="Go on with the run that is in --out.")]
+Updates = Annotated[int | None, Option(help="Updates.", show_default="4000")]
+Games = Annotated[int | None, Option(help="Train on the first N games.", show_default="all")]
+Labels = Annotated[str, Option(help="search (the visit counts) or action.")]
+_CORE = "A recurrent core: none, normal, pytorch or gru."
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    """The options that were not left out. The settings classes hold the defaults."""
+    return {name: value for name, value in options.items() if value is not None}
 
 
 @app.command()
 def bc(
     out: Run,
     data: o.Data = None,
-    steps: Annotated[int | None, Option(help="Updates.", show_default="6000")] = None,
-    core: Annotated[str, Option(help="A recurrent core: none, normal, pytorch or gru.")] = "none",
+    steps: Updates = None,
+    core: Annotated[str, Option(help=_CORE)] = "none",
     config: Annotated[str | None, Option(help="The config.", show_default="light")] = None,
-    labels: Annotated[str, Option(help="search (the visit counts) or action.")] = "search",
+    games: Games = None,
+    labels: Labels = "search",
     device: Device = "cpu",
     resume: Resume = False,
     seed: o.Seed = 0,
@@ -31,10 +44,98 @@ def bc(
     """Behaviour cloning, from random weights."""
     from pong_mcts.train.bc import CloningSettings, train_bc
 
-    steps = CloningSettings.steps if steps is None else steps
-    settings = CloningSettings(steps=steps, core=core, labels=labels, seed=seed)
+    settings = CloningSettings(
+        **_given(steps=steps), core=core, games=games, labels=labels, seed=seed
+    )
     results = train_bc(data, out, settings, config=config, device=device, resume=resume)
     show(results | {"run": str(out)}, as_json, run_text)
+
+
+@app.command()
+def pc(
+    out: Run,
+    data: o.Data = None,
+    steps: Updates = None,
+    procedure: Annotated[
+        str | None,
+        Option(
+            help="search (its root and line) or future (the next rows' hidden states).",
+            show_default="search, if the data has it",
+        ),
+    ] = None,
+    depth: Annotated[int, Option(help="Steps in the procedure.")] = 4,
+    config: Annotated[str | None, Option(help="The config.", show_default="default")] = None,
+    games: Games = None,
+    labels: Labels = "search",
+    device: Device = "cpu",
+    resume: Resume = False,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Procedure cloning: predict the search, then act."""
+    from pong_mcts.train.pc import ProcedureSettings, train_pc
+
+    settings = ProcedureSettings(
+        **_given(steps=steps),
+        procedure=procedure,
+        depth=depth,
+        games=games,
+        labels=labels,
+        seed=seed,
+    )
+    results = train_pc(data, out, settings, config=config, device=device, resume=resume)
+    show(results | {"run": str(out)}, as_json, run_text)
+
+
+@app.command()
+def impala(
+    out: Run,
+    data: o.Data = None,
+    online: Annotated[bool, Option("--online", help="Learn from its own play.")] = False,
+    init: Annotated[str | None, Option(help="A cloned policy's run, to start from.")] = None,
+    steps: Annotated[
+        int | None, Option(help="Updates; online, game steps.", show_default="4000; online, 3M")
+    ] = None,
+    core: Annotated[str | None, Option(help=_CORE, show_default="as --init, or none")] = None,
+    config: Annotated[str | None, Option(help="The config.", show_default="mixed")] = None,
+    games: Games = None,
+    entropy: Annotated[
+        str | None, Option(help="Entropy's weight: a number, or [[0, value], [step, value], ...].")
+    ] = None,
+    cloning: Annotated[float | None, Option(help="The cloning term's weight.")] = None,
+    workers: Annotated[
+        int | None, Option(help="Online: actor processes.", show_default="one a core")
+    ] = None,
+    device: Device = "cpu",
+    resume: Resume = False,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """IMPALA, on a dataset or on its own play."""
+    from pong_mcts.train.impala.offline import OfflineSettings, train_offline
+    from pong_mcts.train.impala.online import OnlineSettings, train_online
+
+    shared = _given(steps=steps, core=core, entropy=_schedule(entropy), cloning=cloning, seed=seed)
+    if odd := _given(data=data, config=config, games=games) if online else _given(workers=workers):
+        raise UsageError(f"--{next(iter(odd))} does not go with{'' if online else 'out'} --online.")
+    if online:
+        results = train_online(
+            out, OnlineSettings(**shared), init=init, workers=workers, device=device, resume=resume
+        )
+    else:
+        settings = OfflineSettings(**shared, games=games)
+        results = train_offline(
+            data, out, settings, config=config, init=init, device=device, resume=resume
+        )
+    show(results | {"run": str(out)}, as_json, run_text)
+
+
+def _schedule(text: str | None) -> Any:
+    """Text that is neither a number nor JSON is left for the settings to refuse."""
+    for parse in (float, json.loads):
+        with suppress(RecursionError, ValueError):
+            return None if text is None else parse(text)
+    return text
 
 
 @app.command()
@@ -44,7 +145,8 @@ def expert(
         int | None, Option(help="Updates of the world model.", show_default="14000")
     ] = None,
     teacher_steps: Annotated[
-        int | None, Option(help="Game steps for the teacher.", show_default="6M, scaled with --steps")
+        int | None,
+        Option(help="Game steps for the teacher.", show_default="6M, scaled with --steps"),
     ] = None,
     device: Device = "cpu",
     resume: Resume = False,

@@ -42,13 +42,24 @@ class Policy(nn.Module):
         self.head = nn.Linear(width, NUM_ACTIONS)
         nn.init.zeros_(self.head.weight)
 
+    def features(
+        self,
+        courts: Tensor,
+        state: Any = None,
+        *,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor, Any]:
+        """`[T, B, width]` and the core's state, from uint8 `[T, B, 4, 72, 96]`."""
+        features = self.readout(self.encoder(courts.flatten(0, 1))).unflatten(0, courts.shape[:2])
+        if self.core is not None:
+            remembered, state = self.core(features, state, lengths=lengths, resets=resets)
+            features = features + remembered
+        return features, state
+
     def forward(
         self, observations: Tensor, lengths: Tensor | None = None, state: Any = None
     ) -> tuple[Tensor, Any]:
         """Logits `[B, T, A]` and the core's state, from uint8 `[B, T, 4, 96, 96, 3]`."""
-        features = self.readout(self.encoder(court(observations).flatten(0, 1)))
-        features = features.unflatten(0, observations.shape[:2])
-        if self.core is not None:
-            remembered, state = self.core(features.transpose(0, 1), state, lengths=lengths)
-            features = features + remembered.transpose(0, 1)
-        return self.head(features), state
+        features, state = self.features(court(observations).transpose(0, 1), state, lengths=lengths)
+        return self.head(features).transpose(0, 1), state

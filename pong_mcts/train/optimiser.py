@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from pong_mcts.errors import TrainingError
 
+CLIP = 2.0  # The largest norm of a gradient.
 _MOMENTUM, _SECOND_MOMENTUM = 0.9, 0.99
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 
@@ -61,6 +62,11 @@ def learning_rate(peak: float, step: int, steps: int) -> float:
     return peak * min((step + 1) / min(50, 0.1 * steps + 1), 1.0, (1 - step / steps) / 0.7)
 
 
+def rate_schedule(peak: float, steps: int) -> list[list[float]]:
+    """The same shape as `learning_rate`, as a schedule."""
+    return [[0, peak / 50], [steps / 80, peak], [0.3 * steps, peak], [steps, 0.0]]
+
+
 def fast_precision(device: torch.device) -> torch.autocast:
     """Multiply in bfloat16 on a CPU that has instructions for it. Weights stay float32."""
     abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
@@ -70,13 +76,15 @@ def fast_precision(device: torch.device) -> torch.autocast:
     return torch.autocast("cpu", torch.bfloat16, enabled=enabled, cache_enabled=False)
 
 
-def descend(optimiser: torch.optim.Optimizer, loss: Tensor, rate: float) -> None:
+def descend(
+    optimiser: torch.optim.Optimizer, loss: Tensor, rate: float, clip: float = CLIP
+) -> None:
     """One clipped step. A loss or gradient that is not finite leaves the weights untouched."""
     (group,) = optimiser.param_groups
     group["lr"] = rate
     optimiser.zero_grad()
     loss.backward()
-    norm = nn.utils.clip_grad_norm_(group["params"], 2.0)
+    norm = nn.utils.clip_grad_norm_(group["params"], clip)
     if not (loss + norm).isfinite():
         raise TrainingError(
             f"Training stopped: the loss is {loss.item()} and the gradient's norm {norm.item()}. "

@@ -1,8 +1,10 @@
 """A run's folder: its settings in `run.json`, and who may write there."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,38 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from pong_mcts.errors import CheckpointError, UsageError, check_format_version, summary
+from pong_mcts.errors import CheckpointError, UsageError, check_count, check_format_version, summary
 from pong_mcts.files import check_free, write_json
-from pong_mcts.spec import FORMAT_VERSIONS, VERSION
+from pong_mcts.spec import FORMAT_VERSIONS, MAX_SEED, VERSION
 
 RUN_FILE = "run.json"
 MAX_UPDATES = 10**9
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """
+    Attributes:
+        steps: Updates.
+    """
+
+    steps: int = 4_000
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("steps", self.steps, 1, MAX_UPDATES)
+        check_count("seed", self.seed, 0, MAX_SEED)
+
+
+@contextmanager
+def sparing_threads(actors: int) -> Iterator[None]:
+    """Leave a core to each actor."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads - actors))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def pick_device(name: str) -> torch.device:
@@ -37,13 +65,20 @@ def check_run_folder(out: Path, resume: bool) -> None:
 
 
 @contextmanager
-def open_run(out: Path, settings: dict[str, Any], resume: bool) -> Iterator[dict[str, Any]]:
-    """Start or resume a run. What the block adds to the yielded dict is saved as its results."""
+def open_run(
+    out: Path, settings: dict[str, Any], resume: bool, device: torch.device
+) -> Iterator[dict[str, Any]]:
+    """Start or resume a run. What the block adds to the yielded dict is saved as its results.
+
+    They gain `seconds`, the time since this start or resumption.
+    """
     check_run_folder(out, resume)
+    settings = json.loads(json.dumps(settings))  # As a resumed run reads them: tuples are lists.
     path = out / RUN_FILE
     record = {
         "format_version": FORMAT_VERSIONS["checkpoint"],
         "settings": settings,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "versions": {"pong-mcts": VERSION} | {p: version(p) for p in ("torch", "numpy", "ale-py")},
     }
     if path.exists():
@@ -59,7 +94,9 @@ def open_run(out: Path, settings: dict[str, Any], resume: bool) -> Iterator[dict
     try:
         with lock, torch.random.fork_rng(devices=[]):
             results: dict[str, Any] = {}
+            began = time.monotonic()
             yield results
+            results["seconds"] = round(time.monotonic() - began, 1)
             write_json(path, record | {"results": results})
     finally:
         torch.set_flush_denormal(False)

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from pong_mcts.nets.checkpoint import Weights, load_weights
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
@@ -14,17 +15,6 @@ GAMES, STRETCH = 16, 128
 # A rate of random actions for each game, so that the dynamics also learn what bad moves do.
 _EPSILONS = np.linspace(0, 1, GAMES) ** 3 * 0.3
 _TEACHER_PLAYS_UNTIL = 0.2  # of the stage; its share of the actions falls to zero by then
-
-Weights = dict[str, np.ndarray]
-
-
-def weights_of(module: torch.nn.Module) -> Weights:
-    """A state dict that can cross a pipe."""
-    return {name: value.cpu().numpy() for name, value in module.state_dict().items()}
-
-
-def load_weights(module: torch.nn.Module, weights: Weights) -> None:
-    module.load_state_dict({name: torch.from_numpy(value) for name, value in weights.items()})
 
 
 class Actor:

@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pong_mcts.nets.checkpoint import weights_of
 from pong_mcts.processes import Remote
 from pong_mcts.progress import progress_bar
-from pong_mcts.train.expert.actor import Actor, weights_of
+from pong_mcts.train.curve import Curve
+from pong_mcts.train.expert.actor import Actor
 from pong_mcts.train.expert.losses import WEIGHTS, Learner
 from pong_mcts.train.expert.replay import UNROLL, Replay, Unrolls
 from pong_mcts.train.expert.self_play import SelfPlayer
@@ -57,6 +59,7 @@ def learn(
     with (
         Remote(stage.actor, weights_of(teacher), model.config, [seed, done, 1]) as actor,
         progress_bar(f"World model, {stage.name}", updates, "update", initial=done) as bar,
+        Curve(folder, done, updates, name=stage.name) as curve,
     ):
         old: int | None = None
         actor.submit(weights_of(model), done / updates, None)
@@ -76,7 +79,9 @@ def learn(
                 loss = torch.stack([WEIGHTS[name] * losses[name] for name in WEIGHTS]).sum()
                 descend(optimiser, loss, learning_rate(stage.learning_rate, update, updates))
 
-            means = {name: 0.98 * means[name] + 0.02 * losses[name].item() for name in means}
+            numbers = {name: losses[name].item() for name in means}
+            curve.add(update + 1, numbers)
+            means = {name: 0.98 * means[name] + 0.02 * numbers[name] for name in means}
             bar.set_postfix(means, refresh=False)
             bar.update()
             if update % 200 == 199 or update == updates - 1:

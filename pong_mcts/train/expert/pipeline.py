@@ -1,6 +1,5 @@
 """`train expert`: the stages in order, each resumable."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from pong_mcts.spec import MAX_SEED
 from pong_mcts.train.expert.learn import DISTILLATION, SELF_PLAY, learn
 from pong_mcts.train.expert.losses import Learner
 from pong_mcts.train.expert.ppo import DISCOUNT, train_teacher
-from pong_mcts.train.run import MAX_UPDATES, open_run, pick_device
+from pong_mcts.train.run import MAX_UPDATES, open_run, pick_device, sparing_threads
 
 UPDATES = 14_000
 TEACHER_STEPS = 6_000_000
@@ -44,19 +43,13 @@ def train_expert(
     out, where = Path(out).expanduser(), pick_device(device)
     settings = {"method": "expert", "steps": steps, "teacher_steps": teacher_steps, "seed": seed}
 
-    threads = torch.get_num_threads()
-    with open_run(out, settings, resume) as results:
-        began = time.monotonic()
-        torch.set_num_threads(max(1, threads - 1))  # One core is the actor's.
-        try:
-            teacher = train_teacher(out, teacher_steps, seed)
-            torch.manual_seed(seed)
-            learner = Learner(WorldModel(WorldModelConfig(discount=DISCOUNT))).to(where)
-            self_play = -(-steps // 7)
-            learn(learner, teacher, DISTILLATION, out, steps - self_play, seed)
-            learn(learner, teacher, SELF_PLAY, out, self_play, seed + 1)
-        finally:
-            torch.set_num_threads(threads)
+    with open_run(out, settings, resume, where) as results, sparing_threads(1):
+        teacher = train_teacher(out, teacher_steps, seed)
+        torch.manual_seed(seed)
+        learner = Learner(WorldModel(WorldModelConfig(discount=DISCOUNT))).to(where)
+        self_play = -(-steps // 7)
+        learn(learner, teacher, DISTILLATION, out, steps - self_play, seed)
+        learn(learner, teacher, SELF_PLAY, out, self_play, seed + 1)
         save_model(out / MODEL_FILE, learner.model)
-        results |= {"steps": steps, "seconds": round(time.monotonic() - began, 1)}
+        results["steps"] = steps
     return results

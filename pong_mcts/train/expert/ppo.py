@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pong_mcts.nets.checkpoint import Weights, load_weights, weights_of
 from pong_mcts.ops.returns import generalised_advantages
 from pong_mcts.processes import Remote
 from pong_mcts.progress import progress_bar
+from pong_mcts.train.curve import Curve
 from pong_mcts.train.expert.drills import Drills
 from pong_mcts.train.expert.teacher import RamGames, Teacher, ram_features
 from pong_mcts.train.state import restore_state, save_state
@@ -64,8 +66,8 @@ class _Player:
         self._teacher = Teacher()
 
     @torch.inference_mode()
-    def __call__(self, weights: dict[str, np.ndarray]) -> Rollout:
-        self._teacher.load_state_dict({k: torch.from_numpy(v) for k, v in weights.items()})
+    def __call__(self, weights: Weights) -> Rollout:
+        load_weights(self._teacher, weights)
         positions, actions, rewards = [self._games.positions.copy()], [], []
         for _ in range(ROLLOUT):
             logits = self._teacher(ram_features(positions[-1]))[0].numpy()
@@ -107,10 +109,11 @@ def _train_stage(teacher: Teacher, stage: Stage, folder: Path, steps: int, seed:
         bar = stack.enter_context(
             progress_bar(f"Teacher, {stage.name}", total, "step", initial=initial)
         )
+        curve = stack.enter_context(Curve(folder, initial, total, "steps", f"teacher-{stage.name}"))
         for round_ in range(done, rounds):
             fraction = round_ / rounds
             for player in players:
-                player.submit({k: v.numpy() for k, v in teacher.state_dict().items()})
+                player.submit(weights_of(teacher))
             rollouts = [player.result() for player in players]
 
             optimiser.param_groups[0]["lr"] = stage.learning_rate * (1 - fraction)
@@ -120,6 +123,8 @@ def _train_stage(teacher: Teacher, stage: Stage, folder: Path, steps: int, seed:
             recent.extend(score for rollout in rollouts for score in rollout.returns)
             if recent and not stage.drills:
                 bar.set_postfix(score=f"{np.mean(recent):.1f}", refresh=False)
+            reward = float(np.mean([rollout.rewards for rollout in rollouts]))
+            curve.add((round_ + 1) * STEPS_PER_ROUND, {"reward a step": reward})
             bar.update(STEPS_PER_ROUND)
             if round_ % 20 == 19 or round_ == rounds - 1:
                 save_state(state_path, teacher, optimiser, round_ + 1)

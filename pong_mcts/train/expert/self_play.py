@@ -4,11 +4,12 @@ import numpy as np
 import torch
 
 from pong_mcts.agents.expert import SEARCH, Expert
+from pong_mcts.nets.checkpoint import Weights
 from pong_mcts.nets.world_model import WorldModelConfig
 from pong_mcts.ops.returns import discounted_sums
 from pong_mcts.search.mcts import SearchSettings
 from pong_mcts.spec import FRAME_STACK
-from pong_mcts.train.expert.actor import Actor, Weights
+from pong_mcts.train.expert.actor import Actor
 from pong_mcts.train.expert.replay import Steps
 
 SIMULATIONS = 16

@@ -1,0 +1,56 @@
+"""V-trace, IMPALA's off-policy correction (Espeholt et al., arXiv 1802.01561)."""
+
+import torch
+from torch import Tensor
+
+from pong_mcts.errors import ShapeError
+
+
+@torch.no_grad()
+def vtrace(
+    log_rhos: Tensor,
+    discounts: Tensor,
+    rewards: Tensor,
+    values: Tensor,
+    bootstrap_value: Tensor,
+    clip_rho_threshold: float | None = 1.0,
+    clip_pg_rho_threshold: float | None = 1.0,
+    *,
+    trace: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Value targets and policy-gradient advantages. Neither carries a gradient.
+
+    Args:
+        log_rhos: `[T, B]`, the target policy's log-probability of each action minus the
+            behaviour's. At minus infinity a step's target is its own value, and nothing after it
+            reaches the steps before it.
+        discounts: `[T, B]`, zero where the step ended the episode.
+        rewards: `[T, B]`, what the action at `t` led to.
+        values: `[T, B]`, before acting.
+        bootstrap_value: `[B]`, the value after the last step.
+        clip_rho_threshold, clip_pg_rho_threshold: Caps on the importance weights in the targets
+            and in the advantages; `None` for no cap.
+        trace: The paper's lambda.
+
+    Returns:
+        `vs` and `pg_advantages`, each `[T, B]`.
+    """
+    shapes = [list(part.shape) for part in (log_rhos, discounts, rewards, values)]
+    if shapes != shapes[:1] * 4 or values.ndim == 0 or bootstrap_value.shape != values.shape[1:]:
+        raise ShapeError(
+            "log_rhos, discounts, rewards and values must all be [T, B] and bootstrap_value [B]; "
+            f"got {', '.join(map(str, shapes))} and {list(bootstrap_value.shape)}."
+        )
+    rhos = log_rhos.exp()
+
+    def weighted_errors(estimates: Tensor, cap: float | None) -> Tensor:
+        following = torch.cat([estimates, bootstrap_value[None]])[1:]
+        weights = rhos if cap is None else rhos.clamp(max=cap)
+        return weights * (rewards + discounts * following - values)
+
+    corrections = weighted_errors(values, clip_rho_threshold)
+    carries = trace * discounts * rhos.clamp(max=1)
+    for t in reversed(range(len(values) - 1)):
+        corrections[t].addcmul_(carries[t], corrections[t + 1])
+    vs = values + corrections
+    return vs, weighted_errors(vs, clip_pg_rho_threshold)

@@ -1,0 +1,1 @@
+"""IMPALA: the learner, and its offline and online loops."""

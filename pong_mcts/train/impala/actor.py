@@ -1,0 +1,156 @@
+"""An actor: it plays some games with the weights that it is handed, and returns what happened."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from pong_mcts.game.emulator import Pong, Start
+from pong_mcts.nets.checkpoint import Weights, load_weights
+from pong_mcts.nets.frames import court
+from pong_mcts.nets.policy import Policy, PolicyConfig
+from pong_mcts.spec import FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
+from pong_mcts.train.impala.loss import Rollouts
+
+_STREAM = 3  # Apart from the streams that `collect` and `eval` draw their games from.
+_AGES = np.arange(1 - FRAME_STACK, 1)
+
+
+@dataclass
+class Stretch:
+    """`T` steps of one game after another. Each frame is kept once, not once for each stack.
+
+    A game's final observation takes a step of its own, with no action and no reward.
+
+    Attributes:
+        courts: uint8 `[T + 4, 72, 96]`: three earlier frames, then one for each observation.
+        ages: `[T + 1]`, each observation's step in its game.
+        over: bool `[T]`, true where the observation is a game's final one.
+        state: The recurrent core's, before the first step.
+        returns: Of the games that ended.
+    """
+
+    courts: np.ndarray
+    ages: np.ndarray
+    actions: np.ndarray
+    logprobs: np.ndarray
+    rewards: np.ndarray
+    over: np.ndarray
+    state: dict[str, np.ndarray] | None
+    returns: list[float]
+
+
+class _Table:
+    """One game after another, from its own random stream."""
+
+    def __init__(self, seed: Sequence[int], protocol: str, max_steps: int) -> None:
+        self._rng = np.random.default_rng([_STREAM, *seed])
+        self._protocol, self._max_steps = protocol, max_steps
+        self._start_game()
+        self._courts, self._ages = [self._court()] * FRAME_STACK, [0]
+        self._steps: list[tuple[int, float, float, bool]] = []
+        self._returns: list[float] = []
+
+    def _start_game(self) -> None:
+        seed, noops = int(self._rng.integers(MAX_SEED)), int(self._rng.integers(MAX_NOOPS)) + 1
+        self.game = Pong(Start(seed, noops, self._protocol), max_steps=self._max_steps)
+        self._score = 0.0
+
+    def _court(self) -> np.ndarray:
+        return court(self.game.observation()).numpy().copy()
+
+    def stack(self) -> list[np.ndarray]:
+        return [self._courts[age - 1] for age in np.maximum(_AGES, -self.game.steps)]
+
+    def advance(self, logprobs: np.ndarray) -> None:
+        if self.game.over:
+            self._returns.append(self._score)
+            self._steps.append((0, 0.0, 0.0, True))
+            self._start_game()
+        else:
+            action = int((logprobs + self._rng.gumbel(size=len(logprobs))).argmax())
+            reward = self.game.step(action).reward
+            self._score += reward
+            self._steps.append((action, logprobs[action], reward, False))
+        self._courts.append(self._court())
+        self._ages.append(self.game.steps)
+
+    def take_stretch(self, state: dict[str, np.ndarray] | None) -> Stretch:
+        actions, logprobs, rewards, over = zip(*self._steps, strict=True)
+        stretch = Stretch(
+            np.stack(self._courts),
+            np.array(self._ages),
+            np.array(actions),
+            np.array(logprobs, np.float32),
+            np.array(rewards, np.float32),
+            np.array(over),
+            state,
+            self._returns,
+        )
+        self._courts, self._ages = self._courts[-FRAME_STACK:], self._ages[-1:]
+        self._steps, self._returns = [], []
+        return stretch
+
+
+class Actor:
+    """
+    Args:
+        seeds: One for each game that it plays side by side.
+        steps: In a stretch.
+    """
+
+    def __init__(
+        self,
+        config: PolicyConfig,
+        seeds: Sequence[Sequence[int]],
+        steps: int,
+        protocol: str,
+        max_steps: int = MAX_STEPS,
+    ) -> None:
+        self._policy, self._steps = Policy(config).eval(), steps
+        self._tables = [_Table(seed, protocol, max_steps) for seed in seeds]
+        self._state: Any = None
+
+    @torch.inference_mode()
+    def __call__(self, weights: Weights) -> list[Stretch]:
+        load_weights(self._policy, weights)
+        first_states = self._state or [None] * len(self._tables)
+        for _ in range(self._steps):
+            courts = torch.from_numpy(np.array([[table.stack() for table in self._tables]]))
+            resets = torch.tensor([[table.game.steps == 0 for table in self._tables]])
+            features, self._state = self._policy.features(courts, self._state, resets=resets)
+            logprobs = self._policy.head(features[0]).log_softmax(1).numpy()
+            for table, row in zip(self._tables, logprobs, strict=True):
+                table.advance(row)
+        return [
+            table.take_stretch(state and {name: part.numpy() for name, part in state.items()})
+            for table, state in zip(self._tables, first_states, strict=True)
+        ]
+
+
+def rollouts_of(stretches: Sequence[Stretch], device: torch.device) -> Rollouts:
+    """Stretches side by side on `device`. Each point ends an episode."""
+
+    def joined(name: str) -> torch.Tensor:
+        return torch.from_numpy(np.stack([getattr(s, name) for s in stretches], 1)).to(device)
+
+    ages, rewards = joined("ages"), joined("rewards")
+    newest = torch.arange(len(ages), device=device)[:, None, None] + FRAME_STACK - 1
+    rows = newest + torch.maximum(torch.as_tensor(_AGES, device=device), -ages[..., None])
+    columns = torch.arange(len(stretches), device=device)[:, None]
+    states: list[Any] = [
+        None if s.state is None else {k: torch.from_numpy(v).to(device) for k, v in s.state.items()}
+        for s in stretches
+    ]
+    return Rollouts(
+        observations=joined("courts")[rows, columns],
+        actions=joined("actions"),
+        behaviour_logprobs=joined("logprobs"),
+        rewards=rewards,
+        terminated=rewards != 0,
+        mask=~joined("over"),  # So a game that was cut off bootstraps from its final observation.
+        state=states,
+        resets=ages == 0,
+    )

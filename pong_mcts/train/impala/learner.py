@@ -1,0 +1,148 @@
+"""IMPALA's learner, with the interface of RLlib 2.7's."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from pong_mcts.errors import UsageError, check_choice
+from pong_mcts.ops.schedule import Scheduler
+from pong_mcts.train.impala.hyperparameters import ImpalaLearnerHyperparameters
+from pong_mcts.train.impala.loss import Rollouts, impala_loss
+from pong_mcts.train.optimiser import descend
+
+DEFAULT_MODULE = "default_policy"
+ALL_MODULES = "__all__"
+_COUNTS = "num_agent_steps_trained", "num_env_steps_trained"
+
+
+@dataclass
+class _Slot:
+    module: nn.Module
+    optimiser: Optimizer
+    timestep: float = 0  # Where its schedules stand.
+
+
+class ImpalaLearner:
+    """Trains modules on rollouts, each with its own optimiser, settings and schedules.
+
+    A module is called as `module(observations, state, resets)`, with those fields of `Rollouts`,
+    and returns logits `[T + 1, B, A]` and values `[T + 1, B]`.
+
+    Args:
+        module: One module, or a dict of them by id.
+        optimiser: Makes a module's optimiser; Adam if left out. The learner sets its rate.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module | Mapping[str, nn.Module] | None = None,
+        hps: ImpalaLearnerHyperparameters | None = None,
+        optimiser: Callable[[nn.Module], Optimizer] = lambda m: torch.optim.Adam(m.parameters()),
+    ) -> None:
+        self.hps = hps or ImpalaLearnerHyperparameters()
+        self._make_optimiser = optimiser
+        self._slots: dict[str, _Slot] = {}
+        modules = {DEFAULT_MODULE: module} if isinstance(module, nn.Module) else module or {}
+        for module_id, each in modules.items():
+            self.add_module(module_id=module_id, module=each)
+
+    def build(self) -> Self:
+        """RLlib's callers build before use. This learner is ready as soon as it is made."""
+        return self
+
+    @property
+    def module(self) -> dict[str, nn.Module]:
+        return {module_id: slot.module for module_id, slot in self._slots.items()}
+
+    def get_optimizer(self, module_id: str = DEFAULT_MODULE) -> Optimizer:
+        return self._slot(module_id).optimiser
+
+    def add_module(self, module_id: str, module: nn.Module) -> None:
+        if module_id in self._slots or module_id == ALL_MODULES:
+            raise UsageError(f"The module id {module_id!r} is taken. Choose another.")
+        self._slots[module_id] = _Slot(module, self._make_optimiser(module))
+
+    def remove_module(self, module_id: str) -> None:
+        self._slot(module_id)
+        del self._slots[module_id]
+
+    def update(self, batch: Rollouts | Mapping[str, Rollouts]) -> dict[str, dict[str, float]]:
+        """One step of each module that `batch` has rollouts for.
+
+        Returns:
+            Each module's losses under its id, and the steps trained on under `__all__`.
+        """
+        batches = batch if isinstance(batch, Mapping) else {DEFAULT_MODULE: batch}
+        slots = {module_id: self._slot(module_id) for module_id in batches}
+        results, steps = {}, [0]
+        for module_id, rollouts in batches.items():
+            if not isinstance(rollouts, Rollouts):
+                raise UsageError(f"`update` takes `Rollouts`, got {type(rollouts).__name__}.")
+            slot, hps = slots[module_id], self.hps.get_hps_for_module(module_id)
+            logits, values = slot.module(rollouts.observations, rollouts.state, rollouts.resets)
+            entropy_coeff = Scheduler(hps.entropy).value(slot.timestep)
+            losses = impala_loss(logits, values, rollouts, hps, entropy_coeff)
+            rate = Scheduler(hps.learning_rate).value(slot.timestep)
+            descend(slot.optimiser, losses["total_loss"], rate, hps.grad_clip)
+            *numbers, count = torch.stack(
+                [*losses.values(), rollouts.learned_steps().sum()]
+            ).tolist()
+            results[module_id] = dict(zip(losses, numbers, strict=True))
+            steps.append(int(count))
+        # Modules that act in one environment share its steps.
+        return results | {ALL_MODULES: dict(zip(_COUNTS, (sum(steps), max(steps)), strict=True))}
+
+    def additional_update_for_module(
+        self, *, module_id: str, hps: ImpalaLearnerHyperparameters | None = None, timestep: float
+    ) -> dict[str, float]:
+        """Move a module's schedules to `timestep`, and report where they stand.
+
+        `hps` is accepted for RLlib's callers. As there, the schedules are the module's own.
+        """
+        slot, own = self._slot(module_id), self.hps.get_hps_for_module(module_id)
+        now = {
+            "curr_entropy_coeff": Scheduler(own.entropy).value(timestep),
+            "curr_lr": Scheduler(own.learning_rate).value(timestep),
+        }
+        slot.timestep = timestep
+        return now
+
+    def get_state(self) -> dict[str, Any]:
+        """A copy of each module's weights, optimiser and place in its schedules."""
+        return {
+            module_id: deepcopy((s.module.state_dict(), s.optimiser.state_dict(), s.timestep))
+            for module_id, s in self._slots.items()
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        for module_id, (weights, optimiser, timestep) in state.items():
+            slot = self._slot(module_id)
+            slot.module.load_state_dict(weights)
+            slot.optimiser.load_state_dict(deepcopy(optimiser))
+            slot.timestep = timestep
+
+    def _slot(self, module_id: str) -> _Slot:
+        check_choice("module", module_id, self._slots)
+        return self._slots[module_id]
+
+
+def reduce_impala_results(results: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The mean of each leaf over `results`, except that the step counts in `__all__` are summed."""
+    if not results:
+        raise UsageError("There are no results to reduce.")
+    return _reduce(results, ())
+
+
+def _reduce(parts: Sequence[Any], path: tuple[str, ...]) -> Any:
+    if len({frozenset(part) if isinstance(part, Mapping) else None for part in parts}) > 1:
+        raise UsageError(f"The results differ in their keys under {list(path)}.")
+    if isinstance(parts[0], Mapping):
+        return {key: _reduce([part[key] for part in parts], (*path, key)) for key in parts[0]}
+    if path in [(ALL_MODULES, name) for name in _COUNTS]:
+        return sum(parts)
+    return sum(parts) / len(parts)
