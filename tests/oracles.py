@@ -1,5 +1,6 @@
 """Independent routes to the answers that the tests check, and data to check them on."""
 
+import json
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import datasets
 import numpy as np
 import pytest
 from ale_py import roms
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[1]
@@ -37,11 +39,26 @@ def raw_game(seed, noops, protocol, actions):
     return np.stack(frames), rewards, over
 
 
-def reference(name):
-    path = ROOT.parent / "shared" / "reference" / f"{name}.safetensors"
+def reference_path(name):
+    path = ROOT.parent / "shared" / "reference" / name
     if not path.exists():
         pytest.skip(f"The upstream numbers are not at ../shared/reference/{path.name}.")
-    return load_file(path)
+    return path
+
+
+def reference(name):
+    return load_file(reference_path(f"{name}.safetensors"))
+
+
+def reference_cases(name):
+    """Each case's tensors and settings."""
+    with safe_open(reference_path(f"{name}.safetensors"), "pt") as file:
+        settings = json.loads(file.metadata()["params"])
+    cases = {case: {} for case in settings}
+    for key, tensor in reference(name).items():
+        case, part = key.split(".")
+        cases[case][part] = tensor
+    return [(cases[case], settings[case]) for case in settings]
 
 
 def noise_dataset(lengths, seed=0):

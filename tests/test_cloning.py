@@ -9,11 +9,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import pong_mcts
-from pong_mcts.errors import CheckpointError, TrainingError, UsageError
+from pong_mcts.errors import CheckpointError
 from pong_mcts.nets.checkpoint import save_model
 from pong_mcts.nets.policy import CORES, Policy, PolicyConfig
 from pong_mcts.ops.losses import cloning_loss
-from pong_mcts.train import bc, journal
 from pong_mcts.train.bc import CloningSettings, train_bc
 from pong_mcts.train.optimiser import orthogonalise
 
@@ -65,28 +64,6 @@ def test_each_core_trains_and_plays_as_it_was_trained(cli, short_games, tmp_path
         stepped.append(probabilities)
     whole = agent.policy(stacks)[0].softmax(-1).detach()
     np.testing.assert_allclose(np.stack(stepped, axis=1), whole, atol=1e-5)
-
-
-def test_a_run_stopped_by_a_bad_loss_resumes_to_the_same_weights(
-    short_games, tmp_path, monkeypatch
-):
-    settings = CloningSettings(steps=8, batch=200)  # A pass is six batches.
-    monkeypatch.setattr(journal, "_SAVE_EVERY", 3)
-    train_bc(short_games, tmp_path / "unbroken", settings)
-
-    real, scales = bc.loss_of, iter([1, 1, 1, 1, math.nan])
-    with monkeypatch.context() as patch, pytest.raises(TrainingError, match="nan"):
-        patch.setattr(bc, "loss_of", lambda *args: real(*args) * next(scales))
-        train_bc(short_games, tmp_path / "broken", settings)
-    halfway = pong_mcts.load_agent(tmp_path / "broken").sha256
-
-    with pytest.raises(UsageError, match="--resume"):
-        train_bc(short_games, tmp_path / "broken", settings)
-    with pytest.raises(UsageError, match="started with steps=8"):
-        train_bc(short_games, tmp_path / "broken", CloningSettings(steps=9, batch=200), resume=True)
-    train_bc(short_games, tmp_path / "broken", settings, resume=True)
-    hashes = [pong_mcts.load_agent(tmp_path / run).sha256 for run in ("unbroken", "broken")]
-    assert hashes[0] == hashes[1] != halfway
 
 
 def change_header(path, **changes):

@@ -116,8 +116,10 @@ def impala(
     from pong_mcts.train.impala.online import OnlineSettings, train_online
 
     shared = _given(steps=steps, core=core, entropy=_schedule(entropy), cloning=cloning, seed=seed)
-    if odd := _given(data=data, config=config, games=games) if online else _given(workers=workers):
-        raise UsageError(f"--{next(iter(odd))} does not go with{'' if online else 'out'} --online.")
+    if online and (odd := _given(**{"DATA": data, "--config": config, "--games": games})):
+        raise UsageError(f"With --online it plays its own games: drop {', '.join(odd)}.")
+    if workers is not None and not online:
+        raise UsageError("--workers needs --online: an offline run has no actors.")
     if online:
         results = train_online(
             out, OnlineSettings(**shared), init=init, workers=workers, device=device, resume=resume

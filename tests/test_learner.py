@@ -1,0 +1,109 @@
+import math
+
+import pytest
+import torch
+
+from pong_mcts import ImpalaLearner, Rollouts, reduce_impala_results
+from pong_mcts import ImpalaLearnerHyperparameters as Hyperparameters
+from pong_mcts.errors import ShapeError, TrainingError, UsageError
+
+FALLING = [[0, 0.1], [100, 0.0]]
+
+
+class Bandit(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.outputs = torch.nn.Parameter(torch.zeros(3))  # Two logits and a value.
+
+    def forward(self, observations, state, resets):
+        outputs = self.outputs.expand(*observations.shape, 3)
+        return outputs[..., :2], outputs[..., 2]
+
+
+def pulls(reward=1.0):
+    """The behaviour pulls the arm that pays one time in four."""
+    actions = torch.tensor([[0, 0, 0, 1]])
+    chances = torch.tensor([[0.75, 0.75, 0.75, 0.25]])
+    return Rollouts(torch.zeros(2, 4), actions, chances.log(), reward * actions, actions >= 0)
+
+
+def test_the_learner_prefers_the_arm_that_pays_to_the_one_that_was_pulled():
+    learner = ImpalaLearner(bandit := Bandit(), Hyperparameters(learning_rate=0.1)).build()
+    for _ in range(100):
+        results = learner.update(pulls())
+    assert bandit.outputs[:2].softmax(0)[1] > 0.95
+    assert results["__all__"] == {"num_agent_steps_trained": 4, "num_env_steps_trained": 4}
+
+
+def test_each_module_follows_its_own_schedule_and_keeps_the_shared_fields():
+    overrides = {"b": {"entropy_coeff": [[0, 1.0], [50, 0.0]]}}
+    hps = Hyperparameters(
+        entropy_coeff_schedule=FALLING, discount_factor=0.5, per_module_overrides=overrides
+    )
+    assert hps.get_hps_for_module("b").discount_factor == 0.5
+    learner = ImpalaLearner({"a": Bandit(), "b": Bandit()}, hps)
+    for name, weight in ("a", 0.075), ("b", 0.5):
+        report = learner.additional_update_for_module(module_id=name, hps=hps, timestep=25)
+        assert report["curr_entropy_coeff"] == pytest.approx(weight)
+        loss = learner.update({name: pulls(0.0)})[name]["total_loss"]
+        assert loss == pytest.approx(-weight * math.log(2))
+
+
+def test_a_module_can_be_removed_before_its_first_update():
+    learner = ImpalaLearner()
+    learner.add_module(module_id="a", module=Bandit())
+    with pytest.raises(UsageError, match="taken"):
+        learner.add_module(module_id="a", module=Bandit())
+    learner.remove_module("a")
+    assert learner.module == {}
+    with pytest.raises(UsageError, match="'a'"):
+        learner.update({"a": pulls()})
+
+
+def test_a_restored_learner_goes_on_as_the_original_does():
+    hps = Hyperparameters(entropy_coeff=FALLING, learning_rate=FALLING)
+    original, restored = ImpalaLearner(Bandit(), hps), ImpalaLearner(Bandit(), hps)
+    original.update(pulls())
+    original.additional_update_for_module(module_id="default_policy", timestep=60)
+    restored.set_state(original.get_state())
+    for _ in range(2):
+        assert restored.update(pulls()) == original.update(pulls())
+
+
+def test_a_loss_that_is_not_finite_leaves_the_weights():
+    learner = ImpalaLearner(bandit := Bandit())
+    with pytest.raises(TrainingError, match="nan"):
+        learner.update(pulls(math.nan))
+    assert bandit.outputs.tolist() == [0, 0, 0]
+
+
+def test_results_are_averaged_and_step_counts_summed():
+    def result(loss, steps):
+        counts = {"num_agent_steps_trained": steps, "num_env_steps_trained": steps}
+        return {"a": {"loss": loss}, "__all__": {**counts, "loss": loss}}
+
+    assert reduce_impala_results([result(1.0, 10), result(4.0, 30)]) == result(2.5, 40)
+    with pytest.raises(UsageError, match="differ in their keys"):
+        reduce_impala_results([result(1.0, 10), {"a": {"loss": 1.0}}])
+    with pytest.raises(UsageError, match="no results"):
+        reduce_impala_results([])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"discount_factor": 1.5}, "discount_factor"),
+        ({"entropy_coeff_schedule": [[5, 0.1], [9, 0.0]]}, "start at timestep 0"),
+        ({"learning_rate": None}, "learning_rate"),
+        ({"grad_clip": math.nan}, "grad_clip"),
+        ({"per_module_overrides": {"a": {"gamma": 1}}}, "gamma"),
+    ],
+)
+def test_bad_hyperparameters_are_named(settings, message):
+    with pytest.raises(UsageError, match=message):
+        Hyperparameters(**settings)
+
+
+def test_rollouts_need_an_observation_to_bootstrap_from():
+    with pytest.raises(ShapeError, match=r"observations must have the shape \[2, 4\]"):
+        Rollouts(**vars(pulls()) | {"observations": torch.zeros(1, 4)})
