@@ -1,0 +1,93 @@
+"""Rewrite the table in docs/baselines.md, and its plot, from the files under `results/`.
+
+    python scripts/results_table.py
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from run_baselines import RESULTS, SIZES
+
+from pong_mcts.files import write_atomically
+from pong_mcts.spec import PROTOCOLS
+
+DOCS = Path(__file__).parents[1] / "docs"
+TITLES = {
+    "expert": "the expert, 50 simulations",
+    "bc": "cloning",
+    "lstm": "cloning, layer-norm LSTM",
+    "pc": "procedure cloning, the search",
+    "pc-future": "procedure cloning, next hidden states",
+    "bc-mixed": "cloning `mixed`'s actions",
+    "impala-offline": "offline IMPALA on `mixed`",
+    "bc-2": "cloning 2 games",
+    "impala-tuned": "online IMPALA from that clone, 1M steps",
+    "impala-online": "online IMPALA from nothing, 3M steps",
+    "random": "random play",
+}
+Run = dict[str, Any]
+
+
+def runs_of(name: str) -> list[Run]:
+    return [json.loads(path.read_bytes()) for path in sorted(RESULTS.glob(f"{name}.*.json"))]
+
+
+def interval(runs: list[Run], protocol: str) -> tuple[float, float, float]:
+    """The mean return and its 95% interval, from resampling runs and then each run's games."""
+    returns = np.array([run["returns"][protocol] for run in runs])
+    rng, (count, games) = np.random.default_rng(0), returns.shape
+    drawn = returns[
+        rng.integers(count, size=(10_000, count, 1)), rng.integers(games, size=(10_000, count, games))
+    ]
+    low, high = np.quantile(drawn.mean(axis=(1, 2)), [0.025, 0.975])
+    return returns.mean(), low, high
+
+
+def row(title: str, runs: list[Run]) -> str:
+    trained = [run for run in runs if "results" in run]
+    accuracies = [a for run in trained if (a := run["results"].get("accuracy")) is not None]
+    timed = [run for run in trained if run["device"] == "cpu" and run["machine"]["alone"]]
+    cells = [
+        title,
+        str(len(trained) or ""),
+        *("{:.1f} ({:.1f} to {:.1f})".format(*interval(runs, p)) for p in PROTOCOLS),
+        f"{np.mean(accuracies):.1%}" if accuracies else "",
+        f"{np.mean([run['results']['seconds'] for run in timed]) / 60:.1f}" if timed else "",
+        f"{max(run['peak_gb'] for run in timed):.1f}" if timed else "",
+    ]
+    return f"| {' | '.join(cells)} |\n"
+
+
+def table() -> str:
+    return (
+        "| Player | Seeds | `v4` | `sticky` | Accuracy | Minutes | GB |\n"
+        "| --- | ---: | ---: | ---: | ---: | ---: | ---: |\n"
+    ) + "".join(row(title, runs) for name, title in TITLES.items() if (runs := runs_of(name)))
+
+
+def plot() -> Figure:
+    figure = Figure((8, 3.2), dpi=110, layout="constrained")
+    for panel, protocol in zip(figure.subplots(1, 2, sharey=True), PROTOCOLS, strict=True):
+        for method, label, nudge in ("bc", "cloning", 0.97), ("pc", "procedure cloning", 1.03):
+            groups = [runs_of(name) for name in (*(f"{method}-{n}" for n in SIZES), method)]
+            games = np.array([runs[0]["results"]["train_games"] for runs in groups])
+            mean, low, high = np.array([interval(runs, protocol) for runs in groups]).T
+            panel.errorbar(games * nudge, mean, [mean - low, high - mean], marker="o", label=label)
+        panel.set(title=protocol, xscale="log", xlabel="games trained on")
+        panel.set_xticks(games, [str(count) for count in games])
+        panel.minorticks_off()
+        panel.grid(alpha=0.3)
+    figure.axes[0].set_ylabel("mean return")
+    figure.axes[0].legend(loc="lower right")
+    return figure
+
+
+if __name__ == "__main__":
+    page = DOCS / "baselines.md"
+    text = re.sub(r"^\| Player \|.*\n(\|.*\n)*", lambda _: table(), page.read_text(), flags=re.M)
+    write_atomically(page, text.encode())
+    plot().savefig(DOCS / "scaling.png")
