@@ -26,7 +26,7 @@ TITLES = {
     "impala-offline": "offline IMPALA on `mixed`",
     "bc-2": "cloning 2 games",
     "impala-tuned": "online IMPALA from that clone, 1M steps",
-    "impala-online": "online IMPALA from nothing, 3M steps",
+    "impala-online": "online IMPALA from nothing, 1.5M steps",
     "random": "random play",
 }
 Run = dict[str, Any]

@@ -72,7 +72,7 @@ def test_online_training_starts_from_a_clone_and_resumes(cli, tmp_path):
     options = "--init", tmp_path / "clone.safetensors", "--out", tmp_path / "run", "--json"
     command = "train", "impala", "--online", "--steps", 1500, "--workers", 1, *options
     code, out, _ = cli(*command, "--entropy", "[[0, 0.1], [1000, 0]]")
-    assert (code, json.loads(out)["steps"]) == (0, 2048)
+    assert (code, json.loads(out)["steps"]) == (0, 1536)
     agent = pong_mcts.load_agent(tmp_path / "run")
     assert 0 < (agent.policy.head.weight - clone.head.weight).abs().max() < 0.05
 

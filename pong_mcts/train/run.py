@@ -81,8 +81,9 @@ def open_run(
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "versions": {"pong-mcts": VERSION} | {p: version(p) for p in ("torch", "numpy", "ale-py")},
     }
+    before: dict[str, Any] = {}
     if path.exists():
-        _check_same_settings(path, settings)
+        before = _read_record(path, settings)
     else:
         write_json(path, record)
     try:
@@ -97,12 +98,16 @@ def open_run(
             began = time.monotonic()
             yield results
             results["seconds"] = round(time.monotonic() - began, 1)
-            write_json(path, record | {"results": results})
+            if isinstance(before.get("results"), dict):  # It had finished already.
+                results |= before["results"]
+            else:
+                write_json(path, record | {"results": results})
     finally:
         torch.set_flush_denormal(False)
 
 
-def _check_same_settings(path: Path, settings: dict[str, Any]) -> None:
+def _read_record(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """The record of a run to resume, which must have the same settings."""
     try:
         record = json.loads(path.read_bytes())
         found, before = record["format_version"], dict(record["settings"])
@@ -114,3 +119,4 @@ def _check_same_settings(path: Path, settings: dict[str, Any]) -> None:
             f"The run in {path.parent} was started with {', '.join(odd)}. "
             "Resume it with the same settings, or choose a new folder."
         )
+    return record

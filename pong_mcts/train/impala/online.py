@@ -32,14 +32,15 @@ class OnlineSettings(ImpalaSettings):
         passes: How often a round is learned from.
     """
 
-    steps: int = 3_000_000
+    steps: int = 1_500_000
     protocol: str = "sticky"
     tables: int = 32
-    passes: int = 1
-    rollout: int = 32
-    rollouts: int = 8
+    passes: int = 2
+    rollout: int = 16
+    rollouts: int = 16
     learning_rate: float = 1e-3
     weight_decay: float = 0.01
+    discount: float = 0.98
     entropy: Schedule = 0.005
 
     def __post_init__(self) -> None:
