@@ -35,6 +35,13 @@ def test_the_learner_prefers_the_arm_that_pays_to_the_one_that_was_pulled():
     assert results["__all__"] == {"num_agent_steps_trained": 4, "num_env_steps_trained": 4}
 
 
+def test_the_cloning_term_weighs_each_action_by_its_behaviour_probability():
+    learner = ImpalaLearner(bandit := Bandit(), Hyperparameters(cloning_coeff=2, entropy_coeff=0))
+    bandit.outputs.data[:2] = torch.tensor([0.9, 0.1]).log()
+    wanted = -(3 * 0.75 * math.log(0.9) + 0.25 * math.log(0.1)) / (3 * 0.75 + 0.25)
+    assert learner.update(pulls(0.0))["default_policy"]["total_loss"] == pytest.approx(2 * wanted)
+
+
 def test_each_module_follows_its_own_schedule_and_keeps_the_shared_fields():
     overrides = {"b": {"entropy_coeff": [[0, 1.0], [50, 0.0]]}}
     hps = Hyperparameters(

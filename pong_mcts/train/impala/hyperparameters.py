@@ -20,7 +20,8 @@ class ImpalaLearnerHyperparameters:
         vtrace_clip_rho_threshold, vtrace_clip_pg_rho_threshold, vtrace_lambda: As for `vtrace`.
         entropy_coeff, learning_rate: Each a number or a schedule.
         entropy_coeff_schedule: Replaces `entropy_coeff` if given.
-        cloning_coeff: The weight of the actions' negative log-likelihood.
+        cloning_coeff: The weight of the actions' negative log-likelihood, in which each action
+            counts by its behaviour probability. An exploratory one therefore counts for little.
         sum_losses: Sum the policy and value terms over steps, as RLlib does, though entropy is
             still averaged. Otherwise every term is a mean.
         per_module_overrides: For a module's id, the fields that differ.

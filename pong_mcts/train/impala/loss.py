@@ -101,11 +101,12 @@ def impala_loss(
     )
     count, batch = real.sum().clamp(min=1), real.shape[1]
     divisor = batch if hps.sum_losses else count  # RLlib reports its sums divided by B.
+    chances = rollouts.behaviour_logprobs.exp()
     parts = {
         "pi_loss": -total(taken * advantages) / divisor,
         "vf_loss": 0.5 * total((values[:-1] - vs).square()) / divisor,
         "entropy": -total((logprobs.exp() * logprobs).sum(-1)) / count,
-        "cloning_loss": -total(taken) / count,
+        "cloning_loss": -total(chances * taken) / total(chances).clamp(min=1e-12),
     }
     loss = (parts["pi_loss"] + hps.vf_loss_coeff * parts["vf_loss"]) * batch**hps.sum_losses
     loss = loss + hps.cloning_coeff * parts["cloning_loss"] - entropy_coeff * parts["entropy"]

@@ -34,7 +34,7 @@ class OfflineSettings(ImpalaSettings):
     learning_rate: float = 4e-3
     weight_decay: float = 0.1
     entropy: Schedule = 0.0
-    cloning: float = 0.02
+    cloning: float = 0.3
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -40,7 +40,6 @@ class OnlineSettings(ImpalaSettings):
     rollouts: int = 16
     learning_rate: float = 1e-3
     weight_decay: float = 0.01
-    discount: float = 0.98
     entropy: Schedule = 0.005
 
     def __post_init__(self) -> None:

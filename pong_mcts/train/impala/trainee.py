@@ -35,7 +35,7 @@ class ImpalaSettings(RunSettings):
     rollouts: int
     learning_rate: float
     weight_decay: float
-    discount: float = 0.99
+    discount: float = 0.98
     trace: float = 0.9
     entropy: Schedule
     cloning: float = 0.0
