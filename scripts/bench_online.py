@@ -1,6 +1,6 @@
 """Online IMPALA's game steps a second, beside what the emulator alone gives on the same cores.
 
-    python scripts/bench_online.py
+python scripts/bench_online.py
 """
 
 import time

@@ -1,6 +1,6 @@
 """Rewrite the table in docs/baselines.md, and its plot, from the files under `results/`.
 
-    python scripts/results_table.py
+python scripts/results_table.py
 """
 
 import json
@@ -41,7 +41,8 @@ def interval(runs: list[Run], protocol: str) -> tuple[float, float, float]:
     returns = np.array([run["returns"][protocol] for run in runs])
     rng, (count, games) = np.random.default_rng(0), returns.shape
     drawn = returns[
-        rng.integers(count, size=(10_000, count, 1)), rng.integers(games, size=(10_000, count, games))
+        rng.integers(count, size=(10_000, count, 1)),
+        rng.integers(games, size=(10_000, count, games)),
     ]
     low, high = np.quantile(drawn.mean(axis=(1, 2)), [0.025, 0.975])
     return returns.mean(), low, high

@@ -11,6 +11,9 @@ from pong_mcts.cli.main import app
 from pong_mcts.dataset import schema
 from pong_mcts.train.bc import CloningSettings
 from pong_mcts.train.expert.pipeline import UPDATES
+from pong_mcts.train.impala.offline import OfflineSettings
+from pong_mcts.train.impala.online import OnlineSettings
+from pong_mcts.train.pc import ProcedureSettings
 
 PAGES = [ROOT / "README.md", ROOT / "dataset_card.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -68,6 +71,8 @@ def test_the_card_explains_every_column_and_config(short_games):
     ("words", "option", "default"),
     [
         ("train bc", "steps", CloningSettings.steps),
+        ("train pc", "steps", ProcedureSettings.steps),
+        ("train impala", "steps", f"{OfflineSettings.steps}; online, {OnlineSettings.steps:,}"),
         ("train expert", "steps", UPDATES),
         ("eval", "temperature", TEMPERATURE),
         ("eval", "simulations", SEARCH.simulations),
@@ -76,3 +81,12 @@ def test_the_card_explains_every_column_and_config(short_games):
 def test_help_states_the_real_defaults(words, option, default):
     command, _ = command_named(words.split())
     assert {p.name: p.show_default for p in command.params}[option] == str(default)
+
+
+def test_the_results_table_is_the_one_that_the_result_files_give(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from results_table import interval, table
+
+    assert table() in (ROOT / "docs" / "baselines.md").read_text()
+    runs = [{"returns": {"v4": [score] * 30}} for score in (10, 20)]
+    assert interval(runs, "v4") == (15, 10, 20)  # The seeds' spread counts, not only the games'.

@@ -94,7 +94,8 @@ def impala(
     online: Annotated[bool, Option("--online", help="Learn from its own play.")] = False,
     init: Annotated[str | None, Option(help="A cloned policy's run, to start from.")] = None,
     steps: Annotated[
-        int | None, Option(help="Updates; online, game steps.", show_default="4000; online, 1.5M")
+        int | None,
+        Option(help="Updates; online, game steps.", show_default="4000; online, 1,500,000"),
     ] = None,
     core: Annotated[str | None, Option(help=_CORE, show_default="as --init, or none")] = None,
     config: Annotated[str | None, Option(help="The config.", show_default="mixed")] = None,
