@@ -74,7 +74,8 @@ def plot() -> Figure:
     figure = Figure((8, 3.2), dpi=110, layout="constrained")
     for panel, protocol in zip(figure.subplots(1, 2, sharey=True), PROTOCOLS, strict=True):
         for method, label, nudge in ("bc", "cloning", 0.97), ("pc", "procedure cloning", 1.03):
-            groups = [runs_of(name) for name in (*(f"{method}-{n}" for n in SIZES), method)]
+            names = *(f"{method}-{size}" for size in SIZES), method
+            groups = [runs for name in names if (runs := runs_of(name))]
             games = np.array([runs[0]["results"]["train_games"] for runs in groups])
             mean, low, high = np.array([interval(runs, protocol) for runs in groups]).T
             panel.errorbar(games * nudge, mean, [mean - low, high - mean], marker="o", label=label)

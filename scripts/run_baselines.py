@@ -78,7 +78,7 @@ def measure(run: str, data: Path, runs: Path, device: str, alone: bool) -> dict[
         result |= {
             "command": "pong-mcts " + template.format(data="data", runs="runs", seed=seed),
             "machine": {"kind": platform.machine(), "cores": os.cpu_count(), "alone": alone},
-            "peak_gb": round(peak, 2),
+            "peak_gb": round(peak, 2) if alone else None,
         }
     scores = (pong_mcts(["eval", agent, "--protocol", p], log)[0] for p in PROTOCOLS)
     return result | {"returns": {score["protocol"]: score["returns"] for score in scores}}
@@ -97,6 +97,8 @@ def main(
         raise typer.BadParameter(f"{unknown} are not among {known}.")
     wanted = [run for run in only or known if not (results / f"{run}.json").exists()]
     runs.mkdir(parents=True, exist_ok=True)
+    if jobs > 1:
+        os.environ["OMP_NUM_THREADS"] = "1"
 
     def finish(run: str) -> None:
         result = measure(run, data, runs, device, alone=jobs == 1)
