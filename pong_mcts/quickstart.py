@@ -17,8 +17,8 @@ from pong_mcts.report.gif import write_gif
 from pong_mcts.spec import MAX_GAMES, MAX_NOOPS
 from pong_mcts.train.bc import CloningSettings, train_bc
 
-GAMES = 49
-STEPS = 3_000
+GAMES = 29
+STEPS = 2_000
 
 
 def quickstart(
