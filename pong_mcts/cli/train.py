@@ -114,7 +114,7 @@ def impala(
 ) -> None:
     """IMPALA, on a dataset or on its own play."""
     from pong_mcts.train.impala.offline import OfflineSettings, train_offline
-    from pong_mcts.train.impala.online import OnlineSettings, train_online
+    from pong_mcts.train.impala.online import FINE_TUNING, OnlineSettings, train_online
 
     shared = _given(steps=steps, core=core, entropy=_schedule(entropy), cloning=cloning, seed=seed)
     if online and (odd := _given(**{"DATA": data, "--config": config, "--games": games})):
@@ -122,8 +122,9 @@ def impala(
     if workers is not None and not online:
         raise UsageError("--workers needs --online: an offline run has no actors.")
     if online:
+        chosen = OnlineSettings(**(shared if init is None else FINE_TUNING | shared))
         results = train_online(
-            out, OnlineSettings(**shared), init=init, workers=workers, device=device, resume=resume
+            out, chosen, init=init, workers=workers, device=device, resume=resume
         )
     else:
         settings = OfflineSettings(**shared, games=games)

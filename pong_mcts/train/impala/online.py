@@ -49,6 +49,10 @@ class OnlineSettings(ImpalaSettings):
         check_count("passes", self.passes)
 
 
+# For a policy that plays already: larger steps or more exploration would undo what it knows.
+FINE_TUNING: dict[str, Any] = {"learning_rate": 3e-4, "entropy": 0.001}
+
+
 def train_online(
     out: StrPath,
     settings: OnlineSettings,
@@ -61,7 +65,7 @@ def train_online(
     """Train into the folder `out`. A resumed run keeps its weights, but starts new games.
 
     Args:
-        init: A cloned policy to start from, in place of random weights.
+        init: A cloned policy to start from, in place of random weights. See `FINE_TUNING`.
         workers: Actor processes; they share the games between them.
     """
     out, where = Path(out).expanduser(), pick_device(device)
