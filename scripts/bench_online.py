@@ -4,38 +4,34 @@ python scripts/bench_online.py
 """
 
 import time
-from contextlib import ExitStack
+from concurrent.futures import ProcessPoolExecutor
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from pong_mcts.game.emulator import Pong, Start
-from pong_mcts.processes import Remote, default_workers
+from pong_mcts.processes import default_workers
 from pong_mcts.spec import NUM_ACTIONS
 from pong_mcts.train.impala.online import OnlineSettings, train_online
 
-STEPS = 100_000
+STEPS = 50_000
 
 
-class Emulator:
-    def __call__(self, steps: int) -> float:
-        """Steps a second of random play, each with its observation."""
-        game, began = Pong(Start(0, 1, "sticky")), time.perf_counter()
-        for action in np.random.default_rng(0).integers(NUM_ACTIONS, size=steps).tolist():
-            if game.over:
-                game = Pong(Start(0, 1, "sticky"))
-            game.step(action)
-            game.observation()
-        return steps / (time.perf_counter() - began)
+def emulator_speed(steps: int) -> float:
+    """Steps a second of random play, each with its observation."""
+    game, began = Pong(Start(0, 1, "sticky")), time.perf_counter()
+    for action in np.random.default_rng(0).integers(NUM_ACTIONS, size=steps).tolist():
+        if game.over:
+            game = Pong(Start(0, 1, "sticky"))
+        game.step(action)
+        game.observation()
+    return steps / (time.perf_counter() - began)
 
 
 def main() -> None:
     workers = default_workers()
-    with ExitStack() as stack:
-        emulators = [stack.enter_context(Remote(Emulator)) for _ in range(workers)]
-        for emulator in emulators:
-            emulator.submit(STEPS // workers)
-        ceiling = sum(emulator.result() for emulator in emulators)
+    with ProcessPoolExecutor(workers) as pool:
+        ceiling = sum(pool.map(emulator_speed, [STEPS // workers] * workers))
     with TemporaryDirectory() as folder:
         speed = train_online(folder, OnlineSettings(steps=STEPS))["steps_per_second"]
     print(f"emulator alone, {workers} processes: {ceiling:,.0f} steps/s")
