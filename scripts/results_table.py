@@ -74,8 +74,7 @@ def plot() -> Figure:
     figure = Figure((8, 3.2), dpi=110, layout="constrained")
     for panel, protocol in zip(figure.subplots(1, 2, sharey=True), PROTOCOLS, strict=True):
         for method, label, nudge in ("bc", "cloning", 0.97), ("pc", "procedure cloning", 1.03):
-            names = *(f"{method}-{size}" for size in SIZES), method
-            groups = [runs for name in names if (runs := runs_of(name))]
+            groups = [runs_of(name) for name in (*(f"{method}-{n}" for n in SIZES), method)]
             games = np.array([runs[0]["results"]["train_games"] for runs in groups])
             mean, low, high = np.array([interval(runs, protocol) for runs in groups]).T
             panel.errorbar(games * nudge, mean, [mean - low, high - mean], marker="o", label=label)
@@ -92,4 +91,7 @@ if __name__ == "__main__":
     page = DOCS / "baselines.md"
     text = re.sub(r"^\| Player \|.*\n(\|.*\n)*", lambda _: table(), page.read_text(), flags=re.M)
     write_atomically(page, text.encode())
-    plot().savefig(DOCS / "scaling.png")
+    if missing := [f"{m}-{n}" for m in ("bc", "pc") for n in SIZES if not runs_of(f"{m}-{n}")]:
+        print(f"There is no plot until these have results: {', '.join(missing)}.")
+    else:
+        plot().savefig(DOCS / "scaling.png")
