@@ -158,7 +158,7 @@ def test_moving_and_pinning_reach_every_tensor_and_keep_the_types(rows, monkeypa
     for moved in (batch.to("meta"), pin_memory(batch)):
         assert (type(moved), type(moved.labels)) == (pong_mcts.Batch, DataLabels)
         tensors = [v for v in (*vars(moved).values(), *moved.labels.values()) if torch.is_tensor(v)]
-        assert len(tensors) == 15 and all(tensor.is_meta for tensor in tensors)
+        assert len(tensors) == 16 and all(tensor.is_meta for tensor in tensors)
     assert type(pin_memory(batch.labels)) is DataLabels
     assert batch.observations.is_cpu
 
@@ -170,7 +170,7 @@ def test_a_window_becomes_a_record_with_the_same_labels(rows):
     assert list(records[1].scores) == list(range(1, 20, 2))
     again = [RecordData.from_json(records[0].to_json()), json.loads(records[1].to_json())]
     assert again[0] == records[0]
-    absent = dict.fromkeys(["hidden_states", "visit_counts", "root_values"])
+    absent = dict.fromkeys(["hidden_states", "visit_counts", "root_values", "search_paths"])
     assert collate_records(again) == dataclasses.replace(collate_sequences(cuts), **absent)
 
 

@@ -130,7 +130,8 @@ def test_the_builder_gives_the_same_rows(short_games, tmp_path, config):
     stored = pong_mcts.load(short_games, config).select(range(len(built)))
     assert len(built) == (260 if config == "default" else 2)
     assert built.features == stored.features
-    np.testing.assert_equal(built.with_format("numpy")[-2:], stored.with_format("numpy")[-2:])
+    for row in (-2, -1):  # One at a time: lines differ in length.
+        np.testing.assert_equal(built.with_format("numpy")[row], stored.with_format("numpy")[row])
     streamed = next(iter(builder.as_streaming_dataset("train").with_format("numpy")))
     np.testing.assert_equal(streamed, stored.with_format("numpy")[0])
 
