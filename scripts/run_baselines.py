@@ -48,7 +48,7 @@ RUNS: dict[str, tuple[str, tuple[int, ...]]] = {
 
 def pong_mcts(arguments: list[str], log: Path) -> tuple[dict[str, Any], float]:
     """A command's JSON result, and the peak GB of its largest process."""
-    program = [sys.executable, "-c", "from pong_mcts.cli.main import main; main()"]
+    program = [sys.executable, "-m", "pong_mcts"]
     with (
         log.open("a") as errors,
         subprocess.Popen(

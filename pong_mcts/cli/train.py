@@ -136,9 +136,11 @@ def impala(
 
 def _schedule(text: str | None) -> Any:
     """Text that is neither a number nor JSON is left for the settings to refuse."""
+    if text is None:
+        return None
     for parse in (float, json.loads):
         with suppress(RecursionError, ValueError):
-            return None if text is None else parse(text)
+            return parse(text)
     return text
 
 

@@ -113,9 +113,8 @@ def train_online(
             updates = []
             for _ in range(settings.passes):
                 order = rng.permutation(settings.tables)
-                for rows in np.split(
-                    order, range(settings.rollouts, len(order), settings.rollouts)
-                ):
+                for start in range(0, settings.tables, settings.rollouts):
+                    rows = order[start : start + settings.rollouts]
                     batch = rollouts_of([stretches[row] for row in rows], where)
                     updates.append(trainee.learner.update(batch))
 
