@@ -15,9 +15,12 @@ if TYPE_CHECKING:
     from pong_mcts.batching.collate import collate_steps as collate_steps
     from pong_mcts.batching.labels import DataLabels as DataLabels
     from pong_mcts.batching.loader import make_loader as make_loader
+    from pong_mcts.batching.queue import DBRecordData as DBRecordData
+    from pong_mcts.batching.queue import RecordQueue as RecordQueue
     from pong_mcts.batching.records import RecordData as RecordData
     from pong_mcts.batching.records import collate_records as collate_records
     from pong_mcts.batching.windows import windows as windows
+    from pong_mcts.cluster.ranks import join_ranks as join_ranks
     from pong_mcts.dataset.build import build as build
     from pong_mcts.dataset.collect import collect as collect
     from pong_mcts.dataset.export import export as export
@@ -51,6 +54,7 @@ _EXPORTS = {
     "batching.loader": ("make_loader",),
     "batching.records": ("RecordData", "collate_records"),
     "batching.windows": ("windows",),
+    "cluster.ranks": ("join_ranks",),
     "dataset.build": ("build",),
     "dataset.collect": ("collect",),
     "dataset.export": ("export",),
@@ -71,6 +75,8 @@ _EXPORTS = {
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = [*sorted(_MODULES), "__version__"]
+# These need an extra, so `import *` must not reach them.
+_MODULES |= dict.fromkeys(("DBRecordData", "RecordQueue"), "batching.queue")
 
 
 def __getattr__(name: str) -> Any:

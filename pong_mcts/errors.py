@@ -1,6 +1,7 @@
 """The errors that a user can cause, and the checks that raise them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral, Real
 
 from pong_mcts.spec import FORMAT_VERSIONS
@@ -32,6 +33,30 @@ class TrainingError(PongError, RuntimeError):
 
 class HubError(PongError):
     """The Hub refused a request or could not be reached."""
+
+
+class ClusterError(PongError):
+    """Ray or the record queue refused a request or could not be reached."""
+
+
+class WorkerDied(PongError):
+    """A worker ended before it had answered."""
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Turn a failed import in the block into the command that installs it."""
+    try:
+        yield
+    except ImportError:
+        raise UsageError(
+            f"{purpose} needs its extra. In the checkout, run `pip install '.[{extra}]'`."
+        ) from None
+
+
+def differences(before: Mapping[str, object], now: Mapping[str, object]) -> str:
+    """The earlier value of each setting that has changed, to quote in a message."""
+    return ", ".join(f"{k}={before.get(k)!r}" for k, value in now.items() if before.get(k) != value)
 
 
 def summary(error: BaseException) -> str:

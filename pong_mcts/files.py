@@ -11,9 +11,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from filelock import FileLock, Timeout
+
 from pong_mcts.errors import UsageError
 
 StrPath = str | os.PathLike[str]
+
+_LOCK = ".lock"
 
 
 def cache_dir() -> Path:
@@ -78,12 +82,36 @@ def check_new_file(path: Path) -> None:
         raise UsageError(f"{path} already exists. Choose another name, or delete it first.")
 
 
-def check_free(folder: Path, way_out: str = "Choose a new or empty folder.") -> None:
+def check_free(
+    folder: Path, way_out: str = "Choose a new or empty folder.", ignoring: str = _LOCK
+) -> None:
     """Refuse an output folder that holds anything but what a killed run left half written."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file, not a folder. Choose a new or empty folder.")
-    if folder.is_dir() and not all(entry.match(".*.partial") for entry in folder.iterdir()):
+    entries = folder.iterdir() if folder.is_dir() else ()
+    if not all(entry.match(".*.partial") or entry.name == ignoring for entry in entries):
         raise UsageError(f"The output folder {folder} is not empty. {way_out}")
+
+
+def unfinished_folder(folder: Path) -> Path:
+    """Where work for `folder` waits: beside a new one, or inside one that exists."""
+    beside = folder.resolve().parent / f".{folder.resolve().name}.unfinished"
+    return folder / ".unfinished" if folder.is_dir() and not beside.exists() else beside
+
+
+@contextmanager
+def sole_writer(folder: Path, refusal: str) -> Iterator[None]:
+    """Hold `folder`'s lock, which a crash frees, and clear away what a crash left half written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / _LOCK).acquire(timeout=0)
+    except Timeout:
+        raise UsageError(f"{refusal} Wait for it, or choose another folder.") from None
+    with lock:
+        for scratch in folder.glob(".*.????????.partial"):
+            if scratch.is_file():
+                scratch.unlink()
+        yield
 
 
 @contextmanager

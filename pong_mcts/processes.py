@@ -11,13 +11,13 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from pong_mcts.errors import PongError, check_count
+from pong_mcts.errors import PongError, WorkerDied, check_count
 
 Result = TypeVar("Result")
 Factory = Callable[..., Callable[..., Result]]
@@ -58,15 +58,16 @@ class Remote:
         try:
             value = pickle.load(self._results)
         except (EOFError, pickle.UnpicklingError):
-            raise PongError("A worker process died; it may have run out of memory.") from None
-        if isinstance(value, Exception):
-            raise value
-        return value
+            raise WorkerDied("A worker process died; it may have run out of memory.") from None
+        return unwrap(value)
 
     def __enter__(self) -> "Remote":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._process.kill()
         self._process.wait()
         for pipe in (self._calls, self._results):
@@ -74,10 +75,22 @@ class Remote:
                 pipe.close()
 
 
+@runtime_checkable
+class Cluster(Protocol):
+    """Workers on other machines, which share no disk with this one."""
+
+    def run(
+        self, factory: Factory[Result], args: tuple[Any, ...], jobs: Sequence[Any]
+    ) -> Generator[Result, None, None]: ...
+
+
 def run_jobs(
-    factory: Factory[Result], args: tuple[Any, ...], jobs: Sequence[Any], workers: int
-) -> Iterator[Result]:
+    factory: Factory[Result], args: tuple[Any, ...], jobs: Sequence[Any], workers: int | Cluster
+) -> Generator[Result, None, None]:
     """Yield `factory(*args)(job)` for each job, as they finish. One worker is this process."""
+    if isinstance(workers, Cluster):
+        yield from workers.run(factory, args, jobs)
+        return
     check_count("workers", workers, 1, MAX_WORKERS)
     workers = min(workers, len(jobs))
     if workers <= 1:
@@ -104,22 +117,39 @@ def run_jobs(
             yield future.result()
 
 
+def attempt(work: Callable[..., Any], *args: Any) -> Any:
+    """The result, or else an error in a form that can cross to another process."""
+    try:
+        return work(*args)
+    except (PongError, OSError) as error:
+        return error
+    except Exception:
+        return RuntimeError(f"A worker failed:\n{traceback.format_exc()}")
+
+
+def unwrap(value: Any) -> Any:
+    """Undo `attempt`."""
+    if isinstance(value, Exception):
+        raise value
+    return value
+
+
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     results = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A stray print must not land among the results.
     calls: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(calls,), daemon=True).start()
+    worker: Any = None
+
+    def answer(setup: Any, call: tuple[Any, ...]) -> Any:
+        nonlocal worker
+        if setup:
+            worker = setup[0](*setup[1])
+        return worker(*call)
+
     while True:
-        setup, call = calls.get()
-        try:
-            if setup:
-                worker = setup[0](*setup[1])
-            value = worker(*call)
-        except (PongError, OSError) as error:
-            value = error
-        except Exception:
-            value = RuntimeError(f"A worker failed:\n{traceback.format_exc()}")
+        value = attempt(answer, *calls.get())
         with suppress(BrokenPipeError):
             pickle.dump(value, results)
             results.flush()
@@ -130,7 +160,7 @@ def _listen(calls: SimpleQueue[Any]) -> None:
     try:
         while True:
             calls.put(pickle.load(sys.stdin.buffer))
-    except EOFError:
+    except (EOFError, pickle.UnpicklingError):  # The second, if it died while sending.
         pass
     except Exception:
         traceback.print_exc()

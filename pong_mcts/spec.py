@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Final
 
-VERSION: Final = "0.1.0"
+VERSION: Final = "0.2.0"
 
 FRAME_SHAPE: Final = (96, 96, 3)
 HIDDEN_SHAPE: Final = (64, 6, 6)
@@ -25,7 +25,7 @@ PROTOCOLS: Final = {"v4": 0.0, "sticky": 0.25}
 SPLITS: Final = ("train", "validation", "test")
 
 # One version for each kind of stored file. Readers refuse a higher one.
-FORMAT_VERSIONS: Final = {"dataset": 1, "game log": 1, "checkpoint": 1}
+FORMAT_VERSIONS: Final = {"dataset": 1, "game log": 1, "checkpoint": 1, "record": 1}
 
 ASSETS: Final = Path(__file__).parent / "assets"
 EXPERT_WEIGHTS: Final = ASSETS / "expert.safetensors"

@@ -16,7 +16,18 @@ from pong_mcts.processes import Remote, run_jobs
 
 LAYERS = [
     *("spec", "errors", "files", "png", "progress", "processes"),
-    *("ops", "nets", "search", "game", "agents", "dataset", "batching", "train", "report"),
+    *(
+        "cluster",
+        "ops",
+        "nets",
+        "search",
+        "game",
+        "agents",
+        "dataset",
+        "batching",
+        "train",
+        "report",
+    ),
     *("quickstart", "cli", "__main__", "__init__"),
 ]
 
@@ -47,7 +58,9 @@ def test_one_module_talks_to_the_emulator():
 
 def test_importing_the_package_and_its_command_line_loads_nothing_heavy():
     code = "import sys, pong_mcts.cli.main; print(*sys.modules)"
-    assert not {"torch", "datasets", "ale_py", "ray", "numba"} & set(run_python(code).split())
+    assert not {"torch", "datasets", "ale_py", "ray", "numba", "beanie"} & set(
+        run_python(code).split()
+    )
 
 
 def test_every_export_resolves():
@@ -80,15 +93,15 @@ def test_workers_return_results_and_errors():
         remote.result()
 
 
-def test_a_busy_worker_ends_when_its_parent_dies_without_cleaning_up():
+def test_a_busy_worker_ends_when_its_parent_is_killed():
     code = """
-import os, time
+import os, signal, time
 from functools import partial
 from pong_mcts.processes import Remote
 remote = Remote(partial, time.sleep)
 remote.submit(0), remote.result(), remote.submit(100)
-os._exit(3)
+os.kill(os.getpid(), signal.SIGKILL)
 """
     # The worker shares the parent's stderr, which therefore closes only once both have ended.
     done = subprocess.run([sys.executable, "-c", code], stderr=subprocess.PIPE, timeout=50)
-    assert (done.returncode, done.stderr) == (3, b"")
+    assert (done.returncode, done.stderr) == (-9, b"")

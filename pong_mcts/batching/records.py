@@ -123,15 +123,27 @@ def collate_records(records: Sequence[RecordData | Mapping[str, Any]]) -> Batch:
     return batch
 
 
+def frame_message(frame: np.ndarray) -> dict[str, Any]:
+    url = _DATA_URL + base64.b64encode(encode_png(frame)).decode()
+    return {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+
+
+def png_of(message: dict[str, Any]) -> bytes:
+    """The frame in a user message; empty unless it holds exactly one PNG data URL."""
+    parts = message["content"] if isinstance(message["content"], list) else []
+    urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+    if len(urls) != 1 or not urls[0].startswith(_DATA_URL):
+        return b""
+    return base64.b64decode(urls[0].removeprefix(_DATA_URL))
+
+
 def _exchange(batch: Batch, b: int, t: int) -> list[dict[str, Any]]:
-    png = encode_png(batch.observations[b, t, -1].numpy())
-    image = {"type": "image_url", "image_url": {"url": _DATA_URL + base64.b64encode(png).decode()}}
     reply: dict[str, Any] = {"role": "assistant", "content": ACTION_NAMES[batch.actions[b, t]]}
     known = batch.episode_ids, batch.rewards, batch.terminated, batch.truncated
     for name, values in zip(_EXTRAS, known, strict=True):
         if values is not None:
             reply[name] = (values[b] if values.ndim == 1 else values[b, t]).item()
-    return [{"role": "user", "content": [image]}, reply]
+    return [frame_message(batch.observations[b, t, -1].numpy()), reply]
 
 
 def _columns(record: RecordData) -> dict[str, np.ndarray]:
@@ -155,15 +167,13 @@ def _columns(record: RecordData) -> dict[str, np.ndarray]:
 
 
 def _row(messages: list[dict[str, Any]], index: int) -> dict[str, Any]:
-    reply, content = messages[index], messages[index - 1]["content"]
-    parts = content if index and isinstance(content, list) else []
-    urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
-    if len(urls) != 1 or not urls[0].startswith(_DATA_URL):
+    reply = messages[index]
+    if not (index and (png := png_of(messages[index - 1]))):
         raise DataError(f"message {index} does not follow one that holds a PNG data URL.")
     if reply["content"] not in ACTION_NAMES:
         raise DataError(f"message {index} says {reply['content']!r}, not one of {ACTION_NAMES}.")
     return {
-        "observation": base64.b64decode(urls[0].removeprefix(_DATA_URL)),
+        "observation": png,
         "action": ACTION_NAMES.index(reply["content"]),
         **{name: reply[name] for name in _EXTRAS if name in reply},
     }

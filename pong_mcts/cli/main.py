@@ -1,5 +1,6 @@
 """`pong-mcts`. Each command imports what it needs when it runs, so `--help` is instant."""
 
+import re
 import signal
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from typer import Argument, Option, Typer
 
 from pong_mcts.cli import exchange, train
 from pong_mcts.cli import options as o
-from pong_mcts.cli.output import dataset_text, score_text, show, verified_text
+from pong_mcts.cli.output import acted_text, dataset_text, score_text, show, verified_text
 from pong_mcts.errors import PongError
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
 
@@ -48,12 +49,14 @@ def build(
         list[str] | None, Option(help="A config to build; may be repeated.", show_default="all")
     ] = None,
     workers: o.Workers = None,
+    ray: o.Ray = None,
     as_json: o.Json = False,
 ) -> None:
     """Build the release from the bundled game logs."""
     from pong_mcts.dataset.build import build
 
-    show(build(out, episodes=episodes, configs=config, workers=workers), as_json, dataset_text)
+    manifest = build(out, episodes=episodes, configs=config, workers=workers, ray=ray)
+    show(manifest, as_json, dataset_text)
 
 
 @app.command()
@@ -66,6 +69,7 @@ def collect(
     agent: Annotated[str, Option(help="expert, random, or a run's folder.")] = "expert",
     max_steps: o.MaxSteps = MAX_STEPS,
     workers: o.Workers = None,
+    ray: o.Ray = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
 ) -> None:
@@ -82,6 +86,7 @@ def collect(
         seed=seed,
         workers=workers,
         max_steps=max_steps,
+        ray=ray,
     )
     show(manifest, as_json, dataset_text)
 
@@ -141,10 +146,30 @@ def evaluate(
     show(result, as_json, score_text)
 
 
+@app.command()
+def act(
+    store: Annotated[str, Option(metavar="URL", help="The learner's MongoDB URL.")],
+    steps: Annotated[
+        int | None, Option(help="Game steps to play.", show_default="until the run has finished")
+    ] = None,
+    tables: Annotated[int, Option(help="Games played side by side.")] = 32,
+    workers: o.Workers = None,
+    ray: o.Ray = None,
+    seed: Annotated[int | None, Option(help="Of its games.", show_default="random")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Play for a learner that was started with --store."""
+    from pong_mcts.train.impala.store import act
+
+    result = act(store, steps=steps, tables=tables, workers=workers, ray=ray, seed=seed)
+    show(result, as_json, acted_text)
+
+
 def main() -> None:
     # Unwind on a plain `kill` as on Ctrl-C, so that scratch files and workers are cleared away.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="pong-mcts")
     except (PongError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        # A store's URL that was given in the wrong place may be quoted, password and all.
+        sys.exit(re.sub(r"(mongodb(\+srv)?:/+)\S*@", r"\1", f"Error: {error}"))

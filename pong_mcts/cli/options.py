@@ -11,6 +11,13 @@ Protocol = Annotated[str, Option(help="v4, or sticky: actions repeat with probab
 Workers = Annotated[
     int | None, Option(help="Processes.", show_default="one for each core, up to 4")
 ]
+Ray = Annotated[
+    str | None,
+    Option(
+        metavar="ADDRESS",
+        help="Run the workers on Ray, by default one for each of its CPUs: HOST:PORT, or local.",
+    ),
+]
 Simulations = Annotated[
     int | None, Option(help="An expert's search size; 0 plays its prior alone.", show_default="50")
 ]

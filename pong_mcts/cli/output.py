@@ -32,6 +32,10 @@ def viewed_text(result: Result) -> str:
     return f"Wrote game {result['episode_id']} to {result['page']}. Open it in a browser."
 
 
+def acted_text(result: Result) -> str:
+    return f"Played {result['steps']:,} game steps for {result['store']}"
+
+
 def verified_text(report: Result) -> str:
     return f"Verified {report['files']} files, {report['games']} games, {report['rows']:,} rows."
 
@@ -69,4 +73,7 @@ def _details(result: Result) -> list[str]:
     lines = []
     if result.get("accuracy") is not None:
         lines.append(f"Accuracy on held-out games: {result['accuracy']:.1%}")
+    if "policy_lag" in result:
+        lag, replaced = result["policy_lag"], result["actors_replaced"]
+        lines.append(f"Policy lag: {lag:.1f} updates. Actors replaced: {replaced}")
     return lines + [f"{k.title()}: {result[k]}" for k in ("data", "run", "video") if k in result]

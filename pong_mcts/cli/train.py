@@ -1,6 +1,7 @@
 """`pong-mcts train ...`."""
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,6 +28,12 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def _report(results: dict[str, Any], out: Path, as_json: bool) -> None:
+    """Under `torchrun` only the first rank speaks."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0":
+        show(results | {"run": str(out)}, as_json, run_text)
+
+
 @app.command()
 def bc(
     out: Run,
@@ -48,7 +55,7 @@ def bc(
         **_given(steps=steps), core=core, games=games, labels=labels, seed=seed
     )
     results = train_bc(data, out, settings, config=config, device=device, resume=resume)
-    show(results | {"run": str(out)}, as_json, run_text)
+    _report(results, out, as_json)
 
 
 @app.command()
@@ -84,7 +91,7 @@ def pc(
         seed=seed,
     )
     results = train_pc(data, out, settings, config=config, device=device, resume=resume)
-    show(results | {"run": str(out)}, as_json, run_text)
+    _report(results, out, as_json)
 
 
 @app.command()
@@ -95,7 +102,7 @@ def impala(
     init: Annotated[str | None, Option(help="A cloned policy's run, to start from.")] = None,
     steps: Annotated[
         int | None,
-        Option(help="Updates; online, game steps.", show_default="4000; online, 1,500,000"),
+        Option(help="Updates; online, game steps.", show_default="4000; online, 2,500,000"),
     ] = None,
     core: Annotated[str | None, Option(help=_CORE, show_default="as --init, or none")] = None,
     config: Annotated[str | None, Option(help="The config.", show_default="mixed")] = None,
@@ -106,6 +113,14 @@ def impala(
     cloning: Annotated[float | None, Option(help="The cloning term's weight.")] = None,
     workers: Annotated[
         int | None, Option(help="Online: actor processes.", show_default="one a core")
+    ] = None,
+    tables: Annotated[
+        int | None, Option(help="Online: games played side by side.", show_default="32")
+    ] = None,
+    ray: o.Ray = None,
+    store: Annotated[
+        str | None,
+        Option(metavar="URL", help="Online: pass rollouts through this MongoDB; see `act`."),
     ] = None,
     device: Device = "cpu",
     resume: Resume = False,
@@ -119,19 +134,30 @@ def impala(
     shared = _given(steps=steps, core=core, entropy=_schedule(entropy), cloning=cloning, seed=seed)
     if online and (odd := _given(**{"DATA": data, "--config": config, "--games": games})):
         raise UsageError(f"With --online it plays its own games: drop {', '.join(odd)}.")
-    if workers is not None and not online:
-        raise UsageError("--workers needs --online: an offline run has no actors.")
+    for_actors = _given(workers=workers, tables=tables, ray=ray, store=store)
+    if for_actors and not online:
+        raise UsageError(
+            f"--{next(iter(for_actors))} needs --online: an offline run has no actors."
+        )
     if online:
+        shared |= _given(tables=tables)
         chosen = OnlineSettings(**(shared if init is None else FINE_TUNING | shared))
         results = train_online(
-            out, chosen, init=init, workers=workers, device=device, resume=resume
+            out,
+            chosen,
+            init=init,
+            workers=workers,
+            device=device,
+            resume=resume,
+            ray=ray,
+            store=store,
         )
     else:
         settings = OfflineSettings(**shared, games=games)
         results = train_offline(
             data, out, settings, config=config, init=init, device=device, resume=resume
         )
-    show(results | {"run": str(out)}, as_json, run_text)
+    _report(results, out, as_json)
 
 
 def _schedule(text: str | None) -> Any:
@@ -169,4 +195,4 @@ def expert(
     results = train_expert(
         out, steps=steps, teacher_steps=teacher_steps, seed=seed, device=device, resume=resume
     )
-    show(results | {"run": str(out)}, as_json, run_text)
+    _report(results, out, as_json)

@@ -1,21 +1,26 @@
 """From game logs to a dataset folder, which is a Hub repo as it stands."""
 
+import hashlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from pong_mcts.cluster.ray_cluster import open_workers
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.builder import first_games
 from pong_mcts.dataset.card import CARD_FILE, render_card
+from pong_mcts.dataset.job import Job, open_job
 from pong_mcts.dataset.manifest import EXPERT_FILE, LOGS_FILE, MANIFEST_FILE, Manifest, describe
 from pong_mcts.dataset.picture import PICTURE_FILE, write_picture
-from pong_mcts.dataset.shards import ShardWriter, plan_shards, write_episodes
+from pong_mcts.dataset.shards import Shard, ShardSender, ShardWriter, plan_shards, write_episodes
 from pong_mcts.errors import check_choice
-from pong_mcts.files import StrPath, check_free, sha256_file, staged_folder, write_json
+from pong_mcts.files import StrPath, sha256_file, write_atomically, write_json
 from pong_mcts.game.log import GameLog, read_logs, write_logs
-from pong_mcts.processes import default_workers, run_jobs
+from pong_mcts.processes import Cluster, run_jobs
 from pong_mcts.progress import progress_bar
 from pong_mcts.spec import EXPERT_WEIGHTS, RELEASE_LOGS
 
@@ -26,20 +31,24 @@ def build(
     episodes: int | None = None,
     configs: Sequence[str] | None = None,
     workers: int | None = None,
+    ray: str | None = None,
 ) -> Manifest:
     """Build the release from the bundled logs, into the new or empty folder `out`.
+
+    After an interruption, the same call goes on from the shards that were finished.
 
     Args:
         episodes: Only the first games of those that `configs` hold.
         configs: All of them if left out.
         workers: Processes; one for each core, up to four, if left out.
+        ray: A Ray cluster's address, or `local`, to run the workers there.
     """
     configs = [configs] if isinstance(configs, str) else configs or schema.CONFIGS
     for config in configs:
         check_choice("config", config, schema.CONFIGS)
     chosen = tuple(config for config in schema.CONFIGS if config in configs)
     logs = first_games(read_logs(RELEASE_LOGS), chosen, episodes)
-    return write_dataset(Path(out).expanduser(), logs, chosen, EXPERT_WEIGHTS, workers)
+    return write_dataset(Path(out).expanduser(), logs, chosen, EXPERT_WEIGHTS, workers, ray)
 
 
 def write_dataset(
@@ -48,31 +57,78 @@ def write_dataset(
     configs: Sequence[str],
     weights: Path | None,
     workers: int | None = None,
+    ray: str | None = None,
 ) -> Manifest:
     """Replay `logs`, played by `weights`, into `out`. It appears whole or not at all."""
-    check_free(out)
-    manifest = describe(logs, configs)
+    games = hashlib.sha256(repr([(log.plan, log.checksum) for log in logs]).encode()).hexdigest()
+    settings = {"command": "build", "configs": list(configs), "episodes": len(logs)}
+    with open_job(out, settings | {"games": games[:16]}) as job, open_workers(workers, ray) as pool:
+        return job.deliver(job.sealed() or fill(job, logs, configs, weights, pool))
+
+
+def fill(
+    job: Job,
+    logs: Sequence[GameLog],
+    configs: Sequence[str],
+    weights: Path | None,
+    workers: int | Cluster,
+) -> Manifest:
+    """Write what the job's contents lack of the dataset."""
+    manifest, folder = describe(logs, configs), job.contents
     shards = list(plan_shards(logs, configs))
+    _write_shards(job, shards, weights, workers)
+    frames: dict[str, dict[str, list[np.ndarray]]] = {}
+    for shard in shards:
+        hashes = np.fromfile(_receipt(job, shard), np.uint64)
+        for config in shard.configs:
+            frames.setdefault(config, {}).setdefault(shard.split, []).append(hashes)
+    for config, splits in frames.items():
+        manifest["configs"][config] |= _variety(splits)
+    if schema.EPISODES in configs:
+        write_episodes(folder, logs)
 
-    with staged_folder(out, last=MANIFEST_FILE) as folder:
-        frames: dict[str, dict[str, list[np.ndarray]]] = {}
-        workers = default_workers() if workers is None else workers
-        with progress_bar("Building", sum(shard.rows for shard in shards), "row") as bar:
-            for shard, hashes in run_jobs(ShardWriter, (folder, weights), shards, workers):
-                for config in shard.configs:
-                    frames.setdefault(config, {}).setdefault(shard.split, []).append(hashes)
-                bar.update(shard.rows)
-        for config, splits in frames.items():
-            manifest["configs"][config] |= _variety(splits)
-        if schema.EPISODES in configs:
-            write_episodes(folder, logs)
-
-        write_picture(folder / PICTURE_FILE, logs[0], weights)
-        write_logs(folder / LOGS_FILE, logs)
-        if weights is not None:
-            shutil.copyfile(weights, folder / EXPERT_FILE)
-        seal(folder, manifest)
+    write_picture(folder / PICTURE_FILE, logs[0], weights)
+    write_logs(folder / LOGS_FILE, logs)
+    if weights is not None:
+        shutil.copyfile(weights, folder / EXPERT_FILE)
+    seal(folder, manifest)
     return manifest
+
+
+def _receipt(job: Job, shard: Shard) -> Path:
+    """It holds the shard's frame hashes."""
+    return job.receipts / f"{shard.configs[0]}-{shard.split}-{shard.number}.bin"
+
+
+def _write_shards(
+    job: Job, shards: Sequence[Shard], weights: Path | None, workers: int | Cluster
+) -> None:
+    """Keep the shards that an earlier try finished, drop all else, and write the rest."""
+    whole, missing = set(), []
+    for shard in shards:
+        files = {job.contents / shard.file(config) for config in shard.configs}
+        if all(path.exists() for path in (_receipt(job, shard), *files)):
+            whole |= files
+        else:
+            _receipt(job, shard).unlink(missing_ok=True)
+            missing.append(shard)
+    job.contents.mkdir(exist_ok=True)
+    for path in set(job.contents.rglob("*")) - whole:
+        if path.is_file():
+            path.unlink()
+
+    results: Generator[Any, None, None]
+    if isinstance(workers, Cluster):
+        results = run_jobs(ShardSender, (weights and weights.read_bytes(),), missing, workers)
+    else:
+        results = run_jobs(ShardWriter, (job.contents, weights), missing, workers)
+    rows, left = (sum(shard.rows for shard in group) for group in (shards, missing))
+    with progress_bar("Building", rows, "row", initial=rows - left) as bar, closing(results):
+        for shard, hashes, *sent in results:
+            for name, data in dict(*sent).items():
+                write_atomically(job.contents / name, data)
+            write_atomically(_receipt(job, shard), hashes.tobytes())
+            bar.update(shard.rows)
 
 
 def seal(folder: Path, manifest: Manifest) -> None:

@@ -3,17 +3,21 @@
 import hashlib
 import shutil
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
+from pong_mcts.agents.expert import Expert
 from pong_mcts.agents.load import load_agent, weights_path
-from pong_mcts.dataset.build import write_dataset
+from pong_mcts.cluster.ray_cluster import open_workers
+from pong_mcts.dataset.build import fill
+from pong_mcts.dataset.job import Job, open_job
 from pong_mcts.dataset.manifest import Manifest
 from pong_mcts.dataset.schema import EPISODES, split_of
-from pong_mcts.errors import check_fraction
-from pong_mcts.files import StrPath, check_free
+from pong_mcts.errors import check_count, check_fraction
+from pong_mcts.files import StrPath
 from pong_mcts.game.log import GameLog, Plan, read_logs, write_logs
 from pong_mcts.game.play import Agent, draw_starts, in_blocks, play
-from pong_mcts.processes import default_workers
+from pong_mcts.processes import Cluster
 from pong_mcts.spec import MAX_STEPS
 
 EPSILON = 0.01
@@ -30,33 +34,58 @@ def collect(
     seed: int = 0,
     workers: int | None = None,
     max_steps: int = MAX_STEPS,
+    ray: str | None = None,
 ) -> Manifest:
     """Play `episodes` games and write `default`, `light` and `episodes` into `out`.
+
+    After an interruption, the same call goes on from the games and shards that were finished.
 
     Args:
         out: A new or empty folder.
         epsilon: The chance, at each step, of a uniformly random action.
         simulations, agent: As for `load_agent`.
         max_steps: Truncate games here.
+        workers, ray: As for `build`. The games do not depend on them.
     """
     out = Path(out).expanduser()
     check_fraction("epsilon", epsilon)
     starts = draw_starts(episodes, protocol, seed, "collect")
     plans = [Plan(i, start, float(epsilon), split=split_of(i)) for i, start in enumerate(starts)]
-    check_free(out)
+    check_count("max_steps", max_steps, 1, MAX_STEPS)
     player = load_agent(agent, simulations=simulations)
-    workers = default_workers() if workers is None else workers
-
-    kept = out.resolve().with_name(f".{out.resolve().name}.games")
-    logs = play_and_keep(player, plans, kept, workers, max_steps)
     weights = None if agent == "random" else weights_path(agent)
-    manifest = write_dataset(out, logs, ("default", "light", EPISODES), weights, workers)
-    shutil.rmtree(kept)
-    return manifest
+    settings = {
+        "command": "collect",
+        "episodes": int(episodes),
+        "protocol": protocol,
+        "epsilon": float(epsilon),
+        "agent": getattr(player, "sha256", "random"),
+        "simulations": int(player.settings.simulations) if isinstance(player, Expert) else None,
+        "seed": int(seed),
+        "max_steps": int(max_steps),
+    }
+
+    with open_job(out, settings) as job, open_workers(workers, ray) as pool:
+        if (manifest := job.sealed()) is None:
+            _adopt_older_games(job)
+            logs = play_and_keep(player, plans, job.games, pool, max_steps)
+            manifest = fill(job, logs, ("default", "light", EPISODES), weights, pool)
+        return job.deliver(manifest)
+
+
+def _adopt_older_games(job: Job) -> None:
+    """An interrupted `collect` of version 0.1 left its games in `.NAME.games`."""
+    older = job.out.resolve().parent / f".{job.out.resolve().name}.games"
+    if older.is_dir() and not job.games.exists():
+        shutil.move(older, job.games)
 
 
 def play_and_keep(
-    agent: Agent, plans: Sequence[Plan], kept: Path, workers: int, max_steps: int = MAX_STEPS
+    agent: Agent,
+    plans: Sequence[Plan],
+    kept: Path,
+    workers: int | Cluster,
+    max_steps: int = MAX_STEPS,
 ) -> list[GameLog]:
     """Play `plans`. Finished blocks go to the folder `kept`, where a second try finds them."""
     identity = getattr(agent, "sha256", ""), getattr(agent, "settings", None), max_steps
@@ -66,7 +95,8 @@ def play_and_keep(
         for first, block in blocks.items()
     }
     missing = [block for first, block in blocks.items() if not paths[first].exists()]
-    for logs in play(agent, missing, workers, max_steps):
-        write_logs(paths[logs[0].plan.episode_id], logs)
+    with closing(play(agent, missing, workers, max_steps)) as played:
+        for logs in played:
+            write_logs(paths[logs[0].plan.episode_id], logs)
     logs = [log for path in paths.values() for log in read_logs(path)]
     return sorted(logs, key=lambda log: log.plan.episode_id)

@@ -13,7 +13,7 @@ from pong_mcts.dataset.manifest import LOGS_FILE
 from pong_mcts.dataset.source import Source, open_source
 from pong_mcts.dataset.stored import StoredGame, config_of_steps, stored_games
 from pong_mcts.dataset.upstream.recording import KEYS, SHAPES
-from pong_mcts.errors import DataError, UsageError, check_choice
+from pong_mcts.errors import DataError, check_choice, needs_extra
 from pong_mcts.files import StrPath, check_free, check_new_file, staged_file, staged_folder
 from pong_mcts.game.log import read_logs
 from pong_mcts.png import decode_png
@@ -85,16 +85,12 @@ def _write_safetensors(out: Path, games: dict[int, StoredGame], columns: list[st
 def _write_minari(
     out: Path, source: Source, games: dict[int, StoredGame], columns: list[str]
 ) -> None:
-    try:
+    with needs_extra("minari", "Exporting to Minari"):
         import h5py  # noqa: F401
         import minari
         from gymnasium import spaces
         from minari.data_collector import EpisodeBuffer
         from minari.dataset.minari_storage import MinariStorage
-    except ImportError:
-        raise UsageError(
-            "Exporting to Minari needs its extra. In the checkout, run `pip install '.[minari]'`."
-        ) from None
     if "reward" not in columns or LOGS_FILE not in source.manifest["files"]:
         raise DataError(
             "Minari needs rewards and each game's final frame, which imported data and the "

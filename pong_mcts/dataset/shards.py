@@ -1,10 +1,12 @@
 """Writing Parquet shards. A shard holds whole games, and is one worker's job."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 import numpy as np
@@ -107,7 +109,25 @@ class ShardWriter:
                     hashes += b"".join(hashlib.sha256(frame).digest()[:8] for frame in chunk.frames)
                     for writer, features in zip(writers, kinds.values(), strict=True):
                         writer.write_table(chunk.table(features))
+        for config in kinds:  # A receipt must not reach the disk before its shard.
+            with open(self._folder / shard.file(config), "r+b") as file:
+                os.fsync(file.fileno())
         return shard, np.frombuffer(hashes, np.uint64)
+
+
+class ShardSender:
+    """A `ShardWriter` on another machine. It is given the weights' file, and sends its own back."""
+
+    def __init__(self, weights: bytes | None) -> None:
+        self._weights = weights
+
+    def __call__(self, shard: Shard) -> tuple[Shard, np.ndarray, dict[str, bytes]]:
+        with TemporaryDirectory(prefix="pong-mcts-") as scratch:
+            weights = Path(scratch, "weights")
+            weights.write_bytes(self._weights or b"")
+            _, hashes = ShardWriter(Path(scratch), weights if self._weights else None)(shard)
+            names = map(shard.file, shard.configs)
+            return shard, hashes, {name: Path(scratch, name).read_bytes() for name in names}
 
 
 def write_episodes(folder: Path, logs: Sequence[GameLog]) -> None:

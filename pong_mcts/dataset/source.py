@@ -14,7 +14,7 @@ from pong_mcts.dataset import schema
 from pong_mcts.dataset.build import build
 from pong_mcts.dataset.manifest import MANIFEST_FILE, Manifest, describe, read_manifest
 from pong_mcts.errors import DataError, check_choice, summary
-from pong_mcts.files import StrPath, cache_dir, sha256_file
+from pong_mcts.files import StrPath, cache_dir, sha256_file, unfinished_folder
 from pong_mcts.game.log import read_logs
 from pong_mcts.progress import say
 from pong_mcts.spec import FORMAT_VERSIONS, RELEASE_LOGS, SPLITS
@@ -67,6 +67,10 @@ def open_source(source: StrPath | None, config: str, split: str = "train") -> So
 
 def find_source(source: StrPath) -> Source:
     folder = Path(source).expanduser()
+    if not (folder / MANIFEST_FILE).is_file() and unfinished_folder(folder).exists():
+        raise DataError(
+            f"{folder} is unfinished. If its `build` or `collect` has stopped, run it again."
+        )
     if not folder.exists() and could_be_hub_id(source):
         path = download(hf_hub_download, str(source), MANIFEST_FILE)
         return Source(str(source), read_manifest(path), revision=path.parent.name)

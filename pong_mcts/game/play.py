@@ -1,6 +1,6 @@
 """Playing an agent in several games at once, and logging them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -9,7 +9,7 @@ from pong_mcts.errors import UsageError, check_count
 from pong_mcts.game.emulator import Pong, Start
 from pong_mcts.game.log import GameLog, Plan, SearchRecord
 from pong_mcts.png import encode_png
-from pong_mcts.processes import run_jobs
+from pong_mcts.processes import Cluster, run_jobs
 from pong_mcts.progress import progress_bar
 from pong_mcts.spec import FRAME_STACK, MAX_GAMES, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS
 
@@ -144,8 +144,11 @@ def in_blocks(plans: Sequence[Plan]) -> list[Sequence[Plan]]:
 
 
 def play(
-    agent: Agent, blocks: Sequence[Sequence[Plan]], workers: int = 1, max_steps: int = MAX_STEPS
-) -> Iterator[list[GameLog]]:
+    agent: Agent,
+    blocks: Sequence[Sequence[Plan]],
+    workers: int | Cluster = 1,
+    max_steps: int = MAX_STEPS,
+) -> Generator[list[GameLog], None, None]:
     """Yield each block's logs as it ends."""
     with progress_bar("Playing", sum(map(len, blocks)), "game") as bar:
         for logs in run_jobs(Player, (agent, max_steps), blocks, workers):

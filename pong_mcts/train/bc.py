@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pong_mcts.batching.batch import Batch
+from pong_mcts.cluster.ranks import ALONE, Ranks, join_ranks
 from pong_mcts.errors import check_choice, check_count
 from pong_mcts.files import StrPath
 from pong_mcts.nets.policy import CORES, Policy, PolicyConfig
@@ -58,6 +59,8 @@ def train_bc(
 ) -> dict[str, Any]:
     """Clone `source`'s train split from random weights into the folder `out`.
 
+    Under `torchrun` the ranks share each batch.
+
     Args:
         config: If left out, `light`, or else the dataset's first.
 
@@ -65,7 +68,8 @@ def train_bc(
         The results that `run.json` also keeps.
     """
     out, where = Path(out).expanduser(), pick_device(device)
-    check_run_folder(out, resume)
+    ranks = join_ranks(where)
+    check_run_folder(out, resume, ranks)
     window, burn_in = (1, 0) if settings.core == "none" else (settings.window, settings.burn_in)
     games = Splits(source, config, "light").games(
         settings.games,
@@ -73,16 +77,18 @@ def train_bc(
         window=window,
         burn_in=burn_in,
         seed=settings.seed,
+        ranks=ranks,
     )
     recorded = {"method": "bc", **asdict(settings), "data": games.sha256}
 
-    with open_run(out, recorded, resume, where) as results:
+    with open_run(out, recorded, resume, where, ranks) as results:
         torch.manual_seed(settings.seed)
         policy = Policy(PolicyConfig(core=settings.core)).to(where)
         optimiser = Muon(policy, settings.weight_decay)
-        with Journal(out, "Cloning", policy, optimiser, settings.steps) as journal:
+        loss_on = ranks.joint(loss_of, policy)
+        with Journal(out, "Cloning", policy, optimiser, settings.steps, ranks=ranks) as journal:
             for batch in games.batches(journal.done, settings.steps):
-                loss = loss_of(policy, batch.to(where), settings.labels)
+                loss = loss_on(batch.to(where), settings.labels, ranks)
                 rate = learning_rate(settings.learning_rate, journal.done, settings.steps)
                 descend(optimiser, loss, rate)
                 journal.record({"loss": loss.item()})
@@ -90,6 +96,7 @@ def train_bc(
     return results
 
 
-def loss_of(policy: Policy, batch: Batch, labels: str) -> Tensor:
+def loss_of(policy: Policy, batch: Batch, labels: str, ranks: Ranks = ALONE) -> Tensor:
     logits, _ = policy(batch.observations, batch.lengths)
-    return cloning_loss(logits, targets_of(batch, labels), batch.labels.assistant_mask.bool())
+    mask = batch.labels.assistant_mask.bool()
+    return cloning_loss(logits, targets_of(batch, labels), mask, ranks.divisor(mask.sum()))

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
+from pong_mcts.cluster.ranks import ALONE, Ranks
 from pong_mcts.dataset.source import info
-from pong_mcts.errors import DataError, check_choice, check_count
+from pong_mcts.errors import DataError, UsageError, check_choice, check_count
 from pong_mcts.files import StrPath
 from pong_mcts.nets.policy import Policy
 from pong_mcts.nets.procedure import ProcedurePolicy
@@ -78,14 +79,25 @@ class Splits:
                 f"this data lacks. {way_out}"
             )
 
-    def games(self, count: int | None, *, burn_in: int = 0, **options: Any) -> Games:
+    def games(
+        self,
+        count: int | None,
+        *,
+        batch_size: int,
+        burn_in: int = 0,
+        ranks: Ranks = ALONE,
+        **options: Any,
+    ) -> Games:
         """The first `count` training games, or all, in batches with `make_loader`'s `options`.
 
         Neighbouring rows are nearly the same, so only whole games are held out: the validation
         split, or else the last training game. They are read with each step labelled once.
+        The ranks share each training batch.
         """
+        options["batch_size"] = ranks.share("windows in a batch", batch_size)
+        options |= {"rank": ranks.rank, "world_size": ranks.size}
         loader = partial(make_loader, config=self._config, frame_stack=FRAME_STACK, burn_in=burn_in)
-        measured = partial(loader, batch_size=32, window=8, shuffle=False)
+        measured = partial(loader, batch_size=32, window=8, shuffle=False, rank=0, world_size=1)
         train, held_out = self._splits["train"], None
         ids = loader(train, **options).episode_ids
         if "validation" in self._splits:
@@ -96,7 +108,10 @@ class Splits:
             say("The data has one game, so none is held out and there is no accuracy to report.")
         if count is not None:
             check_count("games", count, 1, len(ids))
-        return Games(loader(train, episodes=ids[:count], **options), held_out)
+        games = Games(loader(train, episodes=ids[:count], **options), held_out)
+        if 0 in ranks.gather(len(games.train)):
+            raise UsageError(f"This data has fewer windows than the {ranks.size} ranks.")
+        return games
 
 
 def targets_of(batch: Batch, labels: str) -> Tensor:

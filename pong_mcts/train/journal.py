@@ -8,9 +8,11 @@ from typing import Any, Self
 from torch import nn
 from torch.optim import Optimizer
 
+from pong_mcts.cluster.ranks import ALONE, Ranks
 from pong_mcts.nets.checkpoint import MODEL_FILE, Model, save_model
 from pong_mcts.progress import progress_bar
 from pong_mcts.train.curve import Curve
+from pong_mcts.train.impala.learner import reduce_impala_results
 from pong_mcts.train.state import restore_state, save_state
 
 STATE_FILE = "state.safetensors"
@@ -24,6 +26,7 @@ class Journal:
         model: The network that plays.
         trained: All that the optimiser trains, if that is more.
         total, unit: The run's length, and what it is counted in.
+        ranks: Only the first reads and writes `folder`.
 
     Attributes:
         done: The steps taken so far.
@@ -39,18 +42,23 @@ class Journal:
         *,
         trained: nn.Module | None = None,
         unit: str = "update",
+        ranks: Ranks = ALONE,
     ) -> None:
         self._folder, self._model, self._optimiser, self._total = folder, model, optimiser, total
         self._trained = model if trained is None else trained
-        self.done = restore_state(folder / STATE_FILE, self._trained, optimiser)
-        self._unsaved = 0
-        self._stack = ExitStack()
-        self._curve = self._stack.enter_context(Curve(folder, self.done, total, f"{unit}s"))
-        self._bar = self._stack.enter_context(progress_bar(title, total, unit, initial=self.done))
+        self.done = restore_state(folder / STATE_FILE, self._trained, optimiser, ranks)
+        self._ranks, self._unsaved, self._stack = ranks, 0, ExitStack()
+        if ranks.first:
+            self._curve = self._stack.enter_context(Curve(folder, self.done, total, f"{unit}s"))
+            bar = progress_bar(title, total, unit, initial=self.done)
+            self._bar = self._stack.enter_context(bar)
 
     def record(self, numbers: Mapping[str, float], steps: int = 1) -> None:
         """Note that `steps` more were taken. The first of `numbers` shows on the bar."""
         self.done += steps
+        numbers = reduce_impala_results(self._ranks.gather(numbers))
+        if not self._ranks.first:
+            return
         self._curve.add(self.done, numbers)
         self._bar.set_postfix(dict([*numbers.items()][:1]), refresh=False)
         self._bar.update(steps)

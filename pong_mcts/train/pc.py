@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from pong_mcts.batching.batch import Batch
+from pong_mcts.cluster.ranks import ALONE, Ranks, join_ranks
 from pong_mcts.errors import check_choice, check_count
 from pong_mcts.files import StrPath
 from pong_mcts.nets.procedure import LINE_END, ProcedureConfig, ProcedurePolicy
@@ -57,7 +58,8 @@ def train_pc(
 ) -> dict[str, Any]:
     """As `train_bc`. The config is `default` if left out, or else the dataset's first."""
     out, where = Path(out).expanduser(), pick_device(device)
-    check_run_folder(out, resume)
+    ranks = join_ranks(where)
+    check_run_folder(out, resume, ranks)
     splits = Splits(source, config, "default")
     splits.require(["hidden_state"], "Procedure cloning", "Use `default`, or `train bc`.")
     procedure = settings.procedure or ("search" if "search_path" in splits.columns else "future")
@@ -73,20 +75,24 @@ def train_pc(
         stride=1,
         hidden_states=True,
         seed=settings.seed,
+        ranks=ranks,
     )
     recorded = {"method": "pc", **asdict(settings), "data": games.sha256}
     weights = {"action": 1.0, "latent": settings.latent_weight, "line": settings.line_weight}
 
-    with open_run(out, recorded, resume, where) as results:
+    with open_run(out, recorded, resume, where, ranks) as results:
         torch.manual_seed(settings.seed)
         policy = ProcedurePolicy(ProcedureConfig(procedure, settings.depth))
         sample = next(games.batches(0, 1)).hidden_states
         assert sample is not None
-        policy.calibrate(sample[:, 0])
+        policy.calibrate(torch.cat(ranks.gather(sample[:, 0].clone())))
         optimiser = Muon(policy.to(where), settings.weight_decay)
-        with Journal(out, "Procedure cloning", policy, optimiser, settings.steps) as journal:
+        losses_on = ranks.joint(losses_of, policy)
+        with Journal(
+            out, "Procedure cloning", policy, optimiser, settings.steps, ranks=ranks
+        ) as journal:
             for batch in games.batches(journal.done, settings.steps):
-                losses = losses_of(policy, batch.to(where), settings.labels)
+                losses = losses_on(batch.to(where), settings.labels, ranks)
                 loss = torch.stack([weights[name] * part for name, part in losses.items()]).sum()
                 rate = learning_rate(settings.learning_rate, journal.done, settings.steps)
                 descend(optimiser, loss, rate)
@@ -95,20 +101,24 @@ def train_pc(
     return results
 
 
-def losses_of(policy: ProcedurePolicy, batch: Batch, labels: str) -> dict[str, Tensor]:
+def losses_of(
+    policy: ProcedurePolicy, batch: Batch, labels: str, ranks: Ranks = ALONE
+) -> dict[str, Tensor]:
     """For the first step of each window. The steps after it are the `future` procedure."""
     assert batch.hidden_states is not None
     thoughts = policy.think(batch.observations[:, 0])
     latents = policy.standardise(batch.hidden_states)
-    losses = {"action": F.cross_entropy(thoughts.logits, targets_of(batch, labels)[:, 0])}
+    windows = latents.new_tensor(len(batch))
+    share = windows / ranks.divisor(windows)  # A pass's last batch may be uneven among ranks.
+    losses = {"action": share * F.cross_entropy(thoughts.logits, targets_of(batch, labels)[:, 0])}
     if policy.config.procedure == "future":
         errors = (thoughts.steps - latents[:, 1:].flip(1)).square().mean(dim=(2, 3))
         real = batch.mask[:, 1:].flip(1)  # A game may be shorter than the procedure.
-        return losses | {"latent": errors.where(real, 0).sum() / real.sum().clamp(min=1)}
+        return losses | {"latent": errors.where(real, 0).sum() / ranks.divisor(real.sum())}
 
     assert batch.search_paths is not None
     line = batch.search_paths[:, 0, 1 : 1 + policy.config.depth].flip(1).long()
     return losses | {
-        "latent": F.mse_loss(thoughts.root, latents[:, 0]),
-        "line": F.cross_entropy(thoughts.steps.mT, line.where(line >= 0, LINE_END)),
+        "latent": share * F.mse_loss(thoughts.root, latents[:, 0]),
+        "line": share * F.cross_entropy(thoughts.steps.mT, line.where(line >= 0, LINE_END)),
     }

@@ -3,17 +3,24 @@
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
-from pong_mcts.errors import CheckpointError, UsageError, check_count, check_format_version, summary
-from pong_mcts.files import check_free, write_json
+from pong_mcts.cluster.ranks import ALONE, Ranks
+from pong_mcts.errors import (
+    CheckpointError,
+    UsageError,
+    check_count,
+    check_format_version,
+    differences,
+    summary,
+)
+from pong_mcts.files import check_free, sole_writer, write_json
 from pong_mcts.spec import FORMAT_VERSIONS, MAX_SEED, VERSION
 
 RUN_FILE = "run.json"
@@ -57,53 +64,60 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
-def check_run_folder(out: Path, resume: bool) -> None:
+def check_run_folder(out: Path, resume: bool, ranks: Ranks = ALONE) -> None:
     """Refuse a folder that holds anything but a run to resume."""
-    if not (resume and (out / RUN_FILE).is_file()):
+
+    def check() -> None:
         is_run = (out / RUN_FILE).is_file()
-        check_free(out, f"Choose a new folder{', or pass --resume' if is_run else ''}.")
+        if not (resume and is_run):
+            check_free(out, f"Choose a new folder{', or pass --resume' if is_run else ''}.")
+
+    ranks.first_does(check)
 
 
 @contextmanager
 def open_run(
-    out: Path, settings: dict[str, Any], resume: bool, device: torch.device
+    out: Path, settings: dict[str, Any], resume: bool, device: torch.device, ranks: Ranks = ALONE
 ) -> Iterator[dict[str, Any]]:
     """Start or resume a run. What the block adds to the yielded dict is saved as its results.
 
     They gain `seconds`, the time since this start or resumption.
     """
-    check_run_folder(out, resume)
     settings = json.loads(json.dumps(settings))  # As a resumed run reads them: tuples are lists.
+    every = ranks.gather(settings)
+    if odd := next(filter(None, (differences(other, every[0]) for other in every)), None):
+        raise UsageError(f"The ranks must agree on settings and data, but one has {odd}.")
     path = out / RUN_FILE
     record = {
         "format_version": FORMAT_VERSIONS["checkpoint"],
         "settings": settings,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "ranks": ranks.size,
         "versions": {"pong-mcts": VERSION} | {p: version(p) for p in ("torch", "numpy", "ale-py")},
     }
-    before: dict[str, Any] = {}
-    if path.exists():
-        before = _read_record(path, settings)
-    else:
+
+    def take_folder() -> dict[str, Any]:
+        check_run_folder(out, resume)
+        stack.enter_context(sole_writer(out, f"Another process is training in {out}."))
+        check_run_folder(out, resume)  # Another run may have come and gone meanwhile.
+        if path.exists():
+            return _read_record(path, settings)
         write_json(path, record)
-    try:
-        lock = FileLock(out / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise UsageError(f"Another process is training in {out}.") from None
-    # Tiny gradients of a confident policy are denormal floats, which CPUs multiply very slowly.
-    torch.set_flush_denormal(True)
-    try:
-        with lock, torch.random.fork_rng(devices=[]):
-            results: dict[str, Any] = {}
-            began = time.monotonic()
-            yield results
-            results["seconds"] = round(time.monotonic() - began, 1)
-            if isinstance(before.get("results"), dict):  # It had finished already.
-                results |= before["results"]
-            else:
-                write_json(path, record | {"results": results})
-    finally:
-        torch.set_flush_denormal(False)
+        return {}
+
+    with ExitStack() as stack, torch.random.fork_rng(devices=[]):
+        before = ranks.first_does(take_folder)
+        # A confident policy's tiny gradients are denormal floats, which CPUs multiply very slowly.
+        torch.set_flush_denormal(True)
+        stack.callback(torch.set_flush_denormal, False)
+        results: dict[str, Any] = {}
+        began = time.monotonic()
+        yield results
+        results["seconds"] = round(time.monotonic() - began, 1)
+        if isinstance(before.get("results"), dict):  # It had finished already.
+            results |= before["results"]
+        else:
+            ranks.first_does(lambda: write_json(path, record | {"results": results}))
 
 
 def _read_record(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
@@ -114,9 +128,9 @@ def _read_record(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is damaged ({error!r}). Start a new run.") from None
     check_format_version("checkpoint", found, path, CheckpointError)
-    if odd := [f"{k}={before.get(k)!r}" for k, v in settings.items() if before.get(k) != v]:
+    if odd := differences(before, settings):
         raise UsageError(
-            f"The run in {path.parent} was started with {', '.join(odd)}. "
+            f"The run in {path.parent} was started with {odd}. "
             "Resume it with the same settings, or choose a new folder."
         )
     return record

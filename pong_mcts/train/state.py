@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from pong_mcts.cluster.ranks import ALONE, Ranks
 from pong_mcts.errors import CheckpointError
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors
 
@@ -17,11 +18,12 @@ def save_state(path: Path, model: nn.Module, optimiser: Optimizer, step: int) ->
     write_tensors(path, tensors, {"kind": "training state", "step": step})
 
 
-def restore_state(path: Path, model: nn.Module, optimiser: Optimizer) -> int:
+def restore_state(path: Path, model: nn.Module, optimiser: Optimizer, ranks: Ranks = ALONE) -> int:
     """Load `path` if it exists, and return the number of steps that it had taken."""
-    if not path.exists():
+    stored = ranks.first_does(lambda: read_tensors(path) if path.exists() else None)
+    if stored is None:
         return 0
-    tensors, header = read_tensors(path)
+    tensors, header = stored
     weights = {}
     slots: dict[str, Any] = optimiser.state_dict() | {"state": {}}
     try:

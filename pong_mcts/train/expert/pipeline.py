@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from pong_mcts.errors import check_count
+from pong_mcts.cluster.ranks import join_ranks
+from pong_mcts.errors import UsageError, check_count
 from pong_mcts.files import StrPath
 from pong_mcts.nets.checkpoint import MODEL_FILE, save_model
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
@@ -41,6 +42,8 @@ def train_expert(
     check_count("teacher_steps", teacher_steps)
     check_count("seed", seed, 0, MAX_SEED)
     out, where = Path(out).expanduser(), pick_device(device)
+    if join_ranks(where).size > 1:
+        raise UsageError("The expert trains in one process. Start it without `torchrun`.")
     settings = {"method": "expert", "steps": steps, "teacher_steps": teacher_steps, "seed": seed}
 
     with open_run(out, settings, resume, where) as results, sparing_threads(1):

@@ -14,6 +14,7 @@ from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.spec import FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
 from pong_mcts.train.impala.loss import Rollouts
 
+MAX_TABLES = 1024
 _STREAM = 3  # Apart from the streams that `collect` and `eval` draw their games from.
 _AGES = np.arange(1 - FRAME_STACK, 1)
 
@@ -30,6 +31,8 @@ class Stretch:
         over: bool `[T]`, true where the observation is a game's final one.
         state: The recurrent core's, before the first step.
         returns: Of the games that ended.
+        version: The updates that had made the weights which played.
+        frames: The whole frames behind `courts`, if they were asked for.
     """
 
     courts: np.ndarray
@@ -40,16 +43,24 @@ class Stretch:
     over: np.ndarray
     state: dict[str, np.ndarray] | None
     returns: list[float]
+    version: int = 0
+    frames: np.ndarray | None = None
 
 
 class _Table:
     """One game after another, from its own random stream."""
 
-    def __init__(self, seed: Sequence[int], protocol: str, max_steps: int) -> None:
+    def __init__(
+        self, seed: Sequence[int], protocol: str, max_steps: int, keep_frames: bool
+    ) -> None:
         self._rng = np.random.default_rng([_STREAM, *seed])
         self._protocol, self._max_steps = protocol, max_steps
         self._start_game()
-        self._courts, self._ages = [self._court()] * FRAME_STACK, [0]
+        self._frames: list[np.ndarray] | None = [] if keep_frames else None
+        self._courts: list[np.ndarray] = []
+        self._ages = [0]
+        for _ in range(FRAME_STACK):
+            self._look()
         self._steps: list[tuple[int, float, float, bool]] = []
         self._returns: list[float] = []
 
@@ -58,8 +69,11 @@ class _Table:
         self.game = Pong(Start(seed, noops, self._protocol), max_steps=self._max_steps)
         self._score = 0.0
 
-    def _court(self) -> np.ndarray:
-        return court(self.game.observation()).numpy().copy()
+    def _look(self) -> None:
+        frame = self.game.observation()
+        self._courts.append(court(frame).numpy().copy())
+        if self._frames is not None:
+            self._frames.append(frame)
 
     def stack(self) -> list[np.ndarray]:
         return [self._courts[age - 1] for age in np.maximum(_AGES, -self.game.steps)]
@@ -74,10 +88,10 @@ class _Table:
             reward = self.game.step(action).reward
             self._score += reward
             self._steps.append((action, logprobs[action], reward, False))
-        self._courts.append(self._court())
+        self._look()
         self._ages.append(self.game.steps)
 
-    def take_stretch(self, state: dict[str, np.ndarray] | None) -> Stretch:
+    def take_stretch(self, state: dict[str, np.ndarray] | None, version: int) -> Stretch:
         actions, logprobs, rewards, over = zip(*self._steps, strict=True)
         stretch = Stretch(
             np.stack(self._courts),
@@ -88,7 +102,10 @@ class _Table:
             np.array(over),
             state,
             self._returns,
+            version,
+            None if self._frames is None else np.stack(self._frames),
         )
+        self._frames = self._frames and self._frames[-FRAME_STACK:]
         self._courts, self._ages = self._courts[-FRAME_STACK:], self._ages[-1:]
         self._steps, self._returns = [], []
         return stretch
@@ -108,13 +125,14 @@ class Actor:
         steps: int,
         protocol: str,
         max_steps: int = MAX_STEPS,
+        keep_frames: bool = False,
     ) -> None:
         self._policy, self._steps = Policy(config).eval(), steps
-        self._tables = [_Table(seed, protocol, max_steps) for seed in seeds]
+        self._tables = [_Table(seed, protocol, max_steps, keep_frames) for seed in seeds]
         self._state: Any = None
 
     @torch.inference_mode()
-    def __call__(self, weights: Weights) -> list[Stretch]:
+    def __call__(self, weights: Weights, version: int = 0) -> list[Stretch]:
         load_weights(self._policy, weights)
         first_states = self._state or [None] * len(self._tables)
         for _ in range(self._steps):
@@ -125,7 +143,7 @@ class Actor:
             for table, row in zip(self._tables, logprobs, strict=True):
                 table.advance(row)
         return [
-            table.take_stretch(state and {name: part.numpy() for name, part in state.items()})
+            table.take_stretch(state and {k: part.numpy() for k, part in state.items()}, version)
             for table, state in zip(self._tables, first_states, strict=True)
         ]
 

@@ -1,5 +1,6 @@
 """IMPALA's learner, with the interface of RLlib 2.7's."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from pong_mcts.cluster.ranks import ALONE, Ranks
 from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.ops.schedule import Scheduler
 from pong_mcts.train.impala.hyperparameters import ImpalaLearnerHyperparameters
@@ -23,6 +25,7 @@ _COUNTS = "num_agent_steps_trained", "num_env_steps_trained"
 @dataclass
 class _Slot:
     module: nn.Module
+    forward: Callable[..., Any]
     optimiser: Optimizer
     timestep: float = 0  # Where its schedules stand.
 
@@ -36,6 +39,7 @@ class ImpalaLearner:
     Args:
         module: One module, or a dict of them by id.
         optimiser: Makes a module's optimiser; Adam if left out. The learner sets its rate.
+        ranks: From `join_ranks`, to make each update on all ranks' rollouts together.
     """
 
     def __init__(
@@ -43,9 +47,10 @@ class ImpalaLearner:
         module: nn.Module | Mapping[str, nn.Module] | None = None,
         hps: ImpalaLearnerHyperparameters | None = None,
         optimiser: Callable[[nn.Module], Optimizer] = lambda m: torch.optim.Adam(m.parameters()),
+        ranks: Ranks = ALONE,
     ) -> None:
         self.hps = hps or ImpalaLearnerHyperparameters()
-        self._make_optimiser = optimiser
+        self._make_optimiser, self._ranks = optimiser, ranks
         self._slots: dict[str, _Slot] = {}
         modules = {DEFAULT_MODULE: module} if isinstance(module, nn.Module) else module or {}
         for module_id, each in modules.items():
@@ -65,7 +70,8 @@ class ImpalaLearner:
     def add_module(self, module_id: str, module: nn.Module) -> None:
         if module_id in self._slots or module_id == ALL_MODULES:
             raise UsageError(f"The module id {module_id!r} is taken. Choose another.")
-        self._slots[module_id] = _Slot(module, self._make_optimiser(module))
+        forward = self._ranks.joint(operator.call, module)
+        self._slots[module_id] = _Slot(module, forward, self._make_optimiser(module))
 
     def remove_module(self, module_id: str) -> None:
         self._slot(module_id)
@@ -84,9 +90,9 @@ class ImpalaLearner:
             if not isinstance(rollouts, Rollouts):
                 raise UsageError(f"`update` takes `Rollouts`, got {type(rollouts).__name__}.")
             slot, hps = slots[module_id], self.hps.get_hps_for_module(module_id)
-            logits, values = slot.module(rollouts.observations, rollouts.state, rollouts.resets)
+            logits, values = slot.forward(rollouts.observations, rollouts.state, rollouts.resets)
             entropy_coeff = Scheduler(hps.entropy).value(slot.timestep)
-            losses = impala_loss(logits, values, rollouts, hps, entropy_coeff)
+            losses = impala_loss(logits, values, rollouts, hps, entropy_coeff, self._ranks)
             rate = Scheduler(hps.learning_rate).value(slot.timestep)
             descend(slot.optimiser, losses["total_loss"], rate, hps.grad_clip)
             *numbers, count = torch.stack(
@@ -95,7 +101,8 @@ class ImpalaLearner:
             results[module_id] = dict(zip(losses, numbers, strict=True))
             steps.append(int(count))
         # Modules that act in one environment share its steps.
-        return results | {ALL_MODULES: dict(zip(_COUNTS, (sum(steps), max(steps)), strict=True))}
+        results[ALL_MODULES] = dict(zip(_COUNTS, (sum(steps), max(steps)), strict=True))
+        return reduce_impala_results(self._ranks.gather(results))
 
     def additional_update_for_module(
         self, *, module_id: str, hps: ImpalaLearnerHyperparameters | None = None, timestep: float

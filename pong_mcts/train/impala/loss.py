@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pong_mcts.batching.labels import TensorFields
+from pong_mcts.cluster.ranks import ALONE, Ranks
 from pong_mcts.errors import ShapeError
 from pong_mcts.ops.vtrace import vtrace
 from pong_mcts.train.impala.hyperparameters import ImpalaLearnerHyperparameters
@@ -68,8 +69,9 @@ def impala_loss(
     rollouts: Rollouts,
     hps: ImpalaLearnerHyperparameters,
     entropy_coeff: float,
+    ranks: Ranks = ALONE,
 ) -> dict[str, Tensor]:
-    """`total_loss` and its parts, each a scalar.
+    """`total_loss` and its parts, each a scalar. Their mean over `ranks` is the joined batch's.
 
     Args:
         logits: `[T + 1, B, A]`, unnormalised.
@@ -99,15 +101,17 @@ def impala_loss(
         hps.vtrace_clip_pg_rho_threshold,
         trace=hps.vtrace_lambda,
     )
-    count, batch = real.sum().clamp(min=1), real.shape[1]
-    divisor = batch if hps.sum_losses else count  # RLlib reports its sums divided by B.
+    count = ranks.divisor(real.sum())
+    # RLlib reports its sums divided by B.
+    divisor = ranks.divisor(count.new_tensor(real.shape[1])) if hps.sum_losses else count
     chances = rollouts.behaviour_logprobs.exp()
     parts = {
         "pi_loss": -total(taken * advantages) / divisor,
         "vf_loss": 0.5 * total((values[:-1] - vs).square()) / divisor,
         "entropy": -total((logprobs.exp() * logprobs).sum(-1)) / count,
-        "cloning_loss": -total(chances * taken) / total(chances).clamp(min=1e-12),
+        "cloning_loss": -total(chances * taken) / ranks.divisor(total(chances), 1e-12),
     }
-    loss = (parts["pi_loss"] + hps.vf_loss_coeff * parts["vf_loss"]) * batch**hps.sum_losses
+    loss = parts["pi_loss"] + hps.vf_loss_coeff * parts["vf_loss"]
+    loss = loss * divisor * ranks.size if hps.sum_losses else loss
     loss = loss + hps.cloning_coeff * parts["cloning_loss"] - entropy_coeff * parts["entropy"]
     return {"total_loss": loss, **parts}

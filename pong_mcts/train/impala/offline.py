@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pong_mcts.batching.batch import Batch
+from pong_mcts.cluster.ranks import join_ranks
 from pong_mcts.errors import check_count
 from pong_mcts.files import StrPath
 from pong_mcts.nets.frames import court
@@ -15,7 +16,6 @@ from pong_mcts.train.games import Data, Splits
 from pong_mcts.train.impala.learner import DEFAULT_MODULE
 from pong_mcts.train.impala.loss import Rollouts
 from pong_mcts.train.impala.trainee import ImpalaSettings, Trainee
-from pong_mcts.train.journal import Journal
 from pong_mcts.train.run import check_run_folder, open_run, pick_device
 
 COLUMNS = "reward", "terminated", "behaviour_logprob"
@@ -58,23 +58,23 @@ def train_offline(
         init: A cloned policy to start from, in place of random weights.
     """
     out, where = Path(out).expanduser(), pick_device(device)
-    check_run_folder(out, resume)
+    ranks = join_ranks(where)
+    check_run_folder(out, resume, ranks)
     splits = Splits(source, config, "mixed")
     splits.require(COLUMNS, "Offline IMPALA", "Use data from `build` or `collect`, or `train bc`.")
-    trainee = Trainee(settings, init, where)
+    trainee = Trainee(settings, init, where, ranks)
     games = splits.games(
         settings.games,
         batch_size=settings.rollouts,
         window=settings.rollout + 1,  # The last step is bootstrapped from, and starts the next.
         stride=settings.rollout,
         seed=settings.seed,
+        ranks=ranks,
     )
     recorded = {"method": "offline impala", **asdict(settings), **trainee.origin}
 
-    with open_run(out, recorded | {"data": games.sha256}, resume, where) as results:
-        with Journal(
-            out, "IMPALA", trainee.policy, trainee.optimiser, settings.steps, trained=trainee.module
-        ) as journal:
+    with open_run(out, recorded | {"data": games.sha256}, resume, where, ranks) as results:
+        with trainee.journal(out) as journal:
             for batch in games.batches(journal.done, settings.steps):
                 trainee.move_schedules(journal.done)
                 losses = trainee.learner.update(rollouts_of(batch).to(where))

@@ -1,25 +1,27 @@
 """IMPALA on its own play: actors play the next round while the learner learns the last."""
 
+import math
 import time
 from collections import deque
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from pong_mcts.cluster.ranks import join_ranks
 from pong_mcts.errors import check_choice, check_count
 from pong_mcts.files import StrPath
 from pong_mcts.nets.checkpoint import weights_of
 from pong_mcts.ops.schedule import Schedule
-from pong_mcts.processes import Remote, default_workers
+from pong_mcts.processes import MAX_WORKERS
 from pong_mcts.spec import PROTOCOLS
-from pong_mcts.train.impala.actor import Actor, rollouts_of
+from pong_mcts.train.impala.actor import MAX_TABLES, rollouts_of
 from pong_mcts.train.impala.learner import DEFAULT_MODULE, reduce_impala_results
+from pong_mcts.train.impala.rounds import Rounds
 from pong_mcts.train.impala.trainee import ImpalaSettings, Trainee
-from pong_mcts.train.journal import Journal
 from pong_mcts.train.run import check_run_folder, open_run, pick_device, sparing_threads
 
 
@@ -32,7 +34,7 @@ class OnlineSettings(ImpalaSettings):
         passes: How often a round is learned from.
     """
 
-    steps: int = 1_500_000
+    steps: int = 2_500_000
     protocol: str = "sticky"
     tables: int = 32
     passes: int = 2
@@ -40,12 +42,12 @@ class OnlineSettings(ImpalaSettings):
     rollouts: int = 16
     learning_rate: float = 1e-3
     weight_decay: float = 0.01
-    entropy: Schedule = 0.005
+    entropy: Schedule = ((0, 0.005), (400_000, 0.005), (1_200_000, 0.001), (2_500_000, 0.0002))
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("protocol", self.protocol, PROTOCOLS)
-        check_count("tables", self.tables, 1, 1024)
+        check_count("tables", self.tables, 1, MAX_TABLES)
         check_count("passes", self.passes)
 
 
@@ -61,67 +63,66 @@ def train_online(
     workers: int | None = None,
     device: str = "cpu",
     resume: bool = False,
+    ray: str | None = None,
+    store: str | None = None,
 ) -> dict[str, Any]:
     """Train into the folder `out`. A resumed run keeps its weights, but starts new games.
 
+    Under `torchrun` the ranks share the games and each batch, and each has its own actors.
+
     Args:
         init: A cloned policy to start from, in place of random weights. See `FINE_TUNING`.
-        workers: Actor processes; they share the games between them.
+        workers: Actor processes; they share the games between them. With `store` it may be 0.
+        ray: A Ray cluster's address, or `local`, to run the actors there.
+        store: A MongoDB URL. Rollouts pass through a queue there, which `act` can also fill.
     """
     out, where = Path(out).expanduser(), pick_device(device)
-    workers = min(default_workers(), settings.tables) if workers is None else workers
-    check_count("workers", workers, 1, settings.tables)
-    check_run_folder(out, resume)
-    trainee = Trainee(settings, init, where)
+    ranks = join_ranks(where)
+    tables = ranks.share("games", settings.tables)
+    rollouts = ranks.share("rollouts in a batch", settings.rollouts)
+    if workers is not None:
+        check_count("workers", workers, 1 if store is None or ray else 0, min(tables, MAX_WORKERS))
+    check_run_folder(out, resume, ranks)
+    trainee = Trainee(settings, init, where, ranks)
     policy, round_steps = trainee.policy, settings.tables * settings.rollout
     recorded = {"method": "online impala", **asdict(settings), **trainee.origin}
 
-    with open_run(out, recorded, resume, where) as results, ExitStack() as stack:
-        stack.enter_context(sparing_threads(workers))
-        journal = stack.enter_context(
-            Journal(
-                out,
-                "IMPALA",
-                policy,
-                trainee.optimiser,
-                settings.steps,
-                trained=trainee.module,
-                unit="step",
-            )
-        )
+    with (
+        Rounds(recorded, policy.config, workers, ray, store, ranks) as rounds,
+        open_run(out, recorded, resume, where, ranks) as results,
+        sparing_threads(rounds.local_workers),
+        trainee.journal(out, "step") as journal,
+    ):
         began, first = time.monotonic(), journal.done
+        rounds.deal([(settings.seed, first, ranks.rank * tables + i) for i in range(tables)])
         rng = np.random.default_rng([settings.seed, first])
-        seeds = [(settings.seed, first, table) for table in range(settings.tables)]
-        actors = [
-            stack.enter_context(
-                Remote(Actor, policy.config, share.tolist(), settings.rollout, settings.protocol)
-            )
-            for share in np.array_split(seeds, workers)
-        ]
-
-        def start_round() -> None:
-            weights = weights_of(policy)
-            for actor in actors:
-                actor.submit(weights)
-
+        version = first // round_steps * settings.passes * math.ceil(tables / rollouts)
         returns: deque[float] = deque(maxlen=settings.tables)
-        start_round()
+        lags = []
         while journal.done < settings.steps:
-            stretches = [stretch for actor in actors for stretch in actor.result()]
-            start_round()
+            stretches = rounds.take(tables, weights_of(policy), version)
             trainee.move_schedules(journal.done)
             updates = []
             for _ in range(settings.passes):
-                order = rng.permutation(settings.tables)
-                for start in range(0, settings.tables, settings.rollouts):
-                    rows = order[start : start + settings.rollouts]
-                    batch = rollouts_of([stretches[row] for row in rows], where)
-                    updates.append(trainee.learner.update(batch))
+                order = rng.permutation(tables)
+                for start in range(0, tables, rollouts):
+                    batch = [stretches[row] for row in order[start : start + rollouts]]
+                    losses = trainee.learner.update(rollouts_of(batch, where))[DEFAULT_MODULE]
+                    # A resumed learner may be behind the records that wait for it.
+                    lag = fmean(max(0, version - stretch.version) for stretch in batch)
+                    updates.append(losses | {"policy_lag": lag})
+                    version += 1
 
-            returns.extend(score for stretch in stretches for score in stretch.returns)
-            scores = {"return": fmean(returns)} if returns else {}
-            journal.record(scores | reduce_impala_results(updates)[DEFAULT_MODULE], round_steps)
+            ended = [score for stretch in stretches for score in stretch.returns]
+            returns.extend(chain(*ranks.gather(ended)))
+            numbers = reduce_impala_results(updates)
+            lags.append(numbers["policy_lag"])
+            journal.record(({"return": fmean(returns)} if returns else {}) | numbers, round_steps)
 
-        speed = (journal.done - first) / (time.monotonic() - began)
-        results |= {"steps": journal.done, "steps_per_second": round(speed)}
+        results |= {
+            "steps": journal.done,
+            "steps_per_second": round((journal.done - first) / (time.monotonic() - began)),
+            "policy_lag": round(fmean(chain(*ranks.gather(lags or [0]))), 2),
+            **rounds.finish(),
+        }
     return results

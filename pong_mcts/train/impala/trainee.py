@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pong_mcts.agents.load import weights_path
+from pong_mcts.cluster.ranks import ALONE, Ranks
 from pong_mcts.errors import UsageError, check_choice, check_count
 from pong_mcts.files import StrPath, sha256_file
 from pong_mcts.nets.checkpoint import load_model
@@ -15,6 +17,7 @@ from pong_mcts.nets.policy import CORES, Policy, PolicyConfig
 from pong_mcts.ops.schedule import Schedule
 from pong_mcts.train.impala.hyperparameters import ImpalaLearnerHyperparameters
 from pong_mcts.train.impala.learner import DEFAULT_MODULE, ImpalaLearner
+from pong_mcts.train.journal import Journal
 from pong_mcts.train.optimiser import CLIP, Muon, rate_schedule
 from pong_mcts.train.run import RunSettings
 
@@ -83,7 +86,11 @@ class Trainee:
     """
 
     def __init__(
-        self, settings: ImpalaSettings, init: StrPath | None, device: torch.device
+        self,
+        settings: ImpalaSettings,
+        init: StrPath | None,
+        device: torch.device,
+        ranks: Ranks = ALONE,
     ) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(settings.seed)
@@ -91,8 +98,13 @@ class Trainee:
             self.module = ActorCritic(self.policy).to(device).train()
         self.origin = {"init": None if init is None else sha256_file(weights_path(init))}
         optimiser = partial(Muon, weight_decay=settings.weight_decay)
-        self.learner = ImpalaLearner(self.module, settings.hyperparameters(), optimiser)
+        self.learner = ImpalaLearner(self.module, settings.hyperparameters(), optimiser, ranks)
         self.optimiser = self.learner.get_optimizer()
+        self._steps, self._ranks = settings.steps, ranks
+
+    def journal(self, out: Path, unit: str = "update") -> Journal:
+        parts = self.policy, self.optimiser, self._steps
+        return Journal(out, "IMPALA", *parts, trained=self.module, unit=unit, ranks=self._ranks)
 
     def move_schedules(self, timestep: int) -> None:
         self.learner.additional_update_for_module(module_id=DEFAULT_MODULE, timestep=timestep)

@@ -1,0 +1,1 @@
+"""Past one machine: Ray, the ranks of `torchrun`, and MongoDB."""
