@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 Factory = Callable[..., Callable[..., Result]]
 
 MAX_WORKERS = 256
+PARENT = os.getppid()  # Read early: importing torch takes long enough for it to die meanwhile.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
@@ -30,6 +31,11 @@ def default_workers() -> int:
     """A worker for each core, up to four: each can take 400 MB."""
     affinity = getattr(os, "sched_getaffinity", None)
     return min(4, len(affinity(0)) if affinity else os.cpu_count() or 1)
+
+
+def is_later_rank() -> bool:
+    """Whether `torchrun` started this process, and not as its first."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
 
 
 class Remote:

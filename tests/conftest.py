@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -17,6 +18,9 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
 )
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each has one core.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
@@ -26,6 +30,10 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+# A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_unconfigure():

@@ -78,7 +78,7 @@ with redirect_stdout(sys.stderr):
     app(words, standalone_mode=False)
 print(json.dumps(files()), flush=True)
 for fault, every in (item.split(":") for item in faults.split(",")):
-    for point in count(int(every) - 1, int(every)):
+    for point in count(0, int(every)):
         start_anew()
         status, errors = run(fault, point)
         if "<struck>" not in errors:

@@ -17,7 +17,10 @@ METHODS = {
     "bc": (bc.train_bc, bc.CloningSettings(steps=4, games=1, batch=58)),
     "lstm": (bc.train_bc, bc.CloningSettings(steps=4, games=1, core="normal", batch=80)),
     "pc": (pc.train_pc, pc.ProcedureSettings(steps=3, games=1, batch=58)),
-    "future": (pc.train_pc, pc.ProcedureSettings(steps=3, games=1, batch=58, procedure="future")),
+    "future": (
+        pc.train_pc,
+        pc.ProcedureSettings(steps=3, games=1, batch=58, procedure="future", depth=3),
+    ),
     "impala": (offline.train_offline, offline.OfflineSettings(steps=4, games=1, rollouts=10)),
 }
 

@@ -76,10 +76,12 @@ def test_a_build_stopped_from_outside_leaves_no_worker_and_keeps_whole_shards(cl
     command = "build", out, "--config", "light", "--episodes", 4
     with started(*PONG_MCTS, *command, "--workers", 2, log=tmp_path / "log") as process:
         wait_for(lambda: list(work.glob("contents/light/*")))
+        process.suspend()
         assert "Another process is writing" in cli(*command)[2]
+        process.resume()
+        processes = family(process)
         if how == "SIGKILL":
             wait_for(lambda: list(work.glob("receipts/*.bin")))
-        processes = family(process)
         os.killpg(process.pid, signal.SIGINT) if how == "Ctrl-C" else process.kill()
         assert process.wait() != 0 and len(processes) == 3
         wait_for(lambda: not any(map(alive, processes)), 20)

@@ -164,7 +164,7 @@ def test_upstreams_layout_holds_the_same_frames(short_games, tmp_path):
 def test_the_release_is_built_into_the_cache_once(short_games, own_cache, monkeypatch):
     for module in (build_module, source_module):
         monkeypatch.setattr(module, "RELEASE_LOGS", short_games / "logs/games.parquet")
-    monkeypatch.setattr(build_module, "default_workers", lambda: 1)
+    monkeypatch.setattr("pong_mcts.cluster.ray_cluster.default_workers", lambda: 1)
     assert len(pong_mcts.load(config="light", split="test")) == 130
     assert [path.parent.name for path in own_cache.glob("release/*/*/manifest.json")] == ["light"]
     monkeypatch.setattr(source_module, "build", None)

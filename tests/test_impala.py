@@ -1,4 +1,5 @@
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -6,9 +7,11 @@ import torch
 from oracles import raw_game
 
 import pong_mcts
+from pong_mcts.errors import WorkerDied
 from pong_mcts.nets.checkpoint import save_model, weights_of
 from pong_mcts.nets.policy import CORES, Policy, PolicyConfig
 from pong_mcts.train.impala import actor, offline
+from pong_mcts.train.impala.pool import ActorPool
 from pong_mcts.train.impala.trainee import ActorCritic
 
 CPU = torch.device("cpu")
@@ -81,6 +84,21 @@ def test_online_training_starts_from_a_clone_and_resumes(cli, tmp_path):
     assert pong_mcts.load_agent(tmp_path / "run").sha256 == agent.sha256
 
 
+def test_a_run_of_version_0_1_resumes_with_its_defaults(cli, tmp_path):
+    command = "train", "impala", "--online", "--tables", 1, "--steps", 16, "--out", tmp_path
+    assert cli(*command, "--entropy", 0.005)[0] == 0
+    assert "started with entropy" in cli(*command, "--resume")[2]
+    path = tmp_path / "run.json"
+    path.write_text(path.read_text().replace(f'"{pong_mcts.__version__}"', '"0.1.0"'))
+    assert cli(*command, "--resume")[0] == 0
+
+
+def test_actors_that_keep_dying_stop_the_run():
+    with ActorPool(sys.exit, 1, None) as pool, pytest.raises(WorkerDied, match="3 replacements"):
+        pool.deal([[0]])
+        pool.take(1, {}, 0)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -89,6 +107,7 @@ def test_online_training_starts_from_a_clone_and_resumes(cli, tmp_path):
         (["--entropy", "nan"], "neither a finite number nor a list"),
         (["--cloning", "-1"], "cloning_coeff"),
         (["--workers", "2"], "--workers needs --online"),
+        (["--store", "mongodb://127.0.0.1:9"], "--store needs --online"),
         (["--online", "--games", "2"], "drop --games"),
         (["--online", "--workers", "0"], "workers"),
         (["--online", "--init", "expert"], "cannot start from expert"),

@@ -186,7 +186,7 @@ def test_actors_and_a_learner_start_and_stop_apart(cli, url, tmp_path):
     assert PASSWORD not in output + errors + acted and PASSWORD.encode() not in written
     assert json.loads(output)["store"] == url.replace(f"me:{PASSWORD}@", "").partition("?")[0]
     other = "train", "impala", "--online", "--store", url, "--out", tmp_path / "other"
-    assert "belongs to a run with steps=320" in cli(*other)[2]
+    assert "belongs to another run" in cli(*other)[2]
 
 
 def test_a_learner_with_its_own_actors_learns_what_it_would_without_the_store(cli, url, tmp_path):
@@ -211,6 +211,7 @@ def test_a_refused_password_is_not_repeated(url):
         "mongodb://me:x@{}@127.0.0.1:9",
         "mongodb://me:{}",
         "mongodb://127.0.0.1:9/?{}=1",
+        "mongodb://me:{}@127.0.0.1:9/?w=0",
         "mongo://me:{}@127.0.0.1:9",
     ],
 )

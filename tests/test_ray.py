@@ -39,6 +39,11 @@ services.node_ip_address_from_perspective = lambda *_: "127.0.0.1"
 node.Node.start_api_server = node.Node.start_ray_client_server = lambda *_, **__: None
 main()
 """
+JOBS = """
+import ray, sys
+ray.init(sys.argv[1])
+print([job["Entrypoint"] for job in ray._private.state.jobs() if job["IsDead"]])
+"""
 
 
 class Cluster:
@@ -126,9 +131,13 @@ def test_a_killed_actor_is_replaced_and_training_goes_on(cluster):
     command = "train", "impala", "--online", "--tables", 2, "--steps", 1600, "--out", run
     with cluster.run(*command, "--workers", 1) as process:
         wait_for((run / "curve.json").exists)
+        process.suspend()
         wait_for(lambda: titled(cluster.nodes[0], "_Worker")).kill()
+        process.resume()
         results = cluster.result(process)
     assert (results["steps"], results["actors_replaced"]) == (1600, 1)
+    jobs = run_python(JOBS, cluster.address, **cluster.env)
+    assert "pong-mcts" in jobs and "--online" not in jobs  # A command line may hold a password.
     # A round has two updates, and only one round of an actor's can wait.
     lags = [point["policy_lag"] for point in json.loads((run / "curve.json").read_text())]
     assert set(lags) == {0.5, 2.5} and 2 < results["policy_lag"] < 2.5

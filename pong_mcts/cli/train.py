@@ -1,7 +1,6 @@
 """`pong-mcts train ...`."""
 
 import json
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +9,8 @@ from typer import Option, Typer
 
 from pong_mcts.cli import options as o
 from pong_mcts.cli.output import run_text, show
-from pong_mcts.errors import UsageError
+from pong_mcts.errors import UsageError, check_choice
+from pong_mcts.processes import is_later_rank
 
 app = Typer(help="Train a baseline or the expert.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -20,6 +20,7 @@ Resume = Annotated[bool, Option("--resume", help="Go on with the run that is in 
 Updates = Annotated[int | None, Option(help="Updates.", show_default="4000")]
 Games = Annotated[int | None, Option(help="Train on the first N games.", show_default="all")]
 Labels = Annotated[str, Option(help="search (the visit counts) or action.")]
+NoCore = Annotated[str, Option(help="Only none: this network is feed-forward.")]
 _CORE = "A recurrent core: none, normal, pytorch or gru."
 
 
@@ -30,7 +31,7 @@ def _given(**options: Any) -> dict[str, Any]:
 
 def _report(results: dict[str, Any], out: Path, as_json: bool) -> None:
     """Under `torchrun` only the first rank speaks."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0":
+    if not is_later_rank():
         show(results | {"run": str(out)}, as_json, run_text)
 
 
@@ -70,6 +71,7 @@ def pc(
             show_default="search, if the data has it",
         ),
     ] = None,
+    core: NoCore = "none",
     depth: Annotated[int, Option(help="Steps in the procedure.")] = 4,
     config: Annotated[str | None, Option(help="The config.", show_default="default")] = None,
     games: Games = None,
@@ -82,6 +84,7 @@ def pc(
     """Procedure cloning: predict the search, then act."""
     from pong_mcts.train.pc import ProcedureSettings, train_pc
 
+    check_choice("core for procedure cloning", core, ["none"])
     settings = ProcedureSettings(
         **_given(steps=steps),
         procedure=procedure,
@@ -180,6 +183,7 @@ def expert(
         int | None,
         Option(help="Game steps for the teacher.", show_default="6M, scaled with --steps"),
     ] = None,
+    core: NoCore = "none",
     device: Device = "cpu",
     resume: Resume = False,
     seed: o.Seed = 0,
@@ -191,6 +195,7 @@ def expert(
     """
     from pong_mcts.train.expert.pipeline import UPDATES, train_expert
 
+    check_choice("core for the expert", core, ["none"])
     steps = UPDATES if steps is None else steps
     results = train_expert(
         out, steps=steps, teacher_steps=teacher_steps, seed=seed, device=device, resume=resume

@@ -32,13 +32,8 @@ class Database:
     """
 
     def __init__(self, url: str) -> None:
-        where, parsed = _parse(url)
-        database = parsed["database"] or DEFAULT_DATABASE
-        given = {name.lower() for name in parsed["options"]}
-        options = {name: value for name, value in _DEFAULTS.items() if name.lower() not in given}
-        self.name = f"{where}/{database}"
-        self._client: AsyncMongoClient[Any] = AsyncMongoClient(url, **options)
-        self.handle = self._client[database]
+        where, self._client, database = _open(url)
+        self.name, self.handle = f"{where}/{database}", self._client[database]
         # A thread of its own, because the caller's may have a running loop, as a notebook's does.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -71,15 +66,19 @@ class Database:
         self.close()
 
 
-def _parse(url: str) -> tuple[str, dict[str, Any]]:
-    """The scheme with the hosts, and PyMongo's reading. Its complaints can quote the password."""
+def _open(url: str) -> tuple[str, AsyncMongoClient[Any], str]:
+    """The scheme with the hosts, a client, and the database. PyMongo's errors may quote secrets."""
     try:
         if found := _URL.fullmatch(url):
-            return found[1] + found[2], parse_uri(url)
+            parsed = parse_uri(url)
+            given = {name.lower() for name in parsed["options"]}
+            options = {k: value for k, value in _DEFAULTS.items() if k.lower() not in given}
+            client: AsyncMongoClient[Any] = AsyncMongoClient(url, **options)
+            return found[1] + found[2], client, parsed["database"] or DEFAULT_DATABASE
     except (OSError, PyMongoError, TypeError, ValueError):
         pass
     raise UsageError(
-        "The store's URL is not valid, or names a host or file that does not exist. It must look "
+        "The store's URL is not valid: its form, an option or a host is wrong. It must look "
         "like mongodb://USER:PASSWORD@HOST:PORT/DATABASE, with any : / ? @ % in the password "
         "percent-encoded."
     )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from pong_mcts.errors import UsageError
-from pong_mcts.processes import attempt, unwrap
+from pong_mcts.processes import PARENT, attempt, unwrap
 
 Value = TypeVar("Value")
 
@@ -90,19 +90,17 @@ def join_ranks(device: torch.device | str = "cpu") -> Ranks:
 
     A process group that is already set up is used as it is.
     """
-    if not (dist.is_available() and dist.is_torchelastic_launched()):
+    if not (dist.is_available() and (dist.is_torchelastic_launched() or dist.is_initialized())):
         return ALONE
     if not dist.is_initialized():
-        threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=_end_with, args=(PARENT,), daemon=True).start()
         if (device := torch.device(device)).type == "cuda":
-            torch.cuda.set_device(local_rank() if device.index is None else device.index)
+            torch.cuda.set_device(
+                int(os.environ["LOCAL_RANK"]) if device.index is None else device.index
+            )
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         atexit.register(_leave)
     return Ranks(dist.get_rank(), dist.get_world_size())
-
-
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
 
 
 def _leave() -> None:

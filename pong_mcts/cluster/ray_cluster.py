@@ -11,6 +11,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from itertools import islice
 from typing import Any, Self
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from pong_mcts.errors import (
@@ -27,6 +28,7 @@ from pong_mcts.spec import VERSION
 
 LOCAL = "local"
 _RETRIES = 5
+_COMMAND_LINE = "ray._private.utils.get_entrypoint_name"
 _SILENT: dict[str, Any] = {"log_to_driver": False, "logging_level": "ERROR"}
 _SAME_PACKAGE = f"Install pong-mcts {VERSION} on every node."
 
@@ -53,27 +55,33 @@ class RayCluster:
 
     def __init__(self, address: str, workers: int | None = None) -> None:
         with needs_extra("ray", "Running on Ray"):
+            import psutil  # noqa: F401  # For `local_ray`'s reaper.
             import ray
 
             from pong_mcts.cluster.ray_local import local_ray
         self._ray: Any = ray
-        self._workers, self._stack = workers, ExitStack()
-        if not ray.is_initialized():
-            if address not in (LOCAL, "auto"):
-                _check_listening(address)
-            # Ray reports on stdout, which must hold only results.
-            self._stack.enter_context(redirect_stdout(sys.stderr))
-            self._stack.callback(ray.shutdown)
-            try:
-                if address == LOCAL:
-                    self._stack.enter_context(local_ray(workers or default_workers(), **_SILENT))
-                else:
-                    ray.init(address, **_SILENT)
-            except Exception as error:  # Ray raises many kinds, built-in ones among them.
-                self._stack.close()
-                raise ClusterError(f"Ray at {address} cannot be used ({summary(error)}).") from None
-        if not self._cpus():
-            say("The Ray cluster has no CPUs. Waiting for a node to join.")
+        self._workers = workers
+        with ExitStack() as stack:
+            if not ray.is_initialized():
+                if address not in (LOCAL, "auto"):
+                    _check_listening(address)
+                # Ray reports on stdout, which must hold only results. It also keeps each job's
+                # command line, which may hold a store's password.
+                stack.enter_context(redirect_stdout(sys.stderr))
+                stack.enter_context(patch(_COMMAND_LINE, lambda: "pong-mcts"))
+                stack.callback(ray.shutdown)
+                try:
+                    if address == LOCAL:
+                        stack.enter_context(local_ray(workers or default_workers(), **_SILENT))
+                    else:
+                        ray.init(address, **_SILENT)
+                except Exception as error:  # Ray raises many kinds, built-in ones among them.
+                    raise ClusterError(
+                        f"Ray at {address} cannot be used ({summary(error)})."
+                    ) from None
+            if (cpus := self._cpus()) < (workers or 1):
+                say(f"The Ray cluster has {cpus} CPUs. Some workers will wait for a node to join.")
+            self._stack = stack.pop_all()
 
     def _cpus(self) -> int:
         return int(self._ray.cluster_resources().get("CPU", 0))
@@ -110,8 +118,9 @@ class RayCluster:
     def first_ready(self, remotes: Sequence["RayRemote"]) -> "RayRemote":
         """Wait for one to have a result, or to die. Of several, it is the first."""
         calls = [remote.call for remote in remotes]
-        (ready,), _ = self._ray.wait(calls)
-        return remotes[calls.index(ready)]
+        while not (ready := self._ray.wait(calls, timeout=60)[0]):
+            say("No actor has answered for a minute. Each needs a free CPU on the Ray cluster.")
+        return remotes[calls.index(ready[0])]
 
     def fetch(self, call: Any) -> Any:
         errors = self._ray.exceptions

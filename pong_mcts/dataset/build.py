@@ -119,7 +119,8 @@ def _write_shards(
 
     results: Generator[Any, None, None]
     if isinstance(workers, Cluster):
-        results = run_jobs(ShardSender, (weights and weights.read_bytes(),), missing, workers)
+        encoder = next((s.encoder(weights) for s in missing if s.has_hidden_states), None)
+        results = run_jobs(ShardSender, (encoder,), missing, workers)
     else:
         results = run_jobs(ShardWriter, (job.contents, weights), missing, workers)
     rows, left = (sum(shard.rows for shard in group) for group in (shards, missing))

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,8 @@ class Job:
         return manifest
 
     def has_finished_work(self) -> bool:
-        return any(self.games.glob("*.parquet")) or any(self.receipts.glob("*.bin"))
+        pieces = chain(self.games.glob("*.parquet"), self.receipts.glob("*.bin"))
+        return any(pieces) or self._sealed.exists()
 
     def clear(self) -> None:
         for large in (self.games, self.receipts, self.contents, self.folder):

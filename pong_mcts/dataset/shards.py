@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import ClassLabel, Features, Value
 
@@ -59,11 +59,13 @@ class Shard:
         searched = schema.were_searched(self.logs)
         return {config: schema.features(config, searched) for config in self.configs}
 
+    @property
+    def has_hidden_states(self) -> bool:
+        return any("hidden_state" in features for features in self.features().values())
+
     def encoder(self, weights: Path | None) -> WorldModel | None:
         """The network in `weights`, if a config here has hidden states."""
-        if weights and any("hidden_state" in features for features in self.features().values()):
-            return load_encoder(weights, self.logs)
-        return None
+        return load_encoder(weights, self.logs) if weights and self.has_hidden_states else None
 
 
 def plan_shards(logs: Sequence[GameLog], configs: Sequence[str]) -> Iterator[Shard]:
@@ -76,8 +78,9 @@ def plan_shards(logs: Sequence[GameLog], configs: Sequence[str]) -> Iterator[Sha
             yield from (Shard(wanted, split, number, g) for number, g in enumerate(groups))
 
 
-def open_writer(path: Path, features: Features) -> pq.ParquetWriter:
-    path.parent.mkdir(exist_ok=True)
+def open_writer(path: Path | pa.NativeFile, features: Features) -> pq.ParquetWriter:
+    if isinstance(path, Path):
+        path.parent.mkdir(exist_ok=True)
     plain = [name for name, kind in features.items() if isinstance(kind, Value | ClassLabel)]
     return pq.ParquetWriter(
         path,
@@ -89,45 +92,48 @@ def open_writer(path: Path, features: Features) -> pq.ParquetWriter:
     )
 
 
+def _write_shard(
+    shard: Shard, encoder: WorldModel | None, sinks: Sequence[Path | pa.NativeFile]
+) -> np.ndarray:
+    """Into a sink for each config, a chunk of rows at a time. Returns each frame's 64-bit hash."""
+    kinds, hashes = list(shard.features().values()), bytearray()
+    with ExitStack() as stack:
+        writers = [stack.enter_context(writer) for writer in map(open_writer, sinks, kinds)]
+        for log in shard.logs:
+            for chunk in game_chunks(log, encoder):
+                hashes += b"".join(hashlib.sha256(frame).digest()[:8] for frame in chunk.frames)
+                for writer, features in zip(writers, kinds, strict=True):
+                    writer.write_table(chunk.table(features))
+    return np.frombuffer(hashes, np.uint64)
+
+
 class ShardWriter:
-    """Writes shards into `folder`, holding only one chunk of rows at a time."""
+    """Writes shards into `folder`."""
 
     def __init__(self, folder: Path, weights: Path | None) -> None:
         self._folder, self._weights = folder, weights
 
     def __call__(self, shard: Shard) -> tuple[Shard, np.ndarray]:
-        """Write the shard's files. Returns it, with a 64-bit hash of each frame."""
-        encoder, kinds = shard.encoder(self._weights), shard.features()
-        hashes = bytearray()
-        with ExitStack() as stack:
-            writers = [
-                stack.enter_context(open_writer(self._folder / shard.file(config), features))
-                for config, features in kinds.items()
-            ]
-            for log in shard.logs:
-                for chunk in game_chunks(log, encoder):
-                    hashes += b"".join(hashlib.sha256(frame).digest()[:8] for frame in chunk.frames)
-                    for writer, features in zip(writers, kinds.values(), strict=True):
-                        writer.write_table(chunk.table(features))
-        for config in kinds:  # A receipt must not reach the disk before its shard.
-            with open(self._folder / shard.file(config), "r+b") as file:
+        """Write the shard's files. Returns it, with its frames' hashes."""
+        paths = [self._folder / shard.file(config) for config in shard.configs]
+        hashes = _write_shard(shard, shard.encoder(self._weights), paths)
+        for path in paths:  # A receipt must not reach the disk before its shard.
+            with open(path, "r+b") as file:
                 os.fsync(file.fileno())
-        return shard, np.frombuffer(hashes, np.uint64)
+        return shard, hashes
 
 
 class ShardSender:
-    """A `ShardWriter` on another machine. It is given the weights' file, and sends its own back."""
+    """A `ShardWriter` for another machine: it touches no disk, and also returns the files."""
 
-    def __init__(self, weights: bytes | None) -> None:
-        self._weights = weights
+    def __init__(self, encoder: WorldModel | None) -> None:
+        self._encoder = encoder
 
     def __call__(self, shard: Shard) -> tuple[Shard, np.ndarray, dict[str, bytes]]:
-        with TemporaryDirectory(prefix="pong-mcts-") as scratch:
-            weights = Path(scratch, "weights")
-            weights.write_bytes(self._weights or b"")
-            _, hashes = ShardWriter(Path(scratch), weights if self._weights else None)(shard)
-            names = map(shard.file, shard.configs)
-            return shard, hashes, {name: Path(scratch, name).read_bytes() for name in names}
+        sinks = {shard.file(config): pa.BufferOutputStream() for config in shard.configs}
+        encoder = self._encoder if shard.has_hidden_states else None
+        hashes = _write_shard(shard, encoder, list(sinks.values()))
+        return shard, hashes, {name: sink.getvalue().to_pybytes() for name, sink in sinks.items()}
 
 
 def write_episodes(folder: Path, logs: Sequence[GameLog]) -> None:

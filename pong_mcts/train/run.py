@@ -77,11 +77,17 @@ def check_run_folder(out: Path, resume: bool, ranks: Ranks = ALONE) -> None:
 
 @contextmanager
 def open_run(
-    out: Path, settings: dict[str, Any], resume: bool, device: torch.device, ranks: Ranks = ALONE
+    out: Path,
+    settings: dict[str, Any],
+    resume: bool,
+    device: torch.device,
+    ranks: Ranks = ALONE,
+    **facts: Any,
 ) -> Iterator[dict[str, Any]]:
     """Start or resume a run. What the block adds to the yielded dict is saved as its results.
 
-    They gain `seconds`, the time since this start or resumption.
+    They gain `seconds`, the time since this start or resumption. The record, with any
+    further `facts`, describes the first start.
     """
     settings = json.loads(json.dumps(settings))  # As a resumed run reads them: tuples are lists.
     every = ranks.gather(settings)
@@ -94,16 +100,21 @@ def open_run(
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "ranks": ranks.size,
         "versions": {"pong-mcts": VERSION} | {p: version(p) for p in ("torch", "numpy", "ale-py")},
+        **facts,
     }
 
     def take_folder() -> dict[str, Any]:
         check_run_folder(out, resume)
         stack.enter_context(sole_writer(out, f"Another process is training in {out}."))
         check_run_folder(out, resume)  # Another run may have come and gone meanwhile.
-        if path.exists():
-            return _read_record(path, settings)
-        write_json(path, record)
-        return {}
+        merged = record | recorded_run(out)
+        if odd := differences(merged["settings"], settings):
+            raise UsageError(
+                f"The run in {out} was started with {odd}. "
+                "Resume it with the same settings, or choose a new folder."
+            )
+        write_json(path, merged)
+        return merged
 
     with ExitStack() as stack, torch.random.fork_rng(devices=[]):
         before = ranks.first_does(take_folder)
@@ -117,20 +128,18 @@ def open_run(
         if isinstance(before.get("results"), dict):  # It had finished already.
             results |= before["results"]
         else:
-            ranks.first_does(lambda: write_json(path, record | {"results": results}))
+            ranks.first_does(lambda: write_json(path, before | {"results": results}))
 
 
-def _read_record(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """The record of a run to resume, which must have the same settings."""
+def recorded_run(out: Path) -> dict[str, Any]:
+    """The record in the folder `out`; empty if it has none."""
+    path = out / RUN_FILE
+    if not path.exists():
+        return {}
     try:
         record = json.loads(path.read_bytes())
-        found, before = record["format_version"], dict(record["settings"])
+        found, record["settings"] = record["format_version"], dict(record["settings"])
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is damaged ({error!r}). Start a new run.") from None
     check_format_version("checkpoint", found, path, CheckpointError)
-    if odd := differences(before, settings):
-        raise UsageError(
-            f"The run in {path.parent} was started with {odd}. "
-            "Resume it with the same settings, or choose a new folder."
-        )
     return record

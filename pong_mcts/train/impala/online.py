@@ -2,8 +2,10 @@
 
 import math
 import time
+import uuid
 from collections import deque
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
@@ -22,7 +24,13 @@ from pong_mcts.train.impala.actor import MAX_TABLES, rollouts_of
 from pong_mcts.train.impala.learner import DEFAULT_MODULE, reduce_impala_results
 from pong_mcts.train.impala.rounds import Rounds
 from pong_mcts.train.impala.trainee import ImpalaSettings, Trainee
-from pong_mcts.train.run import check_run_folder, open_run, pick_device, sparing_threads
+from pong_mcts.train.run import (
+    check_run_folder,
+    open_run,
+    pick_device,
+    recorded_run,
+    sparing_threads,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +63,20 @@ class OnlineSettings(ImpalaSettings):
 FINE_TUNING: dict[str, Any] = {"learning_rate": 3e-4, "entropy": 0.001}
 
 
+def _as_started(settings: OnlineSettings, out: Path) -> OnlineSettings:
+    """A run from version 0.1 goes on with that version's defaults."""
+    record = recorded_run(out)
+    if record.get("versions", {}).get("pong-mcts") != "0.1.0":
+        return settings
+    kept: dict[str, Any] = {
+        name: old
+        for name, old in {"steps": 1_500_000, "entropy": 0.005}.items()
+        if record["settings"].get(name) == old
+        and getattr(settings, name) == getattr(OnlineSettings, name)
+    }
+    return replace(settings, **kept)
+
+
 def train_online(
     out: StrPath,
     settings: OnlineSettings,
@@ -83,13 +105,15 @@ def train_online(
     if workers is not None:
         check_count("workers", workers, 1 if store is None or ray else 0, min(tables, MAX_WORKERS))
     check_run_folder(out, resume, ranks)
+    settings = ranks.first_does(partial(_as_started, settings, out))
+    run_id = ranks.first_does(lambda: recorded_run(out).get("id") or uuid.uuid4().hex)
     trainee = Trainee(settings, init, where, ranks)
     policy, round_steps = trainee.policy, settings.tables * settings.rollout
     recorded = {"method": "online impala", **asdict(settings), **trainee.origin}
 
     with (
-        Rounds(recorded, policy.config, workers, ray, store, ranks) as rounds,
-        open_run(out, recorded, resume, where, ranks) as results,
+        Rounds(run_id, recorded, policy.config, workers, ray, store, ranks) as rounds,
+        open_run(out, recorded, resume, where, ranks, id=run_id) as results,
         sparing_threads(rounds.local_workers),
         trainee.journal(out, "step") as journal,
     ):

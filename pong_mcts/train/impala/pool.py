@@ -35,17 +35,23 @@ class ActorPool:
     Args:
         make_actor: Called in the actor's process, with a seed for each of its games.
         workers, ray: As for `build`.
+        sharers: Pools that share the cluster's CPUs, this one included.
 
     Attributes:
         replaced: How many actors have died.
     """
 
     def __init__(
-        self, make_actor: Callable[[Seeds], Any], workers: int | None, ray: str | None
+        self,
+        make_actor: Callable[[Seeds], Any],
+        workers: int | None,
+        ray: str | None,
+        sharers: int = 1,
     ) -> None:
         self._make_actor, self._stack = make_actor, ExitStack()
         self._cluster = None if ray is None else self._stack.enter_context(RayCluster(ray, workers))
-        self.workers = self._cluster.workers if self._cluster else workers or default_workers()
+        available = self._cluster.workers if self._cluster else default_workers()
+        self.workers = workers or max(1, available // sharers)
         self._seats: list[_Seat] = []
         self._spare: list[Any] = []
         self.replaced = 0

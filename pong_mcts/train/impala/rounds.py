@@ -16,7 +16,7 @@ class Rounds:
     """It connects at once, so that a wrong address is refused before a run's folder is made.
 
     Args:
-        settings: The run's, as its record has them.
+        run_id, settings: The run's, as its record has them.
         workers, ray, store: As for `train_online`.
 
     Attributes:
@@ -25,6 +25,7 @@ class Rounds:
 
     def __init__(
         self,
+        run_id: str,
         settings: dict[str, Any],
         config: PolicyConfig,
         workers: int | None,
@@ -37,13 +38,17 @@ class Rounds:
             if store is not None:
                 from pong_mcts.train.impala.store import StoredRounds  # It needs an extra.
 
-                self._stored = stack.enter_context(StoredRounds(store, settings, config, ranks))
+                self._stored = stack.enter_context(
+                    StoredRounds(store, run_id, settings, config, ranks)
+                )
             if workers != 0:
                 kind = Actor if store is None else RecordingActor
                 make = partial(
                     kind, config, steps=settings["rollout"], protocol=settings["protocol"]
                 )
-                self._pool = stack.enter_context(ActorPool(make, workers, ray))
+                self._pool = stack.enter_context(
+                    ActorPool(make, workers, ray, 1 if ray is None else ranks.size)
+                )
             self._stack = stack.pop_all()
         self.local_workers = self._pool.workers if self._pool and ray in (None, "local") else 0
 

@@ -1,6 +1,5 @@
 """Actors and a learner that meet only in MongoDB: records go one way, and weights the other."""
 
-import json
 import secrets
 import time
 from collections.abc import Callable
@@ -19,7 +18,6 @@ from pong_mcts.errors import (
     UsageError,
     check_count,
     check_format_version,
-    differences,
 )
 from pong_mcts.nets.checkpoint import Weights
 from pong_mcts.nets.policy import PolicyConfig
@@ -49,35 +47,40 @@ class _Board:
         return post
 
     def update(self, **fields: Any) -> None:
+        """It fails if another run has posted meanwhile."""
+        mine = _KEY | {"run": fields["run"]}
         fields["format_version"] = FORMAT_VERSIONS["record"]
-        self._database.run(self._posts.update_one(_KEY, {"$set": fields}, upsert=True))
+        self._database.run(self._posts.update_one(mine, {"$set": fields}, upsert=True))
 
 
 class StoredRounds:
     """The learner's side. A round's records stay in the queue until it has learned from them.
 
     Args:
-        settings: The run's, as its record has them.
+        run_id, settings: The run's, as its record has them. A store serves one run.
 
     Attributes:
         name: The store's URL without its secrets.
     """
 
     def __init__(
-        self, url: str, settings: dict[str, Any], config: PolicyConfig, ranks: Ranks
+        self, url: str, run_id: str, settings: dict[str, Any], config: PolicyConfig, ranks: Ranks
     ) -> None:
-        settings = json.loads(json.dumps(settings))  # As they come back: tuples are lists.
-        self._post = {"settings": settings, "config": asdict(config), "finished": False}
+        self._post = {
+            "run": run_id,
+            "settings": settings,
+            "config": asdict(config),
+            "finished": False,
+        }
         self._steps, self._ranks = settings["rollout"], ranks
         self._claims: dict[Any, Any] = {}
         with ExitStack() as stack:
             self._queue = stack.enter_context(RecordQueue(url))
             self._board, self.name = _Board(self._queue), self._queue.database.name
             post = self._board.read()
-            if post and (odd := differences(post.get("settings", {}), settings)):
+            if post and post.get("run") != run_id:
                 raise UsageError(
-                    f"{self.name} belongs to a run with {odd}. "
-                    "End the URL with another database's name."
+                    f"{self.name} belongs to another run. End the URL with another database's name."
                 )
             stack.pop_all()
 
