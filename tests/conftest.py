@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import tempfile
+import threading
 from pathlib import Path
 
 # Before any Hugging Face import: caches of our own, and no traffic that leaves this machine.
@@ -75,6 +76,7 @@ def cli(monkeypatch, capsys):
     def run(*args):
         monkeypatch.setattr("sys.argv", ["pong-mcts", *map(str, args)])
         monkeypatch.setattr("signal.signal", lambda *_: None)
+        monkeypatch.setattr("threading.excepthook", threading.excepthook)
         capsys.readouterr()
         with pytest.raises(SystemExit) as exit_:
             main()

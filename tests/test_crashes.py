@@ -44,7 +44,7 @@ def strike(tmp_path, faults, *command):
 
 @pytest.mark.parametrize(
     ("folder", "faults"),
-    [("{made}", "SIGKILL:1"), ("{out}", "SIGKILL:5,SIGINT:5"), ("{out}", "full:3")],
+    [("{made}", "SIGKILL:2"), ("{out}", "SIGKILL:5,SIGINT:7"), ("{out}", "full:4")],
 )
 def test_a_collection_struck_anywhere_is_finished_by_the_same_command(tmp_path, folder, faults):
     whole, strikes = strike(tmp_path, faults, "collect", folder, *SMALL)
@@ -59,7 +59,7 @@ def test_a_collection_struck_anywhere_is_finished_by_the_same_command(tmp_path, 
         assert each["files"] == whole
 
 
-@pytest.mark.parametrize("faults", ["SIGKILL:2,SIGINT:5", "full:3"])
+@pytest.mark.parametrize("faults", ["SIGKILL:3,SIGINT:7", "full:5"])
 def test_training_struck_anywhere_resumes_to_the_same_weights(tmp_path, short_games, faults):
     command = "train", "bc", short_games, "--steps", 2, "--out", "{out}", "--resume"
     whole, strikes = strike(tmp_path, faults, *command)

@@ -42,7 +42,8 @@ def test_the_python_examples_run(page, short_games, tmp_path, monkeypatch):
 
 @each_page
 def test_the_commands_parse(page):
-    for line in "".join(blocks(page, "sh")).splitlines():
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        line = re.sub(r"^torchrun .* -m pong_mcts", "pong-mcts", line)
         program, *words = shlex.split(line, comments=True) or [""]
         if program == "pong-mcts":
             command, arguments = command_named(words)

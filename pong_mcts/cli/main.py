@@ -3,6 +3,7 @@
 import re
 import signal
 import sys
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -165,7 +166,15 @@ def act(
     show(result, as_json, acted_text)
 
 
+def _report_thread_error(failure: threading.ExceptHookArgs) -> None:
+    """TensorBoard's writer raises a full disk's error again in the main thread, which words it."""
+    writer = type(failure.thread).__module__.startswith("tensorboard")
+    if not (writer and isinstance(failure.exc_value, OSError)):
+        threading.__excepthook__(failure)
+
+
 def main() -> None:
+    threading.excepthook = _report_thread_error
     # Unwind on a plain `kill` as on Ctrl-C, so that scratch files and workers are cleared away.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
