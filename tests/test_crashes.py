@@ -91,6 +91,7 @@ def test_a_build_stopped_from_outside_leaves_no_worker_and_keeps_whole_shards(cl
         return
 
     assert "is unfinished" in cli("info", out)[2]
+    assert "is under way" in cli("train", "impala", "--online", "--out", out)[2]
     assert "started with episodes=4" in cli(*command[:-1], 3)[2]
     assert "command='build'" in cli("collect", out, *SMALL)[2]
     number = int(next(work.glob("receipts/*.bin")).stem.rpartition("-")[2])

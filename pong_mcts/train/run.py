@@ -20,7 +20,7 @@ from pong_mcts.errors import (
     differences,
     summary,
 )
-from pong_mcts.files import check_free, sole_writer, write_json
+from pong_mcts.files import check_free, sole_writer, unfinished_folder, write_json
 from pong_mcts.spec import FORMAT_VERSIONS, MAX_SEED, VERSION
 
 RUN_FILE = "run.json"
@@ -68,6 +68,8 @@ def check_run_folder(out: Path, resume: bool, ranks: Ranks = ALONE) -> None:
     """Refuse a folder that holds anything but a run to resume."""
 
     def check() -> None:
+        if (waiting := unfinished_folder(out)).exists():
+            raise UsageError(f"A dataset for {out} is under way in {waiting}. Choose a new folder.")
         is_run = (out / RUN_FILE).is_file()
         if not (resume and is_run):
             check_free(out, f"Choose a new folder{', or pass --resume' if is_run else ''}.")
