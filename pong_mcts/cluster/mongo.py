@@ -78,7 +78,7 @@ def _open(url: str) -> tuple[str, AsyncMongoClient[Any], str]:
     except (OSError, PyMongoError, TypeError, ValueError):
         pass
     raise UsageError(
-        "The store's URL is not valid: its form, an option or a host is wrong. It must look "
-        "like mongodb://USER:PASSWORD@HOST:PORT/DATABASE, with any : / ? @ % in the password "
-        "percent-encoded."
+        "The store's URL is not valid: its form, an option or a host is wrong. It must look like "
+        "mongodb://HOST:PORT/DATABASE, with USER:PASSWORD@ before the host if that is needed. "
+        "Percent-encode any : / ? @ % in the password."
     )
