@@ -26,7 +26,7 @@ TITLES = {
     "impala-offline": "offline IMPALA on `mixed`",
     "bc-2": "cloning 2 games",
     "impala-tuned": "online IMPALA from that clone, 1M steps",
-    "impala-online": "online IMPALA from nothing, 1.5M steps",
+    "impala-online": "online IMPALA from nothing, 2.5M steps",
     "random": "random play",
 }
 Run = dict[str, Any]
@@ -74,7 +74,7 @@ def plot() -> Figure:
     figure = Figure((8, 3.2), dpi=110, layout="constrained")
     for panel, protocol in zip(figure.subplots(1, 2, sharey=True), PROTOCOLS, strict=True):
         for method, label, nudge in ("bc", "cloning", 0.97), ("pc", "procedure cloning", 1.03):
-            groups = [runs_of(name) for name in (*(f"{method}-{n}" for n in SIZES), method)]
+            groups = [runs_of(name) for name in (*(f"{method}-on-{n}" for n in SIZES), method)]
             games = np.array([runs[0]["results"]["train_games"] for runs in groups])
             mean, low, high = np.array([interval(runs, protocol) for runs in groups]).T
             panel.errorbar(games * nudge, mean, [mean - low, high - mean], marker="o", label=label)
@@ -91,7 +91,8 @@ if __name__ == "__main__":
     page = DOCS / "baselines.md"
     text = re.sub(r"^\| Player \|.*\n(\|.*\n)*", lambda _: table(), page.read_text(), flags=re.M)
     write_atomically(page, text.encode())
-    if missing := [f"{m}-{n}" for m in ("bc", "pc") for n in SIZES if not runs_of(f"{m}-{n}")]:
+    plotted = [f"{method}-on-{games}" for method in ("bc", "pc") for games in SIZES]
+    if missing := [name for name in plotted if not runs_of(name)]:
         print(f"There is no plot until these have results: {', '.join(missing)}.")
     else:
         plot().savefig(DOCS / "scaling.png")

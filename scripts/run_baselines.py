@@ -34,8 +34,9 @@ RUNS: dict[str, tuple[str, tuple[int, ...]]] = {
     "pc-future": ("pc {data} --procedure future", SEEDS),
     "bc-mixed": ("bc {data} --config mixed --labels action", SEEDS),
     "impala-offline": ("impala {data}", SEEDS),
-    **{
-        f"{method}-{games}": (f"{method} {{data}} --games {games}", SEEDS)
+    "bc-2": ("bc {data} --games 2", (0,)),
+    **{  # For the plot. On so few games, a quarter of the updates makes many passes already.
+        f"{method}-on-{games}": (f"{method} {{data}} --games {games} --steps 1000", SEEDS)
         for games in SIZES
         for method in ("bc", "pc")
     },
