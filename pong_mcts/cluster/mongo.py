@@ -7,7 +7,7 @@ import asyncio
 import re
 import threading
 from collections.abc import Coroutine
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from pong_mcts.errors import ClusterError, UsageError, needs_extra, summary
 
@@ -58,12 +58,6 @@ class Database:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _open(url: str) -> tuple[str, AsyncMongoClient[Any], str]:

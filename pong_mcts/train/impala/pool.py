@@ -18,7 +18,7 @@ _DEATHS_IN_A_ROW = 3
 Seeds = Sequence[Sequence[int]]
 
 
-@dataclass(eq=False)
+@dataclass
 class _Seat:
     seeds: Seeds
     remote: Any = None

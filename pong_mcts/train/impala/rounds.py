@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 from pong_mcts.cluster.ranks import Ranks
+from pong_mcts.cluster.ray_cluster import LOCAL
 from pong_mcts.nets.checkpoint import Weights
 from pong_mcts.nets.policy import PolicyConfig
 from pong_mcts.train.impala.actor import Actor, Stretch
@@ -50,7 +51,7 @@ class Rounds:
                     ActorPool(make, workers, ray, 1 if ray is None else ranks.size)
                 )
             self._stack = stack.pop_all()
-        self.local_workers = self._pool.workers if self._pool and ray in (None, "local") else 0
+        self.local_workers = self._pool.workers if self._pool and ray in (None, LOCAL) else 0
 
     def deal(self, seeds: Seeds) -> None:
         """As `ActorPool.deal`."""

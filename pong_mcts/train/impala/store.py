@@ -13,12 +13,7 @@ from safetensors.numpy import load, save
 
 from pong_mcts.batching.queue import MAX_BYTES, RecordQueue
 from pong_mcts.cluster.ranks import Ranks
-from pong_mcts.errors import (
-    DataError,
-    UsageError,
-    check_count,
-    check_format_version,
-)
+from pong_mcts.errors import DataError, UsageError, check_count, check_format_version
 from pong_mcts.nets.checkpoint import Weights
 from pong_mcts.nets.policy import PolicyConfig
 from pong_mcts.processes import MAX_WORKERS
