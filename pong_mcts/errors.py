@@ -61,6 +61,9 @@ def differences(before: Mapping[str, object], now: Mapping[str, object]) -> str:
 
 def summary(error: BaseException) -> str:
     """Another library's error as one short line, to quote in a message."""
+    if hasattr(error, "error_count"):  # pydantic's, whose first line says only how many.
+        first = error.errors()[0]  # type: ignore[attr-defined]
+        return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:300]}"
 

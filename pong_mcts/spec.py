@@ -1,4 +1,4 @@
-"""Shapes, actions, protocols and format versions: the facts that every layer shares."""
+"""Shapes, actions and format versions: the facts that every layer shares."""
 
 from pathlib import Path
 from typing import Final
@@ -18,9 +18,6 @@ MAX_NOOPS: Final = 30
 MAX_STEPS: Final = 27_000
 MAX_GAMES: Final = 100_000  # In one collection or evaluation.
 MAX_SEED: Final = 2**31 - 1  # The emulator takes a signed 32-bit seed.
-
-# A protocol's chance, at each frame, that the previous action is repeated.
-PROTOCOLS: Final = {"v4": 0.0, "sticky": 0.25}
 
 SPLITS: Final = ("train", "validation", "test")
 

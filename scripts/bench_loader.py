@@ -23,9 +23,8 @@ from torchrl.data import LazyMemmapStorage, SliceSampler, TensorDictReplayBuffer
 
 from pong_mcts import make_loader
 from pong_mcts.nets.policy import Policy, PolicyConfig
-from pong_mcts.processes import Remote
-from pong_mcts.train.bc import CloningSettings, loss_of
-from pong_mcts.train.games import Splits
+from pong_mcts.runtime.processes import Remote
+from pong_mcts.train.methods.bc import Cloning
 from pong_mcts.train.optimiser import Muon, descend
 
 FRAMES = WINDOWS * WINDOW
@@ -86,15 +85,14 @@ def compare_sizes(data: Path) -> None:
 
 
 def time_waiting(data: Path) -> None:
-    settings = CloningSettings()
-    games = Splits(data, None, "light").games(None, batch_size=settings.batch, window=1)
-    policy, batches = Policy(PolicyConfig()), iter(games.train)
+    settings, policy = Cloning(), Policy(PolicyConfig())
+    batches = iter(settings.loader()(data, config="light", frame_stack=4))
     optimiser, shares = Muon(policy, settings.weight_decay), []
     for _ in range(100):
         began = time.perf_counter()
         batch = next(batches)
         waited = time.perf_counter() - began
-        descend(optimiser, loss_of(policy, batch, settings.labels), 1e-4)
+        descend(optimiser, settings.losses(policy, batch, 0)["loss"].mean, 1e-4)
         shares.append(waited / (time.perf_counter() - began))
     print(f"waiting for data: {median(shares):.1%} of a cloning step")
 

@@ -9,8 +9,9 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from pong_mcts.game.emulator import Pong, Start
-from pong_mcts.processes import default_workers
+from pong_mcts.game.emulator import Pong
+from pong_mcts.game.protocols import Start
+from pong_mcts.runtime.processes import default_workers
 from pong_mcts.spec import NUM_ACTIONS
 from pong_mcts.train.impala.online import OnlineSettings, train_online
 

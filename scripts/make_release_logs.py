@@ -12,11 +12,11 @@ from pathlib import Path
 import typer
 
 from pong_mcts.agents.load import load_agent
-from pong_mcts.dataset.collect import EPSILON, play_and_keep
-from pong_mcts.dataset.schema import split_of
+from pong_mcts.dataset.configs import split_of
+from pong_mcts.dataset.write.collect import EPSILON, play_and_keep
 from pong_mcts.game.log import Plan, write_logs
 from pong_mcts.game.play import draw_starts
-from pong_mcts.processes import default_workers
+from pong_mcts.runtime.processes import default_workers
 
 SEED = 2026
 DEFAULT_GAMES = 90

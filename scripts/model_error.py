@@ -10,7 +10,7 @@ import torch
 import typer
 
 from pong_mcts.agents.expert import Imagination
-from pong_mcts.dataset.schema import games_of
+from pong_mcts.dataset.configs import games_of
 from pong_mcts.game.log import GameLog, read_logs
 from pong_mcts.game.replay import replay
 from pong_mcts.nets.checkpoint import load_model

@@ -12,8 +12,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from run_baselines import RESULTS, SIZES
 
-from pong_mcts.files import write_atomically
-from pong_mcts.spec import PROTOCOLS
+from pong_mcts.game.protocols import PROTOCOLS
+from pong_mcts.runtime.files import write_atomically
 
 DOCS = Path(__file__).parents[1] / "docs"
 TITLES = {

@@ -19,8 +19,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pong_mcts.files import write_json
-from pong_mcts.spec import PROTOCOLS
+from pong_mcts.game.protocols import PROTOCOLS
+from pong_mcts.runtime.files import write_json
 
 RESULTS = Path(__file__).parents[1] / "results"
 SEEDS = 0, 1, 2

@@ -11,7 +11,7 @@ import numpy as np
 import typer
 
 from pong_mcts import evaluate, load_agent
-from pong_mcts.processes import default_workers
+from pong_mcts.runtime.processes import default_workers
 from pong_mcts.spec import MAX_NOOPS
 
 

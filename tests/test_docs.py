@@ -1,19 +1,20 @@
+import json
+import math
 import re
 import shlex
+import shutil
 
 import pytest
 import typer
-from oracles import ROOT
+from oracles import ROOT, run_python
 
 from pong_mcts.agents.expert import SEARCH
 from pong_mcts.agents.policy import TEMPERATURE
 from pong_mcts.cli.main import app
+from pong_mcts.cli.train import command_of
 from pong_mcts.dataset import schema
-from pong_mcts.train.bc import CloningSettings
+from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.train.expert.pipeline import UPDATES
-from pong_mcts.train.impala.offline import OfflineSettings
-from pong_mcts.train.impala.online import OnlineSettings
-from pong_mcts.train.pc import ProcedureSettings
 
 PAGES = [ROOT / "README.md", ROOT / "dataset_card.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -24,6 +25,8 @@ def blocks(page, language):
 
 
 def command_named(words):
+    if words[0] == "train":
+        return typer.main.get_command(command_of(words[1])), words[2:]
     command, words = typer.main.get_command(app), list(words)
     while hasattr(command, "commands"):
         command = command.commands[words.pop(0)]
@@ -63,7 +66,7 @@ def test_links_lead_somewhere(page, short_games):
 
 def test_the_card_explains_every_column_and_config(short_games):
     card = (short_games / "README.md").read_text()
-    names = {name for config in schema.CONFIGS for name in (config, *schema.features(config))}
+    names = {name for config in CONFIGS for name in (config, *schema.features(config))}
     assert {name for name in names if f"`{name}`" not in card} == set()
     assert "<!--" not in card
 
@@ -71,9 +74,9 @@ def test_the_card_explains_every_column_and_config(short_games):
 @pytest.mark.parametrize(
     ("words", "option", "default"),
     [
-        ("train bc", "steps", CloningSettings.steps),
-        ("train pc", "steps", ProcedureSettings.steps),
-        ("train impala", "steps", f"{OfflineSettings.steps}; online, {OnlineSettings.steps:,}"),
+        ("train bc", "steps", 4000),
+        ("train pc", "steps", 4000),
+        ("train impala", "steps", "4000; online, 2500000"),
         ("train expert", "steps", UPDATES),
         ("eval", "temperature", TEMPERATURE),
         ("eval", "simulations", SEARCH.simulations),
@@ -91,3 +94,18 @@ def test_the_results_table_is_the_one_that_the_result_files_give(monkeypatch):
     assert table() in (ROOT / "docs" / "baselines.md").read_text()
     runs = [{"returns": {"v4": [score] * 30}} for score in (10, 20)]
     assert interval(runs, "v4") == (15, 10, 20)  # The seeds' spread counts, not only the games'.
+
+
+def test_the_worked_example_is_one_file_and_one_line(short_games, tmp_path):
+    page = ROOT / "docs/architecture.md"
+    methods = shutil.copytree(ROOT / "pong_mcts", tmp_path / "pong_mcts") / "train/methods"
+    (methods / "weighted.py").write_text(blocks(page, "python")[0])
+    table = (methods / "__init__.py").read_text()
+    (methods / "__init__.py").write_text(table.replace("= {\n", "= {\n" + blocks(page, "text")[0]))
+    command = "train", "weighted", short_games, "--out", "run", "--steps", 2, "--sharpness", 0
+    run_python("import pong_mcts.__main__", *command, "--lr", 0.01, "--batch", 8, cwd=tmp_path)
+    settings = json.loads((tmp_path / "run/run.json").read_text())["settings"]
+    assert (settings["method"], settings["sharpness"], settings["batch"]) == ("weighted", 0, 8)
+    # Every weight is 1, and a new policy is nearly uniform.
+    first = json.loads((tmp_path / "run/curve.json").read_text())[0]
+    assert first["loss"] == pytest.approx(math.log(6), abs=0.1)

@@ -1,34 +1,17 @@
 import ast
-import os
 import shutil
 import subprocess
 import sys
 import zipfile
-from functools import partial
 from pathlib import Path
 
-import pytest
 from oracles import ROOT, run_python
 
 import pong_mcts
-from pong_mcts.errors import PongError, UsageError, check_count
-from pong_mcts.processes import Remote, run_jobs
 
 LAYERS = [
-    *("spec", "errors", "files", "png", "progress", "processes"),
-    *(
-        "cluster",
-        "ops",
-        "nets",
-        "search",
-        "game",
-        "agents",
-        "dataset",
-        "batching",
-        "train",
-        "report",
-    ),
-    *("quickstart", "cli", "__main__", "__init__"),
+    *("spec", "errors", "runtime", "ops", "nets", "search", "game", "agents", "dataset"),
+    *("batching", "records", "train", "report", "cli", "__main__", "__init__"),
 ]
 
 
@@ -63,6 +46,34 @@ def test_importing_the_package_and_its_command_line_loads_nothing_heavy():
     )
 
 
+def test_reading_a_finished_folder_needs_no_emulator_no_network_and_no_writer(short_games):
+    code = """
+import sys, pong_mcts
+next(iter(pong_mcts.make_loader(sys.argv[1], batch_size=1, window=1, hidden_states=True)))
+pong_mcts.load(sys.argv[1])
+print(*sys.modules)
+"""
+    unwanted = "ale_py", "pong_mcts.nets", "pong_mcts.dataset.write", "pong_mcts.agents"
+    assert [m for m in run_python(code, short_games).split() if m.startswith(unwanted)] == []
+
+
+def test_the_tests_mirror_the_package():
+    def folders(root):
+        return {path.parent.relative_to(root) for path in root.rglob("*.py")}
+
+    assert folders(ROOT / "tests") - folders(ROOT / "pong_mcts") == {
+        Path("compat"),
+        Path("support"),
+    }
+
+
+def test_every_class_begins_by_saying_what_it_is():
+    for path in (ROOT / "pong_mcts").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            text = ast.get_docstring(node) if isinstance(node, ast.ClassDef) else None
+            assert not (text or "").startswith(("Args:", "Attributes:")), (path, node.name)
+
+
 def test_every_export_resolves():
     for name in set(pong_mcts.__all__) - {"__version__"}:
         assert getattr(pong_mcts, name).__name__ == name
@@ -82,26 +93,3 @@ def test_the_wheel_builds_a_dataset_away_from_the_checkout(tmp_path):
     used = run_python(code, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
     assert used.startswith(str(tmp_path / "site"))
     assert "hidden_state" in (tmp_path / "out/README.md").read_text()
-
-
-def test_workers_return_results_and_errors():
-    assert sorted(run_jobs(partial, (pow, 2), [1, 2, 3], workers=2)) == [2, 4, 8]
-    with pytest.raises(UsageError, match="games must be"):
-        list(run_jobs(partial, (check_count, "games"), [1, 0], workers=2))
-    with Remote(partial, os._exit) as remote, pytest.raises(PongError, match="died"):
-        remote.submit(1)
-        remote.result()
-
-
-def test_a_busy_worker_ends_when_its_parent_is_killed():
-    code = """
-import os, signal, time
-from functools import partial
-from pong_mcts.processes import Remote
-remote = Remote(partial, time.sleep)
-remote.submit(0), remote.result(), remote.submit(100)
-os.kill(os.getpid(), signal.SIGKILL)
-"""
-    # The worker shares the parent's stderr, which therefore closes only once both have ended.
-    done = subprocess.run([sys.executable, "-c", code], stderr=subprocess.PIPE, timeout=50)
-    assert (done.returncode, done.stderr) == (-9, b"")

@@ -6,10 +6,10 @@ from pathlib import Path
 from pong_mcts.agents.expert import SEARCH, Expert
 from pong_mcts.agents.policy import TEMPERATURE, PolicyAgent, RandomAgent
 from pong_mcts.errors import CheckpointError, UsageError
-from pong_mcts.files import StrPath, sha256_file
 from pong_mcts.game.play import Agent
 from pong_mcts.nets.checkpoint import MODEL_FILE, load_model
 from pong_mcts.nets.world_model import WorldModel
+from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.spec import EXPERT_WEIGHTS
 
 

@@ -8,8 +8,7 @@ import torch
 
 from pong_mcts.errors import UsageError
 from pong_mcts.game.play import Decision
-from pong_mcts.nets.policy import Policy
-from pong_mcts.nets.procedure import ProcedurePolicy
+from pong_mcts.nets.checkpoint import Player
 from pong_mcts.spec import NUM_ACTIONS
 
 # Without sticky actions a greedy player can lose one rally over and over. Sampling breaks that.
@@ -19,9 +18,7 @@ TEMPERATURE = 0.25
 class PolicyAgent:
     """Samples the policy at `temperature`; 0 plays its favourite action."""
 
-    def __init__(
-        self, policy: Policy | ProcedurePolicy, temperature: float = TEMPERATURE, sha256: str = ""
-    ) -> None:
+    def __init__(self, policy: Player, temperature: float = TEMPERATURE, sha256: str = "") -> None:
         if not 0 <= temperature <= 100:
             raise UsageError(f"temperature must be from 0 to 100, got {temperature!r}.")
         self.policy, self.temperature, self.sha256 = policy.eval(), temperature, sha256

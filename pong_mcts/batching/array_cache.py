@@ -10,8 +10,8 @@ from typing import BinaryIO
 import numpy as np
 from filelock import FileLock
 
-from pong_mcts.files import remembered_sha256, sha256_file, staged_folder, write_json
-from pong_mcts.progress import say
+from pong_mcts.runtime.files import remembered_sha256, sha256_file, staged_folder, write_json
+from pong_mcts.runtime.progress import say
 
 _INDEX = "index.json"
 

@@ -13,16 +13,17 @@ import torch
 import torch.utils.data
 
 from pong_mcts.batching.batch import DISCOUNT, Batch, assemble
-from pong_mcts.batching.store import FrameStore
+from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.batching.tables import DatasetTables, ParquetTables, Tables
 from pong_mcts.batching.windows import MAX_WINDOW, WindowIndex, check_has_games
+from pong_mcts.dataset.configs import without_hidden_states
 from pong_mcts.dataset.manifest import is_imported
 from pong_mcts.dataset.source import open_source
 from pong_mcts.errors import UsageError, check_count, check_fraction
-from pong_mcts.files import StrPath
 from pong_mcts.ops.returns import returns_to_go
-from pong_mcts.processes import MAX_WORKERS
-from pong_mcts.progress import say
+from pong_mcts.runtime.files import StrPath
+from pong_mcts.runtime.processes import MAX_WORKERS
+from pong_mcts.runtime.progress import say
 from pong_mcts.spec import FRAME_SHAPE
 
 MAX_BATCH_BYTES = 8 * 2**30
@@ -216,8 +217,8 @@ def _tables(source: Any, config: str, split: str, hidden_states: bool) -> Tables
             "source must be a dataset folder, a Hub id or one unstreamed split, "
             f"got {type(source).__name__}."
         )
-    if source is None and config == "default" and not hidden_states:
-        config = "light"  # The same rows, without building gigabytes that would go unread.
+    if source is None and not hidden_states:  # Or it would build gigabytes that go unread.
+        config = without_hidden_states(config)
     found = open_source(source, config, split)
     tables = ParquetTables([found.path(name) for name in found.file_names(config, split)])
     if is_imported(found.manifest) and "episode_id" not in tables.columns:

@@ -8,7 +8,7 @@ from PIL import Image
 
 from pong_mcts.batching.batch import COLUMNS
 from pong_mcts.errors import DataError
-from pong_mcts.png import decode_png, image_to_frame
+from pong_mcts.ops.png import decode_png, image_to_frame
 from pong_mcts.spec import FRAME_SHAPE, NUM_ACTIONS, SEARCH_PATH_STEPS
 
 # A list of rows, a slice of a dataset (a dict of columns), or a small dataset.

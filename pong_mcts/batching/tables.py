@@ -9,8 +9,8 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pong_mcts.dataset.stored import damaged
-from pong_mcts.files import remembered_sha256
+from pong_mcts.dataset.manifest import damaged
+from pong_mcts.runtime.files import remembered_sha256
 
 _ROWS = 256
 

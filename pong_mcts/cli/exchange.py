@@ -38,7 +38,7 @@ def export(
     as_json: o.Json = False,
 ) -> None:
     """Write a dataset in OpenDILab's layout, or for Minari."""
-    from pong_mcts.dataset.export import export
+    from pong_mcts.dataset.write.export import export
 
     show(export(data, out, format, config=config, split=split), as_json, exported_text)
 
@@ -72,7 +72,7 @@ def publish(
     as_json: o.Json = False,
 ) -> None:
     """Verify a dataset and upload it to the Hugging Face Hub."""
-    from pong_mcts.dataset.publish import publish
+    from pong_mcts.dataset.write.publish import publish
 
     result = publish(
         data, repo_id, dry_run=dry_run, private=private, overwrite=overwrite, workers=workers

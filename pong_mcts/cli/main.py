@@ -35,7 +35,7 @@ def quickstart(
     as_json: o.Json = False,
 ) -> None:
     """Build a dataset, clone the expert, and play Pong."""
-    from pong_mcts.quickstart import quickstart
+    from pong_mcts.cli.quickstart import quickstart
 
     show(quickstart(out, seed=seed), as_json, score_text)
 
@@ -54,7 +54,7 @@ def build(
     as_json: o.Json = False,
 ) -> None:
     """Build the release from the bundled game logs."""
-    from pong_mcts.dataset.build import build
+    from pong_mcts.dataset.write.build import build
 
     manifest = build(out, episodes=episodes, configs=config, workers=workers, ray=ray)
     show(manifest, as_json, dataset_text)
@@ -75,7 +75,7 @@ def collect(
     as_json: o.Json = False,
 ) -> None:
     """Play new games and write them as a dataset."""
-    from pong_mcts.dataset.collect import collect
+    from pong_mcts.dataset.write.collect import collect
 
     manifest = collect(
         out,
@@ -106,7 +106,7 @@ def verify(data: o.Data = None, workers: o.Workers = None, as_json: o.Json = Fal
 
     It checks hashes, schema and counts, replays every game, and recomputes hidden states.
     """
-    from pong_mcts.dataset.verify import verify
+    from pong_mcts.dataset.write.verify import verify
 
     report = verify(data, workers=workers)
     if as_json or report.ok:
@@ -132,8 +132,8 @@ def evaluate(
     """Score an agent on real Pong."""
     from pong_mcts.agents.load import load_agent
     from pong_mcts.game.evaluate import evaluate
-    from pong_mcts.processes import default_workers
     from pong_mcts.report.gif import check_gif_path, write_gif
+    from pong_mcts.runtime.processes import default_workers
 
     if video:
         check_gif_path(video)
@@ -153,14 +153,16 @@ def act(
     steps: Annotated[
         int | None, Option(help="Game steps to play.", show_default="until the run has finished")
     ] = None,
-    tables: Annotated[int, Option(help="Games played side by side.")] = 32,
+    tables: Annotated[
+        int, Option("--parallel-games", "--tables", help="Games played side by side.")
+    ] = 32,
     workers: o.Workers = None,
     ray: o.Ray = None,
     seed: Annotated[int | None, Option(help="Of its games.", show_default="random")] = None,
     as_json: o.Json = False,
 ) -> None:
     """Play for a learner that was started with --store."""
-    from pong_mcts.train.impala.store import act
+    from pong_mcts.train.impala.mongo import act
 
     result = act(store, steps=steps, tables=tables, workers=workers, ray=ray, seed=seed)
     show(result, as_json, acted_text)

@@ -5,9 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from pong_mcts.game.protocols import PROTOCOLS
+
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
-Protocol = Annotated[str, Option(help="v4, or sticky: actions repeat with probability 0.25.")]
+_PROTOCOLS = "; ".join(f"{name}: {protocol.summary}" for name, protocol in PROTOCOLS.items())
+Protocol = Annotated[str, Option(help=f"{_PROTOCOLS}.")]
 Workers = Annotated[
     int | None, Option(help="Processes.", show_default="one for each core, up to 4")
 ]

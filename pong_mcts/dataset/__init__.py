@@ -1,1 +1,1 @@
-"""The dataset: schema, builder, folder layout and loading."""
+"""Reading datasets: configs, columns, the manifest and `load`."""

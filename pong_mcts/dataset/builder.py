@@ -9,18 +9,20 @@ from typing import Any
 import datasets
 
 from pong_mcts.dataset import schema
-from pong_mcts.dataset.rows import episodes_table, game_chunks, load_encoder
+from pong_mcts.dataset.configs import CONFIGS, EPISODES, games_of
+from pong_mcts.dataset.upstream.games import RecordedGames
 from pong_mcts.dataset.upstream.recording import open_recording
-from pong_mcts.dataset.upstream.table import Survey
+from pong_mcts.dataset.write.rows import episodes_table, game_chunks, load_encoder
 from pong_mcts.errors import DataError, UsageError, check_choice, check_count
-from pong_mcts.files import sha256_file
 from pong_mcts.game.log import GameLog, read_logs
+from pong_mcts.runtime.files import sha256_file
 from pong_mcts.spec import EXPERT_WEIGHTS, FORMAT_VERSIONS, RELEASE_LOGS
 
 
 @dataclass
 class PongConfig(datasets.BuilderConfig):
-    """
+    """The builder's options.
+
     Attributes:
         logs: A file of game logs; the bundled release if left out.
         expert: The weights that played them, for hidden states; the bundled ones if left out.
@@ -49,9 +51,7 @@ class PongConfig(datasets.BuilderConfig):
 
 def first_games(logs: list[GameLog], configs: tuple[str, ...], count: int | None) -> list[GameLog]:
     """The first `count` games that any of `configs` holds, or all of them."""
-    held = {
-        id(log) for c in configs for games in schema.games_of(c, logs).values() for log in games
-    }
+    held = {id(log) for c in configs for games in games_of(c, logs).values() for log in games}
     logs = [log for log in logs if id(log) in held]
     if not logs:
         raise DataError(f"The logs hold no games for the config {' or '.join(configs)}.")
@@ -64,16 +64,18 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
     """Pong played by a search expert, replayed from game logs."""
 
     BUILDER_CONFIG_CLASS = PongConfig
-    BUILDER_CONFIGS = [PongConfig(name=name) for name in schema.CONFIGS]  # noqa: RUF012
+    BUILDER_CONFIGS = [PongConfig(name=name) for name in CONFIGS]  # noqa: RUF012
     DEFAULT_CONFIG_NAME = "default"
     DEFAULT_WRITER_BATCH_SIZE = 100
 
     config: PongConfig
 
-    def _create_builder_config(self, config_name: str | None = None, **kwargs: Any) -> Any:
-        name = config_name or kwargs.pop("name", None) or self.DEFAULT_CONFIG_NAME
-        check_choice("config", name, schema.CONFIGS)
-        return super()._create_builder_config(name, **kwargs)
+    def __init__(self, *args: Any, **options: Any) -> None:
+        if len(args) < 3:  # The third is the config's name.
+            name = options.get("config_name") or options.pop("name", self.DEFAULT_CONFIG_NAME)
+            check_choice("config", name, CONFIGS)
+            options["config_name"] = name
+        super().__init__(*args, **options)
 
     @cached_property
     def _logs(self) -> list[GameLog]:
@@ -81,20 +83,20 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
         return first_games(read_logs(config.logs_path), (config.name,), config.episodes)
 
     @cached_property
-    def _survey(self) -> Survey:
+    def _recorded(self) -> RecordedGames:
         if self.config.logs or self.config.expert or self.config.episodes:
             raise UsageError("`file` cannot be combined with `logs`, `expert` or `episodes`.")
         with open_recording(Path(str(self.config.file))) as recording:
-            survey = Survey(recording)
-        check_choice("config", self.config.name, survey.features)
-        return survey
+            recorded = RecordedGames(recording)
+        check_choice("config", self.config.name, recorded.features)
+        return recorded
 
     def _info(self) -> datasets.DatasetInfo:
         if self.config.file:
-            return datasets.DatasetInfo(features=self._survey.features[self.config.name])
+            return datasets.DatasetInfo(features=self._recorded.features[self.config.name])
         return datasets.DatasetInfo(
             description="Atari Pong played by an EfficientZero-style search expert.",
-            features=schema.features(self.config.name, schema.were_searched(self._logs)),
+            features=schema.features(self.config.name, self._logs),
             license="apache-2.0",
         )
 
@@ -102,11 +104,11 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
         # `datasets` shares out the items of a list among its workers: here, whole games.
         splits: dict[str, list[Any]]
         if not self.config.file:
-            splits = schema.games_of(self.config.name, self._logs)
-        elif self.config.name == schema.EPISODES:
-            splits = {"train": list(range(len(self._survey.games)))}
+            splits = games_of(self.config.name, self._logs)
+        elif self.config.name == EPISODES:
+            splits = {"train": list(range(len(self._recorded.games)))}
         else:
-            splits = self._survey.splits()
+            splits = self._recorded.splits()
         return [datasets.SplitGenerator(split, {"games": games}) for split, games in splits.items()]
 
     def _generate_examples(self, games: list[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
@@ -117,7 +119,7 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
 
     def _replayed_rows(self, log: GameLog) -> Iterator[dict[str, Any]]:
         features, encoder = self.info.features, None
-        if self.config.name == schema.EPISODES:
+        if self.config.name == EPISODES:
             yield from episodes_table([log], features).to_pylist()
             return
         if "hidden_state" in features:
@@ -126,9 +128,9 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
             yield from chunk.rows(features)
 
     def _imported_rows(self, index: int) -> Iterator[dict[str, Any]]:
-        if self.config.name == schema.EPISODES:
-            yield from self._survey.episodes().slice(index, 1).to_pylist()
+        if self.config.name == EPISODES:
+            yield from self._recorded.episodes().slice(index, 1).to_pylist()
             return
         with open_recording(Path(str(self.config.file))) as recording:
-            for chunk in self._survey.chunks(recording, index):
+            for chunk in self._recorded.chunks(recording, index):
                 yield from chunk.rows(self.info.features)

@@ -8,7 +8,7 @@ from datasets.exceptions import DatasetGenerationError
 
 from pong_mcts.dataset.source import open_source
 from pong_mcts.errors import DataError
-from pong_mcts.files import StrPath
+from pong_mcts.runtime.files import StrPath
 
 
 def load(

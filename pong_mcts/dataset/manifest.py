@@ -1,18 +1,12 @@
 """`manifest.json`: what a dataset holds, what made it, and the hash of every file."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import numpy as np
+from pydantic import AfterValidator, BaseModel, Field
 
-from pong_mcts.dataset import schema
-from pong_mcts.dataset.shards import EPISODES_FILE, plan_shards
-from pong_mcts.errors import DataError, check_format_version
-from pong_mcts.game.emulator import emulator_identity
-from pong_mcts.game.log import GameLog
-from pong_mcts.spec import FORMAT_VERSIONS, SPLITS, VERSION
+from pong_mcts.errors import DataError, check_format_version, summary
 
 MANIFEST_FILE = "manifest.json"
 LOGS_FILE = "logs/games.parquet"
@@ -22,70 +16,52 @@ MAX_BYTES = 64 * 2**20
 Manifest = dict[str, Any]
 
 
-def describe(logs: Sequence[GameLog], configs: Sequence[str]) -> Manifest:
-    """The part of a manifest that the logs determine. Configs without games are left out."""
-    searched = schema.were_searched(logs)
-    held = {config: schema.games_of(config, logs) for config in configs}
-    search = logs[0].search
-    manifest: Manifest = {
-        "format_version": FORMAT_VERSIONS["dataset"],
-        "pong_mcts": VERSION,
-        **emulator_identity(),
-        "expert_sha256": logs[0].agent or None,
-        "simulations": int(search.visit_counts[0].sum()) if search else None,
-        "configs": {
-            config: {
-                "columns": list(schema.features(config, searched)),
-                "splits": {s: _describe_split(config, splits[s]) for s in SPLITS if s in splits},
-            }
-            for config, splits in held.items()
-            if splits
-        },
-    }
-    for shard in plan_shards(logs, configs):
-        for config in shard.configs:
-            manifest["configs"][config]["splits"][shard.split]["files"].append(shard.file(config))
-    return manifest
-
-
 def is_imported(manifest: Manifest) -> bool:
     """Imported data has no logs, so it cannot be replayed, and may lack any column."""
     return "imported_sha256" in manifest
 
 
-def _describe_split(config: str, logs: list[GameLog]) -> dict[str, Any]:
-    scores, epsilons = [log.score for log in logs], [log.plan.epsilon for log in logs]
-    return {
-        "rows": len(logs) if config == schema.EPISODES else sum(map(len, logs)),
-        "games": len(logs),
-        "mean_return": float(np.mean(scores)),
-        "return_range": [min(scores), max(scores)],
-        "epsilon_range": [min(epsilons), max(epsilons)],
-        "protocols": sorted({log.plan.start.protocol for log in logs}),
-        "files": [EPISODES_FILE] if config == schema.EPISODES else [],
-    }
+def _inside(name: str) -> str:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ValueError(f"{name!r} is outside the dataset's folder")
+    return name
+
+
+_File = Annotated[str, AfterValidator(_inside)]
+
+
+class _Split(BaseModel):
+    rows: int
+    games: int | None
+    mean_return: float | None
+    files: list[_File]
+
+
+class _Config(BaseModel):
+    columns: list[str]
+    splits: dict[str, _Split]
+
+
+class _Manifest(BaseModel):
+    """The parts of a manifest that readers rely on."""
+
+    configs: dict[str, _Config] = Field(min_length=1)
+    files: dict[_File, dict[str, int | str]]
 
 
 def read_manifest(path: Path) -> Manifest:
-    """Read a manifest, and check the parts that readers go on to rely on."""
     if path.stat().st_size > MAX_BYTES:
         raise DataError(f"{path} is larger than the 64 MiB limit for a manifest.")
     try:
         manifest: Manifest = json.loads(path.read_bytes())
         check_format_version("dataset", manifest.get("format_version"), path)
-        names = list(manifest["files"])
-        for config in manifest["configs"].values():
-            list(config["columns"])
-            for split in config["splits"].values():
-                int(split["rows"] + (split["games"] or 0) + (split["mean_return"] or 0))
-                names += split["files"]
-        outside = [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]
+        _Manifest.model_validate(manifest, strict=True)
     except DataError:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise DataError(
-            f"{path} is damaged ({type(error).__name__}: {error}). Build or copy the dataset again."
-        ) from None
-    if outside:
-        raise DataError(f"{path} lists {outside[0]!r}, which is outside the dataset's folder.")
+    except (AttributeError, RecursionError, ValueError) as error:
+        raise damaged(path, summary(error)) from None
     return manifest
+
+
+def damaged(path: Path, error: Exception | str) -> DataError:
+    return DataError(f"{path} is damaged ({error}). Build or copy the dataset again.")

@@ -1,60 +1,58 @@
-"""The dataset's configs and columns."""
+"""The dataset's columns."""
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
+import pyarrow as pa
 from datasets import Array3D, ClassLabel, Features, Image, List, Value
 
+from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.errors import DataError, check_choice
 from pong_mcts.game.log import GameLog
 from pong_mcts.spec import ACTION_NAMES, FRAME_SHAPE, HIDDEN_SHAPE, NUM_ACTIONS
 
-EPISODES = "episodes"
-UPSTREAM = "Pong-v4-expert-MCTS"
-CONFIGS = ("default", "light", "mixed", EPISODES, UPSTREAM)
-_UPSTREAM_GAMES = 8
-_SEARCH_COLUMNS = ("hidden_state", "visit_counts", "root_value", "search_path")
+_OF_STEPS = {
+    "observation": Image(),
+    "action": ClassLabel(names=list(ACTION_NAMES)),
+    "hidden_state": Array3D(HIDDEN_SHAPE, "float32"),
+    "reward": Value("float32"),
+    "terminated": Value("bool"),
+    "truncated": Value("bool"),
+    "episode_id": Value("int64"),
+    "step": Value("int64"),
+    "behaviour_logprob": Value("float32"),
+    "visit_counts": List(Value("int32"), length=NUM_ACTIONS),
+    "root_value": Value("float32"),
+    "search_path": List(Value("int8")),
+}
+_OF_GAMES = {
+    "episode_id": Value("int64"),
+    "config": Value("string"),
+    "split": Value("string"),
+    "length": Value("int64"),
+    "return": Value("float32"),
+    "seed": Value("int64"),
+    "noops": Value("int64"),
+    "protocol": Value("string"),
+    "epsilon": Value("float64"),
+    "checksum": Value("string"),
+    "final_frame": Image(),
+}
+_OF_SEARCH = ("hidden_state", "visit_counts", "root_value", "search_path")
 
 
-def features(config: str, searched: bool = True) -> Features:
-    """A config's columns. If the player had no search, the search's columns are absent."""
-    check_choice("config", config, CONFIGS)
-    if config == EPISODES:
-        return Features(
-            {
-                "episode_id": Value("int64"),
-                "config": Value("string"),
-                "split": Value("string"),
-                "length": Value("int64"),
-                "return": Value("float32"),
-                "seed": Value("int64"),
-                "noops": Value("int64"),
-                "protocol": Value("string"),
-                "epsilon": Value("float64"),
-                "checksum": Value("string"),
-                "final_frame": Image(),
-            }
-        )
-    columns = {
-        "observation": Array3D(FRAME_SHAPE, "uint8") if config == UPSTREAM else Image(),
-        "action": ClassLabel(names=list(ACTION_NAMES)),
-        "hidden_state": Array3D(HIDDEN_SHAPE, "float32"),
-    }
-    if config != UPSTREAM:
-        columns |= {
-            "reward": Value("float32"),
-            "terminated": Value("bool"),
-            "truncated": Value("bool"),
-            "episode_id": Value("int64"),
-            "step": Value("int64"),
-            "behaviour_logprob": Value("float32"),
-            "visit_counts": List(Value("int32"), length=NUM_ACTIONS),
-            "root_value": Value("float32"),
-            "search_path": List(Value("int8")),
-        }
-    absent: tuple[str, ...] = () if searched else _SEARCH_COLUMNS
-    if config in ("light", "mixed"):
-        absent = (*absent, "hidden_state")
-    return Features({name: kind for name, kind in columns.items() if name not in absent})
+def features(name: str, logs: Sequence[GameLog] = ()) -> Features:
+    """A config's columns, less those that the player of `logs` could not give."""
+    check_choice("config", name, CONFIGS)
+    config = CONFIGS[name]
+    if config.games is None:
+        return Features(_OF_GAMES)
+    searched = {log.search is not None for log in logs}
+    if len(searched) > 1:
+        raise DataError("The logs mix games with and without search. Build them apart.")
+    absent = {*config.without, *(_OF_SEARCH if False in searched else ())}
+    kinds = _OF_STEPS | ({} if config.png else {"observation": Array3D(FRAME_SHAPE, "uint8")})
+    return Features({name: kinds[name] for name in config.only or kinds if name not in absent})
 
 
 def only(config: str, columns: Collection[str]) -> Features:
@@ -62,26 +60,7 @@ def only(config: str, columns: Collection[str]) -> Features:
     return Features({name: kind for name, kind in features(config).items() if name in columns})
 
 
-def were_searched(logs: Sequence[GameLog]) -> bool:
-    kinds = {log.search is not None for log in logs}
-    if len(kinds) > 1:
-        raise DataError("The logs mix games with and without search. Build them apart.")
-    return kinds == {True}
-
-
-def games_of(config: str, logs: Sequence[GameLog]) -> dict[str, list[GameLog]]:
-    """The games that each split of a config holds. Empty splits are left out."""
-    if config == EPISODES:
-        return {"train": list(logs)} if logs else {}
-    splits: dict[str, list[GameLog]] = {}
-    for log in logs:
-        if log.plan.config == ("mixed" if config == "mixed" else "default"):
-            splits.setdefault(log.plan.split, []).append(log)
-    if config == UPSTREAM:
-        return {"train": splits["train"][:_UPSTREAM_GAMES]} if "train" in splits else {}
-    return splits
-
-
-def split_of(index: int) -> str:
-    """Of every ten games, the first eight train, the ninth validates and the tenth tests."""
-    return {8: "validation", 9: "test"}.get(index % 10, "train")
+def to_numpy(column: pa.ChunkedArray) -> np.ndarray:
+    """`[rows, ...]`. Going chunk by chunk lets `Array3D` give its own shape and type."""
+    chunks = [chunk for chunk in column.chunks if len(chunk)]
+    return np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in chunks])

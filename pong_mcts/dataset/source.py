@@ -5,26 +5,24 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from filelock import FileLock
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from pong_mcts.dataset import schema
-from pong_mcts.dataset.build import build
-from pong_mcts.dataset.manifest import MANIFEST_FILE, Manifest, describe, read_manifest
+from pong_mcts.dataset.configs import CONFIGS
+from pong_mcts.dataset.manifest import MANIFEST_FILE, Manifest, read_manifest
 from pong_mcts.errors import DataError, check_choice, summary
-from pong_mcts.files import StrPath, cache_dir, sha256_file, unfinished_folder
-from pong_mcts.game.log import read_logs
-from pong_mcts.progress import say
-from pong_mcts.spec import FORMAT_VERSIONS, RELEASE_LOGS, SPLITS
+from pong_mcts.runtime.files import StrPath, unfinished_folder
+from pong_mcts.spec import SPLITS
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Source:
-    """
+    """A dataset that was found, here or on the Hub.
+
     Attributes:
         name: A folder's path or a Hub id, as `load_dataset` takes it.
         revision: The Hub commit that `manifest` came from; `None` for a folder.
@@ -59,9 +57,9 @@ class Source:
 def open_source(source: StrPath | None, config: str, split: str = "train") -> Source:
     """Find `source`. If it is `None`, build `config` of the release into the cache, once."""
     if source is None:
-        check_choice("config", config, schema.CONFIGS)
+        check_choice("config", config, CONFIGS)
         check_choice("split", split, SPLITS)
-        source = _cached_release(config)
+        source = _release().cached_release(config)
     return find_source(source)
 
 
@@ -88,7 +86,7 @@ def find_source(source: StrPath) -> Source:
 def info(source: StrPath | None = None) -> Manifest:
     """What a dataset holds. The release is described from its logs, without being built."""
     if source is None:
-        return describe(read_logs(RELEASE_LOGS), schema.CONFIGS)
+        return _release().describe_release()
     return find_source(source).manifest
 
 
@@ -112,12 +110,8 @@ def download(fetch: Callable[..., Any], repo: str, *args: str, **options: Any) -
         ) from None
 
 
-def _cached_release(config: str) -> Path:
-    key = f"{FORMAT_VERSIONS['dataset']}-{sha256_file(RELEASE_LOGS)[:16]}"
-    folder = cache_dir() / "release" / key / config
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
-        if not (folder / MANIFEST_FILE).exists():
-            say(f"Building the release's {config!r} config into {folder}, once.")
-            build(folder, configs=[config])
-    return folder
+def _release() -> ModuleType:
+    """Imported late: only the bundled release needs the emulator and the networks to be read."""
+    from pong_mcts.dataset.write import release
+
+    return release

@@ -8,16 +8,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pong_mcts.dataset import schema
-from pong_mcts.dataset.rows import to_numpy
+from pong_mcts.dataset.configs import EPISODES
+from pong_mcts.dataset.manifest import damaged
+from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.dataset.source import Source
-from pong_mcts.errors import DataError, UsageError, check_choice
-from pong_mcts.png import decode_png
+from pong_mcts.errors import UsageError, check_choice
+from pong_mcts.ops.png import decode_png
 
 
 @dataclass
 class StoredGame:
-    """
+    """Where one game's rows are in a dataset's files.
+
     Attributes:
         groups: The row groups of `path` that hold it. No row group holds two games.
     """
@@ -40,7 +42,7 @@ class StoredGame:
 
 def config_of_steps(source: Source, config: str | None) -> str:
     """`config`, or else the dataset's first that has a row a step."""
-    choices = [name for name in source.manifest["configs"] if name != schema.EPISODES]
+    choices = [name for name in source.manifest["configs"] if name != EPISODES]
     if not choices:
         raise UsageError(f"{source.name} has only the config `episodes`, which holds no steps.")
     check_choice("config", config or choices[0], choices)
@@ -57,10 +59,6 @@ def stored_games(source: Source, config: str) -> dict[int, StoredGame]:
                 game.groups.append(group)
                 game.rows += rows
     return dict(sorted(games.items()))
-
-
-def damaged(path: Path, error: Exception | str) -> DataError:
-    return DataError(f"{path} is damaged ({error}). Build or copy the dataset again.")
 
 
 def _row_groups(path: Path, unknown_id: int) -> Iterator[tuple[int, int]]:

@@ -1,33 +1,20 @@
 """One game of Atari Pong. The only module that imports `ale_py`."""
 
 import hashlib
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ale_py
 import numpy as np
 from ale_py import roms
 
-from pong_mcts.errors import UsageError, check_choice, check_count
+from pong_mcts.errors import UsageError
+from pong_mcts.game.protocols import PROTOCOLS, Start
 from pong_mcts.game.screen import SCREEN_SHAPE, resize_screen
-from pong_mcts.spec import FRAME_SKIP, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS, PROTOCOLS
+from pong_mcts.spec import FRAME_SKIP, MAX_NOOPS, MAX_STEPS, NUM_ACTIONS
 
 _SCORE_ADDRESSES = 13, 14
-
-
-@dataclass(frozen=True)
-class Start:
-    """Everything that, with the actions, determines a game."""
-
-    seed: int
-    noops: int
-    protocol: str
-
-    def __post_init__(self) -> None:
-        check_count("seed", self.seed, 0, MAX_SEED)
-        check_count("noops", self.noops, 1, MAX_NOOPS)
-        check_choice("protocol", self.protocol, PROTOCOLS)
+Snapshot = ale_py.ALEState
 
 
 class Outcome(NamedTuple):
@@ -74,7 +61,7 @@ class Pong:
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self._ale = ale_py.ALEInterface()
         self._ale.setInt("random_seed", start.seed)
-        self._ale.setFloat("repeat_action_probability", PROTOCOLS[start.protocol])
+        self._ale.setFloat("repeat_action_probability", PROTOCOLS[start.protocol].repeat_chance)
         self._ale.loadROM(str(_rom_path()))
         self._ale.reset_game()
         self._actions = self._ale.getMinimalActionSet()
@@ -104,11 +91,11 @@ class Pong:
         """uint8 `[96, 96, 3]`: what agents see and the dataset stores."""
         return resize_screen(self.screen())
 
-    def snapshot(self) -> object:
+    def snapshot(self) -> Snapshot:
         """The console's state, without the randomness of sticky actions."""
         return self._ale.cloneState()
 
-    def rewind(self, snapshot: Any) -> None:
+    def rewind(self, snapshot: Snapshot) -> None:
         """Go on from a snapshot of any game. For practice only: such a game cannot be logged."""
         self._ale.restoreState(snapshot)
         self.ram, self.steps, self.over = self._ale.getRAM(), 0, False

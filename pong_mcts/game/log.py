@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pong_mcts.errors import DataError, check_choice, check_count, check_format_version
-from pong_mcts.files import write_atomically
-from pong_mcts.game.emulator import Start
+from pong_mcts.game.protocols import Start
+from pong_mcts.runtime.files import write_atomically
 from pong_mcts.spec import FORMAT_VERSIONS, MAX_STEPS, NUM_ACTIONS, SPLITS
 
 
@@ -26,7 +26,6 @@ class Plan:
     split: str = "train"
 
     def __post_init__(self) -> None:
-        check_choice("config", self.config, ("default", "mixed"))
         check_choice("split", self.split, SPLITS)
 
 
@@ -42,6 +41,8 @@ class SearchRecord:
 
 @dataclass(frozen=True, eq=False)
 class GameLog:
+    """One played game: enough to replay it, and what its player reported."""
+
     plan: Plan
     actions: np.ndarray  # [T] uint8
     behaviour_logprobs: np.ndarray  # [T] float32

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from pong_mcts.errors import UsageError, check_count
-from pong_mcts.game.emulator import Pong, Start
+from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import GameLog, Plan, SearchRecord
-from pong_mcts.png import encode_png
-from pong_mcts.processes import Cluster, run_jobs
-from pong_mcts.progress import progress_bar
+from pong_mcts.game.protocols import Start
+from pong_mcts.ops.png import encode_png
+from pong_mcts.runtime.processes import Cluster, run_jobs
+from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.spec import FRAME_STACK, MAX_GAMES, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import numpy as np
 from pong_mcts.errors import DataError
 from pong_mcts.game.emulator import Outcome, Pong, emulator_identity
 from pong_mcts.game.log import GameLog
-from pong_mcts.png import decode_png
+from pong_mcts.ops.png import decode_png
 
 
 def replay(

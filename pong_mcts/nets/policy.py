@@ -15,7 +15,8 @@ CORES = ("none", "normal", "pytorch", "gru")
 
 @dataclass(frozen=True)
 class PolicyConfig:
-    """
+    """A `Policy`'s architecture.
+
     Attributes:
         core: `none`, or a type for `get_lstm`.
         width: Units in the MLP and the core.

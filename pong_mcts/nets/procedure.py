@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pong_mcts.errors import check_choice, check_count
+from pong_mcts.nets.custom import trial_outputs
 from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, court, smooth_patterns
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS, SEARCH_PATH_STEPS
 
@@ -16,7 +17,8 @@ LINE_END = NUM_ACTIONS  # The class of a step past the end of the search's line.
 
 @dataclass(frozen=True)
 class ProcedureConfig:
-    """
+    """A `ProcedurePolicy`'s architecture.
+
     Attributes:
         procedure: `search` predicts the root's latent and the `depth` actions that follow the
             first in the search's line. `future` predicts the next `depth` rows' hidden states.
@@ -45,17 +47,24 @@ class ProcedurePolicy(nn.Module):
     Each step reads the prediction before it, never the true one, in training as in play. A
     network that is trained on the true steps learns to copy its action from them, and has
     nothing to copy from when it plays.
+
+    Args:
+        own: A user's network, whose features of any size take the encoder's place.
     """
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, config: ProcedureConfig) -> None:
+    def __init__(self, config: ProcedureConfig, own: nn.Module | None = None) -> None:
         super().__init__()
         self.config = config
         width = config.width
         size = NUM_ACTIONS + 1 if config.procedure == "search" else PATTERNS * CHANNELS
-        self.encoder = FrameEncoder(FRAME_STACK)
+        self.own = own
+        if own is None:
+            self.encoder = FrameEncoder(FRAME_STACK)
+        else:
+            self.to_cells = nn.Linear(trial_outputs(own)[0][0].numel(), 36 * CHANNELS)
         self.to_root = nn.Linear(CHANNELS, CHANNELS)
         self.readout = Readout(width)
         self.predict = nn.Linear(width, size)
@@ -82,9 +91,16 @@ class ProcedurePolicy(nn.Module):
         """`[..., 64, 6, 6]` as this network predicts it: `[..., 36, 64]`."""
         return (hidden_states.flatten(-2).mT - self.mean) / self.scale
 
+    def _cells(self, stacks: Tensor) -> Tensor:
+        if self.own is None:
+            return self.encoder(court(stacks))
+        features = self.own(stacks.contiguous())
+        features = features[0] if isinstance(features, tuple | list) else features
+        return self.to_cells(features.flatten(1)).unflatten(1, (36, CHANNELS))
+
     def think(self, stacks: Tensor) -> Thoughts:
         """From uint8 `[B, 4, 96, 96, 3]`."""
-        root = self.to_root(self.encoder(court(stacks)))
+        root = self.to_root(self._cells(stacks))
         thought, steps = self.readout(root), []
         searches = self.config.procedure == "search"
         for place in self.places:

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from pong_mcts.errors import CheckpointError, check_format_version
-from pong_mcts.files import write_atomically
+from pong_mcts.runtime.files import write_atomically
 from pong_mcts.spec import FORMAT_VERSIONS
 
 MAX_BYTES = 2**30

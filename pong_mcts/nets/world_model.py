@@ -17,7 +17,8 @@ PREFIX_HORIZON = 5
 
 @dataclass(frozen=True)
 class WorldModelConfig:
-    """
+    """A `WorldModel`'s architecture.
+
     Attributes:
         width: Units in each MLP layer.
         prefix_width: Units in the value-prefix LSTM.

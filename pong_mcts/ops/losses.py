@@ -1,23 +1,55 @@
 """Losses over padded batches."""
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from pong_mcts.spec import NUM_ACTIONS
 
-def cloning_loss(
-    logits: Tensor, targets: Tensor, mask: Tensor, divisor: Tensor | None = None
-) -> Tensor:
+
+class Term(NamedTuple):
+    """One term of a loss.
+
+    Attributes:
+        mean: A scalar.
+        size: How many things it is the mean of. Ranks are weighed by it.
+        weight: Its weight in the loss; 0 only logs it.
+    """
+
+    mean: Tensor
+    size: Tensor | float
+    weight: float = 1.0
+
+    @classmethod
+    def mean_of(cls, values: Tensor, mask: Tensor, weight: float = 1.0) -> "Term":
+        """The mean of `values` where `mask`, of their shape, is true; zero if that is nowhere."""
+        return cls(values.where(mask, 0).sum() / mask.sum().clamp(min=1), mask.sum(), weight)
+
+
+def search_targets(actions: Tensor, visit_counts: Tensor | None) -> Tensor:
+    """`[B, T, A]` probabilities: the search's visit shares, or the action where it has none."""
+    taken = F.one_hot(actions, NUM_ACTIONS).float()
+    if visit_counts is None:
+        return taken
+    visits = visit_counts.sum(dim=-1, keepdim=True)
+    return torch.where(visits > 0, visit_counts / visits.clamp(min=1), taken)
+
+
+def cloning_loss(logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
     """Mean cross-entropy over real steps.
 
     Args:
         logits: `[B, T, A]` float, unnormalised.
         targets: `[B, T]` int64 actions, or `[B, T, A]` float probabilities.
         mask: `[B, T]` bool, false on padding.
-        divisor: In place of the number of real steps, for a part of a larger batch.
 
     Returns:
         A scalar; zero when every step is padding.
     """
-    divisor = mask.sum().clamp(min=1) if divisor is None else divisor
     # Padding may hold NaN, which would survive a multiplication by zero.
-    return F.cross_entropy(logits[mask], targets[mask], reduction="sum") / divisor
+    logits, targets = logits[mask], targets[mask]
+    if targets.is_floating_point():  # An action that is ruled out must not make 0 * -inf.
+        logits = logits.clamp(min=torch.finfo(logits.dtype).min / 2)
+    return F.cross_entropy(logits, targets, reduction="sum") / mask.sum().clamp(min=1)

@@ -7,10 +7,10 @@ from pathlib import Path
 from PIL import Image
 
 from pong_mcts.errors import UsageError
-from pong_mcts.files import check_new_file, write_atomically
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.replay import replay
+from pong_mcts.runtime.files import check_new_file, write_atomically
 
 MAX_FRAMES = 4_500  # Five minutes of play. Pillow holds every frame in memory.
 _FRAME_MILLISECONDS = 60  # A step lasts 67, but GIF counts in tens.

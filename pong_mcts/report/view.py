@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pong_mcts.dataset.picture import hidden_state_picture
 from pong_mcts.dataset.source import open_source
 from pong_mcts.dataset.stored import StoredGame, config_of_steps, stored_games
+from pong_mcts.dataset.write.picture import hidden_state_picture
 from pong_mcts.errors import DataError, UsageError
-from pong_mcts.files import StrPath, check_new_file, write_atomically
+from pong_mcts.runtime.files import StrPath, check_new_file, write_atomically
 from pong_mcts.spec import ACTION_NAMES, ASSETS, MAX_STEPS
 
 MAX_BYTES = 15_000_000

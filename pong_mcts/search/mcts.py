@@ -28,7 +28,8 @@ Model = Callable[[np.ndarray, np.ndarray, int], Expansion]
 
 @dataclass(frozen=True)
 class SearchSettings:
-    """
+    """The size and the constants of a search.
+
     Attributes:
         simulations: Nodes added to each tree.
         c_init, c_base: The weight of the prior in pUCT.

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Self
 
-from pong_mcts.files import staged_file, write_json
+from pong_mcts.runtime.files import staged_file, write_json
 
 _POINTS = 100
 

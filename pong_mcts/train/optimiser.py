@@ -1,17 +1,19 @@
-"""Muon for weight matrices, AdamW for the rest, and the learning-rate curve.
+"""The Muon optimiser, the learning-rate curve, and one step of descent.
 
 Muon (Jordan et al., 2024) steps along the orthogonalised momentum, and fits these networks in
 fewer samples than Adam. `torch.optim.Muon` does not serve here: it refuses convolutions, and it
 works in bfloat16, which most CPUs multiply far more slowly than float32.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pong_mcts.errors import TrainingError
+from pong_mcts.ops.losses import Term
+from pong_mcts.runtime.ranks import Ranks
 
 CLIP = 2.0  # The largest norm of a gradient.
 _MOMENTUM, _SECOND_MOMENTUM = 0.9, 0.99
@@ -31,7 +33,10 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Both kinds of step are scaled to one size, so they share a learning rate."""
+    """An optimiser with orthogonal steps for wide matrices, and Adam-like ones for the rest.
+
+    Both kinds are scaled to one size, so they share a learning rate. Only the matrices decay.
+    """
 
     def __init__(self, model: nn.Module, weight_decay: float) -> None:
         super().__init__(model.parameters(), {"lr": 0.0, "weight_decay": weight_decay})
@@ -62,11 +67,6 @@ def learning_rate(peak: float, step: int, steps: int) -> float:
     return peak * min((step + 1) / min(50, 0.1 * steps + 1), 1.0, (1 - step / steps) / 0.7)
 
 
-def rate_schedule(peak: float, steps: int) -> list[list[float]]:
-    """The same shape as `learning_rate`, as a schedule."""
-    return [[0, peak / 50], [steps / 80, peak], [0.3 * steps, peak], [steps, 0.0]]
-
-
 def fast_precision(device: torch.device) -> torch.autocast:
     """Multiply in bfloat16 on a CPU that has instructions for it. Weights stay float32."""
     abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
@@ -74,6 +74,22 @@ def fast_precision(device: torch.device) -> torch.autocast:
     # Cached casts would go stale when the optimiser steps inside the block.
     enabled = device.type == "cpu" and bool(native)
     return torch.autocast("cpu", torch.bfloat16, enabled=enabled, cache_enabled=False)
+
+
+def joined_loss(terms: Mapping[str, Term], ranks: Ranks) -> tuple[Tensor, dict[str, float]]:
+    """The weighted sum to descend, and each term's value, with the sum first if there are several.
+
+    Averaged over ranks, as gradients are, each is that of the ranks' batches joined.
+    """
+    means = {name: term.mean for name, term in terms.items()}
+    if ranks.size > 1:
+        means = {
+            n: t.mean * t.size / ranks.divisor(t.mean.new_tensor(float(t.size)), 1e-12)
+            for n, t in terms.items()
+        }
+    loss = torch.stack([term.weight * means[name] for name, term in terms.items()]).sum()
+    shown = {"total_loss": loss, **means} if len(means) > 1 else means
+    return loss, dict(zip(shown, torch.stack([*shown.values()]).tolist(), strict=True))
 
 
 def descend(

@@ -4,42 +4,24 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from pong_mcts.cluster.ranks import ALONE, Ranks
 from pong_mcts.errors import (
     CheckpointError,
     UsageError,
-    check_count,
     check_format_version,
     differences,
     summary,
 )
-from pong_mcts.files import check_free, sole_writer, unfinished_folder, write_json
-from pong_mcts.spec import FORMAT_VERSIONS, MAX_SEED, VERSION
+from pong_mcts.runtime.files import check_free, sole_writer, unfinished_folder, write_json
+from pong_mcts.runtime.ranks import ALONE, Ranks
+from pong_mcts.spec import FORMAT_VERSIONS, VERSION
 
 RUN_FILE = "run.json"
-MAX_UPDATES = 10**9
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunSettings:
-    """
-    Attributes:
-        steps: Updates.
-    """
-
-    steps: int = 4_000
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_count("steps", self.steps, 1, MAX_UPDATES)
-        check_count("seed", self.seed, 0, MAX_SEED)
 
 
 @contextmanager
@@ -110,7 +92,9 @@ def open_run(
         stack.enter_context(sole_writer(out, f"Another process is training in {out}."))
         check_run_folder(out, resume)  # Another run may have come and gone meanwhile.
         merged = record | recorded_run(out)
-        if odd := differences(merged["settings"], settings):
+        # A setting that is newer than the run has a default that changes nothing.
+        shared = {name: value for name, value in settings.items() if name in merged["settings"]}
+        if odd := differences(merged["settings"], shared):
             raise UsageError(
                 f"The run in {out} was started with {odd}. "
                 "Resume it with the same settings, or choose a new folder."

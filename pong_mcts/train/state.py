@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from pong_mcts.cluster.ranks import ALONE, Ranks
 from pong_mcts.errors import CheckpointError
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors
+from pong_mcts.runtime.ranks import ALONE, Ranks
 
 
 def save_state(path: Path, model: nn.Module, optimiser: Optimizer, step: int) -> None:

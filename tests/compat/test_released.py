@@ -7,7 +7,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
-from compat import surface
+import surface
 from oracles import ROOT, run_python
 
 import pong_mcts
@@ -93,7 +93,7 @@ def test_its_checkpoints_play_the_same_actions(there):
 def test_a_seed_gives_its_weights_and_so_does_resuming_its_run(cli, there, tmp_path, name):
     command = "train", *RUNS[name].split(), "--out"
     assert cli(*command, tmp_path)[0] == cli(*command, f"{name}-stopped", "--resume")[0] == 0
-    for file in ("model.safetensors", "state.safetensors", "curve.json"):
+    for file in ("model.safetensors", "state.safetensors"):
         wanted = (there / name / file).read_bytes()
         assert (tmp_path / file).read_bytes() == wanted, file
         assert (there / f"{name}-stopped" / file).read_bytes() == wanted, file

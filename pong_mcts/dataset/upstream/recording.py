@@ -45,7 +45,8 @@ class _Column:
 
 
 class Recording:
-    """
+    """The rows of a file in upstream's layout.
+
     Attributes:
         columns: `observation`, `action` and, if the file has it, `hidden_state`.
     """

@@ -7,17 +7,17 @@ from pong_mcts.nets.checkpoint import Weights, load_weights
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
+from pong_mcts.train.expert.buffer import UNROLL, Steps
 from pong_mcts.train.expert.drills import Drills
-from pong_mcts.train.expert.replay import UNROLL, Steps
 from pong_mcts.train.expert.teacher import Teacher, ram_features
 
-GAMES, STRETCH = 16, 128
+GAMES, FRAGMENT = 16, 128
 # A rate of random actions for each game, so that the dynamics also learn what bad moves do.
 _EPSILONS = np.linspace(0, 1, GAMES) ** 3 * 0.3
 _TEACHER_PLAYS_UNTIL = 0.2  # of the stage; its share of the actions falls to zero by then
 
 
-class Actor:
+class DaggerActor:
     """Plays sticky games with drills, and labels them with the teacher's outputs (DAgger)."""
 
     def __init__(self, teacher: Weights, config: WorldModelConfig, seed: list[int]) -> None:
@@ -34,7 +34,7 @@ class Actor:
     def __call__(
         self, weights: Weights, progress: float, old: Steps | None
     ) -> tuple[Steps, Steps | None]:
-        """Play a stretch, and give `old` new targets.
+        """Play a fragment, and give `old` new targets.
 
         Args:
             weights: The model's.
@@ -45,7 +45,7 @@ class Actor:
 
     def _play(self, progress: float) -> Steps:
         rows = []
-        for _ in range(STRETCH):
+        for _ in range(FRAGMENT):
             courts, features = self._stacks[:, -1].copy(), ram_features(self._games.positions)
             logits, values = self._teacher(features)
             actions = self._explore(self._logits(logits.numpy(), progress))

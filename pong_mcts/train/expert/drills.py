@@ -8,6 +8,7 @@ from collections import deque
 
 import numpy as np
 
+from pong_mcts.game.emulator import Snapshot
 from pong_mcts.train.expert.teacher import ADDRESSES, RamGames
 
 _POOL = 500
@@ -29,8 +30,8 @@ class Drills(RamGames):
     ) -> None:
         super().__init__(count, rng, pixels=pixels)
         self._delay, self._since_point = delay, np.full(count, np.inf)
-        self._missed: deque[tuple[object, np.ndarray]] = deque(maxlen=_POOL)
-        self._incoming: dict[int, tuple[object, np.ndarray]] = {}
+        self._missed: deque[tuple[Snapshot, np.ndarray]] = deque(maxlen=_POOL)
+        self._incoming: dict[int, tuple[Snapshot, np.ndarray]] = {}
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rewards, restarted = super().step(actions)

@@ -6,13 +6,13 @@ from torch.nn import functional as F
 
 from pong_mcts.nets.world_model import Latent, WorldModel
 from pong_mcts.spec import FRAME_STACK
-from pong_mcts.train.expert.replay import UNROLL, Unrolls
+from pong_mcts.train.expert.buffer import UNROLL, Unrolls
 from pong_mcts.train.expert.teacher import FEATURES
 
 WEIGHTS = {"policy": 1.0, "value": 4.0, "prefix": 1.0, "consistency": 0.5, "positions": 2.0}
 
 
-class Learner(nn.Module):
+class WorldModelLearner(nn.Module):
     """A world model with the two heads that only training uses."""
 
     def __init__(self, model: WorldModel) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from pong_mcts.nets.checkpoint import Weights, load_weights, weights_of
 from pong_mcts.ops.returns import generalised_advantages
-from pong_mcts.processes import Remote
-from pong_mcts.progress import progress_bar
+from pong_mcts.runtime.processes import Remote
+from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.train.curve import Curve
 from pong_mcts.train.expert.drills import Drills
 from pong_mcts.train.expert.teacher import RamGames, Teacher, ram_features
@@ -29,8 +29,9 @@ CLIP, ENTROPY_WEIGHT = 0.2, 0.01
 
 
 @dataclass(frozen=True)
-class Stage:
-    """
+class TeacherStage:
+    """One stage of the teacher's training.
+
     Attributes:
         learning_rate: It falls linearly to zero.
         discounts: Before and after a rise from 20% to 50% of the stage. A short horizon learns
@@ -45,8 +46,8 @@ class Stage:
 
 
 DISCOUNT = 0.995
-GAMES = Stage("games", 1.5e-3, (0.98, 0.99), drills=False)
-DRILLS = Stage("drills", 1e-3, (DISCOUNT, DISCOUNT), drills=True)
+GAMES = TeacherStage("games", 1.5e-3, (0.98, 0.99), drills=False)
+DRILLS = TeacherStage("drills", 1e-3, (DISCOUNT, DISCOUNT), drills=True)
 
 
 @dataclass
@@ -91,7 +92,9 @@ def train_teacher(folder: Path, steps: int, seed: int) -> Teacher:
     return teacher
 
 
-def _train_stage(teacher: Teacher, stage: Stage, folder: Path, steps: int, seed: int) -> None:
+def _train_stage(
+    teacher: Teacher, stage: TeacherStage, folder: Path, steps: int, seed: int
+) -> None:
     state_path = folder / f"teacher-{stage.name}.state.safetensors"
     optimiser = torch.optim.Adam(teacher.parameters(), eps=1e-5, fused=True)
     rounds = -(-steps // STEPS_PER_ROUND)

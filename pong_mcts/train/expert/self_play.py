@@ -9,8 +9,8 @@ from pong_mcts.nets.world_model import WorldModelConfig
 from pong_mcts.ops.returns import discounted_sums
 from pong_mcts.search.mcts import SearchSettings
 from pong_mcts.spec import FRAME_STACK
-from pong_mcts.train.expert.actor import Actor
-from pong_mcts.train.expert.replay import Steps
+from pong_mcts.train.expert.actor import DaggerActor
+from pong_mcts.train.expert.buffer import Steps
 
 SIMULATIONS = 16
 TRACE = 0.9
@@ -20,7 +20,7 @@ SEARCH_SHARE = 0.5
 _ROWS_AT_ONCE = 8
 
 
-class SelfPlayer(Actor):
+class SelfPlayer(DaggerActor):
     """Draws its actions from the search's visit counts."""
 
     def __init__(self, teacher: Weights, config: WorldModelConfig, seed: list[int]) -> None:
@@ -49,7 +49,7 @@ class SelfPlayer(Actor):
         return found.visit_counts
 
     def _reanalyse(self, steps: Steps) -> Steps:
-        # A stack that reaches before the stretch or its game is wrong, and is never a target.
+        # A stack that reaches before the fragment or its game is wrong, and is never a target.
         ages = np.arange(1 - FRAME_STACK, 1)
         for first in range(0, len(steps.courts), _ROWS_AT_ONCE):
             rows = np.arange(first, min(first + _ROWS_AT_ONCE, len(steps.courts)))
@@ -76,7 +76,7 @@ def value_targets(
 ) -> np.ndarray:
     """`[T, B]` lambda-returns over the search's `root_values` `[T, B]`.
 
-    A return stops at a point. It falls back on the root value at a restart, at the stretch's
+    A return stops at a point. It falls back on the root value at a restart, at the fragment's
     end, and at an action that has no share in the search's `visits` `[T, B, A]`.
     """
     rewards = steps.rewards[:-1]

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pong_mcts.game.emulator import Pong, Start
+from pong_mcts.game.emulator import Pong
+from pong_mcts.game.protocols import Start
 from pong_mcts.spec import FRAME_SKIP, MAX_NOOPS, MAX_SEED, NUM_ACTIONS
 
 # Ball x, ball y, our paddle's y, the opponent's y, and the ball's x and y velocities.

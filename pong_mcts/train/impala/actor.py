@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from pong_mcts.game.emulator import Pong, Start
+from pong_mcts.game.emulator import Pong
+from pong_mcts.game.protocols import Start
 from pong_mcts.nets.checkpoint import Weights, load_weights
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.spec import FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
 from pong_mcts.train.impala.loss import Rollouts
 
-MAX_TABLES = 1024
+MAX_PARALLEL_GAMES = 1024
 _STREAM = 3  # Apart from the streams that `collect` and `eval` draw their games from.
 _AGES = np.arange(1 - FRAME_STACK, 1)
 
 
 @dataclass
-class Stretch:
+class Fragment:
     """`T` steps of one game after another. Each frame is kept once, not once for each stack.
 
     A game's final observation takes a step of its own, with no action and no reward.
@@ -47,7 +48,7 @@ class Stretch:
     frames: np.ndarray | None = None
 
 
-class _Table:
+class _GameStream:
     """One game after another, from its own random stream."""
 
     def __init__(
@@ -91,9 +92,9 @@ class _Table:
         self._look()
         self._ages.append(self.game.steps)
 
-    def take_stretch(self, state: dict[str, np.ndarray] | None, version: int) -> Stretch:
+    def take_fragment(self, state: dict[str, np.ndarray] | None, version: int) -> Fragment:
         actions, logprobs, rewards, over = zip(*self._steps, strict=True)
-        stretch = Stretch(
+        fragment = Fragment(
             np.stack(self._courts),
             np.array(self._ages),
             np.array(actions),
@@ -108,14 +109,15 @@ class _Table:
         self._frames = self._frames and self._frames[-FRAME_STACK:]
         self._courts, self._ages = self._courts[-FRAME_STACK:], self._ages[-1:]
         self._steps, self._returns = [], []
-        return stretch
+        return fragment
 
 
 class Actor:
-    """
+    """A player of several games side by side, which returns a `Fragment` of each a call.
+
     Args:
         seeds: One for each game that it plays side by side.
-        steps: In a stretch.
+        steps: In a fragment.
     """
 
     def __init__(
@@ -128,39 +130,39 @@ class Actor:
         keep_frames: bool = False,
     ) -> None:
         self._policy, self._steps = Policy(config).eval(), steps
-        self._tables = [_Table(seed, protocol, max_steps, keep_frames) for seed in seeds]
+        self._streams = [_GameStream(seed, protocol, max_steps, keep_frames) for seed in seeds]
         self._state: Any = None
 
     @torch.inference_mode()
-    def __call__(self, weights: Weights, version: int = 0) -> list[Stretch]:
+    def __call__(self, weights: Weights, version: int = 0) -> list[Fragment]:
         load_weights(self._policy, weights)
-        first_states = self._state or [None] * len(self._tables)
+        first_states = self._state or [None] * len(self._streams)
         for _ in range(self._steps):
-            courts = torch.from_numpy(np.array([[table.stack() for table in self._tables]]))
-            resets = torch.tensor([[table.game.steps == 0 for table in self._tables]])
+            courts = torch.from_numpy(np.array([[stream.stack() for stream in self._streams]]))
+            resets = torch.tensor([[stream.game.steps == 0 for stream in self._streams]])
             features, self._state = self._policy.features(courts, self._state, resets=resets)
             logprobs = self._policy.head(features[0]).log_softmax(1).numpy()
-            for table, row in zip(self._tables, logprobs, strict=True):
-                table.advance(row)
+            for stream, row in zip(self._streams, logprobs, strict=True):
+                stream.advance(row)
         return [
-            table.take_stretch(state and {k: part.numpy() for k, part in state.items()}, version)
-            for table, state in zip(self._tables, first_states, strict=True)
+            stream.take_fragment(state and {k: part.numpy() for k, part in state.items()}, version)
+            for stream, state in zip(self._streams, first_states, strict=True)
         ]
 
 
-def rollouts_of(stretches: Sequence[Stretch], device: torch.device) -> Rollouts:
+def rollouts_of(fragments: Sequence[Fragment], device: torch.device) -> Rollouts:
     """Stretches side by side on `device`. Each point ends an episode."""
 
     def joined(name: str) -> torch.Tensor:
-        return torch.from_numpy(np.stack([getattr(s, name) for s in stretches], 1)).to(device)
+        return torch.from_numpy(np.stack([getattr(s, name) for s in fragments], 1)).to(device)
 
     ages, rewards = joined("ages"), joined("rewards")
     newest = torch.arange(len(ages), device=device)[:, None, None] + FRAME_STACK - 1
     rows = newest + torch.maximum(torch.as_tensor(_AGES, device=device), -ages[..., None])
-    columns = torch.arange(len(stretches), device=device)[:, None]
+    columns = torch.arange(len(fragments), device=device)[:, None]
     states: list[Any] = [
         None if s.state is None else {k: torch.from_numpy(v).to(device) for k, v in s.state.items()}
-        for s in stretches
+        for s in fragments
     ]
     return Rollouts(
         observations=joined("courts")[rows, columns],

@@ -12,7 +12,8 @@ from pong_mcts.ops.schedule import Schedule, Scheduler
 
 @dataclass(frozen=True, kw_only=True)
 class ImpalaLearnerHyperparameters:
-    """
+    """The settings of an `ImpalaLearner`.
+
     Attributes:
         rollout_frag_or_episode_len: Steps in a rollout, for whoever makes them. The learner takes
             rollouts of any length.

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from pong_mcts.cluster.ranks import ALONE, Ranks
 from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.ops.schedule import Scheduler
+from pong_mcts.runtime.ranks import ALONE, Ranks
 from pong_mcts.train.impala.hyperparameters import ImpalaLearnerHyperparameters
-from pong_mcts.train.impala.loss import Rollouts, impala_loss
-from pong_mcts.train.optimiser import descend
+from pong_mcts.train.impala.loss import Rollouts, impala_terms
+from pong_mcts.train.optimiser import descend, joined_loss
 
 DEFAULT_MODULE = "default_policy"
 ALL_MODULES = "__all__"
@@ -92,14 +92,15 @@ class ImpalaLearner:
             slot, hps = slots[module_id], self.hps.get_hps_for_module(module_id)
             logits, values = slot.forward(rollouts.observations, rollouts.state, rollouts.resets)
             entropy_coeff = Scheduler(hps.entropy).value(slot.timestep)
-            losses = impala_loss(logits, values, rollouts, hps, entropy_coeff, self._ranks)
+            terms = impala_terms(logits, values, rollouts, hps, entropy_coeff)
+            if hps.sum_losses:  # RLlib descends the sums, and reports them divided by B.
+                width = sum(self._ranks.gather(rollouts.actions.shape[1]))
+                for name in ("pi_loss", "vf_loss"):
+                    terms[name] = terms[name]._replace(weight=terms[name].weight * width)
+            loss, results[module_id] = joined_loss(terms, self._ranks)
             rate = Scheduler(hps.learning_rate).value(slot.timestep)
-            descend(slot.optimiser, losses["total_loss"], rate, hps.grad_clip)
-            *numbers, count = torch.stack(
-                [*losses.values(), rollouts.learned_steps().sum()]
-            ).tolist()
-            results[module_id] = dict(zip(losses, numbers, strict=True))
-            steps.append(int(count))
+            descend(slot.optimiser, loss, rate, hps.grad_clip)
+            steps.append(int(rollouts.learned_steps().sum()))
         # Modules that act in one environment share its steps.
         results[ALL_MODULES] = dict(zip(_COUNTS, (sum(steps), max(steps)), strict=True))
         return reduce_impala_results(self._ranks.gather(results))

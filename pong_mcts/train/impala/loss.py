@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from pong_mcts.batching.labels import TensorFields
-from pong_mcts.cluster.ranks import ALONE, Ranks
 from pong_mcts.errors import ShapeError
+from pong_mcts.ops.losses import Term
 from pong_mcts.ops.vtrace import vtrace
 from pong_mcts.train.impala.hyperparameters import ImpalaLearnerHyperparameters
 
 
 @dataclass(eq=False)
 class Rollouts(TensorFields):
-    """`B` stretches of `T` steps, time first.
+    """`B` fragments of `T` steps, time first.
 
     The slot after a truncated step holds the episode's final observation. It is bootstrapped
     from, and its own step is not learned from.
@@ -63,15 +63,14 @@ class Rollouts(TensorFields):
         return steps
 
 
-def impala_loss(
+def impala_terms(
     logits: Tensor,
     values: Tensor,
     rollouts: Rollouts,
     hps: ImpalaLearnerHyperparameters,
     entropy_coeff: float,
-    ranks: Ranks = ALONE,
-) -> dict[str, Tensor]:
-    """`total_loss` and its parts, each a scalar. Their mean over `ranks` is the joined batch's.
+) -> dict[str, Term]:
+    """The loss's terms. With `sum_losses` the first two are sums over steps, and means over `B`.
 
     Args:
         logits: `[T + 1, B, A]`, unnormalised.
@@ -90,6 +89,7 @@ def impala_loss(
 
     logprobs = logits[:-1].log_softmax(-1)
     taken = logprobs.gather(-1, rollouts.actions.where(real, 0)[..., None]).squeeze(-1)
+    taken = taken.where(real, 0)
     # A weight of zero cuts the trace, and leaves the step before to bootstrap from this value.
     vs, advantages = vtrace(
         (taken - rollouts.behaviour_logprobs).where(real, -torch.inf),
@@ -101,17 +101,17 @@ def impala_loss(
         hps.vtrace_clip_pg_rho_threshold,
         trace=hps.vtrace_lambda,
     )
-    count = ranks.divisor(real.sum())
-    # RLlib reports its sums divided by B.
-    divisor = ranks.divisor(count.new_tensor(real.shape[1])) if hps.sum_losses else count
-    chances = rollouts.behaviour_logprobs.exp()
-    parts = {
-        "pi_loss": -total(taken * advantages) / divisor,
-        "vf_loss": 0.5 * total((values[:-1] - vs).square()) / divisor,
-        "entropy": -total((logprobs.exp() * logprobs).sum(-1)) / count,
-        "cloning_loss": -total(chances * taken) / ranks.divisor(total(chances), 1e-12),
+    count, chances = real.sum(), rollouts.behaviour_logprobs.exp()
+    size = count.new_tensor(real.shape[1]) if hps.sum_losses else count
+
+    def term(summed: Tensor, size: Tensor, weight: float) -> Term:
+        return Term(summed / size.clamp(min=1e-12), size, weight)
+
+    # An action that is ruled out has the log-probability -inf, and 0 * -inf would be NaN.
+    finite = logprobs.clamp(min=torch.finfo(logprobs.dtype).min)
+    return {
+        "pi_loss": term(-total(taken * advantages), size, 1.0),
+        "vf_loss": term(0.5 * total((values[:-1] - vs).square()), size, hps.vf_loss_coeff),
+        "entropy": term(-total((finite.exp() * finite).sum(-1)), count, -entropy_coeff),
+        "cloning_loss": term(-total(chances * taken), total(chances), hps.cloning_coeff),
     }
-    loss = parts["pi_loss"] + hps.vf_loss_coeff * parts["vf_loss"]
-    loss = loss * divisor * ranks.size if hps.sum_losses else loss
-    loss = loss + hps.cloning_coeff * parts["cloning_loss"] - entropy_coeff * parts["entropy"]
-    return {"total_loss": loss, **parts}

@@ -4,7 +4,6 @@ import math
 import time
 import uuid
 from collections import deque
-from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -12,18 +11,22 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
+from pydantic import Field
 
-from pong_mcts.cluster.ranks import join_ranks
 from pong_mcts.errors import check_choice, check_count
-from pong_mcts.files import StrPath
+from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.nets.checkpoint import weights_of
-from pong_mcts.ops.schedule import Schedule
-from pong_mcts.processes import MAX_WORKERS
-from pong_mcts.spec import PROTOCOLS
-from pong_mcts.train.impala.actor import MAX_TABLES, rollouts_of
-from pong_mcts.train.impala.learner import DEFAULT_MODULE, reduce_impala_results
-from pong_mcts.train.impala.rounds import Rounds
-from pong_mcts.train.impala.trainee import ImpalaSettings, Trainee
+from pong_mcts.nets.policy import Policy
+from pong_mcts.runtime.files import StrPath
+from pong_mcts.runtime.processes import MAX_WORKERS
+from pong_mcts.runtime.ranks import join_ranks
+from pong_mcts.train.impala.actor import MAX_PARALLEL_GAMES, rollouts_of
+from pong_mcts.train.impala.feed import FragmentFeed
+from pong_mcts.train.impala.learner import DEFAULT_MODULE, ImpalaLearner, reduce_impala_results
+from pong_mcts.train.impala.settings import CloningWeight, Entropy, ImpalaSettings, Rollout
+from pong_mcts.train.logger import RunLogger
+from pong_mcts.train.optimiser import Muon
 from pong_mcts.train.run import (
     check_run_folder,
     open_run,
@@ -31,36 +34,29 @@ from pong_mcts.train.run import (
     recorded_run,
     sparing_threads,
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class OnlineSettings(ImpalaSettings):
-    """
-    Attributes:
-        steps: Game steps, rounded up to whole rounds.
-        tables: Games that are played side by side. A round is one rollout of each.
-        passes: How often a round is learned from.
-    """
-
-    steps: int = 2_500_000
-    protocol: str = "sticky"
-    tables: int = 32
-    passes: int = 2
-    rollout: int = 16
-    rollouts: int = 16
-    learning_rate: float = 1e-3
-    weight_decay: float = 0.01
-    entropy: Schedule = ((0, 0.005), (400_000, 0.005), (1_200_000, 0.001), (2_500_000, 0.0002))
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("protocol", self.protocol, PROTOCOLS)
-        check_count("tables", self.tables, 1, MAX_TABLES)
-        check_count("passes", self.passes)
-
+from pong_mcts.train.settings import BatchSteps, Decay, Rate, Updates
 
 # For a policy that plays already: larger steps or more exploration would undo what it knows.
-FINE_TUNING: dict[str, Any] = {"learning_rate": 3e-4, "entropy": 0.001}
+_FINE_TUNING = {"learning_rate": 3e-4, "entropy": 0.001}
+
+
+class OnlineSettings(ImpalaSettings):
+    """Online IMPALA's settings. A round is one rollout of each game that is being played."""
+
+    steps: Updates = Field(2_500_000, description="Game steps, rounded up to whole rounds.")
+    protocol: str = Field("sticky", description="The protocol that it plays under.")
+    tables: int = Field(32, ge=1, le=MAX_PARALLEL_GAMES, description="Games played side by side.")
+    passes: int = Field(2, ge=1, description="How often a round is learned from.")
+    rollout: Rollout = 16
+    batch: BatchSteps = 256
+    learning_rate: Rate = 1e-3
+    weight_decay: Decay = 0.01
+    entropy: Entropy = ((0, 0.005), (400_000, 0.005), (1_200_000, 0.001), (2_500_000, 0.0002))
+    cloning: CloningWeight = 0.0
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**(given if given.get("init") is None else _FINE_TUNING | given))
+        check_choice("protocol", self.protocol, PROTOCOLS)
 
 
 def _as_started(settings: OnlineSettings, out: Path) -> OnlineSettings:
@@ -72,16 +68,15 @@ def _as_started(settings: OnlineSettings, out: Path) -> OnlineSettings:
         name: old
         for name, old in {"steps": 1_500_000, "entropy": 0.005}.items()
         if record["settings"].get(name) == old
-        and getattr(settings, name) == getattr(OnlineSettings, name)
+        and getattr(settings, name) == OnlineSettings.model_fields[name].default
     }
-    return replace(settings, **kept)
+    return settings.model_copy(update=kept)
 
 
 def train_online(
     out: StrPath,
     settings: OnlineSettings,
     *,
-    init: StrPath | None = None,
     workers: int | None = None,
     device: str = "cpu",
     resume: bool = False,
@@ -93,7 +88,6 @@ def train_online(
     Under `torchrun` the ranks share the games and each batch, and each has its own actors.
 
     Args:
-        init: A cloned policy to start from, in place of random weights. See `FINE_TUNING`.
         workers: Actor processes; they share the games between them. With `store` it may be 0.
         ray: A Ray cluster's address, or `local`, to run the actors there.
         store: A MongoDB URL. Rollouts pass through a queue there, which `act` can also fill.
@@ -107,46 +101,51 @@ def train_online(
     check_run_folder(out, resume, ranks)
     settings = ranks.first_does(partial(_as_started, settings, out))
     run_id = ranks.first_does(lambda: recorded_run(out).get("id") or uuid.uuid4().hex)
-    trainee = Trainee(settings, init, where, ranks)
-    policy, round_steps = trainee.policy, settings.tables * settings.rollout
-    recorded = {"method": "online impala", **asdict(settings), **trainee.origin}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(settings.seed)
+        network = settings.network(None).to(where)
+    policy, round_steps = network.policy, settings.tables * settings.rollout
+    assert isinstance(policy, Policy)
+    optimiser = Muon(network, settings.weight_decay)
+    learner = ImpalaLearner(network, settings.hyperparameters(), lambda _: optimiser, ranks)
+    recorded = {"method": "online impala", **settings.record()}
 
     with (
-        Rounds(run_id, recorded, policy.config, workers, ray, store, ranks) as rounds,
+        FragmentFeed(run_id, recorded, policy.config, workers, ray, store, ranks) as feed,
         open_run(out, recorded, resume, where, ranks, id=run_id) as results,
-        sparing_threads(rounds.local_workers),
-        trainee.journal(out, "step") as journal,
+        sparing_threads(feed.local_workers),
+        RunLogger(out, "IMPALA", policy, network, optimiser, settings.steps, ranks, "step") as log,
     ):
-        began, first = time.monotonic(), journal.done
-        rounds.deal([(settings.seed, first, ranks.rank * tables + i) for i in range(tables)])
+        began, first = time.monotonic(), log.done
+        feed.deal([(settings.seed, first, ranks.rank * tables + i) for i in range(tables)])
         rng = np.random.default_rng([settings.seed, first])
         version = first // round_steps * settings.passes * math.ceil(tables / rollouts)
         returns: deque[float] = deque(maxlen=settings.tables)
         lags = []
-        while journal.done < settings.steps:
-            stretches = rounds.take(tables, weights_of(policy), version)
-            trainee.move_schedules(journal.done)
+        while log.done < settings.steps:
+            fragments = feed.take(tables, weights_of(policy), version)
+            learner.additional_update_for_module(module_id=DEFAULT_MODULE, timestep=log.done)
             updates = []
             for _ in range(settings.passes):
                 order = rng.permutation(tables)
                 for start in range(0, tables, rollouts):
-                    batch = [stretches[row] for row in order[start : start + rollouts]]
-                    losses = trainee.learner.update(rollouts_of(batch, where))[DEFAULT_MODULE]
+                    batch = [fragments[row] for row in order[start : start + rollouts]]
+                    losses = learner.update(rollouts_of(batch, where))[DEFAULT_MODULE]
                     # A resumed learner may be behind the records that wait for it.
-                    lag = fmean(max(0, version - stretch.version) for stretch in batch)
+                    lag = fmean(max(0, version - fragment.version) for fragment in batch)
                     updates.append(losses | {"policy_lag": lag})
                     version += 1
 
-            ended = [score for stretch in stretches for score in stretch.returns]
+            ended = [score for fragment in fragments for score in fragment.returns]
             returns.extend(chain(*ranks.gather(ended)))
             numbers = reduce_impala_results(updates)
             lags.append(numbers["policy_lag"])
-            journal.record(({"return": fmean(returns)} if returns else {}) | numbers, round_steps)
+            log.record(({"return": fmean(returns)} if returns else {}) | numbers, round_steps)
 
         results |= {
-            "steps": journal.done,
-            "steps_per_second": round((journal.done - first) / (time.monotonic() - began)),
+            "steps": log.done,
+            "steps_per_second": round((log.done - first) / (time.monotonic() - began)),
             "policy_lag": round(fmean(chain(*ranks.gather(lags or [0]))), 2),
-            **rounds.finish(),
+            **feed.finish(),
         }
     return results

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from pong_mcts.cluster.ray_cluster import RayCluster
 from pong_mcts.errors import WorkerDied
 from pong_mcts.nets.checkpoint import Weights
-from pong_mcts.processes import Remote, default_workers
-from pong_mcts.progress import say
+from pong_mcts.runtime.processes import Remote, default_workers
+from pong_mcts.runtime.progress import say
+from pong_mcts.runtime.ray_cluster import RayCluster
 
 _DEATHS_IN_A_ROW = 3
 
@@ -21,13 +21,13 @@ Seeds = Sequence[Sequence[int]]
 @dataclass
 class _Seat:
     seeds: Seeds
-    remote: Any = None
+    remote: Any = None  # A `Remote` or a `RayRemote`, while the actor lives.
     lives: int = 0
     deaths: int = 0  # Since its last result.
 
 
 class ActorPool:
-    """An actor goes on only when its result is taken, so at most one of each waits.
+    """A set of actors. Each goes on only when its result is taken, so at most one of each waits.
 
     Local actors are taken in turn, which makes a run repeatable. On Ray the first to finish is
     taken, so a slow or missing one holds nobody up.
@@ -62,7 +62,7 @@ class ActorPool:
         self._seats = [_Seat(share.tolist()) for share in shares]
 
     def take(self, count: int, weights: Weights, version: int) -> list[Any]:
-        """Wait for `count` stretches. The actors that gave them go on with `weights`."""
+        """Wait for `count` fragments. The actors that gave them go on with `weights`."""
         self._fill_seats(weights, version)
         while len(self._spare) < count:
             seat = self._next_seat()

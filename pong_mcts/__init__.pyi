@@ -1,0 +1,41 @@
+from .agents.load import load_agent as load_agent
+from .batching.batch import Batch as Batch
+from .batching.collate import collate_sequences as collate_sequences
+from .batching.collate import collate_steps as collate_steps
+from .batching.labels import DataLabels as DataLabels
+from .batching.loader import make_loader as make_loader
+from .batching.windows import windows as windows
+from .dataset.load import load as load
+from .dataset.upstream.importer import import_file as import_file
+from .dataset.write.build import build as build
+from .dataset.write.collect import collect as collect
+from .dataset.write.export import export as export
+from .dataset.write.publish import publish as publish
+from .dataset.write.verify import verify as verify
+from .errors import PongError as PongError
+from .game.evaluate import evaluate as evaluate
+from .nets.recurrent import GRU as GRU
+from .nets.recurrent import LSTM as LSTM
+from .nets.recurrent import PytorchLSTM as PytorchLSTM
+from .nets.recurrent import get_lstm as get_lstm
+from .ops.losses import Term as Term
+from .ops.masks import is_sequence as is_sequence
+from .ops.masks import sequence_mask as sequence_mask
+from .ops.schedule import Scheduler as Scheduler
+from .ops.vtrace import vtrace as vtrace
+from .records.queue import DBRecordData as DBRecordData
+from .records.queue import RecordQueue as RecordQueue
+from .records.record import RecordData as RecordData
+from .records.record import collate_records as collate_records
+from .report.view import view as view
+from .runtime.ranks import join_ranks as join_ranks
+from .train.fit import fit as fit
+from .train.impala.hyperparameters import (
+    ImpalaLearnerHyperparameters as ImpalaLearnerHyperparameters,
+)
+from .train.impala.learner import ImpalaLearner as ImpalaLearner
+from .train.impala.learner import reduce_impala_results as reduce_impala_results
+from .train.impala.loss import Rollouts as Rollouts
+from .train.method import Method as Method
+
+__version__: str

@@ -1,1 +1,0 @@
-"""Past one machine: Ray, the ranks of `torchrun`, and MongoDB."""

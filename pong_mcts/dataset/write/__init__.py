@@ -1,0 +1,1 @@
+"""Making datasets: build, collect, card, verify, publish and export."""

@@ -1,0 +1,252 @@
+"""Checking a dataset by making its rows again from its logs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import yaml
+from datasets import Features
+from datasets.info import DatasetInfosDict
+from huggingface_hub import CardData, DatasetCard
+
+from pong_mcts.dataset import schema
+from pong_mcts.dataset.configs import EPISODES
+from pong_mcts.dataset.manifest import EXPERT_FILE, LOGS_FILE, Manifest, is_imported
+from pong_mcts.dataset.schema import to_numpy
+from pong_mcts.dataset.source import open_source
+from pong_mcts.dataset.write.card import CARD_FILE, card_metadata
+from pong_mcts.dataset.write.describe import describe
+from pong_mcts.dataset.write.rows import episodes_table, game_chunks
+from pong_mcts.dataset.write.shards import EPISODES_FILE, Shard, plan_shards
+from pong_mcts.errors import DataError, PongError
+from pong_mcts.game.log import GameLog, read_logs
+from pong_mcts.ops.png import decode_png
+from pong_mcts.runtime.files import StrPath, sha256_file
+from pong_mcts.runtime.processes import default_workers, run_jobs
+from pong_mcts.runtime.progress import progress_bar, say
+
+# Convolutions round differently on other processors.
+HIDDEN_STATE_TOLERANCE = 1e-3
+_PROBLEMS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing that is wrong with a dataset, and where."""
+
+    file: str
+    what: str
+    game: int | None = None
+    step: int | None = None
+
+    def __str__(self) -> str:
+        spots = {"game": self.game, "step": self.step}
+        place = "".join(f", {name} {at}" for name, at in spots.items() if at is not None)
+        return f"{self.file}{place}: {self.what}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `verify` checked, and the problems that it found."""
+
+    files: int
+    games: int
+    rows: int
+    problems: list[Problem]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, **asdict(self)}
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            lines = [f"  {problem}" for problem in self.problems[:_PROBLEMS_SHOWN]]
+            heading = f"The dataset has {len(self.problems)} problem(s). Build or copy it again."
+            raise DataError("\n".join([heading, *lines]))
+
+
+def verify(source: StrPath | None = None, *, workers: int | None = None) -> Report:
+    """Check a dataset folder, a Hub id, or the release's `default` config.
+
+    Of each game in each file, the first row that is wrong is reported.
+    """
+    found = open_source(source, "default")
+    folder, manifest = found.folder(), found.manifest
+    problems = list(_check_files(folder, manifest))
+    if is_imported(manifest):
+        return _check_imported(folder, manifest, problems)
+    try:
+        logs = read_logs(folder / LOGS_FILE)
+        expected = describe(logs, list(manifest["configs"]))
+    except PongError as error:
+        problems.append(Problem(LOGS_FILE, f"no game can be replayed. {error}"))
+        return Report(len(manifest["files"]), 0, 0, problems)
+    problems += _check_description(folder, manifest, expected)
+
+    shards = list(plan_shards(logs, list(manifest["configs"])))
+    in_rows = list(_check_episodes(folder, logs)) if EPISODES in manifest["configs"] else []
+    workers = default_workers() if workers is None else workers
+    with progress_bar("Verifying", sum(shard.rows for shard in shards), "row") as bar:
+        for rows, found_there in run_jobs(_ShardChecker, (folder,), shards, workers):
+            in_rows += found_there
+            bar.update(rows)
+    in_rows.sort(key=lambda problem: (problem.file, problem.game or 0))
+    # A wrong row says more than its file's wrong hash does.
+    named = {problem.file for problem in in_rows}
+    problems = in_rows + [problem for problem in problems if problem.file not in named]
+    rows = sum(shard.rows * len(shard.configs) for shard in shards)
+    return Report(len(manifest["files"]), len(logs), rows, problems)
+
+
+def _check_files(folder: Path, manifest: Manifest) -> Iterator[Problem]:
+    for name, facts in manifest["files"].items():
+        if not (folder / name).is_file():
+            yield Problem(name, "the file is missing")
+        elif facts != {
+            "bytes": (folder / name).stat().st_size,
+            "sha256": sha256_file(folder / name),
+        }:
+            yield Problem(name, "its size or SHA-256 is not the manifest's")
+
+
+def _check_imported(folder: Path, manifest: Manifest, problems: list[Problem]) -> Report:
+    """With no logs to replay, the files' hashes stand for their rows."""
+    say("This data was imported, so it cannot be replayed. Only its files are checked.")
+    problems += _check_description(folder, manifest, manifest)
+    splits = manifest["configs"]["default"]["splits"].values()
+    games, rows = (sum(split[key] or 0 for split in splits) for key in ("games", "rows"))
+    return Report(len(manifest["files"]), games, rows, problems)
+
+
+def _check_description(folder: Path, manifest: Manifest, expected: Manifest) -> Iterator[Problem]:
+    for key in ("expert_sha256", "simulations", "rom_md5"):
+        if manifest.get(key) != expected.get(key):
+            yield Problem("manifest.json", f"{key} should be {expected[key]}")
+    for name, config in manifest["configs"].items():
+        true = expected["configs"].get(name, {})
+        if any(config[key] != true.get(key) for key in ("columns", "splits")):
+            yield Problem("manifest.json", f"the columns or counts of {name} are not the logs'")
+        files = {file for split in true.get("splits", {}).values() for file in split["files"]}
+        for file in files - manifest["files"].keys():
+            yield Problem(file, "the manifest has no hash for it")
+        for path in sorted(folder.glob(f"{name}/*.parquet")):
+            if (file := path.relative_to(folder).as_posix()) not in files:
+                yield Problem(file, "it is not part of the dataset, but would be loaded with it")
+    try:
+        card = DatasetCard((folder / CARD_FILE).read_text(encoding="utf-8")).data
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        yield Problem(CARD_FILE, f"it cannot be read ({error})")
+        return
+    if _by_config(card) != _by_config(card_metadata(expected)):
+        yield Problem(CARD_FILE, "its YAML does not describe the dataset's configs")
+
+
+def _by_config(card: CardData) -> tuple[object, object]:
+    """The files and the columns that a card gives each config."""
+    infos = DatasetInfosDict.from_dataset_card_data(card)
+    return card.get("configs"), {name: info.features for name, info in infos.items()}
+
+
+def _read(path: Path, features: Features, rows: int) -> pa.Table:
+    """A file that has these columns and this many rows."""
+    if not path.is_file():
+        raise DataError("the file is missing")
+    try:
+        with pq.ParquetFile(path) as file:
+            if file.metadata.num_rows != rows:
+                raise DataError(f"it has {file.metadata.num_rows:,} rows, expected {rows:,}")
+            table = file.read(use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"it is not readable Parquet ({error})") from None
+    if not table.schema.equals(features.arrow_schema):
+        raise DataError(f"its columns or their types are not those of the format: {list(features)}")
+    return table
+
+
+def _check_episodes(folder: Path, logs: Sequence[GameLog]) -> Iterator[Problem]:
+    features = schema.features(EPISODES)
+    try:
+        stored = _read(folder / EPISODES_FILE, features, len(logs))
+    except DataError as error:
+        yield Problem(EPISODES_FILE, str(error))
+        return
+    if difference := _first_difference(stored, episodes_table(logs, features)):
+        yield Problem(EPISODES_FILE, difference[1], logs[difference[0]].plan.episode_id)
+
+
+class _ShardChecker:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def __call__(self, shard: Shard) -> tuple[int, list[Problem]]:
+        problems, stored = [], []
+        for config, features in shard.features().items():
+            name = shard.file(config)
+            try:
+                stored.append((name, features, _read(self._folder / name, features, shard.rows)))
+            except DataError as error:
+                games = [log.plan.episode_id for log in shard.logs]
+                problems.append(
+                    Problem(name, f"{error}; it should hold the games {games}", games[0], 0)
+                )
+        try:
+            encoder = shard.encoder(self._folder / EXPERT_FILE)
+        except PongError as error:
+            return shard.rows, [*problems, Problem(EXPERT_FILE, str(error))]
+
+        origin = 0
+        for log in shard.logs:
+            game, step, unspoilt = log.plan.episode_id, 0, list(stored)
+            try:
+                for chunk in game_chunks(log, encoder):
+                    for index, (name, features, table) in reversed(list(enumerate(unspoilt))):
+                        rows = table.slice(origin + step, len(chunk.frames))
+                        if difference := _first_difference(rows, chunk.table(features)):
+                            problems.append(
+                                Problem(name, difference[1], game, step + difference[0])
+                            )
+                            del unspoilt[index]
+                    step += len(chunk.frames)
+            except DataError as error:
+                problems.append(Problem(LOGS_FILE, str(error), game))
+            origin += len(log)
+        return shard.rows, problems
+
+
+def _first_difference(stored: pa.Table, true: pa.Table) -> tuple[int, str] | None:
+    """The first row that is wrong, and how."""
+    found = []
+    for name in true.column_names:
+        if stored[name].equals(true[name]):
+            continue
+        convert = to_numpy if isinstance(true[name].type, pa.ExtensionType) else _to_list
+        pairs = enumerate(zip(convert(stored[name]), convert(true[name]), strict=True))
+        hows = ((row, how) for row, (a, b) in pairs if (how := _describe(name, a, b)))
+        found += [first] if (first := next(hows, None)) else []
+    return min(found, default=None)
+
+
+def _to_list(column: pa.ChunkedArray) -> Any:
+    return column.to_pylist()
+
+
+def _describe(name: str, stored: Any, true: Any) -> str | None:
+    if isinstance(true, dict):  # The same pixels may be compressed to other bytes.
+        try:
+            stored, true = decode_png((stored or {}).get("bytes") or b""), decode_png(true["bytes"])
+        except DataError as error:
+            return f"{name}: {error}"
+    if not isinstance(true, np.ndarray):
+        return None if stored == true else f"{name} is {stored!r}, but the replay gives {true!r}"
+    tolerance = HIDDEN_STATE_TOLERANCE if name == "hidden_state" else 0
+    wrong = np.argwhere(~np.isclose(stored, true, rtol=tolerance, atol=tolerance))
+    if len(wrong) == 0:
+        return None
+    return f"{name} differs from the replay in {len(wrong)} value(s), first at {wrong[0].tolist()}"

@@ -1,0 +1,37 @@
+"""A policy with a value head, as IMPALA's learner calls it."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from pong_mcts.nets.custom import CustomPolicy
+from pong_mcts.nets.frames import court
+from pong_mcts.nets.policy import Policy, PolicyConfig
+from pong_mcts.spec import FRAME_SHAPE
+
+
+class ActorCritic(nn.Module):
+    """`policy`, and values from its features.
+
+    A user's network has no features to read. Its values are its second output, or else those of
+    a critic of ours beside it.
+    """
+
+    def __init__(self, policy: Policy | CustomPolicy) -> None:
+        super().__init__()
+        self.policy = policy
+        if isinstance(policy, Policy):
+            self.value_head = nn.Linear(policy.config.width, 1)
+            for parameter in self.value_head.parameters():
+                nn.init.zeros_(parameter)
+        elif not policy.gives_values:
+            self.critic = Policy(PolicyConfig())
+
+    def forward(self, stacks: Tensor, state: Any, resets: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Logits and values from uint8 `[T, B, 4, 96, 96, 3]`, or from its `court`."""
+        if isinstance(self.policy, CustomPolicy):
+            logits, values = self.policy.outputs(stacks)
+            return logits, self.critic(stacks)[0][..., 0] if values is None else values
+        courts = court(stacks) if stacks.shape[-3:] == FRAME_SHAPE else stacks
+        features, _ = self.policy.features(courts, state, resets=resets)
+        return self.policy.head(features), self.value_head(features).squeeze(-1)

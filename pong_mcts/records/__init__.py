@@ -1,0 +1,1 @@
+"""Play as conversations, and their queue in MongoDB."""

@@ -1,0 +1,217 @@
+"""Workers on a Ray cluster.
+
+Calls and results cross as pickles, as they do to local workers. Ray's own serialiser would hand
+back read-only arrays.
+"""
+
+import pickle
+import socket
+import sys
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from itertools import islice
+from typing import Any, Self
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+import cloudpickle
+
+from pong_mcts.errors import (
+    ClusterError,
+    UsageError,
+    WorkerDied,
+    check_count,
+    needs_extra,
+    summary,
+)
+from pong_mcts.runtime.processes import (
+    MAX_WORKERS,
+    Factory,
+    Result,
+    attempt,
+    default_workers,
+    unwrap,
+)
+from pong_mcts.runtime.progress import say
+from pong_mcts.spec import VERSION
+
+LOCAL = "local"
+_RETRIES = 5
+_COMMAND_LINE = "ray._private.utils.get_entrypoint_name"
+_SILENT: dict[str, Any] = {"log_to_driver": False, "logging_level": "ERROR"}
+_SAME_PACKAGE = f"Install pong-mcts {VERSION} on every node."
+
+
+@contextmanager
+def open_workers(workers: int | None, ray: str | None) -> Iterator["int | RayCluster"]:
+    """What `run_jobs` takes: a number of local processes, or the cluster at the address `ray`."""
+    if workers is not None:
+        check_count("workers", workers, 1, MAX_WORKERS)
+    if ray is None:
+        yield workers or default_workers()
+    else:
+        with RayCluster(ray, workers) as cluster:
+            yield cluster
+
+
+class RayCluster:
+    """A connection to Ray. If this process has one already, it is used, and left open.
+
+    Args:
+        address: `HOST:PORT`, `auto`, or `local` to start a cluster that ends with this process.
+        workers: Jobs at a time; one for each of the cluster's CPUs if left out.
+    """
+
+    def __init__(self, address: str, workers: int | None = None) -> None:
+        with needs_extra("ray", "Running on Ray"):
+            import psutil  # noqa: F401  # For `local_ray`'s reaper.
+            import ray
+
+            from pong_mcts.runtime.ray_local import local_ray
+        self._ray: Any = ray
+        self._workers = workers
+        with ExitStack() as stack:
+            if not ray.is_initialized():
+                if address not in (LOCAL, "auto"):
+                    _check_listening(address)
+                # Ray reports on stdout, which must hold only results. It also keeps each job's
+                # command line, which may hold a store's password.
+                stack.enter_context(redirect_stdout(sys.stderr))
+                stack.enter_context(patch(_COMMAND_LINE, lambda: "pong-mcts"))
+                stack.callback(ray.shutdown)
+                try:
+                    if address == LOCAL:
+                        stack.enter_context(local_ray(workers or default_workers(), **_SILENT))
+                    else:
+                        ray.init(address, **_SILENT)
+                except Exception as error:  # Ray raises many kinds, built-in ones among them.
+                    raise ClusterError(
+                        f"Ray at {address} cannot be used ({summary(error)})."
+                    ) from None
+            if (cpus := self._cpus()) < (workers or 1):
+                say(f"The Ray cluster has {cpus} CPUs. Some workers will wait for a node to join.")
+            self._stack = stack.pop_all()
+
+    def _cpus(self) -> int:
+        return int(self._ray.cluster_resources().get("CPU", 0))
+
+    @property
+    def workers(self) -> int:
+        """It follows the cluster as nodes come and go."""
+        return self._workers or max(1, self._cpus())
+
+    def run(
+        self, factory: Factory[Result], args: tuple[Any, ...], jobs: Sequence[Any]
+    ) -> Generator[Result, None, None]:
+        """As `run_jobs`. A job whose worker or node dies is run again elsewhere."""
+        task = self._ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_job)
+        setup = self._ray.put(cloudpickle.dumps((factory, args)))
+        waiting = iter(jobs)
+        running: list[Any] = []
+        try:
+            while True:
+                for job in islice(waiting, max(0, self.workers - len(running))):
+                    running.append(task.remote(VERSION, setup, pickle.dumps((job,))))
+                if not running:
+                    return
+                finished, running = self._ray.wait(running, timeout=5)
+                yield from map(self.fetch, finished)
+        finally:
+            for unfinished in running:
+                self._ray.cancel(unfinished, force=True)
+
+    def remote(self, factory: Factory[Any], *args: Any) -> "RayRemote":
+        worker = self._ray.remote(num_cpus=1)(_Worker)
+        return RayRemote(self, worker.remote(VERSION, cloudpickle.dumps((factory, args))))
+
+    def first_ready(self, remotes: Sequence["RayRemote"]) -> "RayRemote":
+        """Wait for one to have a result, or to die. Of several, it is the first."""
+        calls = [remote.call for remote in remotes]
+        while not (ready := self._ray.wait(calls, timeout=60)[0]):
+            say("No actor has answered for a minute. Each needs a free CPU on the Ray cluster.")
+        return remotes[calls.index(ready[0])]
+
+    def fetch(self, call: Any) -> Any:
+        errors = self._ray.exceptions
+        try:
+            return unwrap(pickle.loads(self._ray.get(call)))
+        except errors.RayError as error:
+            if isinstance(error, errors.RayTaskError) or "failed to import" in str(error):
+                reason = str(error).strip().rpartition("\n")[2]
+                raise ClusterError(
+                    f"A Ray worker cannot start ({reason}). {_SAME_PACKAGE}"
+                ) from None
+            raise WorkerDied(
+                f"A Ray worker died ({summary(error)}); it may have run out of memory."
+            ) from None
+
+    def kill(self, actor: Any) -> None:
+        self._ray.kill(actor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+
+class RayRemote:
+    """As `processes.Remote`, but a Ray actor.
+
+    Attributes:
+        call: Ray's handle on the call that was submitted.
+    """
+
+    def __init__(self, cluster: RayCluster, actor: Any) -> None:
+        self._cluster, self._actor = cluster, actor
+        self.call: Any = None
+
+    def submit(self, *args: Any) -> None:
+        self.call = self._actor.call.remote(pickle.dumps(args))
+
+    def result(self) -> Any:
+        return self._cluster.fetch(self.call)
+
+    def close(self) -> None:
+        self._cluster.kill(self._actor)
+
+
+class _Worker:
+    """What runs on a node. It is set up in its first call, so that a failure is that call's."""
+
+    def __init__(self, version: str, setup: bytes) -> None:
+        self._version, self._setup = version, setup
+        self._work: Any = None
+
+    def call(self, args: bytes) -> bytes:
+        return pickle.dumps(attempt(self._answer, args))
+
+    def _answer(self, args: bytes) -> Any:
+        if self._version != VERSION:
+            raise ClusterError(f"A node has pong-mcts {VERSION}. Install {self._version} there.")
+        if self._work is None:
+            factory, setup = pickle.loads(self._setup)
+            self._work = factory(*setup)
+        return self._work(*pickle.loads(args))
+
+
+def _run_job(version: str, setup: bytes, args: bytes) -> bytes:
+    return _Worker(version, setup).call(args)
+
+
+def _check_listening(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        host, port = parts.hostname, parts.port
+    except (TypeError, ValueError):
+        host = port = None
+    if not (host and port):
+        raise UsageError(f"A Ray address is HOST:PORT, `auto` or `local`; got {address!r}.")
+    try:
+        socket.create_connection((host, port), timeout=10).close()
+    except (OSError, UnicodeError) as error:
+        raise ClusterError(
+            f"No Ray cluster answers at {address} ({summary(error)}). "
+            "Start one with `ray start --head`, or give the address `local`."
+        ) from None

@@ -1,0 +1,76 @@
+"""`fit`: any training run, from Python."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pong_mcts.errors import UsageError, check_choice
+from pong_mcts.runtime.files import StrPath
+from pong_mcts.train.data import Data
+from pong_mcts.train.loop import train_offline
+from pong_mcts.train.method import Method
+from pong_mcts.train.methods import METHODS, find_method
+
+_OF_ACTORS = "workers", "ray", "store"
+
+
+def fit(
+    method: str | type[Method],
+    source: Data = None,
+    *,
+    out: StrPath,
+    network: nn.Module | None = None,
+    seed: int = 0,
+    config: str | None = None,
+    device: str = "cpu",
+    resume: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train as `pong-mcts train` does, and return the results that `run.json` keeps.
+
+    Args:
+        method: `bc`, `pc`, `impala`, `expert`, or a subclass of `Method`.
+        source: A dataset folder, a Hub id, what `datasets.load_dataset` gave, or `None` for the
+            bundled release.
+        out: A new or empty folder; with `resume`, the run's.
+        network: Your own, which is trained in place. It maps uint8 `[N, 4, 96, 96, 3]` to logits
+            `[N, 6]`; for `impala` it may add values `[N]`, and for `pc` it gives any features.
+        config: If left out, the method's, or else the dataset's first.
+        settings: The command's options, such as `steps`, `batch`, `lr` or `online=True`.
+    """
+    out, settings = Path(out).expanduser(), settings | {"seed": seed}
+    for alias, name in {"lr": "learning_rate", "parallel_games": "tables"}.items():
+        if alias in settings:
+            if name in settings:
+                raise UsageError(f"{alias} and {name} are one setting. Give only one.")
+            settings[name] = settings.pop(alias)
+    run: dict[str, Any] = {"device": device, "resume": resume}
+    if method == "expert" or (method == "impala" and settings.pop("online", False)):
+        given = {"DATA": source, "--config": config, "network": network}
+        given["--games"] = settings.get("games")
+        if odd := [name for name, value in given.items() if value is not None]:
+            raise UsageError(f"This run plays its own games, with our network: drop {odd[0]}.")
+        return (_expert if method == "expert" else _online)(out, settings, run)
+
+    if odd := [name for name in (*_OF_ACTORS, "tables") if name in settings and method == "impala"]:
+        raise UsageError(f"--{odd[0]} needs --online: an offline run has no actors.")
+    if isinstance(method, type) and issubclass(method, Method):
+        name, kind = method.__name__, method
+    else:
+        check_choice("method", method, [*METHODS, "expert"])
+        name, kind = method, find_method(method)
+    return train_offline(name, kind(**settings), source, out, own=network, config=config, **run)
+
+
+def _online(out: Path, settings: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
+    from pong_mcts.train.impala.online import OnlineSettings, train_online
+
+    actors = {name: settings.pop(name, None) for name in _OF_ACTORS}
+    return train_online(out, OnlineSettings(**settings), **actors, **run)
+
+
+def _expert(out: Path, settings: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
+    from pong_mcts.train.expert.pipeline import ExpertSettings, train_expert
+
+    return train_expert(out, ExpertSettings(**settings), **run)

@@ -1,0 +1,90 @@
+"""The settings that offline and online IMPALA share, and the network that they describe."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, PlainValidator
+from torch import nn
+
+from pong_mcts.agents.load import weights_path
+from pong_mcts.errors import UsageError
+from pong_mcts.nets.actor_critic import ActorCritic
+from pong_mcts.nets.checkpoint import load_model
+from pong_mcts.nets.custom import CustomPolicy, new_policy
+from pong_mcts.nets.policy import Policy
+from pong_mcts.ops.schedule import Schedule
+from pong_mcts.runtime.files import sha256_file
+from pong_mcts.train.impala.hyperparameters import ImpalaLearnerHyperparameters
+from pong_mcts.train.optimiser import CLIP
+from pong_mcts.train.settings import Core, Settings
+
+
+def _parsed(schedule: object) -> object:
+    """Text that is neither a number nor JSON is left for the hyperparameters to refuse."""
+    for parse in (float, json.loads) if isinstance(schedule, str) else ():
+        with suppress(RecursionError, ValueError):
+            return parse(str(schedule))
+    return schedule
+
+
+Rollout = Annotated[int, Field(ge=1, description="Steps in a rollout.")]
+CloningWeight = Annotated[float, Field(description="The cloning term's weight.")]
+Entropy = Annotated[
+    Schedule,
+    PlainValidator(_parsed),
+    Field(description="Entropy's weight: a number, or [[0, value], [step, value], ...]."),
+]
+
+
+class ImpalaSettings(Settings):
+    """IMPALA's settings, with the defaults of the offline method."""
+
+    init: str | Path | None = Field(None, description="A cloned policy's run, to start from.")
+    core: Core | None = Field(
+        None, description="A recurrent core: none, normal, pytorch or gru. If left out, init's."
+    )
+    rollout: Rollout = 8
+    discount: float = Field(0.98, description="Of values, which stop at the next point.")
+    trace: float = Field(0.9, description="V-trace's lambda.")
+    entropy: Entropy = 0.0
+    cloning: CloningWeight = 0.3
+
+    def model_post_init(self, context: object) -> None:
+        self.hyperparameters()
+
+    @property
+    def rollouts(self) -> int:
+        """In an update."""
+        return self.windows_in_batch(self.rollout)
+
+    def record(self) -> dict[str, Any]:
+        init = None if self.init is None else sha256_file(weights_path(self.init))
+        return super().record() | {"init": init, "rollouts": self.rollouts}
+
+    def hyperparameters(self) -> ImpalaLearnerHyperparameters:
+        peak, steps = self.learning_rate, self.steps
+        return ImpalaLearnerHyperparameters(
+            rollout_frag_or_episode_len=self.rollout,
+            discount_factor=self.discount,
+            vtrace_lambda=self.trace,
+            entropy_coeff=self.entropy,
+            cloning_coeff=self.cloning,
+            # Not the other methods' curve: a seed's weights, and resumed runs, rest on this one.
+            learning_rate=[[0, peak / 50], [steps / 80, peak], [0.3 * steps, peak], [steps, 0.0]],
+            grad_clip=CLIP,
+        )
+
+    def network(self, own: nn.Module | None) -> ActorCritic:
+        if self.init is None:
+            return ActorCritic(new_policy(self.core or "none", own))
+        policy = load_model(weights_path(self.init), own)
+        if not isinstance(policy, Policy | CustomPolicy):
+            raise UsageError(
+                f"IMPALA cannot start from {self.init}. Give a run of `train bc` or `impala`."
+            )
+        core = policy.config.core if isinstance(policy, Policy) else "none"
+        if self.core not in (None, core):
+            raise UsageError(f"{self.init} has the core {core!r}. Leave out `core`.")
+        return ActorCritic(policy).train()

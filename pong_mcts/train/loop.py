@@ -1,0 +1,83 @@
+"""The one loop that trains every offline method."""
+
+from collections.abc import Iterator
+from itertools import chain, islice, repeat
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from pong_mcts.batching.loader import Loader
+from pong_mcts.nets.custom import device_of, evaluating
+from pong_mcts.runtime.ranks import join_ranks
+from pong_mcts.train.data import Data, TrainingData
+from pong_mcts.train.logger import RunLogger
+from pong_mcts.train.method import Method
+from pong_mcts.train.optimiser import Muon, descend, joined_loss
+from pong_mcts.train.run import check_run_folder, open_run, pick_device
+
+
+def train_offline(
+    name: str,
+    method: Method,
+    source: Data,
+    out: Path,
+    *,
+    own: nn.Module | None = None,
+    config: str | None = None,
+    device: str = "cpu",
+    resume: bool = False,
+) -> dict[str, Any]:
+    """`fit`, for an offline method. Under `torchrun` the ranks share each batch."""
+    where = pick_device(device)
+    ranks = join_ranks(where)
+    check_run_folder(out, resume, ranks)
+    data = TrainingData(source, config, method.CONFIG)
+    data.require(method.COLUMNS, name)
+    method = method.adapted(data.columns)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(method.seed)
+        network = method.network(own)
+    train, held_out = data.loaders(method, ranks)
+    settings = {"method": name, **method.record(), "data": train.state_dict()["data"]}
+    settings["network"] = None if own is None else type(own).__qualname__
+
+    with open_run(out, settings, resume, where, ranks, config=data.config) as results:
+        method.calibrate(network, ranks.gather(next(_batches(train, 0, 1))))
+        optimiser = Muon(network.to(where).train(), method.weight_decay)
+        losses = ranks.joint(method.losses, network, unused=own is not None)
+        player = method.player(network)
+        with RunLogger(out, name, player, network, optimiser, method.steps, ranks) as log:
+            for batch in _batches(train, log.done, method.steps):
+                # So that dropout, too, draws in a resumed run what it would in an unbroken one.
+                torch.default_generator.manual_seed(hash((method.seed, log.done, ranks.rank)))
+                loss, numbers = joined_loss(losses(batch.to(where), log.done), ranks)
+                descend(optimiser, loss, method.rate(log.done))
+                log.record(numbers)
+        results |= {
+            "steps": method.steps,
+            "accuracy": _accuracy(player, method, held_out) if held_out else None,
+            "train_games": train.episode_ids,
+            "held_out_games": held_out.episode_ids if held_out else [],
+        }
+    return results
+
+
+def _batches(loader: Loader, done: int, total: int) -> Iterator[Any]:
+    """A run's batches from number `done` on, pass after pass."""
+    loader.seek(done)
+    return islice(chain.from_iterable(repeat(loader)), total - done)
+
+
+def _accuracy(player: nn.Module, method: Method, loader: Loader) -> float:
+    """The share of steps at which the player's favourite action is the target's."""
+    right = steps = 0
+    with evaluating(player):
+        for batch in loader:
+            batch = batch.to(device_of(player))
+            logits, _ = player(batch.observations, batch.lengths)
+            mask = batch.labels.assistant_mask.bool()
+            right += int(((logits.argmax(-1) == method.targets(batch).argmax(-1)) & mask).sum())
+            steps += int(mask.sum())
+    return right / steps

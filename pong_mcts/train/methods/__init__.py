@@ -1,0 +1,21 @@
+"""The table of offline methods. A line here gives a method its command and its name in `fit`."""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+from pong_mcts.errors import check_choice
+
+if TYPE_CHECKING:
+    from pong_mcts.train.method import Method
+
+# By name, so that `--help` lists them without importing torch.
+METHODS = {
+    "bc": ("bc:Cloning", "Behaviour cloning, from random weights."),
+    "pc": ("pc:ProcedureCloning", "Procedure cloning: predict the search, then act."),
+    "impala": ("impala:OfflineImpala", "IMPALA, on a dataset or on its own play."),
+}
+
+
+def find_method(name: str) -> "type[Method]":
+    check_choice("method", name, METHODS)
+    return resolve_name(f"{__name__}.{METHODS[name][0]}")

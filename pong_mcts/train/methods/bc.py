@@ -1,0 +1,48 @@
+"""Behaviour cloning: from pixels, predict what the player chose."""
+
+from functools import partial
+from typing import Annotated, Literal
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from pong_mcts.batching.batch import Batch
+from pong_mcts.batching.loader import Loader, make_loader
+from pong_mcts.nets.custom import new_policy
+from pong_mcts.ops.losses import Term, cloning_loss, search_targets
+from pong_mcts.train.method import Method
+from pong_mcts.train.settings import Core
+
+Labels = Annotated[
+    Literal["search", "action"],
+    Field(description="search (the visit counts, where the data has them) or action."),
+]
+
+
+class Cloning(Method):
+    """Cross-entropy against the search's visit counts, or against the action that was taken."""
+
+    core: Core = Field("none", description="A recurrent core: none, normal, pytorch or gru.")
+    labels: Labels = "search"
+    window: int = Field(8, ge=1, description="With a core: labelled steps in a window.")
+    burn_in: int = Field(2, ge=0, description="With a core: steps before them.")
+
+    def loader(self) -> "partial[Loader]":
+        if self.core == "none":
+            self.refuse_changed("window", "burn_in", because="there is no core")
+            return super().loader()
+        size = self.windows_in_batch(self.window)
+        return partial(make_loader, batch_size=size, window=self.window, burn_in=self.burn_in)
+
+    def network(self, own: nn.Module | None) -> nn.Module:
+        return new_policy(self.core, own)
+
+    def targets(self, batch: Batch) -> Tensor:
+        return search_targets(
+            batch.actions, batch.visit_counts if self.labels == "search" else None
+        )
+
+    def losses(self, network: nn.Module, batch: Batch, step: int) -> dict[str, Term]:
+        logits, _ = network(batch.observations, batch.lengths)
+        mask = batch.labels.assistant_mask.bool()
+        return {"loss": Term(cloning_loss(logits, self.targets(batch), mask), mask.sum())}
