@@ -1,9 +1,12 @@
+from .agents.evaluate import evaluate as evaluate
 from .agents.load import load_agent as load_agent
 from .batching.batch import Batch as Batch
 from .batching.collate import collate_sequences as collate_sequences
 from .batching.collate import collate_steps as collate_steps
 from .batching.labels import DataLabels as DataLabels
 from .batching.loader import make_loader as make_loader
+from .batching.transitions import Transitions as Transitions
+from .batching.transitions import make_transitions as make_transitions
 from .batching.windows import windows as windows
 from .dataset.load import load as load
 from .dataset.upstream.importer import import_file as import_file
@@ -13,7 +16,7 @@ from .dataset.write.export import export as export
 from .dataset.write.publish import publish as publish
 from .dataset.write.verify import verify as verify
 from .errors import PongError as PongError
-from .game.evaluate import evaluate as evaluate
+from .game.env import make_env as make_env
 from .nets.recurrent import GRU as GRU
 from .nets.recurrent import LSTM as LSTM
 from .nets.recurrent import PytorchLSTM as PytorchLSTM
@@ -37,5 +40,6 @@ from .train.impala.learner import ImpalaLearner as ImpalaLearner
 from .train.impala.learner import reduce_impala_results as reduce_impala_results
 from .train.impala.loss import Rollouts as Rollouts
 from .train.method import Method as Method
+from .train.push import push_policy as push_policy
 
 __version__: str

@@ -6,6 +6,7 @@ from typing import Final
 VERSION: Final = "0.2.0"
 
 FRAME_SHAPE: Final = (96, 96, 3)
+COURT_COLOUR: Final = (144, 72, 17)
 HIDDEN_SHAPE: Final = (64, 6, 6)
 SEARCH_PATH_STEPS: Final = 8  # Of the search's line, in a batch.
 

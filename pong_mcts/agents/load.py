@@ -1,51 +1,129 @@
-"""From a name or a path to an agent."""
+"""From anything that can play to an agent."""
 
+import os
+from collections.abc import Callable
 from dataclasses import replace
+from inspect import signature
 from pathlib import Path
+from typing import Any, TypeAlias
+
+from torch import nn
 
 from pong_mcts.agents.expert import SEARCH, Expert
+from pong_mcts.agents.function import FunctionAgent
+from pong_mcts.agents.module import ModuleAgent, frames_taken, is_a_function
 from pong_mcts.agents.policy import TEMPERATURE, PolicyAgent, RandomAgent
-from pong_mcts.errors import CheckpointError, UsageError
+from pong_mcts.errors import CheckpointError, DataError, UsageError, warn_ignored
 from pong_mcts.game.play import Agent
-from pong_mcts.nets.checkpoint import MODEL_FILE, load_model
+from pong_mcts.nets.checkpoint import MODEL_FILE, Player, load_model
 from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.runtime.files import StrPath, sha256_file
-from pong_mcts.spec import EXPERT_WEIGHTS
+from pong_mcts.runtime.hub import could_be_hub_id, download
+from pong_mcts.spec import EXPERT_WEIGHTS, FRAME_STACK
+
+AnyPolicy: TypeAlias = StrPath | Agent | Callable[..., Any]
+
+_ONLY_FOR = {
+    "simulations": "has no world model to search in",
+    "temperature": "is not a cloned policy or a module",
+    "network": "is not a run",
+    "revision": "is not a Hub id",
+    "batched": "is not a function",
+}
 
 
-def weights_path(source: StrPath) -> Path:
-    """The checkpoint that `expert`, a run's folder or a file's path stands for."""
-    if source == "expert":
-        return EXPERT_WEIGHTS
-    path = Path(source).expanduser()
+def weights_path(source: StrPath, revision: str | None = None) -> Path:
+    """The checkpoint that `expert`, a run's folder, a file's path or a Hub id stands for."""
+    path = EXPERT_WEIGHTS if source == "expert" else Path(source).expanduser()
+    if not path.exists() and could_be_hub_id(source) and path.suffix != ".safetensors":
+        try:
+            return download(str(source), MODEL_FILE, revision, "model")
+        except DataError as error:
+            raise CheckpointError(f"There is no run or checkpoint at {path}. {error}") from None
     if not path.exists():
         raise CheckpointError(
             f"There is no run or checkpoint at {path}. "
-            "Give a folder from `pong-mcts train`, `expert` or `random`."
+            "Give a folder from `pong-mcts train`, a Hub id, `expert` or `random`."
         )
+    _refuse(source, revision=revision)
     return path / MODEL_FILE if path.is_dir() else path
 
 
 def load_agent(
-    source: StrPath = "expert", *, simulations: int | None = None, temperature: float | None = None
+    source: AnyPolicy = "expert",
+    *,
+    simulations: int | None = None,
+    temperature: float | None = None,
+    network: nn.Module | None = None,
+    frame_stack: int | None = None,
+    batched: bool = False,
+    revision: str | None = None,
 ) -> Agent:
-    """Load `expert`, `random`, a run's folder or a checkpoint file.
+    """An agent from `expert`, `random`, a run, a checkpoint, a Hub id, a function or a module.
+
+    A function maps one observation, uint8 `[96, 96, 3]`, to an action or to six probabilities. It
+    plays one game at a time, so it may keep state. Its `reset()` is called before each game and
+    its `observe(action, reward)` after each step, if it has them. A module maps a uint8 tensor
+    `[B, 4, 96, 96, 3]` to scores `[B, 6]`, such as logits or action values. An `Agent` is returned
+    as it is.
 
     Args:
         simulations: For an expert: 50 if left out, and 0 plays its prior alone.
-        temperature: For a cloned policy; 0 plays its favourite action.
+        temperature: 0 plays the highest score. If left out, 0.25 for a run and 0 for a module.
+        network: For a run that trained a network of your own: one like it, to take the weights.
+        frame_stack: Give a function or a module the last 1 to 4 frames, oldest first.
+        batched: Give a function many games' observations at once. It answers for each.
+        revision: A branch, tag or commit of a Hub id.
     """
-    path = None if source == "random" else weights_path(source)
-    model = load_model(path) if path else None
-    if simulations and not isinstance(model, WorldModel):
-        raise UsageError(f"{source} has no world model to search in. Leave out `simulations`.")
-    if temperature is not None and (model is None or isinstance(model, WorldModel)):
-        raise UsageError(f"{source} is not a cloned policy. Leave out `temperature`.")
+    given: Any = source
+    digest, name = (
+        "",
+        str(source) if isinstance(source, str | os.PathLike) else type(source).__name__,
+    )
+    if not isinstance(source, str | os.PathLike) or source == "random":
+        _refuse(name, network=network, revision=revision)
+        given = RandomAgent() if isinstance(source, str) else source
+    else:
+        path = weights_path(source, revision)
+        given, digest = load_model(path, network), sha256_file(path)
 
-    if path is None or model is None:
-        return RandomAgent()
-    if isinstance(model, WorldModel):
+    if not isinstance(given, WorldModel):
+        _refuse(name, simulations=simulations or None)
+    if isinstance(given, WorldModel | Player) or _is_agent(given):
+        _refuse(name, batched=batched or None)
+        if frame_stack not in (None, FRAME_STACK):
+            warn_ignored("frame_stack", f"{name} is always shown {FRAME_STACK} frames")
+        if isinstance(given, Player):
+            return PolicyAgent(given, TEMPERATURE if temperature is None else temperature, digest)
+        _refuse(name, temperature=temperature)
+        if not isinstance(given, WorldModel):
+            return given
         settings = SEARCH if simulations is None else replace(SEARCH, simulations=simulations)
-        return Expert(model, settings, sha256_file(path))
-    temperature = TEMPERATURE if temperature is None else temperature
-    return PolicyAgent(model, temperature, sha256_file(path))
+        return Expert(given, settings, digest)
+
+    if isinstance(given, nn.Module) and not is_a_function(given, frame_stack):
+        return ModuleAgent(
+            given, frames_taken(given) if frame_stack is None else frame_stack, temperature or 0
+        )
+    if not callable(given) or isinstance(given, type):
+        raise UsageError(
+            f"Cannot play {source!r:.80}. Give a name, a run, a Hub id, a function, a torch module "
+            "or an `Agent`."
+        )
+    _refuse(name, temperature=temperature)
+    return FunctionAgent(given, frame_stack, batched)
+
+
+def _is_agent(thing: Any) -> bool:
+    """Many a network has an `act` of its own, which takes only an observation."""
+    try:
+        signature(thing.act).bind("stacks", "memories")
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return not isinstance(thing, type)
+
+
+def _refuse(source: object, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise UsageError(f"{source} {_ONLY_FOR[name]}. Leave out `{name}`.")

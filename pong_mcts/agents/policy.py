@@ -1,6 +1,7 @@
 """Players without search: a trained policy, and random play."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,26 +10,34 @@ import torch
 from pong_mcts.errors import UsageError
 from pong_mcts.game.play import Decision
 from pong_mcts.nets.checkpoint import Player
+from pong_mcts.nets.custom import device_of
 from pong_mcts.spec import NUM_ACTIONS
 
 # Without sticky actions a greedy player can lose one rally over and over. Sampling breaks that.
 TEMPERATURE = 0.25
 
 
+def probabilities_of(scores: torch.Tensor, temperature: float) -> np.ndarray:
+    """`[B, A]`: the softmax of `scores` at `temperature`; at 0, all on the highest."""
+    if not (isinstance(temperature, Real) and 0 <= temperature <= 100):
+        raise UsageError(f"temperature must be from 0 to 100, got {temperature!r}.")
+    if temperature == 0:
+        return np.eye(NUM_ACTIONS)[scores.argmax(1).cpu().numpy()]
+    return (scores.cpu().double() / temperature).softmax(1).numpy()
+
+
 class PolicyAgent:
     """Samples the policy at `temperature`; 0 plays its favourite action."""
 
     def __init__(self, policy: Player, temperature: float = TEMPERATURE, sha256: str = "") -> None:
-        if not 0 <= temperature <= 100:
-            raise UsageError(f"temperature must be from 0 to 100, got {temperature!r}.")
+        probabilities_of(torch.zeros(1, NUM_ACTIONS), temperature)  # Refuses a wrong one now.
         self.policy, self.temperature, self.sha256 = policy.eval(), temperature, sha256
 
     @torch.inference_mode()
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
-        logits, memories = self.policy(torch.from_numpy(stacks)[:, None], state=memories)
-        if self.temperature == 0:
-            return Decision(np.eye(NUM_ACTIONS)[logits[:, 0].argmax(1).numpy()], memories)
-        return Decision((logits[:, 0].double() / self.temperature).softmax(1).numpy(), memories)
+        observations = torch.from_numpy(stacks)[:, None].to(device_of(self.policy))
+        logits, memories = self.policy(observations, state=memories)
+        return Decision(probabilities_of(logits[:, 0], self.temperature), memories)
 
 
 class RandomAgent:

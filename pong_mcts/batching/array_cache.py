@@ -10,29 +10,33 @@ from typing import BinaryIO
 import numpy as np
 from filelock import FileLock
 
-from pong_mcts.runtime.files import remembered_sha256, sha256_file, staged_folder, write_json
+from pong_mcts.runtime.cache import cache_dir, remembered_sha256, writable
+from pong_mcts.runtime.files import sha256_file, staged_folder, write_json
 from pong_mcts.runtime.progress import say
 
+# Stores are only a cache, so a new layout takes a new number and no migration.
+_STORES = "frames-2"
 _INDEX = "index.json"
 
 Chunks = Iterable[Mapping[str, np.ndarray]]
 
 
-def ensure_arrays(folder: Path, make_chunks: Callable[[], Chunks]) -> None:
-    """Unless `folder` is whole, fill it: each name's chunks go end to end into `name.bin`."""
-    if _is_whole(folder):
-        return
-    folder.parent.mkdir(parents=True, exist_ok=True)
+def ensure_arrays(name: str, make_chunks: Callable[[], Chunks]) -> Path:
+    """The folder `name` in the cache, filled if need be: each array's chunks end to end."""
+    root = cache_dir() / _STORES
+    if _is_whole(root / name):
+        return root / name
+    folder = writable(root) / name
     with FileLock(f"{folder}.lock"):
         if _is_whole(folder):  # Another process built it while this one waited.
-            return
+            return folder
         if folder.exists():
             say(f"The frame store in {folder} is damaged. Building it again.")
-        for leftover in (folder, *folder.parent.glob(f".{folder.name}.*.partial")):
-            shutil.rmtree(leftover, ignore_errors=True)
+            shutil.rmtree(folder)
         with staged_folder(folder) as scratch:
             _write(scratch, make_chunks())
             write_json(scratch / _INDEX, {p.name: sha256_file(p) for p in scratch.iterdir()})
+    return folder
 
 
 def map_arrays(folder: Path) -> dict[str, np.ndarray]:
@@ -41,7 +45,7 @@ def map_arrays(folder: Path) -> dict[str, np.ndarray]:
         path.stem: np.asarray(np.memmap(path, mode="r"))
         if path.stat().st_size
         else np.frombuffer(b"", np.uint8)
-        for path in folder.glob("*.bin")
+        for path in folder.glob("[!.]*.bin")
     }
 
 
@@ -57,7 +61,7 @@ def _write(folder: Path, chunks: Chunks) -> None:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        found = {path.name: remembered_sha256(path) for path in folder.glob("*.bin")}
+        found = {path.name: remembered_sha256(path) for path in folder.glob("[!.]*.bin")}
         return bool(found) and found == json.loads((folder / _INDEX).read_bytes())
     except (OSError, ValueError):
         return False

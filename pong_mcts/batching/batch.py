@@ -1,13 +1,15 @@
 """`Batch`, and the one function that makes it, for the loader and the collate functions alike."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pong_mcts.batching.labels import IGNORE_INDEX, DataLabels, TensorFields
+from pong_mcts.batching.labels import IGNORE_INDEX, DataLabels, LabelTensors, labels_from
+from pong_mcts.batching.tensor_fields import TensorMapping, also_from_mapping
 from pong_mcts.errors import ShapeError
 from pong_mcts.ops.masks import sequence_mask
 from pong_mcts.spec import FRAME_SHAPE, HIDDEN_SHAPE, NUM_ACTIONS, SEARCH_PATH_STEPS
@@ -31,9 +33,12 @@ COLUMNS: dict[str, tuple[type[np.generic], tuple[int, ...]]] = {
 }
 
 
+@also_from_mapping
 @dataclass(eq=False)
-class Batch(TensorFields):
+class Batch(TensorMapping):
     """`B` sequences, padded with zeros to `T` steps. What the data lacks is `None`.
+
+    It is also a mapping, for `model(**batch)`. There `labels` is a `LabelTensors`.
 
     Attributes:
         observations: uint8 `[B, T, frame_stack, 96, 96, 3]`, oldest first. Stacks may share
@@ -45,6 +50,10 @@ class Batch(TensorFields):
         hidden_states: float32 `[B, T, 64, 6, 6]`.
         visit_counts, root_values: int32 `[B, T, A]` and float32 `[B, T]`, from the search.
         search_paths: int8 `[B, T, 8]`, the start of the search's line, and -1 past its end.
+        returns_to_go: float32 `[B, T]`, the undiscounted rest of the game, the step's own reward
+            included. A collate function knows it only of sequences that all end their games.
+        timesteps: int64 `[B, T]`, each step's index in its game.
+        columns: The further columns that the loader was asked for, each `[B, T, ...]`.
     """
 
     observations: Tensor
@@ -59,8 +68,15 @@ class Batch(TensorFields):
     visit_counts: Tensor | None = None
     root_values: Tensor | None = None
     search_paths: Tensor | None = None
+    returns_to_go: Tensor | None = None
+    timesteps: Tensor | None = None
+    columns: dict[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.observations, Tensor | np.ndarray):
+            return  # Accelerate sends a batch's outline ahead of it.
+        if isinstance(self.labels, dict):
+            self.labels = labels_from(self.labels)
         shape = self.observations.shape
         if shape[:2] != self.actions.shape or shape[3:] != FRAME_SHAPE:
             raise ShapeError(
@@ -74,7 +90,11 @@ class Batch(TensorFields):
         return sequence_mask(self.lengths, self.actions.shape[1], pad_to_max_len=True)
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return self.lengths.shape[0]
+
+    def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
+        return LabelTensors.of(value) if isinstance(value, DataLabels) else value
 
 
 def assemble(
@@ -82,12 +102,13 @@ def assemble(
     columns: Mapping[str, np.ndarray],
     lengths: np.ndarray,
     labelled: np.ndarray,
+    further: Mapping[str, np.ndarray] | None = None,
 ) -> Batch:
     """Work out the labels and wrap everything as tensors.
 
     Args:
         columns: `[B, T, ...]`, zero on padding: any of `COLUMNS`, with `score` for the
-            return-to-go and `advantage` if that is already known.
+            discounted return-to-go, `return_to_go`, and `advantage` if that is already known.
         lengths: `[B]`.
         labelled: `[B, T]` bool, false on padding and burn-in.
     """
@@ -130,4 +151,7 @@ def assemble(
         visit_counts=whole("visit_counts"),
         root_values=whole("root_value"),
         search_paths=whole("search_path"),
+        returns_to_go=whole("return_to_go"),
+        timesteps=whole("step"),
+        columns={name: torch.from_numpy(values) for name, values in (further or {}).items()},
     )

@@ -11,6 +11,8 @@ from pong_mcts.batching.rows import Rows, read_rows
 from pong_mcts.errors import DataError, check_fraction
 from pong_mcts.ops.returns import returns_to_go
 
+SAME_ID = "Two games may have the same id: to join datasets, give `make_loader` a list of them."
+
 
 def collate_steps(rows: Rows) -> Batch:
     """Single rows, from any games, as a batch with `T = 1`. A step's score is its own reward."""
@@ -60,6 +62,8 @@ def check_one_game(columns: Mapping[str, np.ndarray], what: str) -> None:
         )
     if "step" in columns and len(gaps := np.flatnonzero(np.diff(columns["step"]) != 1)):
         before, after = columns["step"][gaps[0] : gaps[0] + 2]
+        if after == 0:
+            raise DataError(f"{what} starts again after step {before}. {SAME_ID}")
         raise DataError(f"{what} jumps from step {before} to {after}; steps must be consecutive.")
     for flag in ("terminated", "truncated"):
         if flag in columns and columns[flag][:-1].any():
@@ -77,6 +81,9 @@ def pad_and_assemble(sequences: Sequence[Mapping[str, np.ndarray]]) -> Batch:
         padded[name] = np.zeros((len(lengths), lengths.max(), *first.shape[1:]), first.dtype)
         for row, columns in zip(padded[name], sequences, strict=True):
             row[: len(columns[name])] = columns[name]
+    ended = (any(c[f][-1] for f in ("terminated", "truncated") if f in c) for c in sequences)
+    if "reward" in padded and all(ended):
+        padded["return_to_go"] = padded["reward"][:, ::-1].cumsum(axis=1)[:, ::-1].copy()
     frames = torch.from_numpy(padded.pop("observation"))
     labelled = padded.pop("labelled", np.arange(lengths.max()) < lengths[:, None])
     return assemble(frames[:, :, None], padded, lengths, labelled)

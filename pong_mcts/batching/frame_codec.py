@@ -7,8 +7,8 @@ everywhere is still exact, at 1.25 times its raw size.
 import math
 
 import numpy as np
-from numba import njit
 
+from pong_mcts.runtime.compiled import compiled
 from pong_mcts.spec import FRAME_SHAPE
 
 WORDS = math.prod(FRAME_SHAPE) // 8
@@ -32,7 +32,7 @@ def encode(frames: np.ndarray, background: np.ndarray) -> tuple[np.ndarray, ...]
     return differs.sum(axis=1), (spots % WORDS).astype(np.uint16), words.ravel()[spots]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def decode(
     rows: np.ndarray,
     background: np.ndarray,

@@ -1,7 +1,9 @@
 """The frame store: a split's frames and columns, memory-mapped from the cache."""
 
-from collections.abc import Iterator
-from functools import cached_property
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,22 +15,19 @@ from pong_mcts.batching import frame_codec
 from pong_mcts.batching.array_cache import ensure_arrays, map_arrays
 from pong_mcts.batching.batch import COLUMNS
 from pong_mcts.batching.collate import check_one_game
-from pong_mcts.batching.rows import to_column, to_frame
+from pong_mcts.batching.rows import to_column, to_frame, to_numbers
 from pong_mcts.batching.tables import Tables
 from pong_mcts.batching.windows import game_bounds
 from pong_mcts.dataset.schema import to_numpy
-from pong_mcts.errors import DataError
-from pong_mcts.runtime.files import cache_dir
+from pong_mcts.errors import DataError, check_choice
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.spec import FRAME_SHAPE
 
-# Part of the path. Stores are only a cache, so a new layout takes a new number and no migration.
-_LAYOUT = 2
 _CODE = {"background": np.uint64, "ends": np.int64, "places": np.uint16, "words": np.uint64}
 
 
 class FrameStore:
-    """Opens the store of `tables`, building it if need be. It pickles as its paths.
+    """The frames and columns of `tables`, stored on first use. It pickles as its paths.
 
     Attributes:
         key: A hash of the data.
@@ -36,22 +35,31 @@ class FrameStore:
         episode_ids: `[games]`. Data without that column counts as the one game 0.
     """
 
-    def __init__(self, tables: Tables, hidden_states: bool = False) -> None:
+    def __init__(
+        self, tables: Tables, hidden_states: bool = False, further: Sequence[str] = ()
+    ) -> None:
         if "action" not in tables.columns:
             raise DataError(f"This data has no 'action' column; it has {tables.columns}.")
         if hidden_states and "hidden_state" not in tables.columns:
             raise DataError("This data has no 'hidden_state' column. Use the config `default`.")
+        for name in further:
+            check_choice(
+                "column", name, [other for other in tables.columns if other != "observation"]
+            )
         if not tables.rows:
             raise DataError("The dataset is empty: it has no rows.")
 
-        root = cache_dir() / f"frames-{_LAYOUT}"
         small = [name for name in COLUMNS if name in tables.columns and name != "hidden_state"]
-        self.key = tables.key(["observation", *small])
-        self.folders: list[Path] = [root / self.key]
-        ensure_arrays(self.folders[0], lambda: _frame_chunks(tables, small))
+        self.key, self._rows = tables.key(["observation", *small]), tables.rows
+        self.folders = [ensure_arrays(self.key, lambda: _frame_chunks(tables, small))]
         if hidden_states:  # Apart, because they are six times the size of all the rest.
-            self.folders.append(root / f"{tables.key(['hidden_state'])}-hidden")
-            ensure_arrays(self.folders[1], lambda: _hidden_chunks(tables))
+            key = f"{tables.key(['hidden_state'])}-hidden"
+            self.folders.append(ensure_arrays(key, lambda: _hidden_chunks(tables)))
+        self._further: dict[str, Path | None] = {}
+        for name in further:
+            key = hashlib.sha256(repr((tables.key([name]), name)).encode()).hexdigest()
+            chunks = partial(_further_chunks, tables, name)
+            self._further[name] = None if name in small else ensure_arrays(f"{key}-column", chunks)
 
         ids = self.columns.get("episode_id", np.zeros(tables.rows, np.int64))
         self.bounds = game_bounds(ids)
@@ -64,7 +72,7 @@ class FrameStore:
     def _bytes(self) -> dict[str, np.ndarray]:
         return {name: data for folder in self.folders for name, data in map_arrays(folder).items()}
 
-    @property
+    @cached_property
     def columns(self) -> dict[str, np.ndarray]:
         """Those of `COLUMNS` that the data has, each `[rows, ...]`."""
         return {
@@ -72,6 +80,19 @@ class FrameStore:
             for name, (dtype, shape) in COLUMNS.items()
             if name in self._bytes
         }
+
+    @cached_property
+    def further(self) -> dict[str, np.ndarray]:
+        """The further columns that were asked for, each `[rows, ...]`."""
+        found = {}
+        for name, folder in self._further.items():
+            if folder is None:
+                found[name] = self.columns[name]
+            else:
+                stored = map_arrays(folder)
+                dtype, shape = json.loads(stored["form"].tobytes())
+                found[name] = stored["values"].view(dtype).reshape(self._rows, *shape)
+        return found
 
     def frames(self, rows: np.ndarray) -> np.ndarray:
         """uint8 `[*rows.shape, 96, 96, 3]`; zeros where a row is negative."""
@@ -83,7 +104,8 @@ class FrameStore:
         return out
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_bytes"}
+        mapped = "_bytes", "columns", "further"
+        return {name: value for name, value in vars(self).items() if name not in mapped}
 
 
 def _frame_chunks(tables: Tables, columns: list[str]) -> Iterator[dict[str, np.ndarray]]:
@@ -107,6 +129,22 @@ def _hidden_chunks(tables: Tables) -> Iterator[dict[str, np.ndarray]]:
         for table in tables.read(["hidden_state"]):
             yield {"hidden_state": to_column("hidden_state", to_numpy(table["hidden_state"]))}
             bar.update(len(table))
+
+
+def _further_chunks(tables: Tables, name: str) -> Iterator[dict[str, np.ndarray]]:
+    form = None
+    for table in tables.read([name]):
+        column = table[name]
+        if column.null_count:
+            raise DataError(f"The column {name!r} has missing values. Fill them in first.")
+        values = to_numpy(column)
+        values = to_column(name, values) if name in COLUMNS else to_numbers(name, values)
+        found = json.dumps([values.dtype.str, values.shape[1:]])
+        if form is None:
+            yield {"form": np.frombuffer((form := found).encode(), np.uint8)}
+        if found != form:
+            raise DataError(f"{name!r} must hold numbers, of one type and shape in every row.")
+        yield {"values": values}
 
 
 def _frames(table: pa.Table) -> np.ndarray:

@@ -1,48 +1,20 @@
-"""`DataLabels`, with AgentCPM's fields, and the moving and comparing that `Batch` shares."""
+"""`DataLabels`, with AgentCPM's fields, and the same labels as tensors alone."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from pong_mcts.batching.tensor_fields import TensorFields, also_from_mapping
+
 IGNORE_INDEX = -100  # What `cross_entropy` skips by default.
+_BY_STEP = "scores", "advantages"
+_LISTS = dict.fromkeys((*_BY_STEP, "rewards"), torch.float32) | {"steps": torch.int64}
 
 
-@dataclass(eq=False)
-class TensorFields:
-    """A dataclass whose tensors can be moved, pinned and compared together."""
-
-    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        changed = {
-            name: change(value) if isinstance(value, Tensor) else value._map(change)
-            for name, value in vars(self).items()
-            if isinstance(value, Tensor | TensorFields)
-        }
-        return replace(self, **changed)
-
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
-        """A copy with every tensor on `device`."""
-        target = torch.device(device)  # Refuses a dtype, which would spoil the integer fields.
-        return self._map(lambda tensor: tensor.to(target, non_blocking=non_blocking))
-
-    def pin_memory(self) -> Self:
-        """A pinned copy. `DataLoader(pin_memory=True)` calls this."""
-        return self._map(lambda tensor: tensor.contiguous().pin_memory())
-
-    def __eq__(self, other: object) -> bool:
-        if type(other) is not type(self):
-            return NotImplemented
-        return all(_same(getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
-
-
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
-    return not isinstance(a, Tensor) and not isinstance(b, Tensor) and bool(a == b)
-
-
+@also_from_mapping
 @dataclass(eq=False)
 class DataLabels(TensorFields, Mapping[str, Any]):
     """A batch's labels, by attribute or by key. Padding and burn-in steps have none.
@@ -79,3 +51,40 @@ class DataLabels(TensorFields, Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.__dataclass_fields__)
+
+
+class LabelTensors(dict[str, Tensor]):
+    """`DataLabels` as tensors that all begin with `B`, so that batches can be cut and joined.
+
+    `scores` and `advantages` are `[B, T]`, and `rewards` and `steps` `[B]`. What the data lacks is
+    absent. Keys are also attributes.
+    """
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    @classmethod
+    def of(cls, labels: DataLabels) -> Self:
+        mask = labels.assistant_mask.bool()
+        tensors = cls({name: value for name, value in labels.items() if isinstance(value, Tensor)})
+        for name, dtype in _LISTS.items():
+            if labels[name]:
+                flat = torch.tensor(labels[name], dtype=dtype, device=mask.device)
+                by_step = name in _BY_STEP
+                tensors[name] = (
+                    flat.new_zeros(mask.shape).masked_scatter(mask, flat) if by_step else flat
+                )
+        return tensors
+
+
+def labels_from(tensors: Mapping[str, Tensor]) -> DataLabels:
+    """Undo `LabelTensors.of`."""
+    mask, fields = tensors["assistant_mask"].bool(), dict[str, Any](tensors)
+    for name in _LISTS:
+        if (values := tensors.get(name)) is None:
+            fields[name] = []
+        else:
+            fields[name] = (values[mask] if name in _BY_STEP else values).tolist()
+    return DataLabels(**fields)

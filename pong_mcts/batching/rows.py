@@ -25,7 +25,7 @@ def to_frame(value: Any) -> np.ndarray:
         return decode_png(value)
     if isinstance(value, Image.Image):
         return image_to_frame(value)
-    frame = _numbers("observation", value)
+    frame = to_numbers("observation", value)
     if frame.shape == _CHANNELS_FIRST:
         frame = frame.transpose(1, 2, 0)
     if frame.shape != FRAME_SHAPE:
@@ -44,7 +44,7 @@ def to_frame(value: Any) -> np.ndarray:
 def to_column(name: str, values: Any) -> np.ndarray:
     """`[steps, ...]` of the type that `COLUMNS` gives, from one value a step."""
     dtype, shape = COLUMNS[name]
-    found = _lines(values) if name == "search_path" else _numbers(name, values)
+    found = _lines(values) if name == "search_path" else to_numbers(name, values)
     if found.shape[1:] != shape or found.ndim == 0:
         raise DataError(f"A row's {name!r} has shape {found.shape[1:]}, expected {shape}.")
     column = found.astype(dtype, copy=False) if dtype is np.float32 else _cast(found, dtype)
@@ -62,7 +62,7 @@ def read_rows(rows: Rows) -> dict[str, np.ndarray]:
     for name in ("observation", "action"):
         if name not in rows:
             raise DataError(f"The rows have no {name!r} column; they have {list(rows)}.")
-    if _numbers("action", rows["action"]).ndim == 0:
+    if to_numbers("action", rows["action"]).ndim == 0:
         raise DataError("Got one row where a sequence of rows belongs. Use `collate_steps`.")
     if len(rows["action"]) == 0:
         raise DataError("A sequence is empty: it has no rows.")
@@ -92,18 +92,18 @@ def _lines(values: Any) -> np.ndarray:
     """Lines of any length, cut or padded with -1 to one."""
     lines = np.full((len(values), SEARCH_PATH_STEPS), -1.0)
     for row, value in zip(lines, values, strict=True):
-        line = _numbers("search_path", value)
+        line = to_numbers("search_path", value)
         if line.ndim != 1 or not ((line >= -1) & (line < NUM_ACTIONS)).all():
             raise DataError(f"A row's 'search_path' must be a list of actions, got {value!r:.80}.")
         row[: len(line)] = line[:SEARCH_PATH_STEPS]
     return lines
 
 
-def _numbers(name: str, value: Any) -> np.ndarray:
+def to_numbers(name: str, value: Any) -> np.ndarray:
     try:
         array = np.asarray(value)
         if array.dtype == object and array.ndim:  # Arrow's lists come as arrays of arrays.
-            array = np.stack([_numbers(name, part) for part in array])
+            array = np.stack([to_numbers(name, part) for part in array])
     except (TypeError, ValueError):
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":

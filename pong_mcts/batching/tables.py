@@ -1,21 +1,26 @@
 """A split as a stream of Arrow tables, with a key for its content."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pong_mcts.dataset.manifest import damaged
-from pong_mcts.runtime.files import remembered_sha256
+from pong_mcts.errors import DataError, UsageError
+from pong_mcts.runtime.cache import remembered_sha256
 
+IDS_APART = 1_000_000
 _ROWS = 256
 
 
 class Tables(Protocol):
+    """Rows in the order of their games."""
+
     columns: list[str]
     rows: int
 
@@ -35,6 +40,8 @@ class ParquetTables:
         for path in paths:
             try:
                 with pq.ParquetFile(path) as file:
+                    if self.columns and self.columns != file.schema_arrow.names:
+                        raise damaged(path, f"its columns are not those of {paths[0].name}")
                     self.columns = file.schema_arrow.names
                     self.rows += file.metadata.num_rows
             except (pa.ArrowException, OSError) as error:
@@ -54,10 +61,74 @@ class ParquetTables:
         return hashlib.sha256("".join(map(remembered_sha256, self._paths)).encode()).hexdigest()
 
 
+class NumberedTables:
+    """`tables` with the columns `episode_id` and `step`, from each game's length by its id."""
+
+    def __init__(self, tables: Tables, lengths: Mapping[int, int]) -> None:
+        if sum(lengths.values()) != tables.rows:
+            raise DataError(
+                f"The config has {tables.rows:,} rows, but its games' logs have "
+                f"{sum(lengths.values()):,} steps. Build or copy the dataset again."
+            )
+        self._tables, self._lengths, self.rows = tables, lengths, tables.rows
+        self._added = {
+            "episode_id": np.repeat(list(lengths), list(lengths.values())),
+            "step": np.concatenate([np.arange(length) for length in lengths.values()]),
+        }
+        self.columns = [*tables.columns, *self._added]
+
+    def read(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        first = 0
+        for table in self._tables.read([c for c in columns if c not in self._added] or ["action"]):
+            for name, values in self._added.items():
+                table = table.append_column(name, pa.array(values[first : first + len(table)]))
+            first += len(table)
+            yield table
+
+    def key(self, columns: Sequence[str]) -> str:
+        return _digest([self._tables.key(columns), self._lengths])
+
+
+class JoinedTables:
+    """Several sources end to end, with the columns that all have.
+
+    The ids of source number `n` are raised by `n * IDS_APART`.
+    """
+
+    def __init__(self, parts: Sequence[Tables]) -> None:
+        self._parts, self.rows = parts, sum(part.rows for part in parts)
+        self.columns = [c for c in parts[0].columns if all(c in part.columns for part in parts)]
+
+    def read(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        for number, part in enumerate(self._parts):
+            for table in part.read(columns):
+                if "episode_id" in columns:
+                    ids = table["episode_id"].to_numpy().astype(np.int64)
+                    if not ((ids >= 0) & (ids < IDS_APART)).all():
+                        raise DataError(
+                            f"To be joined, episode ids must be 0 to {IDS_APART - 1:,}."
+                        )
+                    table = table.drop_columns("episode_id")
+                    table = table.append_column("episode_id", pa.array(ids + number * IDS_APART))
+                yield table
+
+    def key(self, columns: Sequence[str]) -> str:
+        return _digest([part.key(columns) for part in self._parts])
+
+
+def _digest(parts: list[object]) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
 class DatasetTables:
     """A `datasets.Dataset`, with whatever selection the user made of it."""
 
     def __init__(self, dataset: datasets.Dataset) -> None:
+        if dataset.format["type"] == "custom":
+            raise UsageError(
+                "This dataset has a transform, which a loader cannot apply: it stores the rows "
+                "once. Apply it with `dataset.map`, or to the batches, or use `pong_mcts.windows`."
+            )
         self._dataset, self.columns, self.rows = dataset, dataset.column_names, len(dataset)
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.Table]:

@@ -8,6 +8,7 @@ import datasets
 import numpy as np
 import torch.utils.data
 
+from pong_mcts.batching.collate import SAME_ID
 from pong_mcts.errors import DataError, check_count
 
 MAX_WINDOW = 100_000
@@ -18,16 +19,25 @@ def game_bounds(episode_ids: np.ndarray) -> np.ndarray:
     if len(episode_ids) == 0:
         raise DataError("The dataset is empty: it has no rows.")
     edges = np.concatenate([[0], np.flatnonzero(np.diff(episode_ids)) + 1, [len(episode_ids)]])
-    if len(np.unique(episode_ids[edges[:-1]])) < len(edges) - 1:
-        raise DataError("The dataset's games are mixed up. Make windows before any shuffling.")
+    ids, counts = np.unique(episode_ids[edges[:-1]], return_counts=True)
+    if counts.max() > 1:
+        raise _scattered(ids[counts.argmax()])
     return np.stack([edges[:-1], edges[1:]], axis=1)
+
+
+def _scattered(episode: int) -> DataError:
+    return DataError(
+        f"The episode id {episode} comes in more than one place. {SAME_ID} "
+        "Or the rows are mixed up: make windows before any shuffling."
+    )
 
 
 def check_has_games(columns: Any) -> None:
     if "episode_id" not in columns or "observation" not in columns:
         raise DataError(
             "Windows need the columns 'observation' and 'episode_id', but this data has "
-            f"{list(columns)}. Use the config `default`, `light` or `mixed`."
+            f"{list(columns)}. Use a config that has a row a step. For one without ids, give "
+            "`make_loader` the dataset's folder and the config's name."
         )
 
 
@@ -81,7 +91,11 @@ class _StreamedWindows(torch.utils.data.IterableDataset[Any]):
             return int(row["episode_id"])
 
         # A stream gives each worker its own shards, and a shard holds whole games.
-        for _, rows in groupby(self._dataset, game):
+        seen = set()
+        for episode, rows in groupby(self._dataset, game):
+            if episode in seen:
+                raise _scattered(episode)
+            seen.add(episode)
             while window := list(islice(rows, self._length)):
                 yield window
 

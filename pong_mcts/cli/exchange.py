@@ -35,12 +35,16 @@ def export(
     format: Annotated[str, Option(help="safetensors or minari.")] = "safetensors",
     config: Config = None,
     split: Annotated[str | None, Option(help="Only this split.", show_default="all")] = None,
+    dataset_id: Annotated[
+        str | None, Option(help="For Minari: [namespace/]name-v0.", show_default="from OUT")
+    ] = None,
     as_json: o.Json = False,
 ) -> None:
     """Write a dataset in OpenDILab's layout, or for Minari."""
     from pong_mcts.dataset.write.export import export
 
-    show(export(data, out, format, config=config, split=split), as_json, exported_text)
+    result = export(data, out, format, config=config, split=split, dataset_id=dataset_id)
+    show(result, as_json, exported_text)
 
 
 @app.command()
@@ -77,4 +81,20 @@ def publish(
     result = publish(
         data, repo_id, dry_run=dry_run, private=private, overwrite=overwrite, workers=workers
     )
+    show(result, as_json, published_text)
+
+
+@app.command()
+def push(
+    run: Annotated[Path, Argument(help="A finished run's folder.")],
+    repo_id: Annotated[str, Argument(help="The Hub model to write, as org/name.")],
+    dry_run: Annotated[bool, Option("--dry-run", help="List the files; needs no token.")] = False,
+    private: Annotated[bool, Option("--private", help="Make the repo private.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the repo's policy.")] = False,
+    as_json: o.Json = False,
+) -> None:
+    """Upload a trained policy to the Hugging Face Hub, with a card."""
+    from pong_mcts.train.push import push_policy
+
+    result = push_policy(run, repo_id, dry_run=dry_run, private=private, overwrite=overwrite)
     show(result, as_json, published_text)

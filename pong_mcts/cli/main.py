@@ -4,6 +4,7 @@ import re
 import signal
 import sys
 import threading
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,15 @@ from typer import Argument, Option, Typer
 
 from pong_mcts.cli import exchange, train
 from pong_mcts.cli import options as o
-from pong_mcts.cli.output import acted_text, dataset_text, score_text, show, verified_text
+from pong_mcts.cli.output import (
+    acted_text,
+    cache_text,
+    dataset_text,
+    score_text,
+    show,
+    verified_text,
+)
+from pong_mcts.cli.policies import find_policy
 from pong_mcts.errors import PongError
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
 
@@ -67,7 +76,9 @@ def collect(
     protocol: o.Protocol = "sticky",
     epsilon: Annotated[float, Option(help="The chance of a random action at each step.")] = 0.01,
     simulations: o.Simulations = None,
-    agent: Annotated[str, Option(help="expert, random, or a run's folder.")] = "expert",
+    agent: Annotated[str, Option(help=o.POLICY)] = "expert",
+    frame_stack: o.FrameStack = None,
+    block_size: o.BlockSize = None,
     max_steps: o.MaxSteps = MAX_STEPS,
     workers: o.Workers = None,
     ray: o.Ray = None,
@@ -77,18 +88,21 @@ def collect(
     """Play new games and write them as a dataset."""
     from pong_mcts.dataset.write.collect import collect
 
-    manifest = collect(
-        out,
-        episodes,
-        protocol=protocol,
-        epsilon=epsilon,
-        simulations=simulations,
-        agent=agent,
-        seed=seed,
-        workers=workers,
-        max_steps=max_steps,
-        ray=ray,
-    )
+    with redirect_stdout(sys.stderr):  # A user's code may print.
+        manifest = collect(
+            out,
+            episodes,
+            protocol=protocol,
+            epsilon=epsilon,
+            simulations=simulations,
+            agent=find_policy(agent),
+            frame_stack=frame_stack,
+            seed=seed,
+            workers=workers,
+            block_size=block_size,
+            max_steps=max_steps,
+            ray=ray,
+        )
     show(manifest, as_json, dataset_text)
 
 
@@ -116,13 +130,15 @@ def verify(data: o.Data = None, workers: o.Workers = None, as_json: o.Json = Fal
 
 @app.command("eval")
 def evaluate(
-    run: Annotated[str, Argument(help="A run's folder, a checkpoint, expert or random.")],
+    run: Annotated[str, Argument(help=o.POLICY)],
     episodes: Annotated[int, Option(help="Games; 30 use each start once.")] = MAX_NOOPS,
     protocol: o.Protocol = "v4",
     simulations: o.Simulations = None,
     temperature: Annotated[
         float | None, Option(help="For a cloned policy; 0 is greedy.", show_default="0.25")
     ] = None,
+    frame_stack: o.FrameStack = None,
+    block_size: o.BlockSize = None,
     video: Annotated[Path | None, Option(help="Write the first game to this new GIF.")] = None,
     max_steps: o.MaxSteps = MAX_STEPS,
     workers: o.Workers = None,
@@ -130,16 +146,32 @@ def evaluate(
     as_json: o.Json = False,
 ) -> None:
     """Score an agent on real Pong."""
+    from pong_mcts.agents.evaluate import evaluate
+    from pong_mcts.agents.function import FunctionAgent
     from pong_mcts.agents.load import load_agent
-    from pong_mcts.game.evaluate import evaluate
     from pong_mcts.report.gif import check_gif_path, write_gif
     from pong_mcts.runtime.processes import default_workers
 
     if video:
         check_gif_path(video)
-    agent = load_agent(run, simulations=simulations, temperature=temperature)
-    workers = default_workers() if workers is None else workers
-    played = evaluate(agent, episodes, protocol, seed, max_steps=max_steps, workers=workers)
+    with redirect_stdout(sys.stderr):  # A user's code may print.
+        agent = load_agent(
+            find_policy(run),
+            simulations=simulations,
+            temperature=temperature,
+            frame_stack=frame_stack,
+        )
+        if workers is None:
+            workers = 1 if isinstance(agent, FunctionAgent) else default_workers()
+        played = evaluate(
+            agent,
+            episodes,
+            protocol,
+            seed,
+            max_steps=max_steps,
+            workers=workers,
+            block_size=block_size,
+        )
     result = played.to_dict()
     if video:
         write_gif(video, played.logs[0])
@@ -166,6 +198,17 @@ def act(
 
     result = act(store, steps=steps, tables=tables, workers=workers, ray=ray, seed=seed)
     show(result, as_json, acted_text)
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Delete it. It is rebuilt on demand.")] = False,
+    as_json: o.Json = False,
+) -> None:
+    """Show the cache's place and size, or clear it."""
+    from pong_mcts.runtime.cache import cache_report
+
+    show(cache_report(clear), as_json, cache_text)
 
 
 def _report_thread_error(failure: threading.ExceptHookArgs) -> None:

@@ -24,6 +24,15 @@ Ray = Annotated[
 Simulations = Annotated[
     int | None, Option(help="An expert's search size; 0 plays its prior alone.", show_default="50")
 ]
+POLICY = "expert, random, a run, a checkpoint, a Hub id, or your own code as FILE.py:NAME."
+FrameStack = Annotated[int | None, Option(help="Give your own code the last 1 to 4 frames.")]
+BlockSize = Annotated[
+    int | None,
+    Option(
+        help="Games that a worker plays side by side. Smaller blocks keep more workers busy.",
+        show_default="up to 32, in at least two blocks",
+    ),
+]
 MaxSteps = Annotated[int, Option(help="Truncate each game after this many steps.")]
 Data = Annotated[
     str | None, Argument(help="A dataset folder or a Hub id.", show_default="the bundled release")

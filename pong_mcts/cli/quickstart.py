@@ -6,11 +6,12 @@ from typing import Any
 
 import datasets
 
+from pong_mcts.agents.evaluate import evaluate
 from pong_mcts.agents.load import load_agent
 from pong_mcts.dataset.write.build import build
 from pong_mcts.errors import check_count
-from pong_mcts.game.evaluate import evaluate
 from pong_mcts.report.gif import write_gif
+from pong_mcts.runtime.cache import writable
 from pong_mcts.runtime.files import StrPath, check_free
 from pong_mcts.runtime.processes import default_workers
 from pong_mcts.runtime.progress import say
@@ -50,7 +51,8 @@ def quickstart(
     say(f"[1/4] Replaying {games} of the expert's games into {out / 'data'}")
     build(out / "data", episodes=games, configs=["light", "episodes"])
     say("[2/4] Loading them with datasets.load_dataset")
-    splits = datasets.load_dataset(str(out / "data"), "light")
+    cache = writable(Path(datasets.config.HF_DATASETS_CACHE), "HF_HOME")
+    splits = datasets.load_dataset(str(out / "data"), "light", cache_dir=str(cache))
     say(f"[3/4] Cloning {len(splits['train']):,} steps, from random weights")
     trained = fit("bc", splits, out=out / "run", steps=steps, seed=seed)
     say(f"[4/4] Playing {episodes} games of Pong")

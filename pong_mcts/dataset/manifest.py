@@ -1,12 +1,16 @@
 """`manifest.json`: what a dataset holds, what made it, and the hash of every file."""
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.errors import DataError, check_format_version, summary
+from pong_mcts.spec import SPLITS
 
 MANIFEST_FILE = "manifest.json"
 LOGS_FILE = "logs/games.parquet"
@@ -60,8 +64,19 @@ def read_manifest(path: Path) -> Manifest:
         raise
     except (AttributeError, RecursionError, ValueError) as error:
         raise damaged(path, summary(error)) from None
+    # The order decides the default config, and an editor may have sorted the keys.
+    manifest["configs"] = _in_order(manifest["configs"], list(CONFIGS))
+    for config in manifest["configs"].values():
+        config["splits"] = _in_order(config["splits"], SPLITS)
     return manifest
 
 
+def _in_order(entries: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: entries[name] for name in names if name in entries} | entries
+
+
 def damaged(path: Path, error: Exception | str) -> DataError:
+    with suppress(OSError), open(path, "rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            return DataError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     return DataError(f"{path} is damaged ({error}). Build or copy the dataset again.")

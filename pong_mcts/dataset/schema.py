@@ -51,6 +51,10 @@ def features(name: str, logs: Sequence[GameLog] = ()) -> Features:
     if len(searched) > 1:
         raise DataError("The logs mix games with and without search. Build them apart.")
     absent = {*config.without, *(_OF_SEARCH if False in searched else ())}
+    if any(not log.agent for log in logs):
+        absent.add("hidden_state")
+    if any(np.isnan(log.behaviour_logprobs).any() for log in logs):
+        absent.add("behaviour_logprob")
     kinds = _OF_STEPS | ({} if config.png else {"observation": Array3D(FRAME_SHAPE, "uint8")})
     return Features({name: kinds[name] for name in config.only or kinds if name not in absent})
 

@@ -1,22 +1,17 @@
 """Finding a dataset: a folder, a Hub repo, or the bundled release."""
 
 import os
-import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
-
-from huggingface_hub import hf_hub_download, snapshot_download
 
 from pong_mcts.dataset.configs import CONFIGS
-from pong_mcts.dataset.manifest import MANIFEST_FILE, Manifest, read_manifest
-from pong_mcts.errors import DataError, check_choice, summary
+from pong_mcts.dataset.manifest import LOGS_FILE, MANIFEST_FILE, Manifest, read_manifest
+from pong_mcts.errors import DataError, UsageError, check_choice
+from pong_mcts.game.log import GameLog, read_logs
 from pong_mcts.runtime.files import StrPath, unfinished_folder
+from pong_mcts.runtime.hub import could_be_hub_id, download
 from pong_mcts.spec import SPLITS
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -38,48 +33,64 @@ class Source:
         check_choice("split", split, splits)
         return list(splits[split]["files"])
 
+    def logs(self) -> list[GameLog]:
+        """Every game's log. Imported data has none."""
+        return read_logs(self.path(LOGS_FILE)) if LOGS_FILE in self.manifest["files"] else []
+
     def folder(self) -> Path:
         """The whole dataset, downloaded if need be."""
         if self.revision is None:
             return Path(self.name)
-        return download(snapshot_download, self.name, revision=self.revision)
+        return download(self.name, None, self.revision)
 
     def path(self, name: str) -> Path:
         """One of the dataset's files, downloaded if need be."""
         if self.revision is not None:
-            return download(hf_hub_download, self.name, name, revision=self.revision)
+            return download(self.name, name, self.revision)
         path = Path(self.name, name)
         if not path.is_file():
             raise DataError(f"{path} is missing. Build or copy the dataset again.")
         return path
 
 
-def open_source(source: StrPath | None, config: str, split: str = "train") -> Source:
+def open_source(
+    source: StrPath | None, config: str, split: str = "train", revision: str | None = None
+) -> Source:
     """Find `source`. If it is `None`, build `config` of the release into the cache, once."""
     if source is None:
+        _refuse_revision(revision, "the bundled release")
         check_choice("config", config, CONFIGS)
         check_choice("split", split, SPLITS)
         source = _release().cached_release(config)
-    return find_source(source)
+    return find_source(source, revision)
 
 
-def find_source(source: StrPath) -> Source:
+def _refuse_revision(revision: str | None, what: object) -> None:
+    if revision is not None:
+        raise UsageError(f"Only a Hub id has revisions, and {what} is none. Leave out `revision`.")
+
+
+def find_source(source: StrPath, revision: str | None = None) -> Source:
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"Expected a dataset folder or a Hub id, got {type(source).__name__}.")
     folder = Path(source).expanduser()
     if not (folder / MANIFEST_FILE).is_file() and unfinished_folder(folder).exists():
         raise DataError(
             f"{folder} is unfinished. If its `build` or `collect` has stopped, run it again."
         )
     if not folder.exists() and could_be_hub_id(source):
-        path = download(hf_hub_download, str(source), MANIFEST_FILE)
+        path = download(str(source), MANIFEST_FILE, revision)
         return Source(str(source), read_manifest(path), revision=path.parent.name)
     if not folder.is_dir():
         problem = "is a file, not a dataset folder" if folder.exists() else "does not exist"
         raise DataError(f"{folder} {problem}. `pong-mcts build` and `collect` make a dataset.")
     if not (folder / MANIFEST_FILE).is_file():
+        inner = next(folder.glob(f"[!.]*/{MANIFEST_FILE}"), None)  # As an archive unpacks.
         raise DataError(
             f"{folder} is not a pong-mcts dataset: it has no {MANIFEST_FILE}. "
-            "`pong-mcts build` and `collect` make one."
+            + (f"Did you mean {inner.parent}?" if inner else "`pong-mcts build` makes one.")
         )
+    _refuse_revision(revision, folder)
     return Source(str(folder.resolve()), read_manifest(folder / MANIFEST_FILE))
 
 
@@ -88,26 +99,6 @@ def info(source: StrPath | None = None) -> Manifest:
     if source is None:
         return _release().describe_release()
     return find_source(source).manifest
-
-
-def could_be_hub_id(source: StrPath) -> bool:
-    """`org/name`, unless `org` is a folder here: then it is a mistyped path."""
-    return (
-        isinstance(source, str)
-        and _HUB_ID.fullmatch(source) is not None
-        and not os.path.isdir(source.split("/")[0])
-    )
-
-
-def download(fetch: Callable[..., Any], repo: str, *args: str, **options: Any) -> Path:
-    try:
-        return Path(fetch(repo, *args, repo_type="dataset", **options))
-    except Exception as error:  # The client lets its HTTP library's own errors through.
-        raise DataError(
-            f"There is no folder {repo}, and {args[0] if args else 'its files'} could not be "
-            f"fetched from a Hub dataset of that name ({summary(error)}). Check the path or the "
-            "id, and for the Hub your network and `hf auth login`."
-        ) from None
 
 
 def _release() -> ModuleType:

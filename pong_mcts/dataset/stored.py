@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pong_mcts.dataset.configs import EPISODES
+from pong_mcts.dataset.configs import CONFIGS, EPISODES, games_of
 from pong_mcts.dataset.manifest import damaged
 from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.dataset.source import Source
-from pong_mcts.errors import UsageError, check_choice
+from pong_mcts.errors import DataError, UsageError, check_choice
 from pong_mcts.ops.png import decode_png
 
 
@@ -49,13 +49,28 @@ def config_of_steps(source: Source, config: str | None) -> str:
     return config or choices[0]
 
 
+def logged_lengths(source: Source, config: str, split: str) -> dict[int, int]:
+    """Each game's steps by its id, for a config whose rows have no ids; empty without logs."""
+    logs = games_of(config, source.logs()).get(split, []) if config in CONFIGS else []
+    return {log.plan.episode_id: len(log) for log in logs}
+
+
 def stored_games(source: Source, config: str) -> dict[int, StoredGame]:
-    """By rising episode id. Without that column, each shard counts as one game."""
+    """By rising episode id. Where neither rows nor logs have ids, a shard counts as one game."""
     games: dict[int, StoredGame] = {}
     for split in source.manifest["configs"][config]["splits"]:
+        lengths = {}
+        if "episode_id" not in source.manifest["configs"][config]["columns"]:
+            lengths = logged_lengths(source, config, split)
+        logged, row = np.repeat(list(lengths), list(lengths.values())), 0
         for path in map(source.path, source.file_names(config, split)):
             for group, (episode, rows) in enumerate(_row_groups(path, unknown_id=len(games))):
+                episode, row = int(logged[row]) if row < len(logged) else episode, row + rows
                 game = games.setdefault(episode, StoredGame(path, split))
+                if game.path != path or game.groups[-1:] not in ([], [group - 1]):
+                    raise DataError(
+                        f"Two games have the same id, {episode}: see {game.path} and {path}."
+                    )
                 game.groups.append(group)
                 game.rows += rows
     return dict(sorted(games.items()))

@@ -1,6 +1,10 @@
 """One game of Atari Pong. The only module that imports `ale_py`."""
 
 import hashlib
+import os
+import sys
+from contextlib import redirect_stdout
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +12,7 @@ import ale_py
 import numpy as np
 from ale_py import roms
 
-from pong_mcts.errors import UsageError
+from pong_mcts.errors import UsageError, summary
 from pong_mcts.game.protocols import PROTOCOLS, Start
 from pong_mcts.game.screen import SCREEN_SHAPE, resize_screen
 from pong_mcts.spec import FRAME_SKIP, MAX_NOOPS, MAX_STEPS, NUM_ACTIONS
@@ -32,7 +36,17 @@ def emulator_identity() -> dict[str, str]:
 
 
 def _rom_path() -> Path:
-    return Path(str(roms.get_rom_path("pong")))
+    return _find_rom(os.environ.get("ALE_ROMS_DIR"))
+
+
+@cache
+def _find_rom(folder: str | None) -> Path:
+    try:
+        with redirect_stdout(sys.stderr):  # ale-py announces `folder`, and stdout is for results.
+            return Path(str(roms.get_rom_path("pong")))
+    except OSError as error:
+        way_out = f"Check ALE_ROMS_DIR, which is {folder}." if folder else "Install ale-py again."
+        raise UsageError(f"Pong's ROM cannot be used ({summary(error)}). {way_out}") from None
 
 
 def scoreboard_frames(scores: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """Game logs: all that it takes to replay a game, and what the search found along the way."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +46,7 @@ class GameLog:
 
     plan: Plan
     actions: np.ndarray  # [T] uint8
-    behaviour_logprobs: np.ndarray  # [T] float32
+    behaviour_logprobs: np.ndarray  # [T] float32; NaN where the player did not state one
     score: float
     checksum: str  # `Pong.checksum` at the end
     final_frame: bytes  # PNG of the observation after the last action
@@ -107,11 +108,17 @@ def read_logs(path: Path) -> list[GameLog]:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             version = (file.schema_arrow.metadata or {}).get(b"pong_mcts_game_log")
             check_format_version("game log", version and int(version), path)
-            return [_from_row(row) for row in file.read().to_pylist()]
+            logs = [_from_row(row) for row in file.read().to_pylist()]
     except DataError:
         raise
     except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
         raise DataError(f"{path} is damaged or is not a file of game logs ({error}).") from None
+    for episode, count in Counter(log.plan.episode_id for log in logs).items():
+        if count > 1:
+            raise DataError(
+                f"{path} has {count} games with the same id, {episode}. Number them apart."
+            )
+    return logs
 
 
 def _to_row(log: GameLog) -> dict[str, Any]:

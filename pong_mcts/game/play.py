@@ -30,8 +30,18 @@ class Decision(NamedTuple):
     search: "SearchResult | None" = None
 
 
+class Choice(Decision):
+    """A `Decision` of one action for each game, whose true probability the agent did not state."""
+
+
 @runtime_checkable
 class Agent(Protocol):
+    """A player of many games at once.
+
+    If it has `observe(actions, rewards)`, that is called after each step, with an entry for each
+    game of the `act` before.
+    """
+
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
         """Decide for `B` games.
 
@@ -68,21 +78,23 @@ class _Recorder:
         self._chances: list[float] = []
         self._verdicts: list[tuple[np.ndarray, float, list[int]]] = []
 
-    def advance(self, decision: Decision, row: int) -> None:
+    def advance(self, decision: Decision, row: int) -> tuple[int, float]:
+        """Draw an action and take it. Returns it, and its reward."""
         epsilon = self.plan.epsilon
         wanted = decision.probabilities[row].astype(np.float64)
         chances = (1 - epsilon) * wanted / wanted.sum() + epsilon / NUM_ACTIONS
         cumulative = chances.cumsum()
         action = int(cumulative.searchsorted(self._rng.random() * cumulative[-1], side="right"))
         self._actions.append(action)
-        self._chances.append(chances[action])
+        self._chances.append(np.nan if isinstance(decision, Choice) else chances[action])
         if found := decision.search:
             verdict = found.visit_counts[row], found.root_values[row], found.lines[row]
             self._verdicts.append(verdict)
         if decision.memories is not None:
             self.memory = decision.memories[row]
-        self._score += self.game.step(action).reward
+        self._score += (reward := self.game.step(action).reward)
         self.frames = [*self.frames[1:], self.game.observation()]
+        return action, reward
 
     def log(self, agent: str) -> GameLog:
         search = None
@@ -118,13 +130,19 @@ class Player:
         while live := [recorder for recorder in recorders if not recorder.game.over]:
             stacks = np.array([recorder.frames for recorder in live])
             decision = self._agent.act(stacks, [recorder.memory for recorder in live])
-            _check_probabilities(decision.probabilities, len(live))
-            for row, recorder in enumerate(live):
-                recorder.advance(decision, row)
+            decision = _checked(decision, len(live))
+            steps = [recorder.advance(decision, row) for row, recorder in enumerate(live)]
+            if observe := getattr(self._agent, "observe", None):
+                observe(*map(np.array, zip(*steps, strict=True)))
         return [recorder.log(getattr(self._agent, "sha256", "")) for recorder in recorders]
 
 
-def _check_probabilities(probabilities: np.ndarray, games: int) -> None:
+def _checked(decision: object, games: int) -> Decision:
+    if not isinstance(decision, Decision):
+        raise UsageError(f"An agent's `act` must return a `Decision`, got {decision!r:.80}.")
+    if decision.memories is not None and len(decision.memories) != games:
+        raise UsageError(f"The agent gave {len(decision.memories)} memories for {games} games.")
+    probabilities = as_array(decision.probabilities)
     if probabilities.shape != (games, NUM_ACTIONS):
         raise UsageError(
             f"The agent gave probabilities of shape {probabilities.shape}, "
@@ -132,14 +150,27 @@ def _check_probabilities(probabilities: np.ndarray, games: int) -> None:
         )
     if not ((probabilities >= 0).all() and (abs(probabilities.sum(axis=1) - 1) < 1e-3).all()):
         raise UsageError("The agent's probabilities must be finite, not negative, and sum to 1.")
+    return decision._replace(probabilities=probabilities)
 
 
-def in_blocks(plans: Sequence[Plan]) -> list[Sequence[Plan]]:
-    """An even number of blocks of at most 32 games.
+def as_array(answer: Any) -> np.ndarray:
+    """From a list, an array, or a tensor on any device. What is no numbers becomes NaN."""
+    try:
+        array = np.asarray(answer.tolist() if hasattr(answer, "detach") else answer)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    return array if array.dtype.kind in "biuf" else np.asarray(np.nan)
+
+
+def in_blocks(plans: Sequence[Plan], size: int | None = None) -> list[Sequence[Plan]]:
+    """Blocks of `size` games; if that is left out, an even number of blocks of at most 32.
 
     A network's rounding can depend on its batch. Blocks depend on the plans alone, so the games
     are the same for any number of workers.
     """
+    if size is not None:
+        check_count("block_size", size, 1, 1024)
+        return [plans[first : first + size] for first in range(0, len(plans), size)]
     count = 2 * -(-len(plans) // (2 * _BLOCK))
     return [plans[first::count] for first in range(min(count, len(plans)))]
 

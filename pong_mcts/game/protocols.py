@@ -12,15 +12,18 @@ class Protocol:
 
     Attributes:
         repeat_chance: At each frame, that the console keeps the previous action.
+        random_return, expert_return: The ends of a normalised score, from `results/`.
     """
 
     summary: str
     repeat_chance: float
+    random_return: float
+    expert_return: float
 
 
 PROTOCOLS = {
-    "v4": Protocol("actions never repeat", 0.0),
-    "sticky": Protocol("actions repeat with probability 0.25", 0.25),
+    "v4": Protocol("actions never repeat", 0.0, -20.33, 20.77),
+    "sticky": Protocol("actions repeat with probability 0.25", 0.25, -20.13, 20.73),
 }
 
 

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from pong_mcts.errors import UsageError, check_choice, check_count, check_fraction
+from pong_mcts.errors import UsageError, check_choice, check_count, check_fraction, warn_ignored
 from pong_mcts.nets.recurrent_state import Recurrent
 
 
@@ -32,25 +31,6 @@ _NORMS: dict[str | None, type[nn.Module]] = {
 }
 
 
-class _LateWeightGradient(torch.autograd.Function):
-    """Zeros `[T, B, out]` to add to each step's `h @ weight.detach()`.
-
-    Their gradient is that of those products, so `weight` gets its own from one large matrix
-    product, in place of a thin product and an addition for every step. `seen` is filled with
-    each step's `h` after this is called.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, seen: list[Tensor], steps: int, batch: int) -> Tensor:
-        ctx.seen = seen
-        return weight.new_zeros(()).expand(steps, batch, weight.shape[1])
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return torch.cat(ctx.seen).to(gradient.dtype).T @ gradient.flatten(0, 1), None, None, None
-
-
 def _check_sizes(input_size: int, hidden_size: int, num_layers: int) -> None:
     check_count("input_size", input_size)
     check_count("hidden_size", hidden_size)
@@ -61,7 +41,7 @@ class LSTM(Recurrent, nn.Module):
     """An LSTM whose two projections are normalised (Ba et al., arXiv 1607.06450).
 
     Layer `l`'s gates are `norm[2l](x @ wx[l]) + norm[2l + 1](h @ wh[l]) + bias[l]`, in the
-    order input, forget, output, candidate. It has first derivatives only.
+    order input, forget, output, candidate.
 
     Args:
         norm_type: `"LN"`, `"BN"` (also spelled `"BN1"`) or `None`.
@@ -104,13 +84,9 @@ class LSTM(Recurrent, nn.Module):
     def _layer(self, layer: int, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
         # The inputs' share of the gates does not depend on the state, so all steps go at once.
         from_inputs = self.norm[2 * layer](x @ self.wx[layer]) + self.bias[layer]
-        seen: list[Tensor] = []
-        taps = _LateWeightGradient.apply(self.wh[layer], seen, *x.shape[:2])
-        norm, wh = self.norm[2 * layer + 1], self.wh[layer].detach()
-        outputs = []
-        for from_input, tap in zip(from_inputs.unbind(), taps.unbind(), strict=True):
-            seen.append(h.detach())
-            gates = from_input + norm(torch.addmm(tap, h, wh))
+        norm, wh, outputs = self.norm[2 * layer + 1], self.wh[layer], []
+        for from_input in from_inputs.unbind():
+            gates = from_input + norm(h @ wh)
             switches, candidate = gates.split(3 * self.hidden_size, dim=1)
             write, keep, show = switches.contiguous().sigmoid().chunk(3, dim=1)
             c = torch.addcmul(keep * c, write, candidate.contiguous().tanh())
@@ -178,6 +154,8 @@ def get_lstm(
         seq_len, batch_size: Accepted for DI-engine's callers. No encoder here needs them.
     """
     check_choice("lstm_type", lstm_type, ("normal", "pytorch", "gru", "hpc"))
+    if lstm_type in ("pytorch", "gru") and norm_type not in ("LN", None):
+        warn_ignored("norm_type", f"the type {lstm_type!r} has no normalisation")
     if lstm_type == "pytorch":
         return PytorchLSTM(input_size, hidden_size, num_layers, dropout=dropout)
     if lstm_type == "gru":

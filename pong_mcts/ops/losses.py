@@ -28,6 +28,11 @@ class Term(NamedTuple):
         return cls(values.where(mask, 0).sum() / mask.sum().clamp(min=1), mask.sum(), weight)
 
 
+def floored(logits: Tensor) -> Tensor:
+    """With a very low logit for -inf, which rules an action out but makes 0 * -inf a NaN."""
+    return logits.clamp(min=max(-1e9, torch.finfo(logits.dtype).min / 2))
+
+
 def search_targets(actions: Tensor, visit_counts: Tensor | None) -> Tensor:
     """`[B, T, A]` probabilities: the search's visit shares, or the action where it has none."""
     taken = F.one_hot(actions, NUM_ACTIONS).float()
@@ -49,7 +54,5 @@ def cloning_loss(logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
         A scalar; zero when every step is padding.
     """
     # Padding may hold NaN, which would survive a multiplication by zero.
-    logits, targets = logits[mask], targets[mask]
-    if targets.is_floating_point():  # An action that is ruled out must not make 0 * -inf.
-        logits = logits.clamp(min=torch.finfo(logits.dtype).min / 2)
-    return F.cross_entropy(logits, targets, reduction="sum") / mask.sum().clamp(min=1)
+    total = F.cross_entropy(floored(logits[mask]), targets[mask], reduction="sum")
+    return total / mask.sum().clamp(min=1)

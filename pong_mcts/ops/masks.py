@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,9 +15,16 @@ def is_sequence(data: Any) -> bool:
     return isinstance(data, list | tuple)
 
 
+def as_tensor(values: Any, device: torch.device | None = None) -> Tensor:
+    """A tensor as it is, or a copy of an array, which may be reversed or read-only."""
+    return (
+        values if isinstance(values, Tensor) else torch.as_tensor(np.array(values), device=device)
+    )
+
+
 def as_lengths(lengths: Tensor | Sequence[int]) -> Tensor:
     """int64 `[n]` from `[n]` or `[n, 1]` whole numbers, none of them negative."""
-    found = torch.as_tensor(lengths)
+    found = as_tensor(lengths) if isinstance(lengths, np.ndarray) else torch.as_tensor(lengths)
     if not (found.ndim == 1 or (found.ndim == 2 and found.shape[1] == 1)):
         raise UsageError(f"lengths must have shape [n] or [n, 1], got {list(found.shape)}.")
     whole = found.long()

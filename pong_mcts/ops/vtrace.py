@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from pong_mcts.errors import ShapeError
+from pong_mcts.errors import ShapeError, UsageError, check_fraction
+from pong_mcts.ops.masks import as_tensor
 
 
 @torch.no_grad()
@@ -20,6 +21,8 @@ def vtrace(
 ) -> tuple[Tensor, Tensor]:
     """Value targets and policy-gradient advantages. Neither carries a gradient.
 
+    It also takes NumPy arrays, and always gives tensors.
+
     Args:
         log_rhos: `[T, B]`, the target policy's log-probability of each action minus the
             behaviour's. At minus infinity a step's target is its own value, and nothing after it
@@ -35,6 +38,13 @@ def vtrace(
     Returns:
         `vs` and `pg_advantages`, each `[T, B]`.
     """
+    given = log_rhos, discounts, rewards, values, bootstrap_value
+    device = next((part.device for part in given if isinstance(part, Tensor)), None)
+    log_rhos, discounts, rewards, values, bootstrap_value = (as_tensor(p, device) for p in given)
+    check_fraction("trace", trace)
+    for cap in (clip_rho_threshold, clip_pg_rho_threshold):
+        if cap is not None and not cap >= 0:
+            raise UsageError(f"A threshold must be 0 or more, or None; got {cap!r}.")
     shapes = [list(part.shape) for part in (log_rhos, discounts, rewards, values)]
     if shapes != shapes[:1] * 4 or values.ndim == 0 or bootstrap_value.shape != values.shape[1:]:
         raise ShapeError(

@@ -10,7 +10,7 @@ from pong_mcts.errors import UsageError
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.replay import replay
-from pong_mcts.runtime.files import check_new_file, write_atomically
+from pong_mcts.runtime.files import check_new_file, new_file
 
 MAX_FRAMES = 4_500  # Five minutes of play. Pillow holds every frame in memory.
 _FRAME_MILLISECONDS = 60  # A step lasts 67, but GIF counts in tens.
@@ -33,4 +33,5 @@ def write_gif(path: Path, log: GameLog, max_frames: int = MAX_FRAMES) -> None:
     first.save(
         buffer, "GIF", save_all=True, append_images=rest, duration=_FRAME_MILLISECONDS, loop=0
     )
-    write_atomically(path, buffer.getvalue())
+    with new_file(path) as file:
+        file.write(buffer.getvalue())

@@ -14,7 +14,7 @@ from pong_mcts.dataset.source import open_source
 from pong_mcts.dataset.stored import StoredGame, config_of_steps, stored_games
 from pong_mcts.dataset.write.picture import hidden_state_picture
 from pong_mcts.errors import DataError, UsageError
-from pong_mcts.runtime.files import StrPath, check_new_file, write_atomically
+from pong_mcts.runtime.files import StrPath, check_new_file, new_file
 from pong_mcts.spec import ACTION_NAMES, ASSETS, MAX_STEPS
 
 MAX_BYTES = 15_000_000
@@ -56,7 +56,8 @@ def view(
     page = (ASSETS / "view.html").read_text(encoding="utf-8").replace("{{data}}", text).encode()
     if len(page) > MAX_BYTES:
         raise DataError(f"The page would take {len(page) / 1e6:.0f} MB; the limit is 15 MB.")
-    write_atomically(out, page)
+    with new_file(out) as file:
+        file.write(page)
     return {"page": str(out), "episode_id": episode, "bytes": len(page)}
 
 

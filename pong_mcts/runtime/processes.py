@@ -19,13 +19,14 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import cloudpickle
 
-from pong_mcts.errors import PongError, WorkerDied, check_count
+from pong_mcts.errors import PongError, UsageError, WorkerDied, check_count, summary
 
 Result = TypeVar("Result")
 Factory = Callable[..., Callable[..., Result]]
 
 MAX_WORKERS = 256
 PARENT = os.getppid()  # Read early: importing torch takes long enough for it to die meanwhile.
+_ALONE = "With workers=1 it stays in this process."
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
@@ -49,15 +50,20 @@ class Remote:
             [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, **_ONE_THREAD, "PYTHONPATH": os.pathsep.join(sys.path)},
+            env={
+                **os.environ,
+                **_ONE_THREAD,
+                "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in map(str, sys.path)),
+            },
         )
         assert self._process.stdin and self._process.stdout
         self._calls, self._results = self._process.stdin, self._process.stdout
 
     def submit(self, *args: Any) -> None:
         """Start a call, without waiting for it."""
+        call = pack((self._setup, args))
         with suppress(BrokenPipeError):  # `result` reports a dead worker.
-            cloudpickle.dump((self._setup, args), self._calls)
+            pickle.dump(call, self._calls)
             self._calls.flush()
         self._setup = None
 
@@ -66,8 +72,19 @@ class Remote:
         try:
             value = pickle.load(self._results)
         except (EOFError, pickle.UnpicklingError):
-            raise WorkerDied("A worker process died; it may have run out of memory.") from None
+            raise WorkerDied(f"A worker process died: {self._ending()}.") from None
         return unwrap(value)
+
+    def _ending(self) -> str:
+        try:
+            status = self._process.wait(5)
+        except subprocess.TimeoutExpired:
+            return "it stopped answering"
+        if status >= 0:
+            return f"it exited with status {status}"
+        if status == -9:
+            return "it was killed, as happens when memory runs out"
+        return f"it got signal {-status} ({signal.strsignal(-status)})"
 
     def __enter__(self) -> "Remote":
         return self
@@ -102,7 +119,9 @@ def run_jobs(
     check_count("workers", workers, 1, MAX_WORKERS)
     workers = min(workers, len(jobs))
     if workers <= 1:
-        yield from map(factory(*args), jobs)
+        work = factory(*args)
+        for job in jobs:  # Not `map`, which would take a StopIteration from `work` for the end.
+            yield work(job)
         return
 
     idle: SimpleQueue[Remote] = SimpleQueue()
@@ -123,6 +142,23 @@ def run_jobs(
             idle.put(stack.enter_context(Remote(factory, *args)))
         for future in as_completed([threads.submit(run, job) for job in jobs]):
             yield future.result()
+
+
+def pack(work: object) -> bytes:
+    """For `unpack` in another of our processes. Classes and functions of a script go whole."""
+    try:
+        return cloudpickle.dumps(work)
+    except Exception as error:  # A user's `__reduce__` may raise anything.
+        raise UsageError(
+            f"The work cannot be sent to a worker ({summary(error)}). {_ALONE}"
+        ) from None
+
+
+def unpack(data: bytes) -> Any:
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        raise UsageError(f"A worker cannot load its work ({summary(error)}). {_ALONE}") from None
 
 
 def attempt(work: Callable[..., Any], *args: Any) -> Any:
@@ -150,14 +186,15 @@ def _serve() -> None:
     threading.Thread(target=_listen, args=(calls,), daemon=True).start()
     worker: Any = None
 
-    def answer(setup: Any, call: tuple[Any, ...]) -> Any:
+    def answer(data: bytes) -> Any:
         nonlocal worker
+        setup, call = unpack(data)
         if setup:
             worker = setup[0](*setup[1])
         return worker(*call)
 
     while True:
-        value = attempt(answer, *calls.get())
+        value = attempt(answer, calls.get())
         with suppress(BrokenPipeError):
             pickle.dump(value, results)
             results.flush()

@@ -14,8 +14,6 @@ from typing import Any, Self
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-import cloudpickle
-
 from pong_mcts.errors import (
     ClusterError,
     UsageError,
@@ -30,6 +28,8 @@ from pong_mcts.runtime.processes import (
     Result,
     attempt,
     default_workers,
+    pack,
+    unpack,
     unwrap,
 )
 from pong_mcts.runtime.progress import say
@@ -105,7 +105,7 @@ class RayCluster:
     ) -> Generator[Result, None, None]:
         """As `run_jobs`. A job whose worker or node dies is run again elsewhere."""
         task = self._ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_job)
-        setup = self._ray.put(cloudpickle.dumps((factory, args)))
+        setup = self._ray.put(pack((factory, args)))
         waiting = iter(jobs)
         running: list[Any] = []
         try:
@@ -122,7 +122,7 @@ class RayCluster:
 
     def remote(self, factory: Factory[Any], *args: Any) -> "RayRemote":
         worker = self._ray.remote(num_cpus=1)(_Worker)
-        return RayRemote(self, worker.remote(VERSION, cloudpickle.dumps((factory, args))))
+        return RayRemote(self, worker.remote(VERSION, pack((factory, args))))
 
     def first_ready(self, remotes: Sequence["RayRemote"]) -> "RayRemote":
         """Wait for one to have a result, or to die. Of several, it is the first."""
@@ -190,7 +190,7 @@ class _Worker:
         if self._version != VERSION:
             raise ClusterError(f"A node has pong-mcts {VERSION}. Install {self._version} there.")
         if self._work is None:
-            factory, setup = pickle.loads(self._setup)
+            factory, setup = unpack(self._setup)
             self._work = factory(*setup)
         return self._work(*pickle.loads(args))
 

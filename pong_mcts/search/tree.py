@@ -8,7 +8,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+
+from pong_mcts.runtime.compiled import compiled
 
 UNVISITED = -1
 
@@ -43,7 +44,7 @@ def new_tree(priors: np.ndarray, values: np.ndarray, nodes: int) -> Tree:
     return tree
 
 
-@njit(cache=True)
+@compiled
 def select(
     tree: Tree, leaf: int, c_init: float, c_base: float, min_value_range: float
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -75,7 +76,7 @@ def select(
     return parents[:, leaf].copy(), actions
 
 
-@njit(cache=True)
+@compiled
 def back_up(
     tree: Tree,
     leaf: int,
@@ -102,7 +103,7 @@ def back_up(
             node = parents[b, node]
 
 
-@njit(cache=True)
+@compiled
 def most_visited_lines(tree: Tree) -> np.ndarray:
     """`[B, N]` actions from each root down, then UNVISITED. The higher prior wins a tie."""
     children, priors, visits = tree.children, tree.priors, tree.visits

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import datasets
 import numpy as np
 
+from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
+from pong_mcts.batching.sources import CONFIG, SPLIT, Sources, open_rows
+from pong_mcts.dataset.configs import without_hidden_states
 from pong_mcts.dataset.source import info
 from pong_mcts.errors import DataError, check_choice, check_count
 from pong_mcts.runtime.files import StrPath
@@ -16,7 +19,7 @@ from pong_mcts.runtime.ranks import Ranks
 from pong_mcts.spec import FRAME_STACK
 from pong_mcts.train.method import Method
 
-Data: TypeAlias = StrPath | datasets.DatasetDict | datasets.Dataset | None
+Data: TypeAlias = Sources | datasets.DatasetDict
 
 
 class TrainingData:
@@ -39,7 +42,15 @@ class TrainingData:
             check_choice("split", "train", self._splits)
             self.columns: list[str] = source["train"].column_names
             return
-        configs = info(source)["configs"]
+        if isinstance(source, list | tuple):
+            self._splits, self.config = {"train": source}, config
+            loaded = any(isinstance(item, datasets.Dataset) for item in source)
+            if config is None and not loaded:
+                self.config = preferred
+            hidden = without_hidden_states(preferred) != preferred
+            self.columns = open_rows(source, self.config or CONFIG, SPLIT, hidden).tables.columns
+            return
+        configs = info(cast(StrPath | None, source))["configs"]
         self.config = config or (preferred if preferred in configs else next(iter(configs)))
         check_choice("config", self.config, configs)
         if config is None and self.config != preferred:
@@ -56,7 +67,7 @@ class TrainingData:
                 "Use another config, or `train bc`."
             )
 
-    def loaders(self, method: Method, ranks: Ranks) -> tuple[Loader, Loader | None]:
+    def loaders(self, method: Method, ranks: Ranks) -> tuple[Loader[Any], Loader[Batch] | None]:
         """This rank's part of the method's training batches, and the held-out games.
 
         Neighbouring rows are nearly the same, so only whole games are held out: the validation
@@ -85,7 +96,7 @@ class TrainingData:
         return loader(episodes=chosen, rank=ranks.rank, world_size=ranks.size), held_out
 
 
-def _choose(ids: list[int], method: Method, whole: Loader) -> list[int]:
+def _choose(ids: list[int], method: Method, whole: Loader[Any]) -> list[int]:
     """The games that `games` and `spread` ask for."""
     if method.games is None:
         method.refuse_changed("spread", because="all games are used")
@@ -100,7 +111,7 @@ def _choose(ids: list[int], method: Method, whole: Loader) -> list[int]:
     return first
 
 
-def _noise_note(loader: Loader, first: list[int], every: list[int]) -> str:
+def _noise_note(loader: Loader[Any], first: list[int], every: list[int]) -> str:
     columns = loader.store.columns
     if "behaviour_logprob" not in columns:
         return ""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader
 from pong_mcts.nets.custom import device_of, evaluating
 from pong_mcts.runtime.ranks import join_ranks
@@ -64,13 +65,13 @@ def train_offline(
     return results
 
 
-def _batches(loader: Loader, done: int, total: int) -> Iterator[Any]:
+def _batches(loader: Loader[Any], done: int, total: int) -> Iterator[Any]:
     """A run's batches from number `done` on, pass after pass."""
     loader.seek(done)
     return islice(chain.from_iterable(repeat(loader)), total - done)
 
 
-def _accuracy(player: nn.Module, method: Method, loader: Loader) -> float:
+def _accuracy(player: nn.Module, method: Method, loader: Loader[Batch]) -> float:
     """The share of steps at which the player's favourite action is the target's."""
     right = steps = 0
     with evaluating(player):

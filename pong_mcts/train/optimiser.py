@@ -96,11 +96,15 @@ def descend(
     optimiser: torch.optim.Optimizer, loss: Tensor, rate: float, clip: float = CLIP
 ) -> None:
     """One clipped step. A loss or gradient that is not finite leaves the weights untouched."""
-    (group,) = optimiser.param_groups
-    group["lr"] = rate
+    groups = optimiser.param_groups
+    first = groups[0]["lr"]
+    for group in groups:
+        group["lr"] = rate * group.setdefault("rate_ratio", group["lr"] / first if first else 1)
     optimiser.zero_grad()
     loss.backward()
-    norm = nn.utils.clip_grad_norm_(group["params"], clip)
+    norm = nn.utils.clip_grad_norm_(
+        [weight for group in groups for weight in group["params"]], clip
+    )
     if not (loss + norm).isfinite():
         raise TrainingError(
             f"Training stopped: the loss is {loss.item()} and the gradient's norm {norm.item()}. "

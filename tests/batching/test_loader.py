@@ -59,7 +59,7 @@ def test_windows_are_the_literal_slices_even_of_dense_frames(noise, size, window
                 if t >= context:
                     expected = sum(0.5**k * r for k, r in enumerate(rewards[here:end]))
                     assert next(scores) == pytest.approx(expected, abs=1e-6)
-            assert not batch.observations[b, length:, -1].any()
+            assert not batch.observations[b, length:].any()
             assert not batch.rewards[b, length:].any() and not batch.terminated[b, length:].any()
 
 
@@ -170,7 +170,7 @@ def flip_a_byte(path):
 @pytest.mark.parametrize("harm", [flip_a_byte, lambda p: p.write_bytes(b""), lambda p: p.unlink()])
 def test_a_damaged_store_is_rebuilt(short_games, own_cache, monkeypatch, name, harm):
     # A clock far ahead makes the files count as settled, so their hashes are remembered.
-    monkeypatch.setattr("pong_mcts.runtime.files.time", type("Clock", (), {"time": lambda: 1e12}))
+    monkeypatch.setattr("pong_mcts.runtime.cache.time", type("Clock", (), {"time": lambda: 1e12}))
     original = first_batch(short_games)
     assert first_batch(short_games) == original
     (path,) = own_cache.glob(f"frames-*/*/{name}")
@@ -182,7 +182,7 @@ def test_two_processes_build_one_store(whole_games, own_cache, tmp_path):
     code = """
 import os, sys, time, zlib
 from pong_mcts import make_loader
-from pong_mcts.batching import store
+from pong_mcts.batching import frame_store as store
 open(f"{sys.argv[2]}/{os.getpid()}.ready", "w").close()
 while sum(name.endswith("ready") for name in os.listdir(sys.argv[2])) < 2:
     time.sleep(0.01)

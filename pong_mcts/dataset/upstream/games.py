@@ -28,6 +28,8 @@ class RecordedGames:
 
     def __init__(self, recording: Recording) -> None:
         names = list(recording.columns)
+        if recording.is_bgr:
+            say("The court is blue, so these frames are BGR. Importing them as RGB.")
         with progress_bar("Checking", recording.rows * len(names), "value") as bar:
 
             def slices(name: str) -> Iterator[np.ndarray]:

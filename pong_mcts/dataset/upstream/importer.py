@@ -5,21 +5,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import EPISODES
-from pong_mcts.dataset.manifest import MANIFEST_FILE, Manifest
-from pong_mcts.dataset.source import could_be_hub_id, download
+from pong_mcts.dataset.manifest import Manifest
 from pong_mcts.dataset.upstream.games import RecordedGames
 from pong_mcts.dataset.upstream.recording import Recording, open_recording
 from pong_mcts.dataset.write.build import seal
+from pong_mcts.dataset.write.draft import open_draft
 from pong_mcts.dataset.write.shards import EPISODES_FILE, group_games, open_writer, shard_file
-from pong_mcts.runtime.files import StrPath, check_free, sha256_file, staged_folder
+from pong_mcts.runtime.files import StrPath, sha256_file
+from pong_mcts.runtime.hub import could_be_hub_id, download
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.spec import FORMAT_VERSIONS, VERSION
 
 HUB_FILE = "pong-v4-expert.safetensors"
+_SUFFIXES = ".npz", ".safetensors"
 
 
 def import_file(file: StrPath, out: StrPath) -> Manifest:
@@ -29,20 +30,23 @@ def import_file(file: StrPath, out: StrPath) -> Manifest:
         file: A safetensors or `.npz` file, or the id of a Hub dataset that has upstream's file.
     """
     path, out = Path(file).expanduser(), Path(out).expanduser()
-    check_free(out)
-    if not path.exists() and could_be_hub_id(file) and path.suffix not in (".npz", ".safetensors"):
-        path = download(hf_hub_download, str(file), HUB_FILE)
-    with open_recording(path) as recording:
-        recorded = RecordedGames(recording)
-        with staged_folder(out, last=MANIFEST_FILE) as folder:
+    with open_draft(
+        out, {"command": "import", "file": str(path.absolute())}, resumable=False
+    ) as draft:
+        if manifest := draft.sealed():
+            return draft.deliver(manifest)
+        if not path.exists() and could_be_hub_id(file) and path.suffix not in _SUFFIXES:
+            path = download(str(file), HUB_FILE)
+        draft.contents.mkdir()
+        with open_recording(path) as recording:
             manifest = {
                 "format_version": FORMAT_VERSIONS["dataset"],
                 "pong_mcts": VERSION,
+                "configs": _write_configs(draft.contents, recording, RecordedGames(recording)),
                 "imported_sha256": sha256_file(path),
-                "configs": _write_configs(folder, recording, recorded),
             }
-            seal(folder, manifest)
-    return manifest
+        seal(draft.contents, manifest)
+        return draft.deliver(manifest)
 
 
 def _write_configs(folder: Path, recording: Recording, recorded: RecordedGames) -> dict[str, Any]:

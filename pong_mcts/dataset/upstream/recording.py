@@ -9,7 +9,7 @@ import numpy as np
 
 from pong_mcts.dataset.upstream.containers import StoredArray, open_arrays
 from pong_mcts.errors import DataError
-from pong_mcts.spec import FRAME_SHAPE, HIDDEN_SHAPE, NUM_ACTIONS
+from pong_mcts.spec import COURT_COLOUR, FRAME_SHAPE, HIDDEN_SHAPE, NUM_ACTIONS
 
 MAX_ROWS = 20_000_000
 SLICE_ROWS = 256
@@ -49,6 +49,7 @@ class Recording:
 
     Attributes:
         columns: `observation`, `action` and, if the file has it, `hidden_state`.
+        is_bgr: Whether its frames are in OpenCV's order. They are read as RGB all the same.
     """
 
     def __init__(self, arrays: Mapping[str, StoredArray | None]) -> None:
@@ -67,6 +68,11 @@ class Recording:
         self.rows = self.columns["action"].rows
         if not 1 <= self.rows <= MAX_ROWS:
             raise DataError(f"It has {self.rows:,} rows, expected 1 to {MAX_ROWS:,}.")
+        # Pong's court is brown. Other colours, as just after a reset, say nothing either way.
+        middle = self.rows // 2
+        court = self.columns["observation"].read(middle, min(middle + 4, self.rows))[:, 20:85]
+        colours = np.median(court.reshape(len(court), -1, 3), axis=1)
+        self.is_bgr = bool((abs(colours - COURT_COLOUR[::-1]) < 8).all(axis=1).any())
 
     def read(self, name: str, first: int, end: int) -> np.ndarray:
         """Rows `first` to `end` of a column, checked, in the dataset's type."""
@@ -81,6 +87,7 @@ class Recording:
                 good = (cast == values) & (cast >= 0) & (cast < NUM_ACTIONS)
                 wanted = f"whole numbers from 0 to {NUM_ACTIONS - 1}, Pong's minimal action set"
             else:
+                values = values[..., ::-1] if self.is_bgr else values
                 cast = values.astype(np.uint8)
                 good = cast == values
                 wanted = "whole numbers from 0 to 255; how scaled frames were scaled is ambiguous"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pong_mcts.game.emulator import scoreboard_frames
+from pong_mcts.spec import COURT_COLOUR
 
 _WINNING_SCORE = 21
 _SCORES = _WINNING_SCORE + 1
@@ -16,7 +17,7 @@ _BOARD_ROWS, _SIDES = slice(0, 11), (slice(6, 48), slice(48, 90))  # The opponen
 _MAX_MISFIT = 6.0  # The root of the mean squared difference from the nearest score, in levels.
 
 _COURT_ROWS = slice(17, 88)
-_BACKGROUND = np.array([144, 72, 17], np.int16)
+_BACKGROUND = np.array(COURT_COLOUR, np.int16)
 _FIRST_FRAME_BACKGROUND = np.array([109, 118, 43])  # The console's colours just after a reset.
 _OPPONENT_COLUMNS = slice(9, 12)
 _CENTRE, _MIDDLE_HALF_WIDTH, _GOAL_DISTANCE = 48.0, 16, 33

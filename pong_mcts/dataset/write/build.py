@@ -23,7 +23,7 @@ from pong_mcts.dataset.write.shards import (
     plan_shards,
     write_episodes,
 )
-from pong_mcts.errors import check_choice
+from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.game.log import GameLog, read_logs, write_logs
 from pong_mcts.runtime.files import StrPath, sha256_file, write_atomically, write_json
 from pong_mcts.runtime.processes import Cluster, run_jobs
@@ -50,7 +50,11 @@ def build(
         workers: Processes; one for each core, up to four, if left out.
         ray: A Ray cluster's address, or `local`, to run the workers there.
     """
-    configs = [configs] if isinstance(configs, str) else configs or list(CONFIGS)
+    configs = (
+        [configs] if isinstance(configs, str) else list(CONFIGS if configs is None else configs)
+    )
+    if not configs:
+        raise UsageError("configs is empty. Name some, or leave it out for all.")
     for config in configs:
         check_choice("config", config, CONFIGS)
     chosen = tuple(config for config in CONFIGS if config in configs)
@@ -82,9 +86,10 @@ def fill(
     configs: Sequence[str],
     weights: Path | None,
     workers: int | Cluster,
+    facts: Manifest | None = None,
 ) -> Manifest:
-    """Write what the draft's contents lack of the dataset."""
-    manifest, folder = describe(logs, configs), draft.contents
+    """Write what the draft's contents lack of the dataset. `facts` go into its manifest."""
+    manifest, folder = describe(logs, configs) | (facts or {}), draft.contents
     shards = list(plan_shards(logs, configs))
     _write_shards(draft, shards, weights, workers)
     frames: dict[str, dict[str, list[np.ndarray]]] = {}

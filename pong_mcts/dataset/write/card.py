@@ -1,5 +1,7 @@
 """A dataset's `README.md`: `dataset_card.md` with generated YAML and statistics."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,10 @@ def project_file(name: str) -> Path:
     return ASSETS / name if (ASSETS / name).exists() else ASSETS.parents[1] / name
 
 
+def read_card(folder: Path) -> str:
+    return (folder / CARD_FILE).read_text(encoding="utf-8-sig")
+
+
 def render_card(manifest: Manifest) -> str:
     if is_imported(manifest):
         text = _imported_card(manifest)
@@ -42,7 +48,15 @@ def card_metadata(manifest: Manifest) -> DatasetCardData:
     for name, config in manifest["configs"].items():
         splits = config["splits"]
         files = [{"split": split, "path": f"{name}/{split}-*.parquet"} for split in splits]
-        configs.append({"config_name": name, "data_files": files})
+        # `datasets` caches a folder by its last name and this YAML, so the YAML must tell
+        # contents apart.
+        hashes = [
+            manifest["files"].get(file) for split in splits.values() for file in split["files"]
+        ]
+        digest = hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()
+        configs.append(
+            {"config_name": name, "data_files": files, "description": f"Contents {digest}"}
+        )
         infos[name] = DatasetInfo(features=schema.only(name, config["columns"]))
         most_rows = max(most_rows, sum(split["rows"] for split in splits.values()))
     configs[0]["default"] = True
@@ -78,7 +92,9 @@ def _imported_card(manifest: Manifest) -> str:
 
 def _player(manifest: Manifest) -> str:
     digest, simulations = manifest["expert_sha256"], manifest["simulations"]
-    if digest is None:
+    if manifest.get("player") == "own":
+        who = "**A policy of the collector's own, not the expert**"
+    elif digest is None:
         who = "**Uniformly random play, not the expert**"
     elif simulations is None:
         who = "**A cloned policy without search, not the expert**"
@@ -91,6 +107,10 @@ def _player(manifest: Manifest) -> str:
         lines.append(f"- Weights: `expert.safetensors`, SHA-256 `{digest}`.")
     if simulations is None:
         lines.append("- The columns that come from a search are absent.")
+    if manifest.get("player") == "own":
+        columns = manifest["configs"]["default"]["columns"]
+        stated = "as the player stated it" if "behaviour_logprob" in columns else "absent"
+        lines.append(f"- `behaviour_logprob` is {stated}.")
     lines.append(f"- Emulator: ale-py {manifest['ale_py']}, ROM MD5 `{manifest['rom_md5']}`.")
     return "\n".join(lines)
 

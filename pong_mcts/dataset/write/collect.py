@@ -1,13 +1,19 @@
 """Playing new games and writing them as a dataset."""
 
 import hashlib
+import os
 import shutil
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from pong_mcts.agents.expert import Expert
-from pong_mcts.agents.load import load_agent, weights_path
+from pong_mcts.agents.function import FunctionAgent
+from pong_mcts.agents.load import AnyPolicy, load_agent, weights_path
+from pong_mcts.agents.policy import PolicyAgent, RandomAgent
 from pong_mcts.dataset.configs import EPISODES, split_of
 from pong_mcts.dataset.manifest import Manifest
 from pong_mcts.dataset.write.build import fill
@@ -15,8 +21,10 @@ from pong_mcts.dataset.write.draft import Draft, open_draft
 from pong_mcts.errors import check_count, check_fraction
 from pong_mcts.game.log import GameLog, Plan, read_logs, write_logs
 from pong_mcts.game.play import Agent, draw_starts, in_blocks, play
-from pong_mcts.runtime.files import StrPath
+from pong_mcts.nets.checkpoint import MODEL_FILE, Model, save_model
+from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.processes import Cluster
+from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ray_cluster import open_workers
 from pong_mcts.spec import MAX_STEPS
 
@@ -30,20 +38,25 @@ def collect(
     protocol: str = "sticky",
     epsilon: float = EPSILON,
     simulations: int | None = None,
-    agent: StrPath = "expert",
+    agent: AnyPolicy = "expert",
+    frame_stack: int | None = None,
     seed: int = 0,
     workers: int | None = None,
     max_steps: int = MAX_STEPS,
     ray: str | None = None,
+    block_size: int | None = None,
 ) -> Manifest:
     """Play `episodes` games and write `default`, `light` and `episodes` into `out`.
 
     After an interruption, the same call goes on from the games and shards that were finished.
+    A function, a module or an `Agent` of your own plays them all again: it may have changed.
 
     Args:
         out: A new or empty folder.
         epsilon: The chance, at each step, of a uniformly random action.
-        simulations, agent: As for `load_agent`.
+        agent, simulations, frame_stack: As for `load_agent`. `behaviour_logprob` is written only
+            if the agent states its probabilities.
+        block_size: As for `evaluate`.
         max_steps: Truncate games here.
         workers, ray: As for `build`. The games do not depend on them.
     """
@@ -52,25 +65,60 @@ def collect(
     starts = draw_starts(episodes, protocol, seed, "collect")
     plans = [Plan(i, start, float(epsilon), split=split_of(i)) for i, start in enumerate(starts)]
     check_count("max_steps", max_steps, 1, MAX_STEPS)
-    player = load_agent(agent, simulations=simulations)
-    weights = None if agent == "random" else weights_path(agent)
+    player = load_agent(agent, simulations=simulations, frame_stack=frame_stack)
+    if isinstance(player, FunctionAgent):
+        block_size = player.block_size(block_size)
+    in_blocks(plans, block_size)  # Refuses a wrong size now.
+    model = _model_of(player)
+    named = isinstance(agent, str | os.PathLike)
+    own = model is None and not isinstance(player, RandomAgent)
     settings = {
         "command": "collect",
         "episodes": int(episodes),
         "protocol": protocol,
         "epsilon": float(epsilon),
-        "agent": getattr(player, "sha256", "random"),
+        "agent": "own" if not named else getattr(player, "sha256", "random"),
         "simulations": int(player.settings.simulations) if isinstance(player, Expert) else None,
         "seed": int(seed),
         "max_steps": int(max_steps),
     }
 
-    with open_draft(out, settings) as draft, open_workers(workers, ray) as pool:
-        if (manifest := draft.sealed()) is None:
-            _adopt_older_games(draft)
-            logs = play_and_keep(player, plans, draft.games, pool, max_steps)
-            manifest = fill(draft, logs, ("default", "light", EPISODES), weights, pool)
-        return draft.deliver(manifest)
+    settings |= {} if block_size is None else {"block_size": int(block_size)}
+
+    with open_draft(out, settings, resumable=named) as draft, open_workers(workers, ray) as pool:
+        if manifest := draft.sealed():
+            return draft.deliver(manifest)
+        _adopt_older_games(draft)
+        weights = None
+        if model is not None and isinstance(agent, str | os.PathLike):
+            weights = weights_path(agent)
+        elif model is not None:  # It may have changed since it was loaded.
+            save_model(weights := draft.folder / MODEL_FILE, model)
+        players = 1 if isinstance(player, FunctionAgent) else pool
+        logs = play_and_keep(player, plans, draft.games, players, max_steps, block_size)
+        logs = _as_stated(logs, sha256_file(weights) if weights else "")
+        facts = {"player": "own"} if own else {}
+        return draft.deliver(
+            fill(draft, logs, ("default", "light", EPISODES), weights, pool, facts)
+        )
+
+
+def _model_of(player: Agent) -> Model | None:
+    """The network that a dataset can keep beside its games."""
+    if isinstance(player, Expert):
+        return player.model
+    return player.policy if isinstance(player, PolicyAgent) else None
+
+
+def _as_stated(logs: list[GameLog], weights: str) -> list[GameLog]:
+    """With the hash of the weights that are kept, and with all behaviour probabilities or none."""
+    if not any(np.isnan(log.behaviour_logprobs).any() for log in logs):
+        return [replace(log, agent=weights) for log in logs]
+    say("The agent gave actions and not probabilities, so there is no `behaviour_logprob`.")
+    return [
+        replace(log, agent=weights, behaviour_logprobs=np.full(len(log), np.nan, np.float32))
+        for log in logs
+    ]
 
 
 def _adopt_older_games(draft: Draft) -> None:
@@ -86,10 +134,11 @@ def play_and_keep(
     kept: Path,
     workers: int | Cluster,
     max_steps: int = MAX_STEPS,
+    block_size: int | None = None,
 ) -> list[GameLog]:
     """Play `plans`. Finished blocks go to the folder `kept`, where a second try finds them."""
     identity = getattr(agent, "sha256", ""), getattr(agent, "settings", None), max_steps
-    blocks = {block[0].episode_id: block for block in in_blocks(plans)}
+    blocks = {block[0].episode_id: block for block in in_blocks(plans, block_size)}
     paths = {
         first: kept / f"{hashlib.sha256(repr((identity, block)).encode()).hexdigest()}.parquet"
         for first, block in blocks.items()

@@ -87,14 +87,23 @@ class Draft:
         pieces = chain(self.games.glob("*.parquet"), self.receipts.glob("*.bin"))
         return any(pieces) or self._sealed.exists()
 
-    def clear(self) -> None:
-        for large in (self.games, self.receipts, self.contents, self.folder):
+    def discard_work(self) -> None:
+        for large in (self.games, self.receipts, self.contents):
             shutil.rmtree(large, ignore_errors=True)
+
+    def clear(self) -> None:
+        self.discard_work()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 @contextmanager
-def open_draft(out: Path, settings: dict[str, Any]) -> Iterator[Draft]:
-    """The draft for the new or empty folder `out`. If the block fails, finished work is kept."""
+def open_draft(out: Path, settings: dict[str, Any], resumable: bool = True) -> Iterator[Draft]:
+    """The draft for the new or empty folder `out`. If the block fails, finished work is kept.
+
+    Args:
+        resumable: False if `settings` do not tell one try's work from another's. Then only a
+            dataset that is whole is kept.
+    """
     draft = Draft(out)
     if not draft.folder.exists():
         draft.check_free()
@@ -103,9 +112,11 @@ def open_draft(out: Path, settings: dict[str, Any]) -> Iterator[Draft]:
         try:
             if draft.sealed() is None:
                 draft.check_free()
+                if not resumable:
+                    draft.discard_work()
             yield draft
         except BaseException:
-            if draft.has_finished_work():
+            if draft.has_finished_work() and (resumable or draft.sealed()):
                 say(f"What is finished waits in {draft.folder}. The same command goes on from it.")
             else:
                 draft.clear()

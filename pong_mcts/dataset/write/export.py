@@ -2,28 +2,23 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pong_mcts.dataset.manifest import LOGS_FILE
-from pong_mcts.dataset.source import Source, open_source
+from pong_mcts.dataset.source import open_source
 from pong_mcts.dataset.stored import StoredGame, config_of_steps, stored_games
 from pong_mcts.dataset.upstream.recording import KEYS, SHAPES
-from pong_mcts.errors import DataError, check_choice, needs_extra
-from pong_mcts.game.log import read_logs
-from pong_mcts.ops.png import decode_png
-from pong_mcts.runtime.files import StrPath, check_free, check_new_file, staged_file, staged_folder
+from pong_mcts.dataset.write.to_minari import write_minari
+from pong_mcts.errors import UsageError, check_choice
+from pong_mcts.runtime.files import StrPath, check_free, check_new_file, new_file
 from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.spec import FRAME_SHAPE, NUM_ACTIONS
 
 FORMATS = ("safetensors", "minari")
 # Widest first, which keeps every array aligned.
 _TYPES = {"action": ("I64", "<i8"), "hidden_state": ("F32", "<f4"), "observation": ("U8", "u1")}
-_INFOS = ("behaviour_logprob", "visit_counts", "root_value", "hidden_state")
 
 
 def export(
@@ -33,14 +28,18 @@ def export(
     *,
     config: str | None = None,
     split: str | None = None,
+    dataset_id: str | None = None,
 ) -> dict[str, Any]:
     """Write the games in the order of their ids, to the new file or folder `out`.
 
     Args:
         config: The dataset's first if left out.
         split: All of them if left out.
+        dataset_id: For Minari. If left out, `out`'s path in Minari's folder, or else its name.
     """
     check_choice("format", format, FORMATS)
+    if dataset_id is not None and format != "minari":
+        raise UsageError("Only the format minari has a dataset_id. Leave it out.")
     out = Path(out).expanduser()
     check_free(out) if format == "minari" else check_new_file(out)
     found = open_source(source, config or "default")
@@ -50,7 +49,7 @@ def export(
         check_choice("split", split, found.manifest["configs"][config]["splits"])
         games = {episode: game for episode, game in games.items() if game.split == split}
     if format == "minari":
-        _write_minari(out, found, games, columns)
+        write_minari(out, dataset_id, found, _with_progress(games), columns)
     else:
         _write_safetensors(out, games, [name for name in _TYPES if name in columns])
     rows = sum(game.rows for game in games.values())
@@ -73,59 +72,10 @@ def _write_safetensors(out: Path, games: dict[int, StoredGame], columns: list[st
         header[KEYS[name][0]] = {"dtype": code, "shape": shape, "data_offsets": [places[name], end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with staged_file(out) as file:
+    with new_file(out) as file:
         start = file.write(len(text).to_bytes(8, "little") + text)
         for _, game in _with_progress(games):
             for chunk in game.chunks(columns):
                 for name, values in chunk.items():
                     file.seek(start + places[name])
                     places[name] += file.write(values.astype(_TYPES[name][1]).tobytes())
-
-
-def _write_minari(
-    out: Path, source: Source, games: dict[int, StoredGame], columns: list[str]
-) -> None:
-    with needs_extra("minari", "Exporting to Minari"):
-        import h5py  # noqa: F401
-        import minari
-        from gymnasium import spaces
-        from minari.data_collector import EpisodeBuffer
-        from minari.dataset.minari_storage import MinariStorage
-    if "reward" not in columns or LOGS_FILE not in source.manifest["files"]:
-        raise DataError(
-            "Minari needs rewards and each game's final frame, which imported data and the "
-            "upstream-layout config lack. Use `--format safetensors`, or another config."
-        )
-    logs = {log.plan.episode_id: log for log in read_logs(source.path(LOGS_FILE))}
-    infos = [name for name in _INFOS if name in columns]
-    names = ["observation", "action", "reward", "terminated", "truncated", *infos]
-
-    with staged_folder(out) as folder:
-        storage = MinariStorage.new(
-            folder.resolve() / "data",
-            observation_space=spaces.Box(0, 255, FRAME_SHAPE, np.uint8),
-            action_space=spaces.Discrete(NUM_ACTIONS),
-            data_format="hdf5",
-            jpeg_encoding=False,
-        )
-        for index, (episode, game) in enumerate(_with_progress(games)):
-            chunks, log = list(game.chunks(names)), logs[episode]
-            chunks[-1]["observation"] = np.concatenate(
-                [chunks[-1]["observation"], decode_png(log.final_frame)[None]]
-            )
-            whole: dict[str, Any] = {n: np.concatenate([c.pop(n) for c in chunks]) for n in names}
-            buffer = EpisodeBuffer(
-                id=index,
-                seed=log.plan.start.seed,
-                observations=whole["observation"],
-                actions=whole["action"],
-                rewards=whole["reward"],
-                terminations=whole["terminated"],
-                truncations=whole["truncated"],
-                infos={name: whole[name] for name in infos},
-            )
-            storage.update_episodes([buffer])
-            storage.update_episode_metadata([{"episode_id": episode, "split": game.split}], [index])
-        name = out.resolve().name
-        dataset_id = name if re.fullmatch(r"[\w-]+-v\d+", name, re.ASCII) else "pong-mcts-v0"
-        storage.update_metadata({"dataset_id": dataset_id, "minari_version": minari.__version__})

@@ -1,22 +1,34 @@
 """Uploading a dataset folder to the Hugging Face Hub."""
 
+import hashlib
+import json
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 
 from pong_mcts.dataset.configs import CONFIGS
-from pong_mcts.dataset.manifest import MANIFEST_FILE
+from pong_mcts.dataset.manifest import MANIFEST_FILE, Manifest
 from pong_mcts.dataset.source import find_source
-from pong_mcts.dataset.write.card import CARD_FILE, project_file
+from pong_mcts.dataset.write.card import CARD_FILE, project_file, read_card
 from pong_mcts.dataset.write.verify import verify
-from pong_mcts.errors import HubError, PongError, UsageError, summary
+from pong_mcts.errors import HubError, UsageError
 from pong_mcts.runtime.files import StrPath
+from pong_mcts.runtime.hub import check_repo_id, download, find_token, open_repo, writing_to
 
 _SCRIPT = "loading_script.py"
+_PER_COMMIT = 90  # The Hub advises fewer than 100 files in a commit.
+_NOTICE = """---
+configs:
+- config_name: default
+  data_files: upload-is-unfinished.parquet
+---
+
+This dataset is being uploaded. If that has stopped, run `pong-mcts publish` again. ({})
+"""
 
 
 def publish(
@@ -28,18 +40,22 @@ def publish(
     overwrite: bool = False,
     workers: int | None = None,
 ) -> dict[str, Any]:
-    """Verify the folder `data`, then upload it in one commit.
+    """Verify the folder `data`, then upload it.
 
-    A broken upload commits nothing, and a second try skips the files that already arrived.
+    Nothing is committed until every file has arrived, and a second try skips those that did.
     Only the manifest's files, the card and the loading script are sent.
 
     Args:
         dry_run: Verify and list the files, without token or network.
         overwrite: Replace another dataset that the repo already holds.
     """
-    _check_repo_id(repo_id)
+    check_repo_id(repo_id)
+    if repo_id.endswith(f"/{Path(_SCRIPT).stem}"):
+        raise UsageError(
+            f"`datasets` refuses a repo named after its {_SCRIPT}. Choose another name."
+        )
     source = find_source(Path(data))
-    token = "" if dry_run else _token()
+    token = "" if dry_run else find_token()
     verify(data, workers=workers).raise_problems()
     files = {n: source.path(n) for n in (CARD_FILE, MANIFEST_FILE, *source.manifest["files"])}
     files[_SCRIPT] = project_file(_SCRIPT)
@@ -47,79 +63,62 @@ def publish(
     result = {"repo_id": repo_id, "dry_run": dry_run, "files": list(files), "bytes": size}
     if dry_run:
         return result
-    try:
-        return result | _upload(HfApi(token=token), repo_id, files, private, overwrite)
-    except PongError:
-        raise
-    except Exception as error:  # The client lets its HTTP library's own errors through.
-        raise HubError(_explain(error, repo_id).replace(token, "***")) from None
-
-
-def _check_repo_id(repo_id: str) -> None:
-    try:
-        validate_repo_id(repo_id)
-    except HFValidationError as error:
-        raise UsageError(f"{repo_id!r} is not a valid repo id. {error}") from None
-    if "/" not in repo_id:
-        raise UsageError(f"Give the repo as org/name or user/name, not as {repo_id!r}.")
-    if repo_id.endswith(f"/{Path(_SCRIPT).stem}"):
-        raise UsageError(
-            f"`datasets` refuses a repo named after its {_SCRIPT}. Choose another name."
-        )
-
-
-def _token() -> str:
-    token = get_token()
-    if not token:
-        raise HubError("There is no Hugging Face token. Run `hf auth login`, or set HF_TOKEN.")
-    return token
+    # `datasets` cannot read a card that an editor has saved with a byte order mark.
+    contents: dict[str, Path | bytes] = {**files, CARD_FILE: read_card(source.folder()).encode()}
+    with writing_to(repo_id, token) as api:
+        return result | _upload(api, repo_id, contents, source.manifest, private, overwrite)
 
 
 def _upload(
-    api: HfApi, repo_id: str, files: dict[str, Path], private: bool, overwrite: bool
+    api: HfApi,
+    repo_id: str,
+    files: Mapping[str, Path | bytes],
+    manifest: Manifest,
+    private: bool,
+    overwrite: bool,
 ) -> dict[str, str]:
-    url = api.create_repo(repo_id, repo_type="dataset", private=private or None, exist_ok=True)
-    repo = api.dataset_info(repo_id)
-    if private and not repo.private:
-        raise HubError(f"{repo_id} exists and is public. Make it private on the Hub first.")
-    there = {sibling.rfilename for sibling in repo.siblings or []} - {".gitattributes"}
+    url, head, there = open_repo(api, repo_id, "dataset", private)
+    stale = sorted(name for name in there - files.keys() if _would_interfere(name, repo_id))
+    digest = hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+    notice = _NOTICE.format(digest).encode()
+
     if there and not overwrite:
-        same = (
-            MANIFEST_FILE in there
-            and files[MANIFEST_FILE].read_bytes()
-            == Path(
-                api.hf_hub_download(repo_id, MANIFEST_FILE, repo_type="dataset", revision=repo.sha)
-            ).read_bytes()
-        )
-        if not same:
+        same = unfinished = False
+        if MANIFEST_FILE in there:
+            with suppress(ValueError):
+                same = json.loads(download(repo_id, MANIFEST_FILE, head).read_bytes()) == manifest
+        elif CARD_FILE in there:
+            unfinished = download(repo_id, CARD_FILE, head).read_bytes() == notice
+        if not unfinished and (stale or not same):
             raise HubError(
                 f"{repo_id} already holds other files. Pass --overwrite to replace them."
             )
-        if there >= files.keys():
-            return {"url": str(url), "commit": str(repo.sha)}
+        if same and there >= files.keys():
+            return {"url": url, "commit": str(head)}
 
-    # An old shard would match the card's patterns, and be loaded with the new ones.
-    stale = [n for n in sorted(there - files.keys()) if os.path.dirname(n) in CONFIGS]
-    commit = api.create_commit(
-        repo_id,
-        [
-            *(CommitOperationAdd(name, path) for name, path in files.items()),
-            *(CommitOperationDelete(name) for name in stale if name.endswith(".parquet")),
-        ],
-        commit_message="Publish the dataset with pong-mcts",
-        repo_type="dataset",
-        parent_commit=repo.sha,
+    *adds, card, listing = (
+        CommitOperationAdd(name, files[name])
+        for name in sorted(files, key=lambda name: (name == MANIFEST_FILE, name == CARD_FILE))
     )
-    return {"url": str(url), "commit": commit.oid}
+    changes: list[CommitOperation] = [*map(CommitOperationDelete, stale), *adds]
+    commits = [
+        changes[first : first + _PER_COMMIT] for first in range(0, len(changes), _PER_COMMIT)
+    ]
+    commits[-1] += [card, listing]
+    if len(commits) > 1:  # Between them, nobody must take a part of the data for the whole.
+        commits[0].append(CommitOperationAdd(CARD_FILE, notice))
+        commits[0] += [CommitOperationDelete(MANIFEST_FILE)] * (MANIFEST_FILE in there)
+        api.preupload_lfs_files(repo_id, adds, repo_type="dataset")
+    for number, operations in enumerate(commits, 1):
+        part = f" ({number} of {len(commits)})" * (len(commits) > 1)
+        message = f"Publish the dataset with pong-mcts{part}"
+        head = api.create_commit(
+            repo_id, operations, commit_message=message, repo_type="dataset", parent_commit=head
+        ).oid
+    return {"url": url, "commit": str(head)}
 
 
-def _explain(error: BaseException, repo_id: str) -> str:
-    status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-    if status == 401:
-        return "The Hub did not accept the token. Run `hf auth login` with a current one."
-    if status == 403 or isinstance(error, RepositoryNotFoundError):
-        return f"The token has no permission to write {repo_id}. Use one with write access to it."
-    return (
-        f"The Hub could not be reached, or the upload broke off ({summary(error)}). "
-        "Check the network and run it again: files that arrived are not sent twice."
-    )
+def _would_interfere(name: str, repo_id: str) -> bool:
+    """An old shard would be loaded with ours, and `datasets` refuses a repo that has its script."""
+    is_shard = os.path.dirname(name) in CONFIGS and name.endswith(".parquet")
+    return is_shard or name in (f"{repo_id.partition('/')[2]}.py", "dataset_infos.json")

@@ -85,9 +85,12 @@ def open_writer(path: Path | pa.NativeFile, features: Features) -> pq.ParquetWri
     if isinstance(path, Path):
         path.parent.mkdir(exist_ok=True)
     plain = [name for name, kind in features.items() if isinstance(kind, Value | ClassLabel)]
+    # `datasets` 3 does not know `List`, and later versions read `Sequence` as it.
+    described = features.arrow_schema.metadata[b"huggingface"]
+    old_spelling = {b"huggingface": described.replace(b'"_type": "List"', b'"_type": "Sequence"')}
     return pq.ParquetWriter(
         path,
-        features.arrow_schema,
+        features.arrow_schema.with_metadata(old_spelling),
         compression="zstd",
         use_dictionary=plain,
         write_statistics=plain,

@@ -15,10 +15,10 @@ from huggingface_hub import CardData, DatasetCard
 
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import EPISODES
-from pong_mcts.dataset.manifest import EXPERT_FILE, LOGS_FILE, Manifest, is_imported
+from pong_mcts.dataset.manifest import EXPERT_FILE, LOGS_FILE, Manifest, damaged, is_imported
 from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.dataset.source import open_source
-from pong_mcts.dataset.write.card import CARD_FILE, card_metadata
+from pong_mcts.dataset.write.card import CARD_FILE, card_metadata, read_card
 from pong_mcts.dataset.write.describe import describe
 from pong_mcts.dataset.write.rows import episodes_table, game_chunks
 from pong_mcts.dataset.write.shards import EPISODES_FILE, Shard, plan_shards
@@ -136,22 +136,30 @@ def _check_description(folder: Path, manifest: Manifest, expected: Manifest) -> 
         files = {file for split in true.get("splits", {}).values() for file in split["files"]}
         for file in files - manifest["files"].keys():
             yield Problem(file, "the manifest has no hash for it")
-        for path in sorted(folder.glob(f"{name}/*.parquet")):
+        patterns = (f"{name}/{split}-*.parquet" for split in config["splits"])
+        for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
             if (file := path.relative_to(folder).as_posix()) not in files:
                 yield Problem(file, "it is not part of the dataset, but would be loaded with it")
     try:
-        card = DatasetCard((folder / CARD_FILE).read_text(encoding="utf-8")).data
-    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        card = _by_config(DatasetCard(read_card(folder)).data)
+    except (AttributeError, KeyError, OSError, TypeError, ValueError, yaml.YAMLError) as error:
         yield Problem(CARD_FILE, f"it cannot be read ({error})")
         return
-    if _by_config(card) != _by_config(card_metadata(expected)):
+    wanted = _by_config(card_metadata(expected | {"files": manifest["files"]}))
+    for name, entry in wanted.items():
+        if "description" not in card.get(name, {}):  # Cards of 0.2.0 have none.
+            del entry["description"]
+    if card != wanted:
         yield Problem(CARD_FILE, "its YAML does not describe the dataset's configs")
 
 
-def _by_config(card: CardData) -> tuple[object, object]:
-    """The files and the columns that a card gives each config."""
+def _by_config(card: CardData) -> dict[str, dict[str, Any]]:
+    """What a card says of each config, its columns included."""
     infos = DatasetInfosDict.from_dataset_card_data(card)
-    return card.get("configs"), {name: info.features for name, info in infos.items()}
+    return {
+        entry["config_name"]: entry | {"features": infos[entry["config_name"]].features}
+        for entry in card.get("configs") or []
+    }
 
 
 def _read(path: Path, features: Features, rows: int) -> pa.Table:
@@ -164,7 +172,9 @@ def _read(path: Path, features: Features, rows: int) -> pa.Table:
                 raise DataError(f"it has {file.metadata.num_rows:,} rows, expected {rows:,}")
             table = file.read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
-        raise DataError(f"it is not readable Parquet ({error})") from None
+        raise DataError(
+            f"it is not readable Parquet. {str(damaged(path, error)).rstrip('.')}"
+        ) from None
     if not table.schema.equals(features.arrow_schema):
         raise DataError(f"its columns or their types are not those of the format: {list(features)}")
     return table

@@ -17,7 +17,8 @@ class ImpalaLearnerHyperparameters:
     Attributes:
         rollout_frag_or_episode_len: Steps in a rollout, for whoever makes them. The learner takes
             rollouts of any length.
-        recurrent_seq_len: Replaces that for a recurrent module.
+        recurrent_seq_len: If set, rollouts of any other length are refused. A rollout is one
+            sequence: the learner does not see a module's state, so it cannot cut one shorter.
         vtrace_clip_rho_threshold, vtrace_clip_pg_rho_threshold, vtrace_lambda: As for `vtrace`.
         entropy_coeff, learning_rate: Each a number or a schedule.
         entropy_coeff_schedule: Replaces `entropy_coeff` if given.

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from pong_mcts.errors import UsageError, check_choice
+from pong_mcts.errors import ShapeError, UsageError, check_choice, warn_ignored
+from pong_mcts.ops.masks import is_sequence
 from pong_mcts.ops.schedule import Scheduler
 from pong_mcts.runtime.ranks import ALONE, Ranks
 from pong_mcts.train.impala.hyperparameters import ImpalaLearnerHyperparameters
@@ -38,7 +39,8 @@ class ImpalaLearner:
 
     Args:
         module: One module, or a dict of them by id.
-        optimiser: Makes a module's optimiser; Adam if left out. The learner sets its rate.
+        optimiser: Makes a module's optimiser; Adam if left out. The learner sets its first
+            group's rate, and other groups keep their ratio to that.
         ranks: From `join_ranks`, to make each update on all ranks' rollouts together.
     """
 
@@ -90,7 +92,15 @@ class ImpalaLearner:
             if not isinstance(rollouts, Rollouts):
                 raise UsageError(f"`update` takes `Rollouts`, got {type(rollouts).__name__}.")
             slot, hps = slots[module_id], self.hps.get_hps_for_module(module_id)
-            logits, values = slot.forward(rollouts.observations, rollouts.state, rollouts.resets)
+            if hps.recurrent_seq_len and hps.recurrent_seq_len != len(rollouts.actions):
+                raise ShapeError(
+                    f"recurrent_seq_len is {hps.recurrent_seq_len}, but these rollouts have "
+                    f"{len(rollouts.actions)} steps. Cut them to that length, each with its state."
+                )
+            outputs = slot.forward(rollouts.observations, rollouts.state, rollouts.resets)
+            if not is_sequence(outputs) or len(outputs) != 2:
+                raise ShapeError(f"A module must return (logits, values), got {outputs!r:.60}.")
+            logits, values = outputs
             entropy_coeff = Scheduler(hps.entropy).value(slot.timestep)
             terms = impala_terms(logits, values, rollouts, hps, entropy_coeff)
             if hps.sum_losses:  # RLlib descends the sums, and reports them divided by B.
@@ -113,6 +123,9 @@ class ImpalaLearner:
         `hps` is accepted for RLlib's callers. As there, the schedules are the module's own.
         """
         slot, own = self._slot(module_id), self.hps.get_hps_for_module(module_id)
+        asked = own if hps is None else hps.get_hps_for_module(module_id)
+        if (asked.entropy, asked.learning_rate) != (own.entropy, own.learning_rate):
+            warn_ignored("hps", "a module keeps the schedules that the learner was made with")
         now = {
             "curr_entropy_coeff": Scheduler(own.entropy).value(timestep),
             "curr_lr": Scheduler(own.learning_rate).value(timestep),

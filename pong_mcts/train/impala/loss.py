@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pong_mcts.batching.labels import TensorFields
-from pong_mcts.errors import ShapeError
-from pong_mcts.ops.losses import Term
+from pong_mcts.batching.tensor_fields import TensorFields
+from pong_mcts.errors import ShapeError, UsageError
+from pong_mcts.ops.losses import Term, floored
+from pong_mcts.ops.masks import as_tensor
 from pong_mcts.ops.vtrace import vtrace
 from pong_mcts.train.impala.hyperparameters import ImpalaLearnerHyperparameters
 
@@ -41,6 +42,12 @@ class Rollouts(TensorFields):
     resets: Tensor | None = None
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and name != "state":
+                setattr(self, name, as_tensor(value))
+        if (self.actions != self.actions.long()).any():
+            raise UsageError("actions must be whole numbers.")
+        self.actions = self.actions.long()
         if self.actions.ndim != 2:
             raise ShapeError(f"actions must be [T, B], got {list(self.actions.shape)}.")
         steps, batch = self.actions.shape
@@ -87,9 +94,11 @@ def impala_terms(
     def total(terms: Tensor) -> Tensor:
         return terms.where(real, 0).sum()
 
-    logprobs = logits[:-1].log_softmax(-1)
-    taken = logprobs.gather(-1, rollouts.actions.where(real, 0)[..., None]).squeeze(-1)
-    taken = taken.where(real, 0)
+    logprobs = floored(logits[:-1]).log_softmax(-1)
+    actions = rollouts.actions.where(real, 0)
+    if len(wrong := actions[(actions < 0) | (actions >= logits.shape[-1])]):
+        raise UsageError(f"The module has {logits.shape[-1]} logits, but an action is {wrong[0]}.")
+    taken = logprobs.gather(-1, actions[..., None]).squeeze(-1)
     # A weight of zero cuts the trace, and leaves the step before to bootstrap from this value.
     vs, advantages = vtrace(
         (taken - rollouts.behaviour_logprobs).where(real, -torch.inf),
@@ -101,17 +110,15 @@ def impala_terms(
         hps.vtrace_clip_pg_rho_threshold,
         trace=hps.vtrace_lambda,
     )
-    count, chances = real.sum(), rollouts.behaviour_logprobs.exp()
+    count, chances = real.sum(), rollouts.behaviour_logprobs.exp().where(real, 0)
     size = count.new_tensor(real.shape[1]) if hps.sum_losses else count
 
     def term(summed: Tensor, size: Tensor, weight: float) -> Term:
         return Term(summed / size.clamp(min=1e-12), size, weight)
 
-    # An action that is ruled out has the log-probability -inf, and 0 * -inf would be NaN.
-    finite = logprobs.clamp(min=torch.finfo(logprobs.dtype).min)
     return {
         "pi_loss": term(-total(taken * advantages), size, 1.0),
         "vf_loss": term(0.5 * total((values[:-1] - vs).square()), size, hps.vf_loss_coeff),
-        "entropy": term(-total((finite.exp() * finite).sum(-1)), count, -entropy_coeff),
+        "entropy": term(-total((logprobs.exp() * logprobs).sum(-1)), count, -entropy_coeff),
         "cloning_loss": term(-total(chances * taken), total(chances), hps.cloning_coeff),
     }

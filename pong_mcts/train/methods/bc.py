@@ -27,7 +27,7 @@ class Cloning(Method):
     window: int = Field(8, ge=1, description="With a core: labelled steps in a window.")
     burn_in: int = Field(2, ge=0, description="With a core: steps before them.")
 
-    def loader(self) -> "partial[Loader]":
+    def loader(self) -> partial[Loader[Batch]]:
         if self.core == "none":
             self.refuse_changed("window", "burn_in", because="there is no core")
             return super().loader()

@@ -25,7 +25,7 @@ class OfflineImpala(ImpalaSettings, Method):
     def record(self) -> dict[str, Any]:
         return super().record() | {"method": "offline impala"}
 
-    def loader(self) -> "partial[Loader]":
+    def loader(self) -> partial[Loader[Batch]]:
         # A window's last step is bootstrapped from, and starts the next.
         steps = self.rollout
         return partial(make_loader, batch_size=self.rollouts, window=steps + 1, stride=steps)

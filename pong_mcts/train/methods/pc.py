@@ -48,7 +48,7 @@ class ProcedureCloning(Method):
             say("This data has no `search_path`, so the procedure is the next rows' hidden states.")
         return self.model_copy(update={"procedure": "future"})
 
-    def loader(self) -> "partial[Loader]":
+    def loader(self) -> partial[Loader[Batch]]:
         window = 1 if self.procedure == "search" else 1 + self.depth
         return partial(
             make_loader, batch_size=self.batch, window=window, stride=1, hidden_states=True

@@ -1,8 +1,10 @@
+import json
 import sys
 
 import minari
 import numpy as np
 import pytest
+from oracles import ROOT
 from safetensors.numpy import load_file
 
 import pong_mcts
@@ -11,10 +13,16 @@ from pong_mcts.errors import DataError, UsageError
 
 def test_minari_loads_every_game_without_loss(short_games, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    pong_mcts.export(short_games, tmp_path / "pong-v0", "minari")
-    dataset = minari.load_dataset("pong-v0")
-    assert (dataset.total_episodes, dataset.total_steps, dataset.id) == (10, 1300, "pong-v0")
+    pong_mcts.export(short_games, tmp_path / "pong/short/noisy-v0", "minari")
+    dataset = minari.load_dataset("pong/short/noisy-v0")
+    assert (dataset.total_episodes, dataset.total_steps, dataset.id) == (
+        10,
+        1300,
+        "pong/short/noisy-v0",
+    )
 
+    assert list(minari.list_local_datasets()) == ["pong/short/noisy-v0"]
+    assert minari.namespace.list_local_namespaces() == ["pong", "pong/short"]
     game, rows = dataset[9], pong_mcts.load(short_games, split="test").with_format("numpy")[:]
     final = np.asarray(pong_mcts.load(short_games, "episodes")[9]["final_frame"])
     np.testing.assert_equal(game.observations, np.concatenate([rows["observation"], final[None]]))
@@ -23,7 +31,15 @@ def test_minari_loads_every_game_without_loss(short_games, tmp_path, monkeypatch
         [rows[name] for name in ("action", "reward", "terminated", "truncated")],
     )
     names = "behaviour_logprob", "visit_counts", "root_value", "hidden_state"
-    np.testing.assert_equal(game.infos, {name: rows[name] for name in names})
+    np.testing.assert_equal({k: v[:-1] for k, v in game.infos.items()}, {k: rows[k] for k in names})
+    assert np.isnan(game.infos["root_value"][130]) and not game.infos["visit_counts"][130].any()
+
+    env, (started,) = dataset.recover_environment(), dataset.storage.get_episode_metadata([9])
+    seen = [env.reset(seed=started["seed"], options=started["options"])[0]]
+    np.testing.assert_equal(seen + [env.step(a)[0] for a in game.actions], game.observations)
+    ends = [json.loads((ROOT / f"results/{n}.0.json").read_text()) for n in ("random", "expert")]
+    means = np.array([np.mean(end["returns"]["sticky"]) for end in ends])
+    assert minari.get_normalized_score(dataset, means) == pytest.approx([0, 1], abs=1e-3)
 
 
 def test_one_split_of_one_config(short_games, tmp_path):

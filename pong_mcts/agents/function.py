@@ -1,0 +1,68 @@
+"""A user's function as an agent."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pong_mcts.errors import UsageError, check_count
+from pong_mcts.game.play import Choice, Decision, as_array
+from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
+
+
+class FunctionAgent:
+    """Plays a function from an observation to an action, or to the six actions' probabilities.
+
+    Its `reset()` is called before each game, and its `observe(action, reward)` after each step, if
+    it has them. With `batched` all three serve a block of games, and take or give a row a game.
+    """
+
+    def __init__(
+        self, function: Callable[[np.ndarray], Any], frame_stack: int | None, batched: bool
+    ) -> None:
+        if frame_stack is not None:
+            check_count("frame_stack", frame_stack, 1, FRAME_STACK)
+        self.function, self.batched = function, batched
+        self._frames = -1 if frame_stack is None else slice(-frame_stack, None)
+
+    def block_size(self, asked: int | None) -> int | None:
+        if not self.batched and asked not in (None, 1):
+            raise UsageError("This function plays one game at a time. Leave out `block_size`.")
+        return asked if self.batched else 1
+
+    def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
+        if memories[0] is None and hasattr(self.function, "reset"):
+            self.function.reset()
+        try:
+            return self._decide(np.ascontiguousarray(stacks[:, self._frames]))
+        except StopIteration as error:  # A loop above this would take it for its own end.
+            raise UsageError(
+                "The function raised StopIteration in the middle of a game."
+            ) from error
+
+    def _decide(self, observations: np.ndarray) -> Decision:
+        return self._read(
+            self.function(observations if self.batched else observations[0]), len(observations)
+        )
+
+    def _read(self, answer: Any, games: int) -> Decision:
+        found, memories = as_array(answer), [True] * games
+        if found.dtype.kind in "biu" and found.size == games and (found.ndim or not self.batched):
+            if ((found >= 0) & (found < NUM_ACTIONS)).all():
+                return Choice(np.eye(NUM_ACTIONS)[found.ravel().astype(int)], memories)
+        elif found.shape[-1:] == (NUM_ACTIONS,) and found.size == games * NUM_ACTIONS:
+            found = found.reshape(games, NUM_ACTIONS).astype(np.float64)
+            if (found >= 0).all() and (abs(found.sum(axis=1) - 1) < 1e-3).all():
+                return Decision(found, memories)
+        each = f", for each of {games} games" if self.batched else ""
+        raise UsageError(
+            f"The function returned {' '.join(repr(answer).split()):.200}. It must give a whole "
+            f"number from 0 to 5, or six probabilities that sum to 1{each}."
+        )
+
+    def observe(self, actions: np.ndarray, rewards: np.ndarray) -> None:
+        if hasattr(self.function, "observe"):
+            if self.batched:
+                self.function.observe(actions, rewards)
+            else:
+                self.function.observe(actions.item(), rewards.item())

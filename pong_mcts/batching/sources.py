@@ -1,0 +1,130 @@
+"""From what a user names as a source to its rows, and to the games chosen from them."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import datasets
+import numpy as np
+
+from pong_mcts.batching.frame_store import FrameStore
+from pong_mcts.batching.tables import (
+    IDS_APART,
+    DatasetTables,
+    JoinedTables,
+    NumberedTables,
+    ParquetTables,
+    Tables,
+)
+from pong_mcts.batching.windows import check_has_games
+from pong_mcts.dataset.configs import without_hidden_states
+from pong_mcts.dataset.manifest import is_imported
+from pong_mcts.dataset.source import Source, open_source
+from pong_mcts.dataset.stored import logged_lengths
+from pong_mcts.errors import UsageError
+from pong_mcts.runtime.files import StrPath
+from pong_mcts.runtime.progress import say
+
+One: TypeAlias = StrPath | datasets.Dataset | None
+Sources: TypeAlias = One | Sequence[One | tuple[StrPath | None, str]]
+
+
+class _Default(str):
+    """An argument's default, which can be told from the same text given on purpose."""
+
+
+CONFIG: str = _Default("default")
+SPLIT: str = _Default("train")
+
+
+@dataclass(frozen=True)
+class OpenRows:
+    """Rows, and the dataset that each part of them came from; `None` for a loaded one."""
+
+    tables: Tables
+    origins: list[Source | None]
+
+    def final_frames(self) -> dict[int, bytes]:
+        """The PNG after each game's last step, by id, as far as the logs have them."""
+        return {
+            number * IDS_APART + log.plan.episode_id: log.final_frame
+            for number, origin in enumerate(self.origins)
+            for log in (origin.logs() if origin else ())
+        }
+
+
+def open_rows(
+    source: Sources, config: str, split: str, hidden_states: bool, revision: str | None = None
+) -> OpenRows:
+    if not isinstance(source, list | tuple):
+        return _open_one(source, config, split, hidden_states, revision)
+    if not source:
+        raise UsageError("The list of sources is empty.")
+    pairs = [
+        item if isinstance(item, tuple) and len(item) == 2 else (item, config) for item in source
+    ]
+    parts = [_open_one(item, named, split, hidden_states, revision) for item, named in pairs]
+    tables = JoinedTables([part.tables for part in parts])
+    check_has_games(tables.columns)
+    some = {name for part in parts for name in part.tables.columns}
+    if dropped := sorted(some - {*tables.columns, "hidden_state"}):
+        say(f"Only some of the sources have {', '.join(dropped)}, so the batches will not.")
+    return OpenRows(tables, [part.origins[0] for part in parts])
+
+
+def _open_one(
+    source: Any, config: str, split: str, hidden_states: bool, revision: str | None
+) -> OpenRows:
+    if isinstance(source, datasets.Dataset):
+        _check_agrees("config", config, source.info.config_name, CONFIG)
+        _check_agrees("split", split, source.split and str(source.split), SPLIT)
+        _check_agrees("revision", revision, None, None)
+        check_has_games(source.column_names)
+        return OpenRows(DatasetTables(source), [None])
+    if not (source is None or isinstance(source, str | os.PathLike)):
+        raise UsageError(
+            "source must be a dataset folder, a Hub id, one unstreamed split or a list of those; "
+            f"got {type(source).__name__}."
+        )
+    if source is None and not hidden_states:  # Or it would build gigabytes that go unread.
+        config = without_hidden_states(config)
+    found = open_source(source, config, split, revision)
+    tables: Tables = ParquetTables([found.path(name) for name in found.file_names(config, split)])
+    if "episode_id" in tables.columns:
+        check_has_games(tables.columns)
+    elif is_imported(found.manifest):
+        say("This data's game boundaries are unknown, so windows and stacks may cross games.")
+    else:
+        tables = NumberedTables(tables, logged_lengths(found, config, split))
+    return OpenRows(tables, [found])
+
+
+def _check_agrees(name: str, asked: str | None, own: str | None, default: str | None) -> None:
+    if asked is not default and asked != (own or default):
+        known = f", and this one's {name} is {own!r}" if own else ""
+        raise UsageError(
+            f"{name}={asked!r} cannot choose from a Dataset that is already loaded{known}. "
+            "Leave it out, or give the dataset's folder."
+        )
+
+
+def select_games(store: FrameStore, episodes: Any) -> tuple[list[int], np.ndarray]:
+    """The chosen games' ids and bounds, in the dataset's order."""
+    ids = store.episode_ids
+    if episodes is None:
+        return ids.tolist(), store.bounds
+    if not isinstance(episodes, Iterable) or isinstance(episodes, str):
+        raise UsageError(f"episodes must be a list of episode ids, got {episodes!r}.")
+    wanted = np.asarray(list(episodes))
+    if len(wanted) == 0:
+        raise UsageError("episodes is empty. Give some episode ids, or None for all.")
+    if wanted.dtype == bool:
+        raise UsageError("episodes must be a list of episode ids, not a mask.")
+    if unknown := [item for item in wanted.tolist() if item not in ids]:
+        raise UsageError(
+            f"Unknown episode ids {unknown[:10]}. This split has {len(ids)} games: "
+            f"{ids[:10].tolist()}{' and more' if len(ids) > 10 else ''}."
+        )
+    chosen = np.isin(ids, wanted)
+    return ids[chosen].tolist(), store.bounds[chosen]

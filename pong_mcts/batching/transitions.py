@@ -1,0 +1,224 @@
+"""`make_transitions`: shuffled single steps, as Q-learning takes them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import datasets
+import numpy as np
+import torch
+from torch import Tensor
+
+from pong_mcts.batching.batch import DISCOUNT
+from pong_mcts.batching.frame_store import FrameStore
+from pong_mcts.batching.loader import Loader, as_names, check_batch_frames
+from pong_mcts.batching.rows import to_frame
+from pong_mcts.batching.sources import CONFIG, SPLIT, OpenRows, Sources, open_rows, select_games
+from pong_mcts.batching.tensor_fields import TensorMapping, also_from_mapping
+from pong_mcts.batching.workers import Workers
+from pong_mcts.dataset.source import find_source
+from pong_mcts.errors import DataError, UsageError, check_count, check_fraction
+from pong_mcts.runtime.files import StrPath
+from pong_mcts.runtime.progress import say
+from pong_mcts.spec import FRAME_STACK, MAX_STEPS
+
+
+@also_from_mapping
+@dataclass(eq=False)
+class Transitions(TensorMapping):
+    """`B` steps, each with what it led to. A target is `rewards + discounts * next value`.
+
+    Attributes:
+        observations, next_observations: uint8 `[B, frame_stack, 96, 96, 3]`, oldest first. They
+            may share memory: clone before writing to one.
+        actions: int64 `[B]`.
+        rewards: float32 `[B]`, the discounted sum over the steps taken: `n_step`, or fewer at the
+            game's end and, with `stop_at_points`, at a point.
+        discounts: float32 `[B]`. It is 0 after termination and after such a point, and not after
+            truncation.
+        terminated, truncated: bool `[B]`, whether the game ended so within those steps.
+        episode_ids, steps: int64 `[B]`, where the first of them is.
+        columns: The further columns that were asked for, each `[B, ...]`, of that first step.
+    """
+
+    observations: Tensor
+    next_observations: Tensor
+    actions: Tensor
+    rewards: Tensor
+    discounts: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    episode_ids: Tensor
+    steps: Tensor
+    columns: dict[str, Tensor] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return self.actions.shape[0]
+
+
+class _StepReader:
+    """The steps of some games of a store. The arguments are `make_transitions`'s."""
+
+    def __init__(
+        self,
+        store: FrameStore,
+        ids: list[int],
+        bounds: np.ndarray,
+        final_frames: Mapping[int, object],
+        *,
+        frame_stack: int,
+        n_step: int,
+        discount: float,
+        stop_at_points: bool,
+    ) -> None:
+        self.store, self._ids, self._stop = store, np.array(ids), stop_at_points
+        self._ages, self._ahead = np.arange(1 - frame_stack, 1), np.arange(n_step)
+        self._discount, (self._starts, self._ends) = float(discount), bounds.T
+        self._terminated, truncated = (
+            store.columns[name][self._ends - 1]
+            if name in store.columns
+            else np.zeros(len(ids), bool)
+            for name in ("terminated", "truncated")
+        )
+        # Rows that stop short of their game's end are not followed by its final frame.
+        ended = (self._terminated | truncated).tolist()
+        self._finals = [
+            final_frames.get(i) if end else None for i, end in zip(ids, ended, strict=True)
+        ]
+        unknown = np.array([frame is None for frame in self._finals])
+        self._stops = self._ends - (unknown & ~self._terminated)  # After the last step to give.
+        self._firsts = np.concatenate([[0], (self._stops - self._starts).cumsum()])
+        if unknown.any():
+            say(
+                f"{unknown.sum()} of {len(ids)} games have no final frame (see `final_frames`). "
+                "After termination it is blank. Otherwise the game's last step is left out."
+            )
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __call__(self, numbers: np.ndarray) -> Transitions:
+        games, columns = self._firsts.searchsorted(numbers, side="right") - 1, self.store.columns
+        starts, stops = self._starts[games], self._stops[games]
+        rows = starts + numbers - self._firsts[games]
+
+        span = rows[:, None] + self._ahead
+        taken, rewards = span < stops[:, None], columns["reward"].take(span, mode="clip")
+        points = (rewards != 0) & taken & self._stop
+        taken &= points.cumsum(axis=1) - points == 0
+        counts = taken.sum(axis=1)
+        over = rows + counts == stops
+        terminated = over & self._terminated[games]
+        discounts = self._discount**counts * ~(terminated | points.any(axis=1))
+        sums = (np.where(taken, rewards, 0) * self._discount**self._ahead).sum(axis=1)
+
+        # One step apart, the two stacks have all but one frame in common.
+        following = (rows + counts)[:, None] + (self._ages if len(self._ahead) > 1 else 0)
+        shown = np.maximum(np.hstack([rows[:, None] + self._ages, following]), starts[:, None])
+        final = shown >= self._ends[games, None]
+        frames = self.store.frames(np.where(final, -1, shown))
+        for b in np.flatnonzero(final[:, -1]):
+            if (frame := self._finals[games[b]]) is not None:
+                frames[b, -1] = to_frame(frame)
+
+        stack, tensor = len(self._ages), torch.from_numpy
+        return Transitions(
+            observations=tensor(frames[:, :stack]),
+            next_observations=tensor(frames[:, -stack:]),
+            actions=tensor(columns["action"][rows]),
+            rewards=tensor(sums.astype(np.float32)),
+            discounts=tensor(discounts.astype(np.float32)),
+            terminated=tensor(terminated),
+            truncated=tensor(over & ~terminated),
+            episode_ids=tensor(self._ids[games]),
+            steps=tensor(columns["step"][rows] if "step" in columns else rows - starts),
+            columns={name: tensor(values[rows]) for name, values in self.store.further.items()},
+        )
+
+
+def make_transitions(
+    source: Sources = None,
+    *,
+    config: str = CONFIG,
+    split: str = SPLIT,
+    batch_size: int,
+    frame_stack: int = FRAME_STACK,
+    n_step: int = 1,
+    discount: float = DISCOUNT,
+    stop_at_points: bool = False,
+    episodes: Iterable[int] | None = None,
+    columns: Iterable[str] = (),
+    final_frames: StrPath | datasets.Dataset | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    num_workers: int = 0,
+    drop_last: bool = False,
+    rank: int | None = None,
+    world_size: int | None = None,
+    pin_memory: bool = False,
+    multiprocessing_context: str | None = None,
+    revision: str | None = None,
+) -> Loader[Transitions]:
+    """Batches of `Transitions`. A pass gives each step once, a game's last too.
+
+    The arguments that `make_loader` also has mean the same here.
+
+    Args:
+        n_step: Steps from an observation to its next one.
+        stop_at_points: Treat a point as the end of an episode, as the expert's values do.
+        final_frames: For a `datasets.Dataset`, whose rows lack the frame after a game's last
+            step: the folder or Hub id that it came from, or its config `episodes`.
+    """
+    check_count("batch_size", batch_size)
+    check_count("frame_stack", frame_stack, 1, MAX_STEPS)
+    check_count("n_step", n_step, 1, MAX_STEPS)
+    check_count("seed", seed, 0)
+    check_fraction("discount", discount)
+    workers, further = Workers(num_workers, pin_memory, multiprocessing_context), as_names(columns)
+
+    rows = open_rows(source, config, split, "hidden_state" in further, revision)
+    if "reward" not in rows.tables.columns:
+        raise DataError(
+            f"Transitions need the column 'reward'; this data has {rows.tables.columns}."
+        )
+    store = FrameStore(rows.tables, further=further)
+    ids, bounds = select_games(store, episodes)
+    reader = _StepReader(
+        store,
+        ids,
+        bounds,
+        _final_frames(rows, final_frames),
+        frame_stack=frame_stack,
+        n_step=n_step,
+        discount=discount,
+        stop_at_points=bool(stop_at_points),
+    )
+    check_batch_frames(min(batch_size, len(reader)) * 2 * frame_stack)
+    return Loader(
+        reader,
+        ids,
+        {"transitions": len(reader)},
+        workers,
+        batch_size=batch_size,
+        shuffle=shuffle,
+        seed=seed,
+        drop_last=drop_last,
+        rank=rank,
+        world_size=world_size,
+    )
+
+
+def _final_frames(rows: OpenRows, given: StrPath | datasets.Dataset | None) -> Mapping[int, object]:
+    if given is None:
+        return rows.final_frames()
+    if None not in rows.origins:
+        raise UsageError("This source has its own final frames. Leave out `final_frames`.")
+    if not isinstance(given, datasets.Dataset):
+        origin = find_source(given)
+        return OpenRows(rows.tables, [own or origin for own in rows.origins]).final_frames()
+    if len(rows.origins) > 1 or not {"episode_id", "final_frame"} <= set(given.column_names):
+        raise UsageError(
+            "As a Dataset, final_frames needs the columns 'episode_id' and 'final_frame', and "
+            "serves one source. Otherwise give a folder."
+        )
+    table = given.with_format("arrow")[:]
+    return dict(zip(table["episode_id"].to_pylist(), table["final_frame"].to_pylist(), strict=True))
