@@ -24,6 +24,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Each has one core.
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
+from hub import WRITE_TOKEN, Hub  # noqa: E402
 
 import pong_mcts  # noqa: E402
 
@@ -85,3 +86,22 @@ def cli(monkeypatch, capsys):
         return (1, out, code) if isinstance(code, str) else (code, out, err)
 
     return run
+
+
+@pytest.fixture
+def hub():
+    server = Hub()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def hub_env(hub, tmp_path):
+    return {
+        "HF_ENDPOINT": hub.url,
+        "HF_HUB_OFFLINE": "0",
+        "HF_HOME": str(tmp_path / "hf"),
+        "HF_TOKEN": WRITE_TOKEN,
+        "NO_PROXY": "127.0.0.1",
+    }

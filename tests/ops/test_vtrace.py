@@ -110,3 +110,8 @@ def test_a_schedule_interpolates(points, timestep):
     schedule = sorted({0: 1.0, **points}.items())
     wanted = np.interp(timestep, *zip(*schedule, strict=True))
     assert Scheduler(schedule).value(timestep) == pytest.approx(wanted, abs=1e-9)
+
+
+def test_numpy_arrays_give_what_tensors_give():
+    parts = [*torch.rand(4, 5, 2, generator=torch.Generator().manual_seed(0)), torch.ones(2)]
+    torch.testing.assert_close(vtrace(*(part.numpy() for part in parts)), vtrace(*parts))

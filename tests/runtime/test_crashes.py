@@ -70,6 +70,29 @@ def test_training_struck_anywhere_resumes_to_the_same_weights(tmp_path, short_ga
         assert not [name for name in each["files"] if name.endswith(".partial")]
 
 
+@pytest.mark.parametrize("command", ["export", "import"])
+def test_a_later_run_clears_what_a_killed_one_left(tmp_path, command):
+    pong_mcts.collect(tmp_path / "data", 1, agent="random", max_steps=5, workers=1)
+    pong_mcts.export(tmp_path / "data", tmp_path / "file")
+    words = (tmp_path / "data", "{out}") if command == "export" else (tmp_path / "file", "{made}")
+    whole, strikes = strike(
+        tmp_path / "disk", "SIGKILL:1" if command == "export" else "SIGKILL:3", command, *words
+    )
+    assert all(each["files"] == whole for each in strikes)
+
+
+def test_the_experts_training_struck_anywhere_resumes(tmp_path):
+    command = "train", "expert", "--steps", 2, "--teacher-steps", 1, "--batch", 4, "--resume"
+    whole, strikes = strike(tmp_path, "SIGKILL:4", *command, "--out", "{out}")
+    assert len(strikes) > 3
+    for each in strikes:
+        assert each["again"][0] == 0
+        assert {name for name in each["files"] if "tensorboard" not in name} == {
+            name for name in whole if "tensorboard" not in name
+        }
+        assert each["files"]["out/model.safetensors"] == whole["out/model.safetensors"]
+
+
 @pytest.mark.parametrize("how", ["SIGKILL", "Ctrl-C"])
 def test_a_build_stopped_from_outside_leaves_no_worker_and_keeps_whole_shards(cli, tmp_path, how):
     out, work = tmp_path / "data", tmp_path / ".data.unfinished"

@@ -13,7 +13,10 @@ def test_workers_return_results_and_errors():
     assert sorted(run_jobs(partial, (pow, 2), [1, 2, 3], workers=2)) == [2, 4, 8]
     with pytest.raises(UsageError, match="games must be"):
         list(run_jobs(partial, (check_count, "games"), [1, 0], workers=2))
-    with Remote(partial, os._exit) as remote, pytest.raises(PongError, match="died"):
+    with (
+        Remote(partial, os._exit) as remote,
+        pytest.raises(PongError, match="died: it exited with status 1"),
+    ):
         remote.submit(1)
         remote.result()
 

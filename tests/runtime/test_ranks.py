@@ -1,19 +1,13 @@
 """Two ranks under the real `torchrun`, against one process on the joined batches."""
 
 import json
-import sys
 
 import pytest
 import ranked
 import torch
-from running import alive, family, own_network, started, wait_for
+from running import alive, family, started, torchrun, wait_for
 
 from pong_mcts.runtime.ranks import ALONE
-
-
-def torchrun():
-    options = "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
-    return *own_network(), sys.executable, "-m", "torch.distributed.run", *options
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ import shutil
 import signal
 import sys
 import tempfile
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from itertools import count
 from pathlib import Path
 
@@ -28,6 +28,26 @@ out, ballast = Path(disk, "work", "out"), Path(disk, "ballast")
 words = [word.format(out=out, made=out) for word in words]
 logger._SAVE_EVERY = 1
 torch.set_num_threads(1)  # Its threads would not survive a fork.
+
+
+class InThisProcess(nullcontext):
+    """In place of the expert's workers, each of which would take seconds to start."""
+
+    def __init__(self, factory, *args):
+        super().__init__(self)
+        self.work = factory(*args)
+
+    def submit(self, *args):
+        answer = self.work(*args)
+        self.result = lambda: answer
+
+
+if "expert" in words:
+    from pong_mcts.train.expert import actor, learn, ppo
+
+    learn.Remote = ppo.Remote = InThisProcess
+    ppo.GAMES_PER_WORKER, ppo.ROLLOUT, actor.FRAGMENT = 1, 4, 10
+    actor.GAMES, actor._EPSILONS = 1, actor._EPSILONS[:1]
 
 
 def strike(fault):
@@ -50,7 +70,9 @@ def run(fault=None, point=None):
             points = count()
 
             def watch(event, args):
-                moves = event in ("os.rename", "shutil.rmtree") and str(args[0]).startswith(disk)
+                moves = event in ("os.rename", "os.link", "shutil.rmtree") and str(
+                    args[0]
+                ).startswith(disk)
                 if moves and next(points) == point:
                     print("<struck>", file=sys.stderr, flush=True)
                     strike(fault)

@@ -17,7 +17,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.blobs = {}, {}, {}
         self.requests, self.uploads, self.commits = 0, [], 0
-        self.uploads_allowed = 10**6
+        self.uploads_allowed = self.commits_allowed = 10**6
+        self.refusals, self.commit_sizes = [], []
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -45,14 +46,14 @@ class Handler(BaseHTTPRequestHandler):
         for pattern, action, writes in [
             (r"/api/repos/create", self.create, True),
             (r"/api/validate-yaml", lambda: self.reply({}), False),
-            (rf"/api/datasets/{repo}/preupload/main", self.preupload, True),
-            (rf"/datasets/{repo}\.git/info/lfs/objects/batch", self.lfs_batch, True),
+            (rf"/api/(?:datasets|models)/{repo}/preupload/main", self.preupload, True),
+            (rf"(?:/datasets)?/{repo}\.git/info/lfs/objects/batch", self.lfs_batch, True),
             (r"/blobs/(\w+)", self.put_blob, False),
-            (rf"/api/datasets/{repo}/commit/main", self.commit, True),
-            (rf"/api/datasets/{repo}(?:/revision/\w+)?", self.info, False),
+            (rf"/api/(?:datasets|models)/{repo}/commit/main", self.commit, True),
+            (rf"/api/(?:datasets|models)/{repo}(?:/revision/\w+)?", self.info, False),
             (rf"/api/datasets/{repo}/tree/\w+/?(.*)", self.tree, False),
             (rf"/api/datasets/{repo}/paths-info/\w+", lambda _: self.reply([]), False),
-            (rf"/datasets/{repo}/resolve/\w+/(.+)", self.resolve, False),
+            (rf"(?:/datasets)?/{repo}/resolve/(?:main|[0-9a-f]{{40}})/(.+)", self.resolve, False),
         ]:
             if match := re.fullmatch(pattern, unquote(urlsplit(self.path).path)):
                 token = self.headers.get("Authorization", "").removeprefix("Bearer ")
@@ -84,6 +85,9 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"files": files})
 
     def lfs_batch(self, repo):
+        if self.server.refusals:
+            status, reason = self.server.refusals.pop(0)
+            return self.reply({"error": reason}, status)
         objects = json.loads(self.body)["objects"]
         for item in objects:
             if item["oid"] not in self.server.blobs:
@@ -99,7 +103,10 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply({})
 
     def commit(self, repo):
+        if self.server.commits >= self.server.commits_allowed:
+            return self.reply({"error": "broken"}, 400)
         files = self.server.repos[repo]
+        self.server.commit_sizes.append(len(self.body.splitlines()) - 1)
         for line in map(json.loads, self.body.splitlines()):
             value = line["value"]
             if line["key"] == "file":

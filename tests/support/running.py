@@ -100,3 +100,8 @@ fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSI
 os.execv(sys.argv[1], sys.argv[1:])
 """
     return "unshare", "--map-root-user", "--net", sys.executable, "-c", code
+
+
+def torchrun():
+    options = "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
+    return *own_network(), sys.executable, "-m", "torch.distributed.run", *options

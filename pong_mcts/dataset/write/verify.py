@@ -145,19 +145,15 @@ def _check_description(folder: Path, manifest: Manifest, expected: Manifest) -> 
     except (AttributeError, KeyError, OSError, TypeError, ValueError, yaml.YAMLError) as error:
         yield Problem(CARD_FILE, f"it cannot be read ({error})")
         return
-    wanted = _by_config(card_metadata(expected | {"files": manifest["files"]}))
-    for name, entry in wanted.items():
-        if "description" not in card.get(name, {}):  # Cards of 0.2.0 have none.
-            del entry["description"]
-    if card != wanted:
+    if card != _by_config(card_metadata(expected | {"files": manifest["files"]})):
         yield Problem(CARD_FILE, "its YAML does not describe the dataset's configs")
 
 
 def _by_config(card: CardData) -> dict[str, dict[str, Any]]:
-    """What a card says of each config, its columns included."""
+    """What a card says of each config and its columns. The description only keys caches."""
     infos = DatasetInfosDict.from_dataset_card_data(card)
     return {
-        entry["config_name"]: entry | {"features": infos[entry["config_name"]].features}
+        entry["config_name"]: entry | {"features": infos[entry["config_name"]].features, "description": None}
         for entry in card.get("configs") or []
     }
 

@@ -210,3 +210,12 @@ def test_a_bad_file_is_named_and_leaves_no_output(cli, arrays, tmp_path, write, 
     assert (code, out) == (1, "")
     assert message in error and "\n" not in error
     assert {path.name for path in tmp_path.iterdir()} <= {"file"}
+
+
+def test_frames_in_opencvs_order_are_turned_to_rgb(short_games, tmp_path, capsys):
+    rows = pong_mcts.load(short_games, "light", "test").with_format("numpy")[:]
+    np.savez(tmp_path / "bgr.npz", obs=rows["observation"][..., ::-1], actions=rows["action"])
+    pong_mcts.import_file(tmp_path / "bgr.npz", tmp_path / "out")
+    assert "BGR" in capsys.readouterr().err
+    found = pong_mcts.load(tmp_path / "out").with_format("numpy")[:]
+    np.testing.assert_equal(*([r["observation"], r["reward"]] for r in (found, rows)))

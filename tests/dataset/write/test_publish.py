@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from hub import READ_TOKEN, WRITE_TOKEN, Hub
+from hub import READ_TOKEN
 from oracles import run_python
 
 import pong_mcts
@@ -17,22 +17,8 @@ REPO = "org/Pong-v4-expert-MCTS"
 
 
 @pytest.fixture
-def hub():
-    server = Hub()
-    yield server
-    server.shutdown()
-    server.server_close()
-
-
-@pytest.fixture
-def env(hub, tmp_path):
-    return {
-        "HF_ENDPOINT": hub.url,
-        "HF_HUB_OFFLINE": "0",
-        "HF_HOME": str(tmp_path / "hf"),
-        "HF_TOKEN": WRITE_TOKEN,
-        "NO_PROXY": "127.0.0.1",
-    }
+def env(hub_env):
+    return hub_env
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +63,14 @@ assert [row["action"] for row in stream] == pong_mcts.load(folder, "light", "tes
 assert pong_mcts.load(repo, "episodes")["episode_id"][:] == list(range(10))
 first = [next(iter(pong_mcts.make_loader(s, batch_size=4, window=8))) for s in (repo, folder)]
 assert first[0] == first[1]
+streamed = pong_mcts.load(repo, "light", "test", streaming=True, revision="main")
+assert [row["step"] for row in streamed] == list(range(130))
+try:
+    pong_mcts.make_loader(repo, batch_size=1, window=1, revision="v9")
+except pong_mcts.PongError as error:
+    assert "at revision v9" in str(error)
+else:
+    raise AssertionError
 print(pong_mcts.verify(repo, workers=1).ok)
 """
     assert run_python(code, REPO, data, cwd=tmp_path, **env).strip() == "True"
@@ -84,6 +78,7 @@ print(pong_mcts.verify(repo, workers=1).ok)
 
 def test_another_dataset_is_replaced_only_when_asked(hub, env, tiny):
     old = {"README.md": b"old", "light/train-00007.parquet": b"old", "notes.txt": b"mine"}
+    old["Pong-v4-expert-MCTS.py"] = b"A script makes `datasets` refuse the repo."
     hub.repos[REPO], hub.private[REPO] = dict(old), False
     code, text = publish(env, tiny)
     assert (code, hub.repos[REPO]) == (1, old) and "--overwrite" in text
@@ -132,3 +127,35 @@ def test_upstreams_file_is_imported_by_its_hub_id(hub, env, tiny, tmp_path):
     hub.private[REPO] = False
     run_python(f"import pong_mcts; pong_mcts.import_file({REPO!r}, 'out')", cwd=tmp_path, **env)
     assert pong_mcts.load(tmp_path / "out")["action"][:] == pong_mcts.load(tiny)["action"][:]
+
+
+IN_PROCESS = """
+import sys, pong_mcts
+from pong_mcts.dataset.write import publish
+publish._PER_COMMIT = 3
+for _ in range(int(sys.argv[3])):
+    try:
+        print(pong_mcts.publish(*sys.argv[1:3], workers=1)["commit"])
+    except pong_mcts.PongError as error:
+        print(error)
+"""
+
+
+def test_a_refusal_in_the_middle_of_an_upload_is_not_blamed_on_the_network(hub, env, tiny):
+    hub.refusals = [(401, "no"), (403, "no"), (403, "Private repository storage limit reached")]
+    lines = run_python(IN_PROCESS, tiny, REPO, 3, **env).splitlines()
+    for line, message in zip(lines, ("not accept", "no permission", "quota"), strict=True):
+        assert message in line and "network" not in line
+
+
+def test_many_files_go_in_several_commits_and_a_part_never_passes_for_the_whole(hub, env, tiny):
+    hub.commits_allowed = 1
+    assert "run it again" in run_python(IN_PROCESS, tiny, REPO, 1, **env)
+    assert (
+        "manifest.json" not in hub.repos[REPO] and b"being uploaded" in hub.repos[REPO]["README.md"]
+    )
+    hub.commits_allowed = 99
+    assert run_python(IN_PROCESS, tiny, REPO, 1, **env).strip() == hub.sha(REPO)
+    assert (hub.commits, max(hub.commit_sizes)) == (4, 4)
+    for name in ("README.md", "manifest.json", "light/train-00000.parquet"):
+        assert hub.repos[REPO][name] == (tiny / name).read_bytes()

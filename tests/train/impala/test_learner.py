@@ -114,3 +114,43 @@ def test_bad_hyperparameters_are_named(settings, message):
 def test_rollouts_need_an_observation_to_bootstrap_from():
     with pytest.raises(ShapeError, match=r"observations must have the shape \[2, 4\]"):
         Rollouts(**vars(pulls()) | {"observations": torch.zeros(1, 4)})
+
+
+def test_an_action_ruled_out_by_minus_infinity_is_one_with_a_very_low_logit():
+    class Masked(torch.nn.Linear):
+        def forward(self, observations, state, resets):
+            outputs = super().forward(observations)
+            return outputs[..., :3].masked_fill(torch.arange(3) == 2, self.fill), outputs[..., 3]
+
+    def updated(fill):
+        torch.manual_seed(0)
+        module, zeros = Masked(2, 4), torch.zeros(3, 2)
+        module.fill, actions = fill, torch.tensor([[0, 1], [2, 0], [1, 1]])
+        rollouts = Rollouts(torch.randn(4, 2, 2), actions, zeros - 1, zeros + 1, zeros.bool())
+        losses = ImpalaLearner(module).update(rollouts)["default_policy"]
+        return [losses[name] for name in ("total_loss", "entropy")], module.weight
+
+    torch.testing.assert_close(updated(-math.inf), updated(-1e4))
+
+
+def test_numpy_rollouts_and_groups_of_parameters_are_honoured():
+    def two_groups(module):
+        return torch.optim.SGD([{"params": module.parameters()}, {"params": [], "lr": 0.1}], lr=1)
+
+    given = pulls()
+    arrays = Rollouts(*(value.numpy() for value in vars(given).values() if value is not None))
+    learner = ImpalaLearner(Bandit(), optimiser=two_groups)
+    assert learner.update(arrays) == ImpalaLearner(Bandit()).update(given)
+    rates = [group["lr"] for group in learner.get_optimizer().param_groups]
+    assert rates == pytest.approx([5e-4, 5e-5])
+
+
+def test_settings_that_cannot_be_honoured_are_not_passed_over():
+    steps = len(pulls().actions)
+    ImpalaLearner(Bandit(), Hyperparameters(recurrent_seq_len=steps)).update(pulls())
+    with pytest.raises(ShapeError, match="recurrent_seq_len"):
+        ImpalaLearner(Bandit(), Hyperparameters(recurrent_seq_len=steps + 1)).update(pulls())
+    with pytest.warns(UserWarning, match="`hps` has no effect"):
+        ImpalaLearner(Bandit()).additional_update_for_module(
+            module_id="default_policy", hps=Hyperparameters(entropy_coeff=1), timestep=0
+        )

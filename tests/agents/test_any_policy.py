@@ -1,0 +1,176 @@
+"""`evaluate`, `collect` and the commands take the same things."""
+
+import json
+import math
+import threading
+
+import numpy as np
+import pytest
+import torch
+from oracles import opinionated_policy, raw_game
+
+import pong_mcts
+from pong_mcts import collect, evaluate, load_agent
+from pong_mcts.errors import ShapeError, UsageError
+from pong_mcts.game.play import Decision
+from pong_mcts.nets.checkpoint import save_model
+
+SMALL = {"max_steps": 6, "workers": 1}
+CHANCES = [0.5, 0.25, 0.25, 0, 0, 0]
+
+
+class Prefers(torch.nn.Module):
+    """The action `2` in stacks, and `3` in single frames."""
+
+    def __init__(self, axes=5):
+        super().__init__()
+        self.axes, self.dropout = axes, torch.nn.Dropout(1.0)
+
+    def forward(self, frames):
+        assert frames.ndim == self.axes and frames.dtype == torch.uint8
+        return self.dropout(torch.eye(6)[7 - self.axes].expand(len(frames), 6))
+
+    def act(self, observation):
+        raise NotImplementedError
+
+
+class OneFrame(torch.nn.Module):
+    def forward(self, frame):
+        return 4 * isinstance(frame, np.ndarray)
+
+
+class Always:
+    def __init__(self, action):
+        self.action = action
+
+    def act(self, stacks, memories):
+        return Decision(torch.eye(6)[[self.action] * len(stacks)])
+
+
+def actions_of(result):
+    return [log.actions.tolist() for log in result.logs]
+
+
+@pytest.mark.parametrize(
+    ("make", "action", "stated"),
+    [
+        (lambda: lambda frame: 1, 1, False),
+        (lambda: lambda frame: [0, 1, 0, 0, 0, 0], 1, True),
+        (Prefers, 2, True),
+        (lambda: Prefers(4), 3, True),
+        (OneFrame, 4, False),
+        (lambda: Always(5), 5, True),
+        (lambda: load_agent(lambda frames: np.ones(len(frames), int), batched=True), 1, False),
+    ],
+)
+def test_each_kind_of_policy_is_scored_and_collected(tmp_path, make, action, stated):
+    assert actions_of(evaluate(make(), 3, **SMALL)) == [[action] * 6] * 3
+    collect(tmp_path, 3, agent=make(), epsilon=0, **SMALL)
+    rows = pong_mcts.load(tmp_path)
+    assert (
+        rows["action"][:] == [action] * 18 and ("behaviour_logprob" in rows.column_names) == stated
+    )
+    assert "collector's own, not the expert" in (tmp_path / "README.md").read_text()
+    assert pong_mcts.verify(tmp_path, workers=1).ok
+
+
+def test_a_name_a_run_and_a_network_play_as_their_agents_do(tmp_path):
+    save_model(tmp_path / "model.safetensors", policy := opinionated_policy("gru"))
+    for same in (("random", load_agent("random")), (tmp_path, load_agent(tmp_path), policy)):
+        assert len({str(actions_of(evaluate(each, 2, **SMALL))) for each in same}) == 1
+
+
+def test_an_expert_object_leaves_the_weights_that_it_played_with(tmp_path):
+    expert = load_agent("expert", simulations=2)
+    collect(tmp_path / "same", 1, agent=expert, **SMALL)
+    assert "The pong-mcts expert, with 2" in (tmp_path / "same/README.md").read_text()
+    expert.model.encoder.last.bias.data += 1
+    collect(tmp_path / "changed", 1, agent=expert, **SMALL)
+    assert "other than the bundled one" in (tmp_path / "changed/README.md").read_text()
+    same, changed = (pong_mcts.load(tmp_path / n)[0]["hidden_state"] for n in ("same", "changed"))
+    assert np.mean(changed) > np.mean(same) and pong_mcts.verify(tmp_path / "changed", workers=1).ok
+
+
+def test_stated_probabilities_are_recorded_with_the_noise(tmp_path):
+    collect(tmp_path, 1, agent=lambda _: CHANCES, epsilon=0.3, max_steps=60, workers=1)
+    rows = pong_mcts.load(tmp_path)
+    wanted = [math.log(0.7 * CHANCES[action] + 0.05) for action in rows["action"]]
+    assert rows["behaviour_logprob"][:] == pytest.approx(wanted) and len(set(wanted)) == 3
+
+
+def test_a_policy_hears_each_action_that_was_taken_and_its_reward(tmp_path):
+    class Listener:
+        def __call__(self, frame):
+            return CHANCES
+
+        def observe(self, action, reward):
+            heard.append((action, reward))
+
+    class ManyGames(Always):
+        observe = Listener.observe
+
+    heard = []
+    (log,) = evaluate(Listener(), 1, max_steps=100).logs
+    rewards = raw_game(log.plan.start.seed, log.plan.start.noops, "v4", log.actions)[1]
+    assert heard == list(zip(log.actions.tolist(), rewards, strict=True)) and any(rewards)
+    heard = []
+    result = evaluate(ManyGames(1), 3, max_steps=100, block_size=3)
+    assert np.sum([rewards for _, rewards in heard], axis=0).tolist() == result.returns
+
+
+def test_a_module_is_played_in_eval_mode_and_left_as_it_was():
+    module, before = Prefers(), torch.get_rng_state()
+    sampled = evaluate(load_agent(module, temperature=1), 1, **SMALL).logs[0]
+    assert module.dropout.training and torch.equal(before, torch.get_rng_state())
+    wanted = np.where(sampled.actions == 2, 1, 0) - math.log(5 + math.e)
+    assert sampled.behaviour_logprobs == pytest.approx(wanted)
+
+
+def test_an_agent_of_a_script_reaches_the_workers_or_the_reason_is_given():
+    class Local(Always):
+        pass
+
+    agent = Local(2)
+    assert actions_of(evaluate(agent, 2, max_steps=3, workers=2)) == [[2] * 3] * 2
+    agent.lock = threading.Lock()
+    with pytest.raises(UsageError, match=r"cannot be sent to a worker.*lock"):
+        evaluate(agent, 2, max_steps=3, workers=2)
+    with pytest.warns(UserWarning, match="`workers` has no effect"):
+        evaluate(lambda _: 0, 2, max_steps=3, workers=2)
+
+
+def test_the_commands_take_a_function_from_a_file(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", list(__import__("sys").path))
+    (tmp_path / "my_own.py").write_text(
+        "def act(stack):\n    print('noise')\n    return len(stack)\n"
+    )
+    policy, small = (
+        f"{tmp_path}/my_own.py:act",
+        ("--episodes", 1, "--max-steps", 3, "--frame-stack", 2),
+    )
+    assert json.loads(cli("eval", policy, *small, "--json")[1])["lengths"] == [3]
+    assert cli("collect", tmp_path / "out", "--agent", policy, "--epsilon", 0, *small)[0] == 0
+    assert pong_mcts.load(tmp_path / "out")["action"][:] == [2] * 3
+    assert "no attribute 'other'" in cli("eval", policy.replace(":act", ":other"))[2]
+
+
+def test_an_interrupted_collection_keeps_no_games_of_a_function(tmp_path):
+    script = iter([0] * 8)
+    with pytest.raises(UsageError, match="StopIteration"):
+        collect(tmp_path / "out", 2, agent=lambda _: next(script), **SMALL)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        (lambda _: [1, 2, 3, 4, 5, 6.0], "sum to 1"),
+        (lambda _: [math.nan] * 6, "nan"),
+        (torch.nn.Flatten(), r"scores \[B, 6\].*gave the shape \[1, 110592\]"),
+        (type("Raw", (), {"act": lambda *_: 3})(), "must return a `Decision`"),
+        (3, "Cannot play 3"),
+    ],
+)
+def test_a_bad_answer_is_named(policy, message):
+    with pytest.raises((ShapeError, UsageError), match=message):
+        evaluate(policy, 1)

@@ -1,0 +1,113 @@
+"""`fit`, with our networks and with a user's."""
+
+import json
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import pong_mcts
+from pong_mcts import fit, load_agent
+from pong_mcts.errors import CheckpointError, ShapeError, TrainingError, UsageError
+from pong_mcts.train import logger, loop, optimiser
+from pong_mcts.train.methods import METHODS
+
+
+class Mine(nn.Module):
+    def __init__(self, outputs=6, values=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.dropout, self.values = nn.Linear(96, outputs), nn.Dropout(0.5), values
+
+    def forward(self, stacks):
+        outputs = self.layer(self.dropout(stacks[:, -1, :, :, 1].float().mean(2) / 255))
+        return (outputs, outputs.mean(1)) if self.values else outputs
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_it_gives_the_run_that_the_command_gives(cli, short_games, tmp_path, method):
+    results = fit(method, short_games, out=tmp_path / "a", steps=2, lr=0.01, batch=16, seed=3)
+    options = "--steps", 2, "--lr", 0.01, "--batch", 16, "--seed", 3, "--out", tmp_path / "b"
+    assert cli("train", method, short_games, *options)[0] == 0
+    a, b = (json.loads((tmp_path / run / "run.json").read_text()) for run in "ab")
+    assert a["results"] == results and a["settings"] == b["settings"]
+    assert (a["settings"]["learning_rate"], a["settings"]["batch"]) == (0.01, 16)
+    assert load_agent(tmp_path / "a").sha256 == load_agent(tmp_path / "b").sha256
+
+
+@pytest.mark.parametrize(
+    ("method", "shape"),
+    [("bc", {}), ("pc", {"outputs": 20}), ("impala", {}), ("impala", {"values": True})],
+)
+def test_a_users_network_is_trained_resumed_and_loaded(
+    short_games, tmp_path, monkeypatch, method, shape
+):
+    def train(out, network, **options):
+        fit(method, short_games, out=tmp_path / out, network=network, steps=3, batch=16, **options)
+        return network.layer.weight
+
+    trained = train("unbroken", Mine(**shape))
+    assert not torch.equal(trained, Mine(**shape).layer.weight)
+    monkeypatch.setattr(logger, "_SAVE_EVERY", 1)
+    with monkeypatch.context() as patch, pytest.raises(TrainingError):
+        scales = iter([1, math.nan])
+        patch.setattr(loop, "descend", lambda o, x, r: optimiser.descend(o, x * next(scales), r))
+        train("broken", Mine(**shape))
+    assert torch.equal(train("broken", Mine(**shape), resume=True), trained)
+
+    with pytest.raises(CheckpointError, match=r"network=Mine\("):
+        load_agent(tmp_path / "unbroken")
+    agent = load_agent(tmp_path / "unbroken", network=(blank := Mine(**shape)))
+    assert torch.equal(blank.layer.weight, trained)
+    assert pong_mcts.evaluate(agent, 1, max_steps=3).lengths == [3]
+
+
+def test_it_takes_a_loaded_split_and_a_list_of_sources(short_games, tmp_path):
+    rows = pong_mcts.load(short_games, "light")
+    assert fit("bc", rows, out=tmp_path / "a", steps=1)["held_out_games"] == [7]
+    results = fit("bc", [short_games, short_games], out=tmp_path / "b", steps=1)
+    assert (len(results["train_games"]), results["held_out_games"]) == (15, [1_000_007])
+    with pytest.raises(UsageError, match="already loaded"):
+        fit("bc", rows, out=tmp_path / "c", config="mixed")
+
+
+def test_another_config_than_the_methods_is_announced_and_recorded(short_games, tmp_path, capsys):
+    fit("impala", short_games, out=tmp_path, steps=1)
+    assert "no config `mixed`, so training takes `default`" in capsys.readouterr().err
+    assert json.loads((tmp_path / "run.json").read_text())["config"] == "default"
+
+
+def test_the_first_games_are_called_no_sample_and_spread_takes_one(short_games, tmp_path, capsys):
+    rows = pong_mcts.load(short_games, "light").remove_columns("behaviour_logprob")
+    rows = rows.add_column("behaviour_logprob", [-0.2 * game for game in rows["episode_id"]])
+    assert fit("bc", rows, out=tmp_path / "a", steps=1, games=2)["train_games"] == [0, 1]
+    assert (
+        "first 2 of 7 games, which are no sample. They have less noise" in capsys.readouterr().err
+    )
+    assert fit("bc", rows, out=tmp_path / "b", steps=1, games=2, spread=True)["train_games"] == [
+        1,
+        5,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "message"),
+    [
+        ("dqn", {}, "Unknown method 'dqn'.*bc"),
+        ("bc", {"stepz": 3}, "Unknown setting 'stepz'.*steps"),
+        ("bc", {"lr": 0}, "learning_rate must be greater than 0"),
+        ("bc", {"window": 4}, "window would do nothing"),
+        ("impala", {"batch": 9}, "multiple of 8"),
+        ("bc", {"network": Mine(5)}, r"logits \[N, 6\].*\[\[2, 5\]\]"),
+        ("bc", {"network": nn.Linear(3, 6)}, r"failed on stacks of frames, uint8 \[2, 4, 96"),
+        ("bc", {"network": Mine(), "core": "gru"}, "leave out `core`"),
+        ("expert", {}, "drop DATA"),
+    ],
+)
+def test_a_mistake_is_named_before_a_folder_is_made(
+    short_games, tmp_path, method, options, message
+):
+    with pytest.raises((ShapeError, UsageError), match=message):
+        fit(method, short_games, out=tmp_path / "run", **options)
+    assert list(tmp_path.iterdir()) == []
