@@ -1,14 +1,19 @@
-"""`make_loader` against its peers: one thread, 32 windows of 32 frames, pixels materialised.
+"""`make_loader` and `make_transitions` against their peers, on one thread, pixels materialised.
 
     scripts/install bench
+    scripts/test_peers d3rlpy    # makes the environment that d3rlpy's row needs
     python scripts/bench_loader.py DATA
 
 DATA is a folder from `pong-mcts build`, with at least 40 games in `light`'s train split.
 """
 
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -22,6 +27,7 @@ from timing import race
 from torchrl.data import LazyMemmapStorage, SliceSampler, TensorDictReplayBuffer
 
 from pong_mcts import make_loader
+from pong_mcts.nets.frames import skip_background
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.runtime.processes import Remote
 from pong_mcts.train.methods.bc import Cloning
@@ -29,6 +35,7 @@ from pong_mcts.train.optimiser import Muon, descend
 
 FRAMES = WINDOWS * WINDOW
 FEW_GAMES = 4
+D3RLPY = Path(__file__).parents[1] / ".venvs/d3rlpy/bin/python"
 
 
 def peers(rows: datasets.Dataset, scratch: str) -> dict[str, Callable[[], object]]:
@@ -84,8 +91,39 @@ def compare_sizes(data: Path) -> None:
     print(f"{high / low:.2f}x the memory ({low:.0f} MB, {high:.0f} MB)")
 
 
+def compare_transitions(data: Path) -> None:
+    ways = [("ours", 10 * FEW_GAMES), ("ours", FEW_GAMES), ("TorchRL", 10 * FEW_GAMES)]
+    ways += [("d3rlpy", 10 * FEW_GAMES)] * D3RLPY.exists()
+    memory: dict[str, int] = {}
+
+    def draw(name: str, reader: subprocess.Popen[str]) -> None:
+        assert reader.stdin and reader.stdout
+        print(file=reader.stdin, flush=True)
+        memory[name] = int(reader.stdout.readline())
+
+    with ExitStack() as stack:
+        runners = {}
+        for way, games in ways:
+            python = D3RLPY if way == "d3rlpy" else sys.executable
+            command = [python, Path(__file__).with_name("transition_readers.py"), way, data, games]
+            reader = subprocess.Popen(
+                list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            )
+            name = f"{way}, {games} games"
+            runners[name] = partial(draw, name, stack.enter_context(reader))
+            runners[name]()
+        seconds = race(runners, rounds=60)
+    ours = next(iter(seconds))
+    print(
+        "| Way | Transitions/s | Ours is | MB | Ours takes |\n| --- | ---: | ---: | ---: | ---: |"
+    )
+    for name, taken in seconds.items():
+        print(f"| {name} | {256 / taken:,.0f} | {taken / seconds[ours]:.2f}x ", end="")
+        print(f"| {memory[name] / 1e6:,.0f} | {memory[ours] / memory[name]:.3f} |")
+
+
 def time_waiting(data: Path) -> None:
-    settings, policy = Cloning(), Policy(PolicyConfig())
+    settings, policy = Cloning(), skip_background(Policy(PolicyConfig()))
     batches = iter(settings.loader()(data, config="light", frame_stack=4))
     optimiser, shares = Muon(policy, settings.weight_decay), []
     for _ in range(100):
@@ -102,6 +140,7 @@ def main(data: Path) -> None:
     compare_with_peers(first_games(data, FEW_GAMES))
     compare_sizes(data)
     time_waiting(data)
+    compare_transitions(data)
 
 
 if __name__ == "__main__":

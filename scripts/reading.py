@@ -20,7 +20,7 @@ def first_games(data: Path, count: int) -> datasets.Dataset:
     return rows.select(range(game_bounds(np.array(rows["episode_id"]))[count - 1, 1]))
 
 
-def endless(loader: Loader) -> Iterator[Batch]:
+def endless(loader: Loader[Batch]) -> Iterator[Batch]:
     """Full batches, pass after pass."""
     return (batch for batch in chain.from_iterable(repeat(loader)) if len(batch) == WINDOWS)
 

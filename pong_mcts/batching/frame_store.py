@@ -20,6 +20,7 @@ from pong_mcts.batching.tables import Tables
 from pong_mcts.batching.windows import game_bounds
 from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.errors import DataError, check_choice
+from pong_mcts.ops.png import decode_pngs
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.spec import FRAME_SHAPE
 
@@ -150,4 +151,6 @@ def _further_chunks(tables: Tables, name: str) -> Iterator[dict[str, np.ndarray]
 def _frames(table: pa.Table) -> np.ndarray:
     column = table["observation"]
     values = column.to_pylist() if pa.types.is_struct(column.type) else to_numpy(column)
+    if all(isinstance(value, dict) and value.get("bytes") for value in values):
+        return decode_pngs([value["bytes"] for value in values])
     return np.ascontiguousarray(np.stack([to_frame(value) for value in values]))

@@ -11,7 +11,7 @@ import torch
 
 from pong_mcts.batching.batch import DISCOUNT, Batch
 from pong_mcts.batching.frame_store import FrameStore
-from pong_mcts.batching.sources import CONFIG, SPLIT, Sources, open_rows, select_games
+from pong_mcts.batching.sources import CONFIG, SPLIT, Sources, as_ids, open_rows, select_games
 from pong_mcts.batching.window_reader import WindowReader
 from pong_mcts.batching.windows import MAX_WINDOW
 from pong_mcts.batching.workers import Workers
@@ -217,7 +217,10 @@ def make_loader(
     check_fraction("discount", discount)
     workers, further = Workers(num_workers, pin_memory, multiprocessing_context), as_names(columns)
 
-    rows = open_rows(source, config, split, hidden_states or "hidden_state" in further, revision)
+    episodes = as_ids(episodes)
+    rows = open_rows(
+        source, config, split, hidden_states or "hidden_state" in further, revision, episodes
+    )
     store = FrameStore(rows.tables, hidden_states, further)
     ids, bounds = select_games(store, episodes)
     reader = WindowReader(

@@ -55,10 +55,16 @@ class OpenRows:
 
 
 def open_rows(
-    source: Sources, config: str, split: str, hidden_states: bool, revision: str | None = None
+    source: Sources,
+    config: str,
+    split: str,
+    hidden_states: bool,
+    revision: str | None = None,
+    episodes: list[int] | None = None,
 ) -> OpenRows:
+    """The rows that a loader's arguments name. They may hold more games than `episodes`."""
     if not isinstance(source, list | tuple):
-        return _open_one(source, config, split, hidden_states, revision)
+        return _open_one(source, config, split, hidden_states, revision, episodes)
     if not source:
         raise UsageError("The list of sources is empty.")
     pairs = [
@@ -74,7 +80,12 @@ def open_rows(
 
 
 def _open_one(
-    source: Any, config: str, split: str, hidden_states: bool, revision: str | None
+    source: Any,
+    config: str,
+    split: str,
+    hidden_states: bool,
+    revision: str | None,
+    episodes: list[int] | None = None,
 ) -> OpenRows:
     if isinstance(source, datasets.Dataset):
         _check_agrees("config", config, source.info.config_name, CONFIG)
@@ -89,7 +100,7 @@ def _open_one(
         )
     if source is None and not hidden_states:  # Or it would build gigabytes that go unread.
         config = without_hidden_states(config)
-    found = open_source(source, config, split, revision)
+    found = open_source(source, config, split, revision, episodes)
     tables: Tables = ParquetTables([found.path(name) for name in found.file_names(config, split)])
     if "episode_id" in tables.columns:
         check_has_games(tables.columns)
@@ -109,22 +120,25 @@ def _check_agrees(name: str, asked: str | None, own: str | None, default: str | 
         )
 
 
-def select_games(store: FrameStore, episodes: Any) -> tuple[list[int], np.ndarray]:
+def as_ids(episodes: Any) -> list[int] | None:
+    if episodes is None:
+        return None
+    listed = isinstance(episodes, Iterable) and not isinstance(episodes, str)
+    ids = np.asarray(list(episodes) if listed else [""])
+    if len(ids) == 0:
+        raise UsageError("episodes is empty. Give some episode ids, or None for all.")
+    if ids.ndim != 1 or ids.dtype.kind not in "iuf" or (ids % 1).any():
+        raise UsageError(f"episodes must be a list of episode ids, got {episodes!r:.80}.")
+    return ids.astype(int).tolist()
+
+
+def select_games(store: FrameStore, episodes: list[int] | None) -> tuple[list[int], np.ndarray]:
     """The chosen games' ids and bounds, in the dataset's order."""
     ids = store.episode_ids
-    if episodes is None:
-        return ids.tolist(), store.bounds
-    if not isinstance(episodes, Iterable) or isinstance(episodes, str):
-        raise UsageError(f"episodes must be a list of episode ids, got {episodes!r}.")
-    wanted = np.asarray(list(episodes))
-    if len(wanted) == 0:
-        raise UsageError("episodes is empty. Give some episode ids, or None for all.")
-    if wanted.dtype == bool:
-        raise UsageError("episodes must be a list of episode ids, not a mask.")
-    if unknown := [item for item in wanted.tolist() if item not in ids]:
+    if unknown := [item for item in episodes or () if item not in ids]:
         raise UsageError(
             f"Unknown episode ids {unknown[:10]}. This split has {len(ids)} games: "
             f"{ids[:10].tolist()}{' and more' if len(ids) > 10 else ''}."
         )
-    chosen = np.isin(ids, wanted)
+    chosen = np.isin(ids, ids if episodes is None else episodes)
     return ids[chosen].tolist(), store.bounds[chosen]

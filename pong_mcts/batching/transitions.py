@@ -12,7 +12,15 @@ from pong_mcts.batching.batch import DISCOUNT
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.batching.loader import Loader, as_names, check_batch_frames
 from pong_mcts.batching.rows import to_frame
-from pong_mcts.batching.sources import CONFIG, SPLIT, OpenRows, Sources, open_rows, select_games
+from pong_mcts.batching.sources import (
+    CONFIG,
+    SPLIT,
+    OpenRows,
+    Sources,
+    as_ids,
+    open_rows,
+    select_games,
+)
 from pong_mcts.batching.tensor_fields import TensorMapping, also_from_mapping
 from pong_mcts.batching.workers import Workers
 from pong_mcts.dataset.source import find_source
@@ -175,7 +183,8 @@ def make_transitions(
     check_fraction("discount", discount)
     workers, further = Workers(num_workers, pin_memory, multiprocessing_context), as_names(columns)
 
-    rows = open_rows(source, config, split, "hidden_state" in further, revision)
+    episodes = as_ids(episodes)
+    rows = open_rows(source, config, split, "hidden_state" in further, revision, episodes)
     if "reward" not in rows.tables.columns:
         raise DataError(
             f"Transitions need the column 'reward'; this data has {rows.tables.columns}."

@@ -7,7 +7,6 @@ from typing import Any
 import datasets
 
 from pong_mcts.agents.evaluate import evaluate
-from pong_mcts.agents.load import load_agent
 from pong_mcts.dataset.write.build import build
 from pong_mcts.errors import check_count
 from pong_mcts.report.gif import write_gif
@@ -56,7 +55,7 @@ def quickstart(
     say(f"[3/4] Cloning {len(splits['train']):,} steps, from random weights")
     trained = fit("bc", splits, out=out / "run", steps=steps, seed=seed)
     say(f"[4/4] Playing {episodes} games of Pong")
-    played = evaluate(load_agent(out / "run"), episodes, "v4", seed, workers=default_workers())
+    played = evaluate(out / "run", episodes, "v4", seed, workers=default_workers())
     write_gif(out / "game.gif", played.logs[0])
     paths = {"data": out / "data", "run": out / "run", "video": out / "game.gif"}
     return (

@@ -1,6 +1,7 @@
 """Finding a dataset: a folder, a Hub repo, or the bundled release."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -54,14 +55,22 @@ class Source:
 
 
 def open_source(
-    source: StrPath | None, config: str, split: str = "train", revision: str | None = None
+    source: StrPath | None,
+    config: str,
+    split: str = "train",
+    revision: str | None = None,
+    episodes: Collection[int] | None = None,
 ) -> Source:
-    """Find `source`. If it is `None`, build `config` of the release into the cache, once."""
+    """Find `source`. If it is `None`, build `config` of the release into the cache, once.
+
+    Args:
+        episodes: Of the release, only these games need be built.
+    """
     if source is None:
         _refuse_revision(revision, "the bundled release")
         check_choice("config", config, CONFIGS)
         check_choice("split", split, SPLITS)
-        source = _release().cached_release(config)
+        source = _release().cached_release(config, split, episodes)
     return find_source(source, revision)
 
 

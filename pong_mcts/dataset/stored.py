@@ -13,7 +13,7 @@ from pong_mcts.dataset.manifest import damaged
 from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.dataset.source import Source
 from pong_mcts.errors import DataError, UsageError, check_choice
-from pong_mcts.ops.png import decode_png
+from pong_mcts.ops.png import decode_pngs
 
 
 @dataclass
@@ -92,6 +92,6 @@ def _row_groups(path: Path, unknown_id: int) -> Iterator[tuple[int, int]]:
 
 def _to_array(column: pa.ChunkedArray) -> np.ndarray:
     if pa.types.is_struct(column.type):
-        return np.stack([decode_png(image["bytes"]) for image in column.to_pylist()])
+        return decode_pngs([image["bytes"] for image in column.to_pylist()])
     values = to_numpy(column)
     return np.stack(list(values)) if pa.types.is_fixed_size_list(column.type) else values

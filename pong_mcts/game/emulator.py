@@ -14,7 +14,7 @@ from ale_py import roms
 
 from pong_mcts.errors import UsageError, summary
 from pong_mcts.game.protocols import PROTOCOLS, Start
-from pong_mcts.game.screen import SCREEN_SHAPE, resize_screen
+from pong_mcts.game.screen import Screens, resize_screen
 from pong_mcts.spec import FRAME_SKIP, MAX_NOOPS, MAX_STEPS, NUM_ACTIONS
 
 _SCORE_ADDRESSES = 13, 14
@@ -84,8 +84,7 @@ class Pong:
 
         self._pixels = pixels
         self._max_steps = max_steps
-        self._screens = np.empty((2, *SCREEN_SHAPE), np.uint8)
-        self._screens[:] = self._ale.getScreenRGB()
+        self._screens = Screens(self._ale)
         self.start = start
         self.steps = 0
         self.over = False
@@ -99,11 +98,11 @@ class Pong:
 
     def screen(self) -> np.ndarray:
         """uint8 `[210, 160, 3]`: the pixel-wise maximum of the last two frames."""
-        return np.maximum(self._screens[0], self._screens[1])
+        return self._screens.maximum()
 
     def observation(self) -> np.ndarray:
         """uint8 `[96, 96, 3]`: what agents see and the dataset stores."""
-        return resize_screen(self.screen())
+        return self._screens.observation()
 
     def snapshot(self) -> Snapshot:
         """The console's state, without the randomness of sticky actions."""
@@ -124,7 +123,7 @@ class Pong:
         for frames_left in reversed(range(FRAME_SKIP)):
             reward += self._ale.act(self._actions[action])
             if self._pixels and frames_left < 2:
-                self._ale.getScreenRGB(self._screens[frames_left])
+                self._screens.take(frames_left)
         self.steps += 1
         self.ram = self._ale.getRAM()
         self._digest.update(self.ram.tobytes())

@@ -1,5 +1,8 @@
 """From stacks of frames to a 6x6 map of 64 features, and from that map to a vector."""
 
+import os
+from typing import Any, TypeVar
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -17,6 +20,8 @@ _PIECE = 64
 CHANNELS = HIDDEN_SHAPE[0]
 PATTERNS = 8
 
+Network = TypeVar("Network", bound=nn.Module)
+
 
 def court(frames: Tensor | np.ndarray) -> Tensor:
     """A uint8 `[..., 72, 96]` view of the part of `[..., 96, 96, 3]` that networks read."""
@@ -24,7 +29,15 @@ def court(frames: Tensor | np.ndarray) -> Tensor:
 
 
 class FrameEncoder(nn.Module):
-    """Three strided convolutions, sized for CPUs: three million multiplications a stack."""
+    """Three strided convolutions, sized for CPUs: three million multiplications a stack.
+
+    Attributes:
+        skips_background: Compute only what differs from a blank court. It is several times as fast
+            on a CPU, but rounds otherwise, so a checkpoint that is played leaves it off.
+    """
+
+    skips_background = False
+    _prepared: tuple[object, Any] = None, None
 
     def __init__(self, frame_stack: int) -> None:
         super().__init__()
@@ -37,20 +50,55 @@ class FrameEncoder(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def forward(self, courts: Tensor) -> Tensor:
-        """uint8 `[B, frame_stack, 72, 96]` to `[B, 36, 64]`: the map's cells, row by row."""
+        """uint8 `[..., frame_stack, 72, 96]` to `[B, 36, 64]`: each map's cells, row by row."""
+        skips = self.skips_background and _can_skip(courts, self.patches.weight)
+        if skips and (cells := self._encode_changes(courts)) is not None:
+            return cells
+        courts = courts.flatten(0, -4)
         # In small pieces, so that the widened pixels stay in the processor's cache.
         pieces = courts.split(_PIECE) if courts.is_cpu else [courts]
         return torch.cat([self._encode(piece) for piece in pieces])
+
+    def _encode_changes(self, courts: Tensor) -> Tensor | None:
+        from pong_mcts.nets import patches, sparse  # They import Numba, which takes a while.
+
+        if (found := patches.changed_patches(courts, _BACKGROUND)) is None:
+            return None
+        blank = self.patches.bias.relu()
+        # A player calls this at every step with the same weights.
+        version = [(weight.data_ptr(), weight._version) for weight in self.parameters()]
+        if torch.is_grad_enabled():
+            layers = sparse.Layers.of(blank, self.middle, self.last)
+        elif (layers := self._prepared[1]) is None or self._prepared[0] != version:
+            self._prepared = version, (layers := sparse.Layers.of(blank, self.middle, self.last))
+        changes = self._first(found[1]) - blank
+        return sparse.Convolve.apply(courts.shape[:-3].numel(), found[0], changes, *layers)
+
+    def _first(self, patches: Tensor) -> Tensor:
+        pixels = patches.to(self.patches.weight.dtype).sub_(_BACKGROUND)
+        return nn.functional.linear(pixels, self.patches.weight / 16, self.patches.bias).relu_()
 
     def _encode(self, courts: Tensor) -> Tensor:
         # The first convolution's 3x4 windows do not overlap, which makes it one matrix product.
         # A window's row moves as one int32, which is four times fewer elements to shuffle.
         rows = courts.contiguous().view(torch.int32).unflatten(2, (24, 3))
         windows = rows.permute(0, 2, 4, 1, 3).flatten(3).contiguous().view(torch.uint8)
-        pixels = windows.float().sub_(_BACKGROUND)
-        x = nn.functional.linear(pixels.flatten(0, 2), self.patches.weight / 16, self.patches.bias)
-        x = x.relu_().view(-1, 24, 24, x.shape[1]).permute(0, 3, 1, 2)
+        x = self._first(windows.flatten(0, 2))
+        x = x.view(-1, 24, 24, x.shape[1]).permute(0, 3, 1, 2)
         return self.last(self.middle(x).relu_()).relu().permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def _can_skip(courts: Tensor, weight: Tensor) -> bool:
+    plain = courts.dtype == torch.uint8 and courts.shape[-2:] == COURT_SHAPE
+    return plain and courts.is_cpu and weight.is_cpu and not torch.is_autocast_enabled("cpu")
+
+
+def skip_background(network: Network) -> Network:
+    """Turn on `skips_background` in each of its encoders, unless `$PONG_MCTS_PLAIN` is set."""
+    for part in network.modules():
+        if isinstance(part, FrameEncoder):
+            part.skips_background = not os.environ.get("PONG_MCTS_PLAIN")
+    return network
 
 
 def smooth_patterns() -> Tensor:

@@ -52,7 +52,7 @@ class Policy(nn.Module):
         resets: Tensor | None = None,
     ) -> tuple[Tensor, Any]:
         """`[T, B, width]` and the core's state, from uint8 `[T, B, 4, 72, 96]`."""
-        features = self.readout(self.encoder(courts.flatten(0, 1))).unflatten(0, courts.shape[:2])
+        features = self.readout(self.encoder(courts)).unflatten(0, courts.shape[:2])
         if self.core is not None:
             remembered, state = self.core(features, state, lengths=lengths, resets=resets)
             features = features + remembered

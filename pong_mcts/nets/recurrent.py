@@ -1,5 +1,7 @@
 """Recurrent encoders with DI-engine's interface and parameter names."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pong_mcts.errors import UsageError, check_choice, check_count, check_fraction, warn_ignored
+from pong_mcts.nets.fused_lstm import FusedLayer, can_fuse
 from pong_mcts.nets.recurrent_state import Recurrent
 
 
@@ -82,17 +85,37 @@ class LSTM(Recurrent, nn.Module):
         return x, torch.stack(last_h), torch.stack(last_c)
 
     def _layer(self, layer: int, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-        # The inputs' share of the gates does not depend on the state, so all steps go at once.
-        from_inputs = self.norm[2 * layer](x @ self.wx[layer]) + self.bias[layer]
-        norm, wh, outputs = self.norm[2 * layer + 1], self.wh[layer], []
-        for from_input in from_inputs.unbind():
-            gates = from_input + norm(h @ wh)
-            switches, candidate = gates.split(3 * self.hidden_size, dim=1)
-            write, keep, show = switches.contiguous().sigmoid().chunk(3, dim=1)
-            c = torch.addcmul(keep * c, write, candidate.contiguous().tanh())
-            h = show * c.tanh()
-            outputs.append(h)
-        return torch.stack(outputs), c
+        of_x, of_h = self.norm[2 * layer], self.norm[2 * layer + 1]
+        wx, wh, bias = self.wx[layer], self.wh[layer], self.bias[layer]
+        if len(x) > 1 and type(of_x) is type(of_h) is nn.LayerNorm and can_fuse(x):
+            weights = wx, of_x.weight, of_x.bias, wh, of_h.weight, of_h.bias, bias
+            return FusedLayer.apply(
+                partial(_with_layer_norm, of_x.eps), of_x.eps, x, h, c, *weights
+            )
+        return _plain_layer(of_x(x @ wx) + bias, h, c, lambda state: of_h(state @ wh))
+
+
+def _plain_layer(
+    from_inputs: Tensor, h: Tensor, c: Tensor, from_state: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The outputs and the last `c`, from the inputs' share of the gates, `[T, B, 4H]`."""
+    outputs = []
+    for from_input in from_inputs.unbind():
+        switches, candidate = (from_input + from_state(h)).split(3 * h.shape[1], dim=1)
+        write, keep, show = switches.contiguous().sigmoid().chunk(3, dim=1)
+        c = torch.addcmul(keep * c, write, candidate.contiguous().tanh())
+        outputs.append(h := show * c.tanh())
+    return torch.stack(outputs), c
+
+
+def _with_layer_norm(
+    eps: float, x: Tensor, h: Tensor, c: Tensor, *weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    wx, gain_x, shift_x, wh, gain_h, shift_h, bias = weights
+    from_inputs = F.layer_norm(x @ wx, bias.shape, gain_x, shift_x, eps) + bias
+    return _plain_layer(
+        from_inputs, h, c, lambda s: F.layer_norm(s @ wh, bias.shape, gain_h, shift_h, eps)
+    )
 
 
 class PytorchLSTM(Recurrent, nn.LSTM):  # type: ignore[misc]

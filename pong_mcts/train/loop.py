@@ -11,6 +11,7 @@ from torch import nn
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader
 from pong_mcts.nets.custom import device_of, evaluating
+from pong_mcts.nets.frames import skip_background
 from pong_mcts.runtime.ranks import join_ranks
 from pong_mcts.train.data import Data, TrainingData
 from pong_mcts.train.logger import RunLogger
@@ -40,6 +41,8 @@ def train_offline(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(method.seed)
         network = method.network(own)
+    if own is None:  # A user's network is left as it was handed over.
+        skip_background(network)
     train, held_out = data.loaders(method, ranks)
     settings = {"method": name, **method.record(), "data": train.state_dict()["data"]}
     settings["network"] = None if own is None else type(own).__qualname__

@@ -60,6 +60,7 @@ def released(tmp_path_factory):
 
 @pytest.fixture
 def there(released, monkeypatch):
+    monkeypatch.setenv("PONG_MCTS_PLAIN", "1")  # The faster encoder rounds otherwise.
     monkeypatch.chdir(released)
     return released
 

@@ -167,7 +167,10 @@ def test_the_release_is_built_into_the_cache_once(short_games, own_cache, monkey
     monkeypatch.setattr("pong_mcts.runtime.ray_cluster.default_workers", lambda: 1)
     assert len(pong_mcts.load(config="light", split="test")) == 130
     assert [path.parent.name for path in own_cache.glob("release/*/*/manifest.json")] == ["light"]
-    monkeypatch.setattr(release, "build", None)
+    (batch,) = pong_mcts.make_loader(episodes=[3], batch_size=1, window=130, hidden_states=True)
+    assert batch.actions[0].tolist() == pong_mcts.load(short_games)["action"][390:520]
+    assert len(pong_mcts.load(next(own_cache.glob("release/*/default-*/")))) == 130
+    monkeypatch.setattr(release, "write_dataset", None)
     assert next(iter(pong_mcts.load(config="light", streaming=True)))["step"] == 0
 
 

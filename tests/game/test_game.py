@@ -16,7 +16,7 @@ from pong_mcts.game.log import Plan, read_logs, write_logs
 from pong_mcts.game.play import Decision, Player, draw_starts
 from pong_mcts.game.protocols import Start
 from pong_mcts.game.replay import replay
-from pong_mcts.game.screen import resize_screen
+from pong_mcts.game.screen import Screens, resize_screen
 
 
 @pytest.fixture(scope="module")
@@ -154,3 +154,28 @@ def test_games_depend_on_the_seed_and_not_on_workers():
         return [log.checksum for log in logs]
 
     assert checksums(1, 1) == checksums(1, 2) != checksums(2, 1)
+
+
+@given(st.integers(0, 2**31), st.sampled_from([1e-4, 0.01, 1]))
+def test_resizing_only_what_changed_gives_the_whole_resize_of_any_screens(seed, density):
+    class Console:
+        def getScreen(self, out=None):
+            return numbers.copy() if out is None else np.copyto(out, numbers)
+
+        def getScreenRGB(self):
+            return palette[numbers]
+
+    rng = np.random.default_rng(seed)
+    palette, numbers = (
+        rng.integers(256, size=(256, 3), dtype=np.uint8),
+        np.zeros((210, 160), np.uint8),
+    )
+    screens, shown = Screens(Console()), [palette[numbers]] * 2
+    for slot in (1, 0, 1, 1, 0):
+        numbers = np.where(
+            rng.random((210, 160)) < density, rng.integers(256, size=(210, 160)), numbers
+        ).astype(np.uint8)
+        screens.take(slot)
+        shown[slot] = palette[numbers]
+        assert np.array_equal(screens.maximum(), np.maximum(*shown))
+        assert slot or np.array_equal(screens.observation(), resize_screen(np.maximum(*shown)))

@@ -58,6 +58,55 @@ def test_an_lstm_without_norm_is_torchs_with_the_gates_reordered():
     assert_close(ours(noise(6, 2, 3), None)[0], theirs(noise(6, 2, 3))[0])
 
 
+def literal(lstm, x):
+    h = c = x.new_zeros(x.shape[1], lstm.hidden_size)
+    outputs = []
+    for step in x:
+        gates = lstm.norm[0](step @ lstm.wx[0]) + lstm.norm[1](h @ lstm.wh[0]) + lstm.bias[0]
+        write, keep, show, candidate = gates.chunk(4, dim=1)
+        c = keep.sigmoid() * c + write.sigmoid() * candidate.tanh()
+        outputs.append(h := show.sigmoid() * c.tanh())
+    return torch.stack(outputs)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_every_way_of_differentiating_gives_the_literal_formulas_answer():
+    lstm, x = make("normal", 1), noise(6, 2, 3).requires_grad_()
+    weights = list(lstm.parameters())
+    for weight in weights:
+        weight.data += 0.3 * torch.randn_like(weight)
+
+    def in_two_calls(x):
+        first, state = lstm(x[:3])
+        return torch.cat([first, lstm(x[3:], state)[0]])
+
+    def derivatives(outputs):
+        def loss(x):
+            return outputs(x).square().sum()
+
+        (slope,) = torch.autograd.grad(loss(x), x, create_graph=True)
+        with torch.autograd.forward_ad.dual_level():
+            dual = loss(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)))
+            forward = torch.autograd.forward_ad.unpack_dual(dual).tangent
+        return (
+            torch.autograd.grad(loss(x), [x, *weights]),
+            torch.autograd.grad(loss(x), weights, create_graph=True),
+            torch.autograd.grad(slope.square().sum(), weights),
+            torch.func.grad(loss)(x),
+            torch.vmap(loss)(torch.stack([x, -x])),
+            forward,
+        )
+
+    assert_close(derivatives(in_two_calls), derivatives(lambda x: literal(lstm, x)))
+    compiled = torch.compile(lambda x: lstm(x)[0], backend="aot_eager")
+    assert_close(
+        *(
+            torch.autograd.grad(y.square().sum(), weights)
+            for y in (compiled(x[:2]), literal(lstm, x[:2]))
+        )
+    )
+
+
 def test_a_deep_gru_is_torchs():
     ours, theirs = GRU(3, 4, 2).double(), torch.nn.GRU(3, 4, 2).double()
     for name, weight in ours.named_parameters():

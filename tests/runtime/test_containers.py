@@ -41,7 +41,8 @@ def test_it_works_read_only_with_1_mb_of_shared_memory_and_100_files(short_games
         ROOT / "pong_mcts", tmp_path / "pong_mcts", ignore=shutil.ignore_patterns("*.nb?")
     )
     shutil.copytree(short_games, tmp_path / "data")
-    mounts = 'mount --bind -o ro "$0" "$0" && mount -t tmpfs -o size=1m none /dev/shm && cd "$0" && exec "$@"'
+    mounts = 'mount --bind -o ro "$0" "$0" && mount -t tmpfs -o size=1m none /dev/shm'
+    mounts += ' && cd "$0" && exec "$@"'
     command = "unshare", "--map-root-user", "--mount", "sh", "-c", mounts, tmp_path
     caches = "HOME", "HF_HOME", "PONG_MCTS_CACHE", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"
     done = subprocess.run(

@@ -111,8 +111,8 @@ def fill(
 
 
 def _receipt(draft: Draft, shard: Shard) -> Path:
-    """It holds the shard's frame hashes."""
-    return draft.receipts / f"{shard.configs[0]}-{shard.split}-{shard.number}.bin"
+    """It holds the shard's frame hashes, and is named for their kind."""
+    return draft.receipts / f"xxh3-{shard.configs[0]}-{shard.split}-{shard.number}.bin"
 
 
 def _write_shards(

@@ -1,32 +1,50 @@
 """The bundled release as a source: described from its logs, and built into the cache on demand."""
 
+import hashlib
+from collections.abc import Collection
 from pathlib import Path
 
 from filelock import FileLock
 
-from pong_mcts.dataset.configs import CONFIGS
+from pong_mcts.dataset.builder import first_games
+from pong_mcts.dataset.configs import CONFIGS, games_of
 from pong_mcts.dataset.manifest import MANIFEST_FILE, Manifest
-from pong_mcts.dataset.write.build import build
+from pong_mcts.dataset.write.build import write_dataset
 from pong_mcts.dataset.write.describe import describe
+from pong_mcts.errors import UsageError
 from pong_mcts.game.log import read_logs
 from pong_mcts.runtime.cache import cache_dir, writable
 from pong_mcts.runtime.files import sha256_file
 from pong_mcts.runtime.progress import say
-from pong_mcts.spec import FORMAT_VERSIONS, RELEASE_LOGS
+from pong_mcts.spec import EXPERT_WEIGHTS, FORMAT_VERSIONS, RELEASE_LOGS
 
 
 def describe_release() -> Manifest:
     return describe(read_logs(RELEASE_LOGS), list(CONFIGS))
 
 
-def cached_release(config: str) -> Path:
+def cached_release(
+    config: str, split: str = "train", episodes: Collection[int] | None = None
+) -> Path:
+    """The folder that holds `config`; or only its games `episodes`, unless all of it is built."""
+    root = cache_dir() / "release"
     key = f"{FORMAT_VERSIONS['dataset']}-{sha256_file(RELEASE_LOGS)[:16]}"
-    if (built := cache_dir() / "release" / key / config).joinpath(MANIFEST_FILE).exists():
-        return built
-    folder = writable(cache_dir() / "release") / key / config
+    names, logs = [config], first_games(read_logs(RELEASE_LOGS), (config,), None)
+    held = {log.plan.episode_id for log in games_of(config, logs).get(split, [])}
+    if episodes is not None:
+        if unknown := sorted(set(episodes) - held):
+            raise UsageError(f"Unknown episode ids {unknown[:10]}. This split has {sorted(held)}.")
+        logs = [log for log in logs if log.plan.episode_id in episodes]
+        names.insert(
+            0, f"{config}-{hashlib.sha256(repr(sorted(episodes)).encode()).hexdigest()[:16]}"
+        )
+    for name in names:
+        if (root / key / name / MANIFEST_FILE).exists():
+            return root / key / name
+    folder = writable(root) / key / names[0]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not (folder / MANIFEST_FILE).exists():
-            say(f"Building the release's {config!r} config into {folder}, once.")
-            build(folder, configs=[config])
+            say(f"Building {len(logs)} game(s) of the release's {config!r} into {folder}, once.")
+            write_dataset(folder, logs, (config,), EXPERT_WEIGHTS)
     return folder

@@ -1,6 +1,7 @@
 """From a game log to rows: replay for the frames, the expert's encoder for hidden states."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ from pong_mcts.errors import CheckpointError
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.replay import replay
 from pong_mcts.nets.checkpoint import load_model
-from pong_mcts.nets.frames import court
+from pong_mcts.nets.frames import court, skip_background
 from pong_mcts.nets.world_model import WorldModel, to_hidden_states
-from pong_mcts.ops.png import encode_png
+from pong_mcts.ops.png import encode_pngs
 from pong_mcts.runtime.files import sha256_file
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
 
@@ -33,7 +34,7 @@ def load_encoder(weights: Path, logs: Sequence[GameLog]) -> WorldModel:
             f"{weights} is not the expert that played these games, so it cannot give their "
             f"hidden states. Give the weights whose SHA-256 is {logs[0].agent}."
         )
-    return model
+    return skip_background(model)
 
 
 class Chunk:
@@ -45,7 +46,13 @@ class Chunk:
         self.frames, self.hidden_states, self._columns = frames, hidden_states, columns
         if hidden_states is not None:
             self._columns = columns | {"hidden_state": _nest(hidden_states)}
-        self._images = _images([encode_png(frame) for frame in frames])
+
+    @cached_property
+    def _images(self) -> pa.Array:
+        pngs = pa.array(encode_pngs(self.frames), pa.binary())
+        return pa.StructArray.from_arrays(
+            [pngs, pa.nulls(len(pngs), pa.string())], ["bytes", "path"]
+        )
 
     def table(self, features: Features) -> pa.Table:
         """The columns of one config."""
@@ -118,10 +125,6 @@ def _logged_columns(log: GameLog) -> dict[str, pa.Array]:
             "search_path": pa.ListArray.from_arrays(ends, search.path_actions.astype(np.int8)),
         }
     return columns
-
-
-def _images(pngs: list[bytes]) -> pa.Array:
-    return pa.array([{"bytes": png, "path": None} for png in pngs], Image.pa_type)
 
 
 def _nest(array: np.ndarray) -> pa.Array:

@@ -1,6 +1,5 @@
 """Writing Parquet shards. A shard holds whole games, and is one worker's job."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -11,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 from datasets import ClassLabel, Features, Value
 
 from pong_mcts.dataset import schema
@@ -107,7 +107,7 @@ def _write_shard(
         writers = [stack.enter_context(writer) for writer in map(open_writer, sinks, kinds)]
         for log in shard.logs:
             for chunk in game_chunks(log, encoder):
-                hashes += b"".join(hashlib.sha256(frame).digest()[:8] for frame in chunk.frames)
+                hashes += b"".join(map(xxhash.xxh3_64_digest, chunk.frames))
                 for writer, features in zip(writers, kinds, strict=True):
                     writer.write_table(chunk.table(features))
     return np.frombuffer(hashes, np.uint64)

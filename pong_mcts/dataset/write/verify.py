@@ -153,7 +153,8 @@ def _by_config(card: CardData) -> dict[str, dict[str, Any]]:
     """What a card says of each config and its columns. The description only keys caches."""
     infos = DatasetInfosDict.from_dataset_card_data(card)
     return {
-        entry["config_name"]: entry | {"features": infos[entry["config_name"]].features, "description": None}
+        entry["config_name"]: entry
+        | {"features": infos[entry["config_name"]].features, "description": None}
         for entry in card.get("configs") or []
     }
 

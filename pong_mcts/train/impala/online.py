@@ -17,6 +17,7 @@ from pydantic import Field
 from pong_mcts.errors import check_choice, check_count
 from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.nets.checkpoint import weights_of
+from pong_mcts.nets.frames import skip_background
 from pong_mcts.nets.policy import Policy
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.processes import MAX_WORKERS
@@ -103,7 +104,7 @@ def train_online(
     run_id = ranks.first_does(lambda: recorded_run(out).get("id") or uuid.uuid4().hex)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
-        network = settings.network(None).to(where)
+        network = skip_background(settings.network(None)).to(where)
     policy, round_steps = network.policy, settings.tables * settings.rollout
     assert isinstance(policy, Policy)
     optimiser = Muon(network, settings.weight_decay)

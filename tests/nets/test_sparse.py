@@ -1,0 +1,47 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from pong_mcts.nets import patches
+from pong_mcts.nets.frames import FrameEncoder, court, skip_background
+
+
+def literal(encoder, courts):
+    first = encoder.patches.weight.view(24, 4, 3, 4) / 16
+    x = F.conv2d(courts.flatten(0, -4).double() - 72, first, encoder.patches.bias, stride=(3, 4))
+    return encoder.last(encoder.middle(x.relu()).relu()).relu().flatten(2).mT
+
+
+@given(
+    st.integers(0, 2**31), st.sampled_from([0, 1e-4, 3e-3, 0.02, 1]), st.booleans(), st.booleans()
+)
+def test_skipping_the_background_gives_the_convolutions_and_their_gradients(
+    seed, density, biased, view
+):
+    torch.manual_seed(seed)
+    encoder = skip_background(FrameEncoder(4)).double()
+    for layer in (encoder.patches, encoder.middle, encoder.last) if biased else ():
+        torch.nn.init.normal_(layer.bias)
+    frames = torch.randint(256, (2, 5, 96, 96, 3), dtype=torch.uint8)
+    frames[..., 1][torch.rand(2, 5, 96, 96) >= density] = 72
+    courts = court(frames.unfold(1, 4, 1).movedim(-1, 2)).transpose(0, 1)
+    courts = courts if view else courts.contiguous()
+    assert (patches.changed_patches(courts, 72) is None) == (density >= 0.02)
+
+    found, wanted, weights = encoder(courts), literal(encoder, courts), list(encoder.parameters())
+    torch.testing.assert_close(found, wanted)
+    with torch.no_grad():  # What it keeps from call to call must follow the weights.
+        for _ in range(2):
+            encoder.last.bias += 0.1
+            torch.testing.assert_close(encoder(courts), literal(encoder, courts))
+    found, wanted = encoder(courts), literal(encoder, courts)
+    direction = torch.randn_like(wanted)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, weights, direction) for y in (found, wanted))
+    )
+
+
+def test_another_device_takes_the_plain_way():
+    encoder = skip_background(FrameEncoder(4)).to("meta")
+    assert encoder(torch.zeros(3, 4, 72, 96, dtype=torch.uint8, device="meta")).shape == (3, 36, 64)
