@@ -77,15 +77,16 @@ class Pong:
         self._ale.setInt("random_seed", start.seed)
         self._ale.setFloat("repeat_action_probability", PROTOCOLS[start.protocol].repeat_chance)
         self._ale.loadROM(str(_rom_path()))
-        self._ale.reset_game()
         self._actions = self._ale.getMinimalActionSet()
-        for _ in range(start.noops):
-            self._ale.act(self._actions[0])
+        self._pixels, self._max_steps, self.start = pixels, max_steps, start
+        self.restart(start.noops)
 
-        self._pixels = pixels
-        self._max_steps = max_steps
+    def restart(self, noops: int) -> None:
+        """Begin a game. A later one spares loading the ROM, but no `Start` replays it."""
+        self._ale.reset_game()
+        for _ in range(noops):
+            self._ale.act(self._actions[0])
         self._screens = Screens(self._ale)
-        self.start = start
         self.steps = 0
         self.over = False
         self.ram: np.ndarray = self._ale.getRAM()

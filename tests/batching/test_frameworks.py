@@ -32,19 +32,19 @@ class Listener(lightning.LightningModule):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("stop", [8, 6])
 def test_lightning_resumes_to_the_batches_of_an_unbroken_fit(short_games, tmp_path, stop):
-    def fit(steps, checkpoint=None):
+    def fit(checkpoint=None):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         saver = lightning.pytorch.callbacks.ModelCheckpoint(
             tmp_path, "{step}", save_top_k=-1, every_n_train_steps=None if stop == 8 else 6
         )
-        model, trainer = Listener(), lightning.Trainer(max_steps=steps, callbacks=[saver], **quiet)
+        model, trainer = Listener(), lightning.Trainer(max_epochs=4, callbacks=[saver], **quiet)
         loader = make_loader(short_games, split="test", batch_size=4, window=10)
         trainer.fit(model, loader, ckpt_path=checkpoint)
         return model.seen
 
-    unbroken = fit(16)
+    unbroken = fit()
     assert len({str(steps) for _, steps in unbroken}) == 16
-    assert fit(16, tmp_path / f"step={stop}.ckpt") == unbroken[stop:]
+    assert fit(tmp_path / f"step={stop}.ckpt") == unbroken[stop:]
 
 
 def test_accelerate_hands_on_a_streams_batches_whole(short_games):

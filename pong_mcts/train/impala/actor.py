@@ -55,8 +55,8 @@ class _GameStream:
         self, seed: Sequence[int], protocol: str, max_steps: int, keep_frames: bool
     ) -> None:
         self._rng = np.random.default_rng([_STREAM, *seed])
-        self._protocol, self._max_steps = protocol, max_steps
-        self._start_game()
+        start = Start(int(self._rng.integers(MAX_SEED)), self._noops(), protocol)
+        self.game, self._score = Pong(start, max_steps=max_steps), 0.0
         self._frames: list[np.ndarray] | None = [] if keep_frames else None
         self._courts: list[np.ndarray] = []
         self._ages = [0]
@@ -65,10 +65,8 @@ class _GameStream:
         self._steps: list[tuple[int, float, float, bool]] = []
         self._returns: list[float] = []
 
-    def _start_game(self) -> None:
-        seed, noops = int(self._rng.integers(MAX_SEED)), int(self._rng.integers(MAX_NOOPS)) + 1
-        self.game = Pong(Start(seed, noops, self._protocol), max_steps=self._max_steps)
-        self._score = 0.0
+    def _noops(self) -> int:
+        return int(self._rng.integers(MAX_NOOPS)) + 1
 
     def _look(self) -> None:
         frame = self.game.observation()
@@ -83,7 +81,8 @@ class _GameStream:
         if self.game.over:
             self._returns.append(self._score)
             self._steps.append((0, 0.0, 0.0, True))
-            self._start_game()
+            self.game.restart(self._noops())
+            self._score = 0.0
         else:
             action = int((logprobs + self._rng.gumbel(size=len(logprobs))).argmax())
             reward = self.game.step(action).reward

@@ -4,6 +4,7 @@ import math
 import time
 import uuid
 from collections import deque
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -48,6 +49,9 @@ class OnlineSettings(ImpalaSettings):
     protocol: str = Field("sticky", description="The protocol that it plays under.")
     tables: int = Field(32, ge=1, le=MAX_PARALLEL_GAMES, description="Games played side by side.")
     passes: int = Field(2, ge=1, description="How often a round is learned from.")
+    late_discount: float | None = Field(
+        None, ge=0, le=1, description="The discount rises to this, from 20% to 50% of the run."
+    )
     rollout: Rollout = 16
     batch: BatchSteps = 256
     learning_rate: Rate = 1e-3
@@ -58,6 +62,11 @@ class OnlineSettings(ImpalaSettings):
     def __init__(self, **given: Any) -> None:
         super().__init__(**(given if given.get("init") is None else _FINE_TUNING | given))
         check_choice("protocol", self.protocol, PROTOCOLS)
+
+    def discount_at(self, step: int) -> float:
+        """A short horizon learns sooner to return the ball; a longer one then plays more safely."""
+        late = self.discount if self.late_discount is None else self.late_discount
+        return float(np.interp(step / self.steps, [0.2, 0.5], [self.discount, late]))
 
 
 def _as_started(settings: OnlineSettings, out: Path) -> OnlineSettings:
@@ -126,6 +135,7 @@ def train_online(
         while log.done < settings.steps:
             fragments = feed.take(tables, weights_of(policy), version)
             learner.additional_update_for_module(module_id=DEFAULT_MODULE, timestep=log.done)
+            learner.hps = replace(learner.hps, discount_factor=settings.discount_at(log.done))
             updates = []
             for _ in range(settings.passes):
                 order = rng.permutation(tables)
