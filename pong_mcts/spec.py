@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Final
 
-VERSION: Final = "0.2.0"
+VERSION: Final = "0.3.0.dev0"
 
 FRAME_SHAPE: Final = (96, 96, 3)
 COURT_COLOUR: Final = (144, 72, 17)

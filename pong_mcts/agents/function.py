@@ -10,11 +10,16 @@ from pong_mcts.game.play import Choice, Decision, as_array
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
 
 
+def keeps_state(policy: object) -> bool:
+    return hasattr(policy, "reset") or hasattr(policy, "observe")
+
+
 class FunctionAgent:
     """Plays a function from an observation to an action, or to the six actions' probabilities.
 
     Its `reset()` is called before each game, and its `observe(action, reward)` after each step, if
     it has them. With `batched` all three serve a block of games, and take or give a row a game.
+    If it has either, a finished game keeps its row to the block's end, with no reward.
     """
 
     def __init__(
@@ -31,10 +36,17 @@ class FunctionAgent:
         return asked if self.batched else 1
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
-        if memories[0] is None and hasattr(self.function, "reset"):
-            self.function.reset()
+        observations = np.ascontiguousarray(stacks[:, self._frames])
+        if memories[0] is None:
+            getattr(self.function, "reset", lambda: None)()
+            memories, self._shown = range(len(stacks)), observations.copy()
+        self._live = np.array(memories)
         try:
-            return self._decide(np.ascontiguousarray(stacks[:, self._frames]))
+            if not (self.batched and keeps_state(self.function)):
+                return self._decide(observations)._replace(memories=memories)
+            self._shown[self._live] = observations
+            decision = self._decide(self._shown.copy())
+            return type(decision)(decision.probabilities[self._live], memories)
         except StopIteration as error:  # A loop above this would take it for its own end.
             raise UsageError(
                 "The function raised StopIteration in the middle of a game."
@@ -46,14 +58,14 @@ class FunctionAgent:
         )
 
     def _read(self, answer: Any, games: int) -> Decision:
-        found, memories = as_array(answer), [True] * games
+        found = as_array(answer)
         if found.dtype.kind in "biu" and found.size == games and (found.ndim or not self.batched):
             if ((found >= 0) & (found < NUM_ACTIONS)).all():
-                return Choice(np.eye(NUM_ACTIONS)[found.ravel().astype(int)], memories)
+                return Choice(np.eye(NUM_ACTIONS)[found.ravel().astype(int)])
         elif found.shape[-1:] == (NUM_ACTIONS,) and found.size == games * NUM_ACTIONS:
             found = found.reshape(games, NUM_ACTIONS).astype(np.float64)
             if (found >= 0).all() and (abs(found.sum(axis=1) - 1) < 1e-3).all():
-                return Decision(found, memories)
+                return Decision(found)
         each = f", for each of {games} games" if self.batched else ""
         raise UsageError(
             f"The function returned {' '.join(repr(answer).split()):.200}. It must give a whole "
@@ -63,6 +75,8 @@ class FunctionAgent:
     def observe(self, actions: np.ndarray, rewards: np.ndarray) -> None:
         if hasattr(self.function, "observe"):
             if self.batched:
-                self.function.observe(actions, rewards)
+                taken, won = np.zeros(len(self._shown), int), np.zeros(len(self._shown))
+                taken[self._live], won[self._live] = actions, rewards
+                self.function.observe(taken, won)
             else:
                 self.function.observe(actions.item(), rewards.item())

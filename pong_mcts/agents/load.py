@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from inspect import signature
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,7 +15,7 @@ from pong_mcts.agents.module import ModuleAgent, frames_taken, is_a_function
 from pong_mcts.agents.policy import TEMPERATURE, PolicyAgent, RandomAgent
 from pong_mcts.errors import CheckpointError, DataError, UsageError, warn_ignored
 from pong_mcts.game.play import Agent
-from pong_mcts.nets.checkpoint import MODEL_FILE, Player, load_model
+from pong_mcts.nets.checkpoint import MODEL_FILE, PolicyNetwork, load_model
 from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.hub import could_be_hub_id, download
@@ -87,13 +87,15 @@ def load_agent(
         path = weights_path(source, revision)
         given, digest = load_model(path, network), sha256_file(path)
 
+    if isinstance(given, Expert) and simulations is not None:
+        given, digest = given.model, given.sha256
     if not isinstance(given, WorldModel):
         _refuse(name, simulations=simulations or None)
-    if isinstance(given, WorldModel | Player) or _is_agent(given):
+    if isinstance(given, WorldModel | PolicyNetwork) or _is_agent(given):
         _refuse(name, batched=batched or None)
         if frame_stack not in (None, FRAME_STACK):
             warn_ignored("frame_stack", f"{name} is always shown {FRAME_STACK} frames")
-        if isinstance(given, Player):
+        if isinstance(given, PolicyNetwork):
             return PolicyAgent(given, TEMPERATURE if temperature is None else temperature, digest)
         _refuse(name, temperature=temperature)
         if not isinstance(given, WorldModel):
@@ -103,7 +105,10 @@ def load_agent(
 
     if isinstance(given, nn.Module) and not is_a_function(given, frame_stack):
         return ModuleAgent(
-            given, frames_taken(given) if frame_stack is None else frame_stack, temperature or 0
+            given,
+            frames_taken(given) if frame_stack is None else frame_stack,
+            temperature or 0,
+            batched,
         )
     if not callable(given) or isinstance(given, type):
         raise UsageError(
@@ -115,12 +120,17 @@ def load_agent(
 
 
 def _is_agent(thing: Any) -> bool:
-    """Many a network has an `act` of its own, which takes only an observation."""
+    """Many a network has an `act` of its own, which takes an observation and some options."""
     try:
-        signature(thing.act).bind("stacks", "memories")
-    except (AttributeError, TypeError, ValueError):
+        _, second = signature(thing.act).bind("stacks", "memories").arguments
+        optional = signature(thing.act).parameters[second].default is not Parameter.empty
+    except ValueError:  # It takes `*args`.
+        return not isinstance(thing, type)
+    except (AttributeError, TypeError):
         return False
-    return not isinstance(thing, type)
+    return not isinstance(thing, type) and not (
+        callable(thing) and optional and second != "memories"
+    )
 
 
 def _refuse(source: object, **options: object) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from pong_mcts.errors import UsageError
 from pong_mcts.game.play import Decision
-from pong_mcts.nets.checkpoint import Player
+from pong_mcts.nets.checkpoint import PolicyNetwork
 from pong_mcts.nets.custom import device_of
 from pong_mcts.spec import NUM_ACTIONS
 
@@ -29,7 +29,9 @@ def probabilities_of(scores: torch.Tensor, temperature: float) -> np.ndarray:
 class PolicyAgent:
     """Samples the policy at `temperature`; 0 plays its favourite action."""
 
-    def __init__(self, policy: Player, temperature: float = TEMPERATURE, sha256: str = "") -> None:
+    def __init__(
+        self, policy: PolicyNetwork, temperature: float = TEMPERATURE, sha256: str = ""
+    ) -> None:
         probabilities_of(torch.zeros(1, NUM_ACTIONS), temperature)  # Refuses a wrong one now.
         self.policy, self.temperature, self.sha256 = policy.eval(), temperature, sha256
 

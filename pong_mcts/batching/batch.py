@@ -92,6 +92,9 @@ class Batch(TensorMapping):
     def __len__(self) -> int:
         return self.lengths.shape[0]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"columns": {}} | state)  # A batch that 0.2.0 pickled has none.
+
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key)
         return LabelTensors.of(value) if isinstance(value, DataLabels) else value

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pong_mcts.batching import frame_codec
 from pong_mcts.batching.array_cache import ensure_arrays, map_arrays
@@ -42,7 +43,10 @@ class FrameStore:
         if "action" not in tables.columns:
             raise DataError(f"This data has no 'action' column; it has {tables.columns}.")
         if hidden_states and "hidden_state" not in tables.columns:
-            raise DataError("This data has no 'hidden_state' column. Use the config `default`.")
+            raise DataError(
+                "This data has no 'hidden_state' column. The config `default` has one, for games "
+                "that an expert played."
+            )
         for name in further:
             check_choice(
                 "column", name, [other for other in tables.columns if other != "observation"]
@@ -58,7 +62,8 @@ class FrameStore:
             self.folders.append(ensure_arrays(key, lambda: _hidden_chunks(tables)))
         self._further: dict[str, Path | None] = {}
         for name in further:
-            key = hashlib.sha256(repr((tables.key([name]), name)).encode()).hexdigest()
+            kind = str(next(tables.read([name]))[name].type)
+            key = hashlib.sha256(repr((tables.key([name]), name, kind)).encode()).hexdigest()
             chunks = partial(_further_chunks, tables, name)
             self._further[name] = None if name in small else ensure_arrays(f"{key}-column", chunks)
 
@@ -121,7 +126,7 @@ def _frame_chunks(tables: Tables, columns: list[str]) -> Iterator[dict[str, np.n
             ends = total + counts.cumsum(dtype=np.int64)
             total = ends[-1]
             yield {"ends": ends, "places": places, "words": words}
-            yield {name: to_column(name, to_numpy(table[name])) for name in columns}
+            yield {name: to_column(name, _values(table, name)) for name in columns}
             bar.update(len(table))
 
 
@@ -135,10 +140,7 @@ def _hidden_chunks(tables: Tables) -> Iterator[dict[str, np.ndarray]]:
 def _further_chunks(tables: Tables, name: str) -> Iterator[dict[str, np.ndarray]]:
     form = None
     for table in tables.read([name]):
-        column = table[name]
-        if column.null_count:
-            raise DataError(f"The column {name!r} has missing values. Fill them in first.")
-        values = to_numpy(column)
+        values = _values(table, name)
         values = to_column(name, values) if name in COLUMNS else to_numbers(name, values)
         found = json.dumps([values.dtype.str, values.shape[1:]])
         if form is None:
@@ -146,6 +148,16 @@ def _further_chunks(tables: Tables, name: str) -> Iterator[dict[str, np.ndarray]
         if found != form:
             raise DataError(f"{name!r} must hold numbers, of one type and shape in every row.")
         yield {"values": values}
+
+
+def _values(table: pa.Table, name: str) -> np.ndarray:
+    """NumPy would turn what is missing into NaN."""
+    inner = table[name]
+    while not inner.null_count and hasattr(inner.type, "value_field"):
+        inner = pc.list_flatten(inner)
+    if inner.null_count:
+        raise DataError(f"The column {name!r} has missing values. Fill them in first.")
+    return to_numpy(table[name])
 
 
 def _frames(table: pa.Table) -> np.ndarray:

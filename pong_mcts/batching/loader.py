@@ -149,7 +149,11 @@ class Loader(Generic[Made]):
         own = self.state_dict()
         names = [name for name in (*own, "drop_last") if name != "batches"]
         if odd := dict.fromkeys(name for name in names if state.get(name) != own.get(name)):
-            raise UsageError(f"The saved state is from a loader with another {', '.join(odd)}.")
+            hint = " If the same games were built again, use `seek(state['batches'])`."
+            raise UsageError(
+                f"The saved state is from a loader with another {', '.join(odd)}."
+                + hint * (list(odd) == ["data"])
+            )
         self.seek(state.get("batches", -1))
 
 
@@ -161,8 +165,8 @@ def check_batch_frames(frames: int) -> None:
         )
 
 
-def as_names(columns: Iterable[str]) -> list[str]:
-    return [columns] if isinstance(columns, str) else list(columns)
+def as_names(columns: Iterable[str] | None) -> list[str]:
+    return [columns] if isinstance(columns, str) else list(() if columns is None else columns)
 
 
 def make_loader(

@@ -3,14 +3,13 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import datasets
 import numpy as np
 
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.batching.tables import (
-    IDS_APART,
     DatasetTables,
     JoinedTables,
     NumberedTables,
@@ -18,7 +17,7 @@ from pong_mcts.batching.tables import (
     Tables,
 )
 from pong_mcts.batching.windows import check_has_games
-from pong_mcts.dataset.configs import without_hidden_states
+from pong_mcts.dataset.configs import CONFIGS, without_hidden_states
 from pong_mcts.dataset.manifest import is_imported
 from pong_mcts.dataset.source import Source, open_source
 from pong_mcts.dataset.stored import logged_lengths
@@ -45,13 +44,15 @@ class OpenRows:
     tables: Tables
     origins: list[Source | None]
 
-    def final_frames(self) -> dict[int, bytes]:
-        """The PNG after each game's last step, by id, as far as the logs have them."""
-        return {
-            number * IDS_APART + log.plan.episode_id: log.final_frame
-            for number, origin in enumerate(self.origins)
-            for log in (origin.logs() if origin else ())
-        }
+
+def is_pair(source: object) -> bool:
+    """Whether it is `(source, config)`, and not two sources."""
+    return (
+        isinstance(source, tuple)
+        and len(source) == 2
+        and isinstance(source[1], str)
+        and source[1] in CONFIGS
+    )
 
 
 def open_rows(
@@ -63,14 +64,16 @@ def open_rows(
     episodes: list[int] | None = None,
 ) -> OpenRows:
     """The rows that a loader's arguments name. They may hold more games than `episodes`."""
+    if is_pair(source) and config is CONFIG:
+        source, config = cast(tuple[StrPath, str], source)
     if not isinstance(source, list | tuple):
         return _open_one(source, config, split, hidden_states, revision, episodes)
     if not source:
         raise UsageError("The list of sources is empty.")
-    pairs = [
-        item if isinstance(item, tuple) and len(item) == 2 else (item, config) for item in source
-    ]
-    parts = [_open_one(item, named, split, hidden_states, revision) for item, named in pairs]
+    parts = []
+    for entry in source:
+        item, named = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, config)
+        parts.append(_open_one(item, named, split, hidden_states, revision))
     tables = JoinedTables([part.tables for part in parts])
     check_has_games(tables.columns)
     some = {name for part in parts for name in part.tables.columns}

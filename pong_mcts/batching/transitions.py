@@ -1,21 +1,20 @@
 """`make_transitions`: shuffled single steps, as Q-learning takes them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import datasets
 import numpy as np
 import torch
 from torch import Tensor
 
 from pong_mcts.batching.batch import DISCOUNT
+from pong_mcts.batching.final_frames import FinalFrames, final_frames_of
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.batching.loader import Loader, as_names, check_batch_frames
 from pong_mcts.batching.rows import to_frame
 from pong_mcts.batching.sources import (
     CONFIG,
     SPLIT,
-    OpenRows,
     Sources,
     as_ids,
     open_rows,
@@ -23,9 +22,7 @@ from pong_mcts.batching.sources import (
 )
 from pong_mcts.batching.tensor_fields import TensorMapping, also_from_mapping
 from pong_mcts.batching.workers import Workers
-from pong_mcts.dataset.source import find_source
-from pong_mcts.errors import DataError, UsageError, check_count, check_fraction
-from pong_mcts.runtime.files import StrPath
+from pong_mcts.errors import DataError, check_count, check_fraction
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import FRAME_STACK, MAX_STEPS
 
@@ -155,7 +152,7 @@ def make_transitions(
     stop_at_points: bool = False,
     episodes: Iterable[int] | None = None,
     columns: Iterable[str] = (),
-    final_frames: StrPath | datasets.Dataset | None = None,
+    final_frames: FinalFrames | Sequence[FinalFrames] = None,
     shuffle: bool = True,
     seed: int = 0,
     num_workers: int = 0,
@@ -174,7 +171,8 @@ def make_transitions(
         n_step: Steps from an observation to its next one.
         stop_at_points: Treat a point as the end of an episode, as the expert's values do.
         final_frames: For a `datasets.Dataset`, whose rows lack the frame after a game's last
-            step: the folder or Hub id that it came from, or its config `episodes`.
+            step: the folder or Hub id that it came from, or its config `episodes`. For a list of
+            sources, a list with an entry each.
     """
     check_count("batch_size", batch_size)
     check_count("frame_stack", frame_stack, 1, MAX_STEPS)
@@ -195,7 +193,7 @@ def make_transitions(
         store,
         ids,
         bounds,
-        _final_frames(rows, final_frames),
+        final_frames_of(store, rows.origins, final_frames),
         frame_stack=frame_stack,
         n_step=n_step,
         discount=discount,
@@ -214,20 +212,3 @@ def make_transitions(
         rank=rank,
         world_size=world_size,
     )
-
-
-def _final_frames(rows: OpenRows, given: StrPath | datasets.Dataset | None) -> Mapping[int, object]:
-    if given is None:
-        return rows.final_frames()
-    if None not in rows.origins:
-        raise UsageError("This source has its own final frames. Leave out `final_frames`.")
-    if not isinstance(given, datasets.Dataset):
-        origin = find_source(given)
-        return OpenRows(rows.tables, [own or origin for own in rows.origins]).final_frames()
-    if len(rows.origins) > 1 or not {"episode_id", "final_frame"} <= set(given.column_names):
-        raise UsageError(
-            "As a Dataset, final_frames needs the columns 'episode_id' and 'final_frame', and "
-            "serves one source. Otherwise give a folder."
-        )
-    table = given.with_format("arrow")[:]
-    return dict(zip(table["episode_id"].to_pylist(), table["final_frame"].to_pylist(), strict=True))

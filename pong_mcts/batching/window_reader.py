@@ -7,6 +7,7 @@ from pong_mcts.batching.batch import Batch, assemble
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.batching.windows import WindowIndex
 from pong_mcts.ops.returns import returns_to_go
+from pong_mcts.runtime.progress import say
 
 
 class WindowReader:
@@ -33,6 +34,12 @@ class WindowReader:
                 scores[first:end] = returns_to_go(rewards[first:end], discount, stop_at_points)
                 rest[first:end] = rewards[first:end][::-1].cumsum()[::-1]
             self._sums = {"score": scores, "return_to_go": rest}
+            flags = [store.columns[n] for n in ("terminated", "truncated") if n in store.columns]
+            if (
+                len(flags) == 2
+                and not (ended := np.any([f[bounds[:, 1] - 1] for f in flags], 0)).all()
+            ):
+                say(f"{(~ended).sum()} game(s) stop short of their end, and so do their returns.")
 
     def __len__(self) -> int:
         return len(self._index)

@@ -15,6 +15,8 @@ from pong_mcts.spec import SPLITS
 MANIFEST_FILE = "manifest.json"
 LOGS_FILE = "logs/games.parquet"
 EXPERT_FILE = "expert.safetensors"
+# Releases that wrote the same rows as other bytes.
+BEFORE_FAST_FILES = "0.1.0", "0.2.0"
 MAX_BYTES = 64 * 2**20
 
 Manifest = dict[str, Any]

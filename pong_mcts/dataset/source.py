@@ -57,7 +57,7 @@ class Source:
 def open_source(
     source: StrPath | None,
     config: str,
-    split: str = "train",
+    split: str | None = None,
     revision: str | None = None,
     episodes: Collection[int] | None = None,
 ) -> Source:
@@ -69,7 +69,7 @@ def open_source(
     if source is None:
         _refuse_revision(revision, "the bundled release")
         check_choice("config", config, CONFIGS)
-        check_choice("split", split, SPLITS)
+        check_choice("split", "train" if split is None else split, SPLITS)
         source = _release().cached_release(config, split, episodes)
     return find_source(source, revision)
 

@@ -16,8 +16,8 @@ from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 
 MODEL_FILE = "model.safetensors"
 
-Player = Policy | ProcedurePolicy | CustomPolicy
-Model = Player | WorldModel
+PolicyNetwork = Policy | ProcedurePolicy | CustomPolicy
+Model = PolicyNetwork | WorldModel
 Weights = dict[str, np.ndarray]
 
 _CUSTOM = "custom policy"
@@ -82,6 +82,7 @@ def load_model(path: Path, own: torch.nn.Module | None = None) -> Model:
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         reason = " ".join(str(error).split())[:300]
         raise CheckpointError(f"{path} does not fit its network: {reason}") from None
-    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+    checked = tensors.values() if own is None else model.parameters()  # A mask may hold -inf.
+    if not all(tensor.isfinite().all() for tensor in checked):
         raise CheckpointError(f"{path} is damaged: some weights are not finite.")
     return model.eval()

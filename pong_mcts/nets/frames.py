@@ -14,6 +14,7 @@ COURT_ROWS = slice(16, 88)
 COURT_SHAPE = (72, 96)
 # Background, ball and each paddle all differ in green, so one channel loses nothing.
 _GREEN = 1
+COURT = ..., COURT_ROWS, slice(None), _GREEN  # As an index into frames.
 _BACKGROUND = 72
 _PIECE = 64
 
@@ -25,7 +26,7 @@ Network = TypeVar("Network", bound=nn.Module)
 
 def court(frames: Tensor | np.ndarray) -> Tensor:
     """A uint8 `[..., 72, 96]` view of the part of `[..., 96, 96, 3]` that networks read."""
-    return torch.as_tensor(frames)[..., COURT_ROWS, :, _GREEN]
+    return torch.as_tensor(frames)[COURT]
 
 
 class FrameEncoder(nn.Module):

@@ -36,7 +36,9 @@ def view(
         episode: The game's id; the config's first if left out.
         config: The dataset's first if left out.
     """
-    found = open_source(source, config or "default")
+    found = open_source(
+        source, config or "default", episodes=None if episode is None else [episode]
+    )
     config = config_of_steps(found, config)
     games = stored_games(found, config)
     episode = next(iter(games)) if episode is None else episode

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from pong_mcts.errors import UsageError, check_choice
+from pong_mcts.nets.custom import device_of
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.train.data import Data
 from pong_mcts.train.loop import train_offline
@@ -23,7 +24,7 @@ def fit(
     network: nn.Module | None = None,
     seed: int = 0,
     config: str | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     resume: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
@@ -37,14 +38,19 @@ def fit(
         network: Your own, which is trained in place. It maps uint8 `[N, 4, 96, 96, 3]` to logits
             `[N, 6]`; for `impala` it may add values `[N]`, and for `pc` it gives any features.
         config: If left out, the method's, or else the dataset's first.
+        device: If left out, `network`'s, or else the CPU.
         settings: The command's options, such as `steps`, `batch`, `lr` or `online=True`.
     """
-    out, settings = Path(out).expanduser(), settings | {"seed": seed}
+    out, settings = (
+        Path(out).expanduser(),
+        {k: v for k, v in settings.items() if v is not None} | {"seed": seed},
+    )
     for alias, name in {"lr": "learning_rate", "parallel_games": "tables"}.items():
         if alias in settings:
             if name in settings:
                 raise UsageError(f"{alias} and {name} are one setting. Give only one.")
             settings[name] = settings.pop(alias)
+    device = device or str(device_of(network) if isinstance(network, nn.Module) else "cpu")
     run: dict[str, Any] = {"device": device, "resume": resume}
     if method == "expert" or (method == "impala" and settings.pop("online", False)):
         given = {"DATA": source, "--config": config, "network": network}

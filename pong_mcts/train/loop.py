@@ -10,7 +10,9 @@ from torch import nn
 
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader
-from pong_mcts.nets.custom import device_of, evaluating
+from pong_mcts.errors import UsageError
+from pong_mcts.nets.checkpoint import PolicyNetwork
+from pong_mcts.nets.custom import CustomPolicy, device_of, evaluating
 from pong_mcts.nets.frames import skip_background
 from pong_mcts.runtime.ranks import join_ranks
 from pong_mcts.train.data import Data, TrainingData
@@ -43,15 +45,30 @@ def train_offline(
         network = method.network(own)
     if own is None:  # A user's network is left as it was handed over.
         skip_background(network)
+    if not any(weight.requires_grad for weight in network.parameters()):
+        raise UsageError("The network has no weights to train: none requires a gradient.")
+    if own is not None and not own.training:  # Otherwise its parts keep the modes they were given.
+        own.train()
+    player = method.player(network)
+    if not isinstance(player, PolicyNetwork):
+        player = CustomPolicy(player)
     train, held_out = data.loaders(method, ranks)
     settings = {"method": name, **method.record(), "data": train.state_dict()["data"]}
     settings["network"] = None if own is None else type(own).__qualname__
 
-    with open_run(out, settings, resume, where, ranks, config=data.config) as results:
+    with open_run(
+        out,
+        settings,
+        resume,
+        where,
+        ranks,
+        defaults=method.defaults(),
+        data_is_new=data.is_new,
+        config=data.config,
+    ) as results:
         method.calibrate(network, ranks.gather(next(_batches(train, 0, 1))))
-        optimiser = Muon(network.to(where).train(), method.weight_decay)
+        optimiser = Muon(network.to(where), method.weight_decay)
         losses = ranks.joint(method.losses, network, unused=own is not None)
-        player = method.player(network)
         with RunLogger(out, name, player, network, optimiser, method.steps, ranks) as log:
             for batch in _batches(train, log.done, method.steps):
                 # So that dropout, too, draws in a resumed run what it would in an unbroken one.

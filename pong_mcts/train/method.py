@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
-from pong_mcts.nets.checkpoint import Player
 from pong_mcts.nets.custom import new_policy
 from pong_mcts.ops.losses import Term, search_targets
 from pong_mcts.train.optimiser import learning_rate
@@ -45,8 +44,11 @@ class Method(Settings):
         """All that is trained: from random weights, or around the user's `own` network."""
         return new_policy("none", own)
 
-    def player(self, network: Any) -> Player:
-        """The part of the network that plays, and is saved as the run's model."""
+    def player(self, network: Any) -> nn.Module:
+        """The part of the network that plays, and is saved as the run's model.
+
+        If it is none of ours, it must map stacks to scores, as a user's network does.
+        """
         return network
 
     def calibrate(self, network: Any, batches: Sequence[Any]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pong_mcts.errors import TrainingError
+from pong_mcts.errors import TrainingError, UsageError
 from pong_mcts.ops.losses import Term
 from pong_mcts.runtime.ranks import Ranks
 
@@ -81,6 +81,8 @@ def joined_loss(terms: Mapping[str, Term], ranks: Ranks) -> tuple[Tensor, dict[s
 
     Averaged over ranks, as gradients are, each is that of the ranks' batches joined.
     """
+    if not (isinstance(terms, Mapping) and all(isinstance(term, Term) for term in terms.values())):
+        raise UsageError("`losses` must return a dict of `Term(mean, size)`, by name.")
     means = {name: term.mean for name, term in terms.items()}
     if ranks.size > 1:
         means = {

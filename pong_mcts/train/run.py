@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from pong_mcts.dataset.manifest import BEFORE_FAST_FILES
 from pong_mcts.errors import (
     CheckpointError,
     UsageError,
@@ -18,6 +19,7 @@ from pong_mcts.errors import (
     summary,
 )
 from pong_mcts.runtime.files import check_free, sole_writer, unfinished_folder, write_json
+from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ranks import ALONE, Ranks
 from pong_mcts.spec import FORMAT_VERSIONS, VERSION
 
@@ -66,12 +68,19 @@ def open_run(
     resume: bool,
     device: torch.device,
     ranks: Ranks = ALONE,
+    *,
+    defaults: Mapping[str, Any],
+    data_is_new: bool = False,
     **facts: Any,
 ) -> Iterator[dict[str, Any]]:
     """Start or resume a run. What the block adds to the yielded dict is saved as its results.
 
     They gain `seconds`, the time since this start or resumption. The record, with any
     further `facts`, describes the first start.
+
+    Args:
+        defaults: What a run from before a setting existed is taken to have.
+        data_is_new: Whether a release after 0.2.0 wrote the data's files.
     """
     settings = json.loads(json.dumps(settings))  # As a resumed run reads them: tuples are lists.
     every = ranks.gather(settings)
@@ -92,9 +101,15 @@ def open_run(
         stack.enter_context(sole_writer(out, f"Another process is training in {out}."))
         check_run_folder(out, resume)  # Another run may have come and gone meanwhile.
         merged = record | recorded_run(out)
-        # A setting that is newer than the run has a default that changes nothing.
-        shared = {name: value for name, value in settings.items() if name in merged["settings"]}
-        if odd := differences(merged["settings"], shared):
+        before = {name: defaults.get(name) for name in settings} | merged["settings"]
+        old = merged["versions"].get("pong-mcts") in BEFORE_FAST_FILES
+        if old and data_is_new and before.get("data") != settings.get("data"):
+            say(
+                "The data's files are newer than this run, so their hash cannot show whether they "
+                "hold the games that it began with. Going on as if they do."
+            )
+            before["data"] = settings["data"]
+        if odd := differences(before, settings):
             raise UsageError(
                 f"The run in {out} was started with {odd}. "
                 "Resume it with the same settings, or choose a new folder."

@@ -52,8 +52,12 @@ class Settings(BaseModel):
     def refuse_changed(self, *names: str, because: str) -> None:
         """Refuse settings that would have no effect."""
         for name in names:
-            if getattr(self, name) != type(self).model_fields[name].default:
+            if getattr(self, name) != self.defaults()[name]:
                 raise UsageError(f"{name} would do nothing, because {because}. Leave it out.")
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        return {name: field.default for name, field in cls.model_fields.items()}
 
     def record(self) -> dict[str, Any]:
         """What `run.json` keeps, and a resumed run must agree with."""

@@ -30,7 +30,7 @@ class Prefers(torch.nn.Module):
         assert frames.ndim == self.axes and frames.dtype == torch.uint8
         return self.dropout(torch.eye(6)[7 - self.axes].expand(len(frames), 6))
 
-    def act(self, observation):
+    def act(self, observation, epsilon=0.0):
         raise NotImplementedError
 
 
@@ -118,6 +118,21 @@ def test_a_policy_hears_each_action_that_was_taken_and_its_reward(tmp_path):
     assert np.sum([rewards for _, rewards in heard], axis=0).tolist() == result.returns
 
 
+def test_a_batched_policy_that_listens_keeps_a_row_for_each_game():
+    class Scorer:
+        def reset(self):
+            self.returns = np.zeros(2)
+
+        def __call__(self, frames):
+            return [[1, 0, 0, 0, 0, 0], [1 / 6] * 6]
+
+        def observe(self, actions, rewards):
+            self.returns += rewards
+
+    result = evaluate(load_agent(scorer := Scorer(), batched=True), 2, block_size=2)
+    assert result.lengths[0] < result.lengths[1] and scorer.returns.tolist() == result.returns
+
+
 def test_a_module_is_played_in_eval_mode_and_left_as_it_was():
     module, before = Prefers(), torch.get_rng_state()
     sampled = evaluate(load_agent(module, temperature=1), 1, **SMALL).logs[0]
@@ -140,7 +155,7 @@ def test_an_agent_of_a_script_reaches_the_workers_or_the_reason_is_given():
 
 
 def test_the_commands_take_a_function_from_a_file(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("sys.path", list(__import__("sys").path))
+    monkeypatch.syspath_prepend(tmp_path / "restored afterwards")
     (tmp_path / "my_own.py").write_text(
         "def act(stack):\n    print('noise')\n    return len(stack)\n"
     )

@@ -60,6 +60,21 @@ def test_a_column_that_is_no_array_is_named(rows, values, message):
         make_loader(rows, window=2, columns=["mine"], **WHOLE)
 
 
+def test_a_column_of_the_same_bytes_and_another_type_is_another_column(rows):
+    for values in (np.full(8, 255, np.uint8), np.full(8, -1, np.int8)):
+        (batch,) = make_loader(rows.add_column("w", values), window=1, columns="w", **WHOLE)
+        assert batch.columns["w"].flatten().tolist() == values.tolist()
+
+
+def test_a_missing_reward_is_refused_and_a_missing_end_is_announced(rows, capsys):
+    with pytest.raises(DataError, match="'reward' has missing values"):
+        make_loader(
+            rows.remove_columns("reward").add_column("reward", [1.0, None] * 4), window=1, **WHOLE
+        )
+    make_loader(rows.select(range(7)), window=1, **WHOLE)
+    assert "1 game(s) stop short" in capsys.readouterr().err
+
+
 def test_several_sources_are_one_with_their_ids_apart(rows, short_games, capsys):
     loader = make_loader([rows, (short_games, "light"), rows], window=130, **WHOLE)
     assert loader.episode_ids == [7, 17, *range(1_000_000, 1_000_008), 2_000_007, 2_000_017]

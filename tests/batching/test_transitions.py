@@ -116,5 +116,11 @@ def test_mistakes_are_named(games, short_games):
         make_transitions(games[0].remove_columns("reward"), batch_size=1)
     with pytest.raises(UsageError, match="n_step must be"):
         make_transitions(games[0], batch_size=1, n_step=0)
+    rows = pong_mcts.load(short_games, "light", "test")
+    other = rows.remove_columns("action").add_column("action", [0] * 130)
+    with pytest.raises(DataError, match="Game 1000009 of final_frames has other steps"):
+        make_transitions([rows, other], batch_size=1, final_frames=[short_games] * 2)
+    with pytest.raises(UsageError, match="a list of as many"):
+        make_transitions([rows, other], batch_size=1, final_frames=short_games)
     with pytest.raises(UsageError, match="its own final frames"):
         make_transitions(short_games, batch_size=1, final_frames=short_games)

@@ -100,7 +100,17 @@ def test_a_seed_gives_its_weights_and_so_does_resuming_its_run(cli, there, tmp_p
         assert (there / f"{name}-stopped" / file).read_bytes() == wanted, file
 
 
+def test_its_run_resumes_on_the_same_games_built_again(cli, there, tmp_path):
+    pong_mcts.collect(tmp_path / "data", 3, epsilon=0.2, simulations=3, max_steps=40, workers=1)
+    run = shutil.copytree("lstm-stopped", tmp_path / "run")
+    command = "train", *RUNS["lstm"].split()[2:], "--out", run, "--resume"
+    code, _, said = cli(command[0], "bc", tmp_path / "data", *command[1:])
+    assert code == 0 and "cannot show whether" in said
+    assert "started with" in cli(command[0], "bc", "imported", *command[1:])[2]
+
+
 def test_its_online_run_resumes(cli, there):
     command = "train", *RUNS["online"].split(), "--out", "online-stopped", "--resume", "--json"
+    assert "started with late_discount=None" in cli(*command, "--late-discount", 1)[2]
     code, out, _ = cli(*command)
     assert (code, json.loads(out)["steps"]) == (0, 64)

@@ -132,8 +132,11 @@ def test_the_builder_gives_the_same_rows(short_games, tmp_path, config):
     assert built.features == stored.features
     for row in (-2, -1):  # One at a time: lines differ in length.
         np.testing.assert_equal(built.with_format("numpy")[row], stored.with_format("numpy")[row])
-    streamed = next(iter(builder.as_streaming_dataset("train").with_format("numpy")))
-    np.testing.assert_equal(streamed, stored.with_format("numpy")[0])
+    streams = (
+        builder.as_streaming_dataset("train"),
+        pong_mcts.load(short_games, config, streaming=True),
+    )
+    np.testing.assert_equal(*(next(iter(stream.with_format("numpy"))) for stream in streams))
 
 
 def test_the_builders_cache_follows_the_content_of_its_logs(short_games, tmp_path):
@@ -166,7 +169,10 @@ def test_the_release_is_built_into_the_cache_once(short_games, own_cache, monkey
         monkeypatch.setattr(module, "RELEASE_LOGS", short_games / "logs/games.parquet")
     monkeypatch.setattr("pong_mcts.runtime.ray_cluster.default_workers", lambda: 1)
     assert len(pong_mcts.load(config="light", split="test")) == 130
-    assert [path.parent.name for path in own_cache.glob("release/*/*/manifest.json")] == ["light"]
+    assert [path.name for path in own_cache.glob("release/*/*/*/*-00000.parquet")] == [
+        "test-00000.parquet"
+    ]
+    pong_mcts.load(config="light")
     (batch,) = pong_mcts.make_loader(episodes=[3], batch_size=1, window=130, hidden_states=True)
     assert batch.actions[0].tolist() == pong_mcts.load(short_games)["action"][390:520]
     assert len(pong_mcts.load(next(own_cache.glob("release/*/default-*/")))) == 130

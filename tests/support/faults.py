@@ -14,11 +14,12 @@ import shutil
 import signal
 import sys
 import tempfile
-from contextlib import nullcontext, redirect_stdout
+from contextlib import redirect_stdout
 from itertools import count
 from pathlib import Path
 
 import torch
+from small_expert import shrink_the_expert
 
 from pong_mcts.cli.main import app, main
 from pong_mcts.train import logger
@@ -30,24 +31,8 @@ logger._SAVE_EVERY = 1
 torch.set_num_threads(1)  # Its threads would not survive a fork.
 
 
-class InThisProcess(nullcontext):
-    """In place of the expert's workers, each of which would take seconds to start."""
-
-    def __init__(self, factory, *args):
-        super().__init__(self)
-        self.work = factory(*args)
-
-    def submit(self, *args):
-        answer = self.work(*args)
-        self.result = lambda: answer
-
-
 if "expert" in words:
-    from pong_mcts.train.expert import actor, learn, ppo
-
-    learn.Remote = ppo.Remote = InThisProcess
-    ppo.GAMES_PER_WORKER, ppo.ROLLOUT, actor.FRAGMENT = 1, 4, 10
-    actor.GAMES, actor._EPSILONS = 1, actor._EPSILONS[:1]
+    shrink_the_expert(setattr)
 
 
 def strike(fault):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ class Mine(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.layer, self.dropout, self.values = nn.Linear(96, outputs), nn.Dropout(0.5), values
+        self.register_buffer("mask", torch.tensor(-math.inf))
 
     def forward(self, stacks):
         outputs = self.layer(self.dropout(stacks[:, -1, :, :, 1].float().mean(2) / 255))
@@ -63,11 +65,30 @@ def test_a_users_network_is_trained_resumed_and_loaded(
     assert pong_mcts.evaluate(agent, 1, max_steps=3).lengths == [3]
 
 
+def test_a_method_may_bring_its_own_network_and_read_transitions(short_games, tmp_path):
+    class Greedy(pong_mcts.Method):
+        def loader(self):
+            return partial(pong_mcts.make_transitions, batch_size=self.batch)
+
+        def network(self, own):
+            return Mine()
+
+        def losses(self, network, batch, step):
+            taken = network(batch.observations).gather(1, batch.actions[:, None])[:, 0]
+            return {"error": pong_mcts.Term((taken - batch.rewards).square().mean(), len(batch))}
+
+    assert 0 <= fit(Greedy, short_games, out=tmp_path, steps=2, batch=8)["accuracy"] < 0.6
+    load_agent(tmp_path, network=(loaded := Mine()))
+    assert not torch.equal(loaded.layer.weight, Mine().layer.weight)
+
+
 def test_it_takes_a_loaded_split_and_a_list_of_sources(short_games, tmp_path):
     rows = pong_mcts.load(short_games, "light")
     assert fit("bc", rows, out=tmp_path / "a", steps=1)["held_out_games"] == [7]
     results = fit("bc", [short_games, short_games], out=tmp_path / "b", steps=1)
     assert (len(results["train_games"]), results["held_out_games"]) == (15, [1_000_007])
+    fit("impala", [short_games, (short_games, "light")], out=tmp_path / "d", steps=1)
+    assert json.loads((tmp_path / "d/run.json").read_text())["config"] == ["default", "light"]
     with pytest.raises(UsageError, match="already loaded"):
         fit("bc", rows, out=tmp_path / "c", config="mixed")
 

@@ -19,7 +19,7 @@ from pong_mcts.runtime.files import (
     write_json,
 )
 from pong_mcts.runtime.progress import say
-from pong_mcts.spec import VERSION
+from pong_mcts.spec import FORMAT_VERSIONS
 
 
 class Draft:
@@ -49,7 +49,9 @@ class Draft:
             write_json(self._settings, settings)
             return
         try:
-            odd = differences(dict(json.loads(self._settings.read_bytes())), settings)
+            odd = differences(
+                {"format": 1} | dict(json.loads(self._settings.read_bytes())), settings
+            )
         except (TypeError, ValueError):
             raise DataError(f"{self._settings} is damaged. Delete its folder.") from None
         if odd:
@@ -108,7 +110,7 @@ def open_draft(out: Path, settings: dict[str, Any], resumable: bool = True) -> I
     if not draft.folder.exists():
         draft.check_free()
     with sole_writer(draft.folder, f"Another process is writing {out}."):
-        draft.take_up(settings | {"version": VERSION})
+        draft.take_up(settings | {"format": FORMAT_VERSIONS["dataset"]})
         try:
             if draft.sealed() is None:
                 draft.check_free()

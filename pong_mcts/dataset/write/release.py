@@ -23,14 +23,15 @@ def describe_release() -> Manifest:
     return describe(read_logs(RELEASE_LOGS), list(CONFIGS))
 
 
-def cached_release(
-    config: str, split: str = "train", episodes: Collection[int] | None = None
-) -> Path:
-    """The folder that holds `config`; or only its games `episodes`, unless all of it is built."""
+def cached_release(config: str, split: str | None, episodes: Collection[int] | None = None) -> Path:
+    """The folder of `config`. Unless all of it is built, only `episodes` or a small split."""
     root = cache_dir() / "release"
     key = f"{FORMAT_VERSIONS['dataset']}-{sha256_file(RELEASE_LOGS)[:16]}"
     names, logs = [config], first_games(read_logs(RELEASE_LOGS), (config,), None)
-    held = {log.plan.episode_id for log in games_of(config, logs).get(split, [])}
+    splits = games_of(config, logs)
+    held = {log.plan.episode_id for log in (splits.get(split, []) if split else logs)}
+    if episodes is None and split not in ("train", None) and held:
+        episodes = held
     if episodes is not None:
         if unknown := sorted(set(episodes) - held):
             raise UsageError(f"Unknown episode ids {unknown[:10]}. This split has {sorted(held)}.")

@@ -43,7 +43,10 @@ def train_expert(
         raise UsageError("The expert trains in one process. Start it without `torchrun`.")
     recorded = {"method": "expert", **settings.record(), "teacher_steps": teacher_steps}
 
-    with open_run(out, recorded, resume, where) as results, sparing_threads(1):
+    with (
+        open_run(out, recorded, resume, where, defaults=settings.defaults()) as results,
+        sparing_threads(1),
+    ):
         teacher = train_teacher(out, teacher_steps, seed)
         torch.manual_seed(seed)
         learner = WorldModelLearner(WorldModel(WorldModelConfig(discount=DISCOUNT))).to(where)

@@ -10,7 +10,7 @@ import torch
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.protocols import Start
 from pong_mcts.nets.checkpoint import Weights, load_weights
-from pong_mcts.nets.frames import court, skip_background
+from pong_mcts.nets.frames import COURT, COURT_SHAPE, skip_background
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.spec import FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
 from pong_mcts.train.impala.loss import Rollouts
@@ -70,7 +70,7 @@ class _GameStream:
 
     def _look(self) -> None:
         frame = self.game.observation()
-        self._courts.append(court(frame).numpy().copy())
+        self._courts.append(frame[COURT].copy())
         if self._frames is not None:
             self._frames.append(frame)
 
@@ -156,15 +156,17 @@ def rollouts_of(fragments: Sequence[Fragment], device: torch.device) -> Rollouts
         return torch.from_numpy(np.stack([getattr(s, name) for s in fragments], 1)).to(device)
 
     ages, rewards = joined("ages"), joined("rewards")
-    newest = torch.arange(len(ages), device=device)[:, None, None] + FRAME_STACK - 1
-    rows = newest + torch.maximum(torch.as_tensor(_AGES, device=device), -ages[..., None])
-    columns = torch.arange(len(fragments), device=device)[:, None]
+    # In NumPy, which moves whole frames where torch would index pixel by pixel.
+    stacks = np.empty((*ages.shape, FRAME_STACK, *COURT_SHAPE), np.uint8)
+    newest = np.arange(len(ages))[:, None] + FRAME_STACK - 1
+    for column, fragment in enumerate(fragments):
+        stacks[:, column] = fragment.courts[newest + np.maximum(_AGES, -fragment.ages[:, None])]
     states: list[Any] = [
         None if s.state is None else {k: torch.from_numpy(v).to(device) for k, v in s.state.items()}
         for s in fragments
     ]
     return Rollouts(
-        observations=joined("courts")[rows, columns],
+        observations=torch.from_numpy(stacks).to(device),
         actions=joined("actions"),
         behaviour_logprobs=joined("logprobs"),
         rewards=rewards,

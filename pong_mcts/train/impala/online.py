@@ -78,7 +78,7 @@ def _as_started(settings: OnlineSettings, out: Path) -> OnlineSettings:
         name: old
         for name, old in {"steps": 1_500_000, "entropy": 0.005}.items()
         if record["settings"].get(name) == old
-        and getattr(settings, name) == OnlineSettings.model_fields[name].default
+        and getattr(settings, name) == settings.defaults()[name]
     }
     return settings.model_copy(update=kept)
 
@@ -122,7 +122,9 @@ def train_online(
 
     with (
         FragmentFeed(run_id, recorded, policy.config, workers, ray, store, ranks) as feed,
-        open_run(out, recorded, resume, where, ranks, id=run_id) as results,
+        open_run(
+            out, recorded, resume, where, ranks, defaults=settings.defaults(), id=run_id
+        ) as results,
         sparing_threads(feed.local_workers),
         RunLogger(out, "IMPALA", policy, network, optimiser, settings.steps, ranks, "step") as log,
     ):

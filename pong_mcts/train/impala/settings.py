@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field, PlainValidator
 from torch import nn
 
@@ -26,7 +27,7 @@ def _parsed(schedule: object) -> object:
     for parse in (float, json.loads) if isinstance(schedule, str) else ():
         with suppress(RecursionError, ValueError):
             return parse(str(schedule))
-    return schedule
+    return schedule.tolist() if isinstance(schedule, np.generic | np.ndarray) else schedule
 
 
 Rollout = Annotated[int, Field(ge=1, description="Steps in a rollout.")]

@@ -8,7 +8,7 @@ import torch
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.nets.actor_critic import ActorCritic
-from pong_mcts.nets.checkpoint import Player
+from pong_mcts.nets.checkpoint import PolicyNetwork
 from pong_mcts.ops.losses import Term
 from pong_mcts.ops.schedule import Scheduler
 from pong_mcts.train.impala.loss import Rollouts, impala_terms
@@ -30,7 +30,7 @@ class OfflineImpala(ImpalaSettings, Method):
         steps = self.rollout
         return partial(make_loader, batch_size=self.rollouts, window=steps + 1, stride=steps)
 
-    def player(self, network: ActorCritic) -> Player:
+    def player(self, network: ActorCritic) -> PolicyNetwork:
         return network.policy
 
     def rate(self, step: int) -> float:

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from small_expert import shrink_the_expert
 from torch.nn import functional as F
 
 from pong_mcts import evaluate, load_agent, make_loader
@@ -116,7 +117,8 @@ def test_replayed_unrolls_line_up_and_stay_inside_a_game():
     assert set(batch.courts[:, 0].tolist()) == {*range(12), *range(20, 32)}
 
 
-def test_train_expert_runs_every_stage_and_gives_a_searching_agent(cli, tmp_path):
+def test_train_expert_runs_every_stage_and_gives_a_searching_agent(cli, tmp_path, monkeypatch):
+    shrink_the_expert(monkeypatch.setattr)
     run = tmp_path / "run"
     code, out, _ = cli("train", "expert", "--out", run, "--steps", 3, "--json")
     assert (code, json.loads(out)["steps"]) == (0, 3)
