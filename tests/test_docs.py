@@ -61,7 +61,9 @@ def test_links_lead_somewhere(page, short_games):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         path = base / target if target else page
         assert path.exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower().replace(
+            "`", ""
+        )
 
 
 def test_the_card_explains_every_column_and_config(short_games):

@@ -165,6 +165,11 @@ def check_batch_frames(frames: int) -> None:
         )
 
 
+def refuse_task(task: object) -> None:
+    if task is not None:
+        raise UsageError(f"This version has no tasks, so none named {task!r}. Give a `config`.")
+
+
 def as_names(columns: Iterable[str] | None) -> list[str]:
     return [columns] if isinstance(columns, str) else list(() if columns is None else columns)
 
@@ -174,6 +179,7 @@ def make_loader(
     *,
     config: str = CONFIG,
     split: str = SPLIT,
+    task: None = None,
     batch_size: int,
     window: int,
     frame_stack: int = 1,
@@ -212,6 +218,7 @@ def make_loader(
         rank, world_size: This process's share; from `torch.distributed` if that is set up.
         revision: A branch, tag or commit of a Hub id.
     """
+    refuse_task(task)
     check_count("batch_size", batch_size)
     check_count("window", window, 1, MAX_WINDOW)
     check_count("stride", window if stride is None else stride, 1, MAX_WINDOW)

@@ -10,7 +10,7 @@ from torch import Tensor
 from pong_mcts.batching.batch import DISCOUNT
 from pong_mcts.batching.final_frames import FinalFrames, final_frames_of
 from pong_mcts.batching.frame_store import FrameStore
-from pong_mcts.batching.loader import Loader, as_names, check_batch_frames
+from pong_mcts.batching.loader import Loader, as_names, check_batch_frames, refuse_task
 from pong_mcts.batching.rows import to_frame
 from pong_mcts.batching.sources import (
     CONFIG,
@@ -145,6 +145,7 @@ def make_transitions(
     *,
     config: str = CONFIG,
     split: str = SPLIT,
+    task: None = None,
     batch_size: int,
     frame_stack: int = FRAME_STACK,
     n_step: int = 1,
@@ -174,6 +175,7 @@ def make_transitions(
             step: the folder or Hub id that it came from, or its config `episodes`. For a list of
             sources, a list with an entry each.
     """
+    refuse_task(task)
     check_count("batch_size", batch_size)
     check_count("frame_stack", frame_stack, 1, MAX_STEPS)
     check_count("n_step", n_step, 1, MAX_STEPS)

@@ -55,7 +55,7 @@ class Screens:
 
     def maximum(self) -> np.ndarray:
         """uint8 `[210, 160, 3]`."""
-        return self._palette[self._numbers].max(axis=0).astype(np.uint8)
+        return np.maximum(*self._palette.astype(np.uint8).take(self._numbers, axis=0))
 
     def observation(self) -> np.ndarray:
         """`resize_screen` of the maximum."""

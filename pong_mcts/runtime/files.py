@@ -8,13 +8,13 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from pong_mcts.errors import UsageError, WriteError
+from pong_mcts.errors import PongError, UsageError, WriteError
 
 StrPath = str | os.PathLike[str]
 
@@ -95,6 +95,9 @@ def write_json(path: Path, value: Any) -> None:
 
 def check_new_file(path: Path) -> None:
     if os.path.lexists(path):
+        if _hidden(path, "partial").exists():  # Its writer may have been killed as it tidied up.
+            with suppress(PongError), _workspace(path):
+                pass
         raise UsageError(f"{path} already exists. Choose another name, or delete it first.")
 
 

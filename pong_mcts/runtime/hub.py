@@ -30,7 +30,8 @@ def download(
     repo: str, name: str | None, revision: str | None = None, kind: str = "dataset"
 ) -> Path:
     """One file of a repo, or else all of it, in the Hub's cache."""
-    cache = writable(Path(huggingface_hub.constants.HF_HUB_CACHE), "HF_HOME")
+    cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
+    cache = cache if huggingface_hub.constants.HF_HUB_OFFLINE else writable(cache, "HF_HOME")
     options: dict[str, Any] = {"repo_type": kind, "revision": revision, "cache_dir": cache}
     try:
         if name is None:

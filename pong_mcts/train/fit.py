@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from pong_mcts.batching.loader import refuse_task
 from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.nets.custom import device_of
 from pong_mcts.runtime.files import StrPath
@@ -21,6 +22,7 @@ def fit(
     source: Data = None,
     *,
     out: StrPath,
+    task: None = None,
     network: nn.Module | None = None,
     seed: int = 0,
     config: str | None = None,
@@ -41,6 +43,7 @@ def fit(
         device: If left out, `network`'s, or else the CPU.
         settings: The command's options, such as `steps`, `batch`, `lr` or `online=True`.
     """
+    refuse_task(task)
     out, settings = (
         Path(out).expanduser(),
         {k: v for k, v in settings.items() if v is not None} | {"seed": seed},

@@ -211,6 +211,7 @@ print(zlib.crc32(batch.observations.numpy().tobytes()))
         ({"burn_in": -2}, "burn_in"),
         ({"rank": 2, "world_size": 2}, "rank"),
         ({"rank": 0}, "both"),
+        ({"task": "expert"}, "no tasks"),
         ({"split": "dev"}, "split 'dev'"),
         ({"config": "episodes"}, "need the columns"),
         ({"config": "light", "hidden_states": True}, "no 'hidden_state'"),

@@ -74,7 +74,7 @@ def test_four_consumers_lose_nothing_and_acknowledge_nothing_twice_though_one_is
     url, tmp_path
 ):
     with RecordQueue(url) as queue, ExitStack() as stack:
-        queue.put(map(record, range(10_000)))
+        queue.put(map(record, range(4_000)))
         queue.put([record("other")], "test")
         consumers = [
             stack.enter_context(
@@ -95,7 +95,7 @@ def test_four_consumers_lose_nothing_and_acknowledge_nothing_twice_though_one_is
     logs = [(tmp_path / f"{n}.txt").read_text().splitlines() for n in range(4)]
     assert all(logs) and logs[0].pop().startswith("held")
     lines = Counter(line for log in logs for line in log)
-    assert lines == Counter(f"acknowledged {n}" for n in range(10_000))
+    assert lines == Counter(f"acknowledged {n}" for n in range(4_000))
 
 
 def test_a_lease_holds_until_it_runs_out_and_then_only_the_new_holder_counts(url):

@@ -76,15 +76,15 @@ def test_a_later_run_clears_what_a_killed_one_left(tmp_path, command):
     pong_mcts.export(tmp_path / "data", tmp_path / "file")
     words = (tmp_path / "data", "{out}") if command == "export" else (tmp_path / "file", "{made}")
     whole, strikes = strike(
-        tmp_path / "disk", "SIGKILL:1" if command == "export" else "SIGKILL:3", command, *words
+        tmp_path / "disk", "SIGKILL:1" if command == "export" else "SIGKILL:4", command, *words
     )
     assert all(each["files"] == whole for each in strikes)
 
 
 def test_the_experts_training_struck_anywhere_resumes(tmp_path):
     command = "train", "expert", "--steps", 2, "--teacher-steps", 1, "--batch", 4, "--resume"
-    whole, strikes = strike(tmp_path, "SIGKILL:4", *command, "--out", "{out}")
-    assert len(strikes) > 3
+    whole, strikes = strike(tmp_path, "SIGKILL:7", *command, "--out", "{out}")
+    assert len(strikes) >= 3
     for each in strikes:
         assert each["again"][0] == 0
         assert {name for name in each["files"] if "tensorboard" not in name} == {

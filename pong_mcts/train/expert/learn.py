@@ -58,7 +58,8 @@ def learn(
     device = next(learner.parameters()).device
     done = restore_state(state_path, learner, optimiser)
     if done >= updates:
-        return
+        with Curve(folder, done, updates, name=stage.name):  # A kill may have cut off its plot.
+            return
 
     rng, peak = np.random.default_rng([seed, done]), settings.learning_rate / stage.slowdown
     replay = ReplayBuffer(REPLAY_FRAGMENTS)

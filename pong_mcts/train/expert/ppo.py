@@ -3,6 +3,7 @@
 from collections import deque
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -99,8 +100,11 @@ def _train_stage(
     optimiser = torch.optim.Adam(teacher.parameters(), eps=1e-5, fused=True)
     rounds = -(-steps // STEPS_PER_ROUND)
     done = restore_state(state_path, teacher, optimiser)
+    total, initial = rounds * STEPS_PER_ROUND, done * STEPS_PER_ROUND
+    open_curve = partial(Curve, folder, initial, total, "steps", f"teacher-{stage.name}")
     if done >= rounds:
-        return
+        with open_curve():  # A kill may have cut off its plot.
+            return
 
     recent: deque[float] = deque(maxlen=32)
     with ExitStack() as stack:
@@ -108,11 +112,10 @@ def _train_stage(
             stack.enter_context(Remote(_Player, [seed, done, w], stage.drills))
             for w in range(WORKERS)
         ]
-        total, initial = rounds * STEPS_PER_ROUND, done * STEPS_PER_ROUND
         bar = stack.enter_context(
             progress_bar(f"Teacher, {stage.name}", total, "step", initial=initial)
         )
-        curve = stack.enter_context(Curve(folder, initial, total, "steps", f"teacher-{stage.name}"))
+        curve = stack.enter_context(open_curve())
         for round_ in range(done, rounds):
             fraction = round_ / rounds
             for player in players:

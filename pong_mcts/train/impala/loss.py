@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,9 +44,9 @@ class Rollouts(TensorFields):
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None and name != "state":
+            if isinstance(value, np.ndarray | list) and name != "state":
                 setattr(self, name, as_tensor(value))
-        if (self.actions != self.actions.long()).any():
+        if self.actions.is_floating_point() and (self.actions % 1).any():
             raise UsageError("actions must be whole numbers.")
         self.actions = self.actions.long()
         if self.actions.ndim != 2:

@@ -49,6 +49,8 @@ class ProcedureCloning(Method):
         return self.model_copy(update={"procedure": "future"})
 
     def loader(self) -> partial[Loader[Batch]]:
+        if self.procedure == "future":
+            self.refuse_changed("line_weight", because="the procedure `future` has no line")
         window = 1 if self.procedure == "search" else 1 + self.depth
         return partial(
             make_loader, batch_size=self.batch, window=window, stride=1, hidden_states=True

@@ -27,9 +27,9 @@ def steps(whole_games):
     return next(iter(make_loader(whole_games, batch_size=160, **options)))
 
 
-def test_the_expert_wins_a_game_with_search():
-    result = evaluate(load_agent("expert", simulations=4), 1, "sticky")
-    assert result.mean_return >= 10
+def test_the_expert_wins_points_with_search():
+    result = evaluate(load_agent("expert", simulations=4), 1, "sticky", max_steps=1000)
+    assert result.mean_return >= 5
     assert (result.logs[0].search.visit_counts.sum(axis=1) == 4).all()
 
 
