@@ -105,9 +105,9 @@ def quickstart(side: Side, data: Path | None) -> Facts:
 
 
 def cloning(side: Side, data: Path | None) -> Facts:
-    """A quarter of the default run, once the frame store is built and the code compiled."""
+    """An eighth of the default run, once the frame store is built and the code compiled."""
     side.command("train", "bc", data, "--out", "warm", "--steps", 1)
-    return side.command("train", "bc", data, "--out", "run", "--steps", 1000)[0]
+    return side.command("train", "bc", data, "--out", "run", "--steps", 500)[0]
 
 
 WORK = {"first-batch": first_batch, "build": build, "quickstart": quickstart, "cloning": cloning}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from pong_mcts.errors import UsageError, check_count
-from pong_mcts.game.emulator import Pong
+from pong_mcts.game.emulator import LONG_WORK, Pong
 from pong_mcts.game.log import GameLog, Plan, SearchRecord
 from pong_mcts.game.protocols import Start
 from pong_mcts.ops.png import encode_png
@@ -67,9 +67,9 @@ def draw_starts(count: int, protocol: str, seed: int, purpose: str) -> list[Star
 class _Recorder:
     """One game under way."""
 
-    def __init__(self, plan: Plan, max_steps: int) -> None:
+    def __init__(self, plan: Plan, max_steps: int, long_work: bool) -> None:
         self.plan = plan
-        self.game = Pong(plan.start, max_steps=max_steps)
+        self.game = Pong(plan.start, max_steps=max_steps, long_work=long_work)
         self.frames = [self.game.observation()] * FRAME_STACK
         self.memory: Any = None
         self._rng = np.random.default_rng(plan.start.seed)
@@ -126,7 +126,8 @@ class Player:
         self._agent, self._max_steps = agent, max_steps
 
     def __call__(self, plans: Sequence[Plan]) -> list[GameLog]:
-        recorders = [_Recorder(plan, self._max_steps) for plan in plans]
+        long_work = len(plans) * min(self._max_steps, 2_000) >= LONG_WORK
+        recorders = [_Recorder(plan, self._max_steps, long_work) for plan in plans]
         while live := [recorder for recorder in recorders if not recorder.game.over]:
             stacks = np.array([recorder.frames for recorder in live])
             decision = self._agent.act(stacks, [recorder.memory for recorder in live])

@@ -1,21 +1,16 @@
-"""The console's last two frames, and the area resize from their maximum to an observation.
+"""The area resize from the console's screen to an observation.
 
-Pillow's box filter ignores partly covered pixels, so it is not this resize. All sums here are whole
-numbers, so every machine computes the same frame.
+Pillow's box filter ignores partly covered pixels, so it is not this resize. All sums here are
+whole numbers that float32 holds exactly, so every machine computes the same frame.
 """
 
 from typing import Any
 
 import numpy as np
 
-from pong_mcts.runtime.compiled import compiled
 from pong_mcts.spec import FRAME_SHAPE
 
 SCREEN_SHAPE = (210, 160, 3)
-
-# Every 35 rows become 16, and every 5 columns become 3.
-_ROWS_IN, _ROWS_OUT, _COLUMNS_IN, _COLUMNS_OUT = 35, 16, 5, 3
-_AREA = _ROWS_IN * _COLUMNS_IN  # Odd, so rounding never meets a tie.
 
 
 def _overlaps(source: int, target: int) -> np.ndarray:
@@ -24,8 +19,10 @@ def _overlaps(source: int, target: int) -> np.ndarray:
     return fine.reshape(target, source, source).sum(axis=1)
 
 
-_ROWS = _overlaps(_ROWS_IN, _ROWS_OUT)
-_COLUMNS = np.kron(_overlaps(_COLUMNS_IN, _COLUMNS_OUT).T, np.eye(3, dtype=np.float32))
+# The weights repeat: every 35 rows become 16, and every 5 columns become 3.
+_ROWS = _overlaps(35, 16)
+_COLUMNS = np.kron(_overlaps(5, 3).T, np.eye(3, dtype=np.float32))
+_AREA = 35 * 5  # Odd, so rounding never meets a tie.
 
 
 def resize_screen(screen: np.ndarray) -> np.ndarray:
@@ -37,70 +34,18 @@ def resize_screen(screen: np.ndarray) -> np.ndarray:
 
 
 class Screens:
-    """Two frames as the console's colour numbers. Only pixels that changed are resized again."""
+    """The console's last two frames."""
 
     def __init__(self, ale: Any) -> None:
-        self._ale, self._new = ale, np.empty(SCREEN_SHAPE[:2], np.uint8)
-        self._palette = np.full((256, 3), -1, np.int16)  # Learned as the colours appear.
-        self._numbers = np.stack([ale.getScreen()] * 2)
-        self._palette[self._numbers[0]] = first = ale.getScreenRGB()
-        self._frame, self._stale = resize_screen(first), np.zeros(FRAME_SHAPE[:2], bool)
+        self._ale, self._frames = ale, np.stack([ale.getScreenRGB()] * 2)
 
     def take(self, slot: int) -> None:
         """Read the console's screen as frame 0 or 1."""
-        self._ale.getScreen(self._new)
-        words = self._new.view(np.uint64), self._numbers[slot].view(np.uint64)
-        if not _absorb(self._new, *words, self._palette, self._stale):
-            self._palette[self._new] = self._ale.getScreenRGB()
+        self._ale.getScreenRGB(self._frames[slot])
 
     def maximum(self) -> np.ndarray:
         """uint8 `[210, 160, 3]`."""
-        return np.maximum(*self._palette.astype(np.uint8).take(self._numbers, axis=0))
+        return np.maximum(self._frames[0], self._frames[1])
 
     def observation(self) -> np.ndarray:
-        """`resize_screen` of the maximum."""
-        _refresh(self._numbers, self._palette, self._stale, self._frame)
-        return self._frame.copy()
-
-
-@compiled
-def _absorb(
-    new: np.ndarray, words: np.ndarray, old: np.ndarray, palette: np.ndarray, stale: np.ndarray
-) -> bool:
-    """Copy `new`, seen as 8-pixel `words`, over `old`. Returns whether its colours are known."""
-    known = True
-    for y in range(len(words)):
-        for word in range(words.shape[1]):
-            if words[y, word] != old[y, word]:
-                old[y, word] = words[y, word]
-                for x in range(8 * word, 8 * word + 8):
-                    known = known and palette[new[y, x], 0] >= 0
-                    for row in (y * _ROWS_OUT, (y + 1) * _ROWS_OUT - 1):
-                        stale[row // _ROWS_IN, x * _COLUMNS_OUT // _COLUMNS_IN] = True
-                        stale[row // _ROWS_IN, ((x + 1) * _COLUMNS_OUT - 1) // _COLUMNS_IN] = True
-    return known
-
-
-@compiled
-def _refresh(
-    numbers: np.ndarray, palette: np.ndarray, stale: np.ndarray, frame: np.ndarray
-) -> None:
-    for row in range(len(stale)):
-        for column in range(stale.shape[1]):
-            if not stale[row, column]:
-                continue
-            stale[row, column] = False
-            top, left, red, green, blue = row * _ROWS_IN, column * _COLUMNS_IN, 0, 0, 0
-            for y in range(top // _ROWS_OUT, (top + _ROWS_IN - 1) // _ROWS_OUT + 1):
-                height = min(top + _ROWS_IN, (y + 1) * _ROWS_OUT) - max(top, y * _ROWS_OUT)
-                for x in range(left // _COLUMNS_OUT, (left + _COLUMNS_IN - 1) // _COLUMNS_OUT + 1):
-                    width = min(left + _COLUMNS_IN, (x + 1) * _COLUMNS_OUT) - max(
-                        left, x * _COLUMNS_OUT
-                    )
-                    one, other = numbers[0, y, x], numbers[1, y, x]
-                    red += height * width * max(palette[one, 0], palette[other, 0])
-                    green += height * width * max(palette[one, 1], palette[other, 1])
-                    blue += height * width * max(palette[one, 2], palette[other, 2])
-            frame[row, column, 0] = (red + _AREA // 2) // _AREA
-            frame[row, column, 1] = (green + _AREA // 2) // _AREA
-            frame[row, column, 2] = (blue + _AREA // 2) // _AREA
+        return resize_screen(self.maximum())

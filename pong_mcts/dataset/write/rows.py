@@ -16,7 +16,7 @@ from pong_mcts.errors import CheckpointError
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.replay import replay
 from pong_mcts.nets.checkpoint import load_model
-from pong_mcts.nets.frames import court, skip_background
+from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import WorldModel, to_hidden_states
 from pong_mcts.ops.png import encode_pngs
 from pong_mcts.runtime.files import sha256_file
@@ -34,7 +34,7 @@ def load_encoder(weights: Path, logs: Sequence[GameLog]) -> WorldModel:
             f"{weights} is not the expert that played these games, so it cannot give their "
             f"hidden states. Give the weights whose SHA-256 is {logs[0].agent}."
         )
-    return skip_background(model)
+    return model
 
 
 class Chunk:
@@ -77,9 +77,11 @@ class Chunk:
         return (dict(zip(features, row, strict=True)) for row in zip(*columns, strict=True))
 
 
-def game_chunks(log: GameLog, encoder: WorldModel | None) -> Iterator[Chunk]:
+def game_chunks(
+    log: GameLog, encoder: WorldModel | None, long_work: bool = False
+) -> Iterator[Chunk]:
     """Replay a game. Without an encoder the rows have no hidden states."""
-    logged, steps = _logged_columns(log), replay(log)
+    logged, steps = _logged_columns(log), replay(log, long_work=long_work)
     history = hidden_states = None
     for first in range(0, len(log), CHUNK_ROWS):
         seen, outcomes = zip(*islice(steps, CHUNK_ROWS), strict=True)

@@ -16,6 +16,7 @@ from datasets import ClassLabel, Features, Value
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import CONFIGS, EPISODES, games_of
 from pong_mcts.dataset.write.rows import CHUNK_ROWS, episodes_table, game_chunks, load_encoder
+from pong_mcts.game.emulator import LONG_WORK
 from pong_mcts.game.log import GameLog
 from pong_mcts.nets.world_model import WorldModel
 
@@ -48,6 +49,7 @@ class Shard:
     split: str
     number: int
     logs: Sequence[GameLog]
+    long_work: bool = False  # Whether it is one of many, for `Pong`.
 
     @property
     def rows(self) -> int:
@@ -70,6 +72,7 @@ class Shard:
 
 def plan_shards(logs: Sequence[GameLog], configs: Sequence[str]) -> Iterator[Shard]:
     """The shards of every config but `episodes`. Configs of the same games share replays."""
+    long_work = sum(map(len, logs)) >= LONG_WORK
     families: dict[object, tuple[str, ...]] = {}
     for name, config in CONFIGS.items():
         if name in configs and config.games:
@@ -78,7 +81,9 @@ def plan_shards(logs: Sequence[GameLog], configs: Sequence[str]) -> Iterator[Sha
     for wanted in families.values():
         for split, games in games_of(wanted[0], logs).items():
             groups = group_games(games, len)
-            yield from (Shard(wanted, split, number, g) for number, g in enumerate(groups))
+            yield from (
+                Shard(wanted, split, number, g, long_work) for number, g in enumerate(groups)
+            )
 
 
 def open_writer(path: Path | pa.NativeFile, features: Features) -> pq.ParquetWriter:
@@ -106,7 +111,7 @@ def _write_shard(
     with ExitStack() as stack:
         writers = [stack.enter_context(writer) for writer in map(open_writer, sinks, kinds)]
         for log in shard.logs:
-            for chunk in game_chunks(log, encoder):
+            for chunk in game_chunks(log, encoder, shard.long_work):
                 hashes += b"".join(map(xxhash.xxh3_64_digest, chunk.frames))
                 for writer, features in zip(writers, kinds, strict=True):
                     writer.write_table(chunk.table(features))

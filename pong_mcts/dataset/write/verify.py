@@ -212,7 +212,7 @@ class _ShardChecker:
         for log in shard.logs:
             game, step, unspoilt = log.plan.episode_id, 0, list(stored)
             try:
-                for chunk in game_chunks(log, encoder):
+                for chunk in game_chunks(log, encoder, shard.long_work):
                     for index, (name, features, table) in reversed(list(enumerate(unspoilt))):
                         rows = table.slice(origin + step, len(chunk.frames))
                         if difference := _first_difference(rows, chunk.table(features)):
