@@ -2,7 +2,6 @@
 
     scripts/install bench
     python scripts/bench_release.py first-batch build quickstart
-    python scripts/bench_release.py cloning --data DATA
 
 Each side is a fresh copy with empty caches, so compiling counts. Results go to `results/speed/`.
 """
@@ -63,11 +62,11 @@ class Side:
         return facts, json.loads(printed)
 
 
-def first_batch(side: Side, data: Path | None) -> Facts:
+def first_batch(side: Side) -> Facts:
     return side.python("-c", FIRST_BATCH)[0]
 
 
-def build(side: Side, data: Path | None) -> Facts:
+def build(side: Side) -> Facts:
     """One worker, since the bare emulator is one too."""
     facts, manifest = side.command(
         "build",
@@ -99,27 +98,20 @@ def build(side: Side, data: Path | None) -> Facts:
     return facts
 
 
-def quickstart(side: Side, data: Path | None) -> Facts:
+def quickstart(side: Side) -> Facts:
     facts, result = side.command("quickstart")
     return facts | {"v4": round(result["mean_return"], 2)}
 
 
-def cloning(side: Side, data: Path | None) -> Facts:
-    """An eighth of the default run, once the frame store is built and the code compiled."""
-    side.command("train", "bc", data, "--out", "warm", "--steps", 1)
-    return side.command("train", "bc", data, "--out", "run", "--steps", 500)[0]
+WORK = {"first-batch": first_batch, "build": build, "quickstart": quickstart}
 
 
-WORK = {"first-batch": first_batch, "build": build, "quickstart": quickstart, "cloning": cloning}
-
-
-def main(names: list[str], data: Path | None = None) -> None:
+def main(names: list[str]) -> None:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             old, new = (
-                WORK[name](Side(Path(folder, side), side == "0.2.0"), data and data.resolve())
-                for side in ("0.2.0", "now")
+                WORK[name](Side(Path(folder, side), side == "0.2.0")) for side in ("0.2.0", "now")
             )
         result = {
             "0.2.0": old,
