@@ -150,7 +150,7 @@ class Actor:
 
 
 def rollouts_of(fragments: Sequence[Fragment], device: torch.device) -> Rollouts:
-    """Stretches side by side on `device`. Each point ends an episode."""
+    """Fragments side by side on `device`. Each point ends an episode."""
 
     def joined(name: str) -> torch.Tensor:
         return torch.from_numpy(np.stack([getattr(s, name) for s in fragments], 1)).to(device)
