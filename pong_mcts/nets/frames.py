@@ -1,13 +1,16 @@
 """From stacks of frames to a 6x6 map of 64 features, and from that map to a vector."""
 
 import os
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pong_mcts.spec import HIDDEN_SHAPE
+
+if TYPE_CHECKING:
+    from pong_mcts.nets.sparse import SparseMaps
 
 # The rows between the walls. Without the scoreboard a network cannot tie its play to the score.
 COURT_ROWS = slice(16, 88)
@@ -50,30 +53,36 @@ class FrameEncoder(nn.Module):
             assert layer.bias is not None
             nn.init.zeros_(layer.bias)
 
-    def forward(self, courts: Tensor) -> Tensor:
-        """uint8 `[..., frame_stack, 72, 96]` to `[B, 36, 64]`: each map's cells, row by row."""
+    def forward(self, courts: Tensor, patterns: Tensor | None = None) -> Tensor:
+        """uint8 `[..., frame_stack, 72, 96]` to `[B, 36, 64]`: each map's cells, row by row.
+
+        Args:
+            patterns: `[P, 36]`. The cells are pooled with these, to `[B, P, 64]`.
+        """
         skips = self.skips_background and _can_skip(courts, self.patches.weight)
-        if skips and (cells := self._encode_changes(courts)) is not None:
-            return cells
+        if skips and (found := self._encode_changes(courts)) is not None:
+            return found.whole() if patterns is None else found.pooled(patterns)
         courts = courts.flatten(0, -4)
         # In small pieces, so that the widened pixels stay in the processor's cache.
         pieces = courts.split(_PIECE) if courts.is_cpu else [courts]
-        return torch.cat([self._encode(piece) for piece in pieces])
+        cells = torch.cat([self._encode(piece) for piece in pieces])
+        return cells if patterns is None else _pooled(cells, patterns)
 
-    def _encode_changes(self, courts: Tensor) -> Tensor | None:
+    def _encode_changes(self, courts: Tensor) -> "SparseMaps | None":
         from pong_mcts.nets import patches, sparse  # They import Numba, which takes a while.
 
         if (found := patches.changed_patches(courts, _BACKGROUND)) is None:
             return None
-        blank = self.patches.bias.relu()
+        blank, layers = self.patches.bias.relu(), (self.middle, self.last)
         # A player calls this at every step with the same weights.
-        version = [(weight.data_ptr(), weight._version) for weight in self.parameters()]
+        weights = self.patches.bias, *self.middle.parameters(), *self.last.parameters()
+        version = [(weight.data_ptr(), weight._version) for weight in weights]
         if torch.is_grad_enabled():
-            layers = sparse.Layers.of(blank, self.middle, self.last)
-        elif (layers := self._prepared[1]) is None or self._prepared[0] != version:
-            self._prepared = version, (layers := sparse.Layers.of(blank, self.middle, self.last))
+            prepared = sparse.prepare(blank, layers)
+        elif (prepared := self._prepared[1]) is None or self._prepared[0] != version:
+            self._prepared = version, (prepared := sparse.prepare(blank, layers))
         changes = self._first(found[1]) - blank
-        return sparse.Convolve.apply(courts.shape[:-3].numel(), found[0], changes, *layers)
+        return sparse.convolve(courts.shape[:-3].numel(), found[0], changes, prepared)
 
     def _first(self, patches: Tensor) -> Tensor:
         pixels = patches.to(self.patches.weight.dtype).sub_(_BACKGROUND)
@@ -87,6 +96,10 @@ class FrameEncoder(nn.Module):
         x = self._first(windows.flatten(0, 2))
         x = x.view(-1, 24, 24, x.shape[1]).permute(0, 3, 1, 2)
         return self.last(self.middle(x).relu_()).relu().permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def _pooled(cells: Tensor, patterns: Tensor) -> Tensor:
+    return torch.bmm(patterns.expand(len(cells), -1, -1), cells)
 
 
 def _can_skip(courts: Tensor, weight: Tensor) -> bool:
@@ -131,5 +144,4 @@ class Readout(nn.Module):
 
     def forward(self, cells: Tensor) -> Tensor:
         """`[B, 36, 64]` to `[B, width]`."""
-        pooled = torch.bmm(self.patterns.expand(len(cells), -1, -1), cells)
-        return self.mlp(pooled.flatten(1))
+        return self.mlp(_pooled(cells, self.patterns).flatten(1))

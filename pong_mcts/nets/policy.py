@@ -52,7 +52,8 @@ class Policy(nn.Module):
         resets: Tensor | None = None,
     ) -> tuple[Tensor, Any]:
         """`[T, B, width]` and the core's state, from uint8 `[T, B, 4, 72, 96]`."""
-        features = self.readout(self.encoder(courts)).unflatten(0, courts.shape[:2])
+        pooled = self.encoder(courts, self.readout.patterns)
+        features = self.readout.mlp(pooled.flatten(1)).unflatten(0, courts.shape[:2])
         if self.core is not None:
             remembered, state = self.core(features, state, lengths=lengths, resets=resets)
             features = features + remembered

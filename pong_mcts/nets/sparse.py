@@ -5,6 +5,8 @@ before add to it. That is exact for any frames, and so are its gradients. In Pon
 thirty is changed.
 """
 
+from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,237 +15,133 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pong_mcts.errors import UsageError
-from pong_mcts.runtime.compiled import compiled_loosely
+from pong_mcts.nets import sparse_loops as loops
+from pong_mcts.runtime.lanes import LANES
 
 _SIDE = 24  # Of the first layer's map. Each convolution halves it.
 
 
-class Layers(NamedTuple):
-    """Two convolutions of stride 2 and padding 1, as the compiled loops read them.
+class Layer(NamedTuple):
+    """A convolution of stride 2 and padding 1, and then a ReLU."""
 
-    A weight is `[4, in, 4 * out]`: for each parity of a cell's row and column, the taps that it
-    meets. A blank is `[cells, out]`: the layer's output for a blank court, before its ReLU.
-    """
-
-    middle: Tensor
-    middle_blank: Tensor
-    last: Tensor
-    last_blank: Tensor
-
-    @classmethod
-    def of(cls, blank: Tensor, middle: nn.Conv2d, last: nn.Conv2d) -> "Layers":
-        """`blank` `[C]` is what the first layer makes of a blank patch."""
-        # Only the border differs, so a map of half the size has every kind of cell.
-        first = middle(blank[None, :, None, None].expand(-1, -1, _SIDE // 2, _SIDE // 2))
-        second = last(first.relu())
-        return cls(
-            _by_parity(middle), _stretched(first[0]), _by_parity(last), _stretched(second[0])
-        )
+    weights: Tensor  # [taps, in, out]
+    blank: Tensor  # [cells, out]: its output for a blank court, before the ReLU
+    reach: np.ndarray  # [taps, input cells]: the output cell that a tap adds to, or -1
+    side: int  # Of its output.
 
 
-def _by_parity(layer: nn.Conv2d) -> Tensor:
-    spare = 4 - layer.kernel_size[0]
-    taps = F.pad(layer.weight, (0, spare, 0, spare)).unflatten(3, (2, 2)).unflatten(2, (2, 2))
-    return taps.permute(3, 5, 1, 2, 4, 0).reshape(4, layer.in_channels, -1)
+class SparseMaps(NamedTuple):
+    """`count` maps that are `blank` `[cells, C]`, but for `changes` `[n, C]`."""
+
+    count: int  # type: ignore[assignment]
+    blank: Tensor
+    stacks: np.ndarray
+    cells: np.ndarray
+    changes: Tensor
+
+    def whole(self) -> Tensor:
+        """`[count, cells, C]`."""
+        rows = torch.from_numpy(self.stacks * len(self.blank) + self.cells)
+        maps = torch.cat([self.blank] * self.count).index_add_(0, rows, self.changes)
+        return maps.unflatten(0, (self.count, -1))
+
+    def pooled(self, patterns: Tensor) -> Tensor:
+        """`[count, P, C]`, from `patterns` `[P, cells]`."""
+        return _Pool.apply(self, self.changes, patterns.T) + patterns @ self.blank
 
 
-def _stretched(small: Tensor) -> Tensor:
-    side = small.shape[-1]
-    lines = torch.tensor([0, *[1] * (2 * side - 2), side - 1])
-    return small.flatten(1).T.index_select(0, (lines[:, None] * side + lines).flatten())
+@cache
+def _wiring(side: int, kernel: int) -> tuple[np.ndarray, np.ndarray]:
+    """A `Layer`'s `reach`; and `[output cells, taps]`, the input cell under a tap, or `side**2`."""
+    padded = np.pad(np.arange(side**2).reshape(side, side), 1, constant_values=side**2)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (kernel, kernel))
+    under = windows[::2, ::2].reshape(-1, kernel**2)
+    reach = np.full((kernel**2, side**2 + 1), -1)
+    reach[np.arange(kernel**2), under] = np.arange(len(under))[:, None]
+    return reach, under
 
 
-class Convolve(torch.autograd.Function):
-    """`[stacks, 36, C]`, after both ReLUs, from the first layer's `changes` at cells `numbers`."""
+def prepare(blank: Tensor, convolutions: Sequence[nn.Conv2d]) -> list[Layer]:
+    """`blank` `[C]` is what the first layer makes of a blank patch."""
+    layers: list[Layer] = []
+    for convolution in convolutions:
+        assert convolution.bias is not None
+        side = _SIDE >> len(layers)
+        reach, under = _wiring(side, convolution.kernel_size[0])
+        weights = convolution.weight.flatten(2).permute(2, 1, 0).contiguous()
+        if layers:
+            below = F.pad(layers[-1].blank.relu(), (0, 0, 0, 1))
+            seen = below.index_select(0, torch.tensor(under.ravel())).view(len(under), -1)
+            sums = seen @ weights.flatten(0, 1)
+        else:
+            sums = torch.tensor(under < side**2, dtype=blank.dtype) @ (blank @ weights)
+        layers.append(Layer(weights, sums + convolution.bias, reach, side // 2))
+    return layers
 
-    @staticmethod
-    def forward(
-        ctx: Any, stacks: int, numbers: np.ndarray, changes: Tensor, *layers: Tensor
-    ) -> Tensor:
-        out = changes.new_empty(stacks, *layers[3].shape)
-        ctx.cells, ctx.ends = (
-            numbers % _SIDE**2,
-            numbers.searchsorted(np.arange(stacks + 1) * _SIDE**2),
-        )
-        _forward(ctx.cells, ctx.ends, *_arrays(changes, *layers, out))
-        ctx.save_for_backward(changes, *layers, out)
-        return out
 
-    @staticmethod
-    def backward(ctx: Any, of_out: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise UsageError("For second derivatives of the encoder, set PONG_MCTS_PLAIN=1.")
-        saved = ctx.saved_tensors
-        gradients = [tensor.new_zeros(tensor.shape) for tensor in saved[:-1]]
-        _backward(ctx.cells, ctx.ends, *_arrays(*saved, of_out, *gradients))
-        return None, None, *gradients
+def convolve(
+    count: int, numbers: np.ndarray, changes: Tensor, layers: Sequence[Layer]
+) -> SparseMaps:
+    """From the first layer's `changes` at the patches `numbers` of `count` stacks."""
+    stacks, cells = np.divmod(numbers, _SIDE**2)
+    for weights, blank, reach, side in layers:
+        *pairs, stacks, cells = loops.wire(stacks, cells, reach, side)
+        changes = _Convolve.apply(pairs, cells, changes, weights, blank)
+    return SparseMaps(count, blank.relu(), stacks, cells, changes)
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
     return [tensor.detach().contiguous().numpy() for tensor in tensors]
 
 
-@compiled_loosely
-def _reach(cell: int, side: int, kernel: int, reached: np.ndarray) -> tuple[int, int]:
-    """Fill `reached` with each tap's output cell, or -1. Returns the parity and the taps in use."""
-    y, x, half = cell // side + 1, cell % side + 1, side // 2
-    for tap in range(4):
-        row, column = y // 2 - tap // 2, x // 2 - tap % 2
-        inside = 0 <= row < half and 0 <= column < half and x % 2 + tap % 2 * 2 < kernel
-        reached[tap] = row * half + column if inside else -1
-    return y % 2 * 2 + x % 2, 4 if y % 2 + 2 < kernel else 2
+def _refuse_second_derivatives() -> None:
+    if torch.is_grad_enabled():
+        raise UsageError("For second derivatives of the encoder, set PONG_MCTS_PLAIN=1.")
 
 
-@compiled_loosely
-def _spread(
-    cells: np.ndarray,
-    changes: np.ndarray,
-    side: int,
-    kernel: int,
-    weights: np.ndarray,
-    sums: np.ndarray,
-    touched: np.ndarray,
-) -> None:
-    """Add to a layer's `sums` what `changes` at input `cells` make, and mark those `touched`."""
-    width, reached = sums.shape[1], np.empty(4, np.int64)
-    made = np.empty(4 * width, sums.dtype)
-    for n in range(len(cells)):
-        parity, taps = _reach(cells[n], side, kernel, reached)
-        for j in range(taps * width):
-            made[j] = 0
-        # Four channels at a time, here and below: the loops' overhead would outweigh less.
-        for c in range(0, changes.shape[1], 4):
-            x0, x1, x2, x3 = changes[n, c], changes[n, c + 1], changes[n, c + 2], changes[n, c + 3]
-            for j in range(taps * width):
-                made[j] += (
-                    x0 * weights[parity, c, j]
-                    + x1 * weights[parity, c + 1, j]
-                    + x2 * weights[parity, c + 2, j]
-                    + x3 * weights[parity, c + 3, j]
-                )
-        for tap in range(taps):
-            if reached[tap] >= 0:
-                touched[reached[tap]] = True
-                target, part = sums[reached[tap]], made[tap * width :]
-                for j in range(width):
-                    target[j] += part[j]
+class _Convolve(torch.autograd.Function):
+    """A layer's changes at its `cells`, from those of the layer before."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, pairs: Any, cells: np.ndarray, changes: Tensor, weights: Tensor, blank: Tensor
+    ) -> Tensor:
+        before = blank.index_select(0, torch.from_numpy(cells))
+        sums = before.clone()
+        loops.spread(*pairs, *_arrays(changes, weights, sums))
+        ctx.pairs, ctx.cells = pairs, cells
+        ctx.save_for_backward(changes, weights, blank, sums.relu_())
+        return torch.sub(sums, before.relu_(), out=before)
+
+    @staticmethod
+    def backward(ctx: Any, of_out: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivatives()
+        changes, weights, blank, active = ctx.saved_tensors
+        sources, targets, starts = ctx.pairs
+        of_sums = torch.ops.aten.threshold_backward(of_out, active, 0)
+        of_weights, of_blank = weights.new_zeros(weights.shape), blank.new_zeros(blank.shape)
+        loops.correlate(sources, targets, starts, *_arrays(changes, of_sums, of_weights))
+        loops.blank_gradient(ctx.cells, *_arrays(blank, of_sums, of_out, of_blank))
+        back = F.pad(weights.mT, (0, -changes.shape[1] % LANES))
+        of_changes = changes.new_zeros(len(changes), back.shape[2])
+        loops.spread(targets, sources, starts, *_arrays(of_sums, back, of_changes))
+        return None, None, of_changes[:, : changes.shape[1]], of_weights, of_blank
 
 
-@compiled_loosely
-def _gather(
-    cells: np.ndarray,
-    changes: np.ndarray,
-    side: int,
-    kernel: int,
-    weights: np.ndarray,
-    of_sums: np.ndarray,
-    of_changes: np.ndarray,
-    of_weights: np.ndarray,
-) -> None:
-    """`_spread` backwards: set `of_changes`, and add to `of_weights`."""
-    width, reached = of_sums.shape[1], np.empty(4, np.int64)
-    of_made = np.empty(4 * width, of_sums.dtype)
-    for n in range(len(cells)):
-        parity, taps = _reach(cells[n], side, kernel, reached)
-        for tap in range(taps):
-            source, part = of_sums[max(reached[tap], 0)], of_made[tap * width :]
-            for j in range(width):
-                part[j] = source[j] if reached[tap] >= 0 else 0
-        for c in range(0, changes.shape[1], 4):
-            x0, x1, x2, x3 = changes[n, c], changes[n, c + 1], changes[n, c + 2], changes[n, c + 3]
-            t0 = t1 = t2 = t3 = np.float32(0)
-            for j in range(taps * width):
-                slope = of_made[j]
-                t0, t1 = t0 + weights[parity, c, j] * slope, t1 + weights[parity, c + 1, j] * slope
-                t2, t3 = (
-                    t2 + weights[parity, c + 2, j] * slope,
-                    t3 + weights[parity, c + 3, j] * slope,
-                )
-            of_changes[n, c], of_changes[n, c + 1] = t0, t1
-            of_changes[n, c + 2], of_changes[n, c + 3] = t2, t3
-            for j in range(taps * width):
-                slope = of_made[j]
-                of_weights[parity, c, j] += x0 * slope
-                of_weights[parity, c + 1, j] += x1 * slope
-                of_weights[parity, c + 2, j] += x2 * slope
-                of_weights[parity, c + 3, j] += x3 * slope
+class _Pool(torch.autograd.Function):
+    """What `changes` add to the pooled maps; `shares` is `[cells, P]`."""
 
+    @staticmethod
+    def forward(ctx: Any, maps: SparseMaps, changes: Tensor, shares: Tensor) -> Tensor:
+        sums = changes.new_zeros(maps.count, shares.shape[1], changes.shape[1])
+        ctx.places = maps.stacks, maps.cells
+        loops.pool(*ctx.places, *_arrays(changes, shares, sums.flatten(0, 1)))
+        ctx.save_for_backward(changes, shares)
+        return sums
 
-@compiled_loosely
-def _middle(
-    cells: np.ndarray, changes: np.ndarray, weights: np.ndarray, blank: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For one stack: the middle layer's changed cells, their changes, and all its sums."""
-    sums, touched = blank.copy(), np.zeros(len(blank), np.bool_)
-    _spread(cells, changes, _SIDE, 4, weights, sums, touched)
-    changed, after, count = np.empty(len(blank), np.int64), np.empty_like(blank), 0
-    for cell in range(len(blank)):
-        if touched[cell]:
-            changed[count] = cell
-            for c in range(blank.shape[1]):
-                after[count, c] = max(sums[cell, c], np.float32(0)) - max(
-                    blank[cell, c], np.float32(0)
-                )
-            count += 1
-    return changed[:count], after[:count], sums
-
-
-@compiled_loosely
-def _forward(
-    cells: np.ndarray,
-    ends: np.ndarray,
-    changes: np.ndarray,
-    middle: np.ndarray,
-    middle_blank: np.ndarray,
-    last: np.ndarray,
-    last_blank: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    touched = np.zeros(len(last_blank), np.bool_)
-    for stack in range(len(out)):
-        own = slice(ends[stack], ends[stack + 1])
-        changed, after, _ = _middle(cells[own], changes[own], middle, middle_blank)
-        sums = last_blank.copy()
-        _spread(changed, after, _SIDE // 2, 3, last, sums, touched)
-        for cell in range(len(sums)):
-            for c in range(sums.shape[1]):
-                out[stack, cell, c] = 0 if sums[cell, c] < 0 else sums[cell, c]
-
-
-@compiled_loosely
-def _backward(
-    cells: np.ndarray,
-    ends: np.ndarray,
-    changes: np.ndarray,
-    middle: np.ndarray,
-    middle_blank: np.ndarray,
-    last: np.ndarray,
-    last_blank: np.ndarray,
-    out: np.ndarray,
-    of_out: np.ndarray,
-    of_changes: np.ndarray,
-    of_middle: np.ndarray,
-    of_middle_blank: np.ndarray,
-    of_last: np.ndarray,
-    of_last_blank: np.ndarray,
-) -> None:
-    of_top, of_sums = np.empty_like(last_blank), np.empty_like(middle_blank)
-    of_after = np.empty_like(middle_blank)
-    for stack in range(len(out)):
-        own = slice(ends[stack], ends[stack + 1])
-        changed, after, sums = _middle(cells[own], changes[own], middle, middle_blank)
-        for cell in range(len(of_top)):
-            for c in range(of_top.shape[1]):
-                slope = of_out[stack, cell, c]
-                of_top[cell, c] = slope = slope if out[stack, cell, c] > 0 else np.float32(0)
-                of_last_blank[cell, c] += slope
-        _gather(changed, after, _SIDE // 2, 3, last, of_top, of_after, of_last)
-        for n in range(len(changed)):
-            cell = changed[n]
-            for c in range(of_sums.shape[1]):
-                slope, nothing = of_after[n, c], np.float32(0)
-                of_sums[cell, c] = slope if sums[cell, c] > 0 else nothing
-                of_middle_blank[cell, c] += of_sums[cell, c] - (
-                    slope if middle_blank[cell, c] > 0 else nothing
-                )
-        _gather(cells[own], changes[own], _SIDE, 4, middle, of_sums, of_changes[own], of_middle)
+    @staticmethod
+    def backward(ctx: Any, of_sums: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivatives()
+        gradients = [tensor.new_zeros(tensor.shape) for tensor in ctx.saved_tensors]
+        loops.unpool(*ctx.places, *_arrays(*ctx.saved_tensors, of_sums.flatten(0, 1), *gradients))
+        return None, *gradients

@@ -23,8 +23,8 @@ def test_skipping_the_background_gives_the_convolutions_and_their_gradients(
     encoder = skip_background(FrameEncoder(4)).double()
     for layer in (encoder.patches, encoder.middle, encoder.last) if biased else ():
         torch.nn.init.normal_(layer.bias)
-    frames = torch.randint(256, (2, 5, 96, 96, 3), dtype=torch.uint8)
-    frames[..., 1][torch.rand(2, 5, 96, 96) >= density] = 72
+    frames = torch.randint(256, (9, 5, 96, 96, 3), dtype=torch.uint8)
+    frames[..., 1][torch.rand(9, 5, 96, 96) >= density] = 72
     courts = court(frames.unfold(1, 4, 1).movedim(-1, 2)).transpose(0, 1)
     courts = courts if view else courts.contiguous()
     assert (patches.changed_patches(courts, 72) is None) == (density >= 0.02)
@@ -35,11 +35,13 @@ def test_skipping_the_background_gives_the_convolutions_and_their_gradients(
         for _ in range(2):
             encoder.last.bias += 0.1
             torch.testing.assert_close(encoder(courts), literal(encoder, courts))
-    found, wanted = encoder(courts), literal(encoder, courts)
-    direction = torch.randn_like(wanted)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y, weights, direction) for y in (found, wanted))
-    )
+    patterns = torch.randn(8, 36, dtype=torch.float64, requires_grad=True)
+    wanted = patterns @ literal(encoder, courts)
+    direction, weights = torch.randn_like(wanted), [*weights, patterns]
+    slopes = torch.autograd.grad(wanted, weights, direction)
+    for found in (patterns @ encoder(courts), encoder(courts, patterns)):
+        torch.testing.assert_close(found, wanted)
+        torch.testing.assert_close(torch.autograd.grad(found, weights, direction), slopes)
 
 
 def test_another_device_takes_the_plain_way():
