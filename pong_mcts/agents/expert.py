@@ -1,4 +1,4 @@
-"""The expert: pUCT search in the world model's latent space."""
+"""The searching agent: pUCT or Gumbel search in a world model's latent space."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +9,15 @@ from torch import Tensor
 
 from pong_mcts.game.play import Decision
 from pong_mcts.nets.frames import court
-from pong_mcts.nets.world_model import PREFIX_HORIZON, Latent, WorldModel
-from pong_mcts.search.mcts import Expansion, SearchResult, SearchSettings, search
+from pong_mcts.nets.world_model import PREFIX_HORIZON, FoldedModel, Latent, WorldModel
+from pong_mcts.search.gumbel import GumbelSettings
+from pong_mcts.search.mcts import Expansion, SearchResult, SearchSettings, result_of
+from pong_mcts.search.tree import Tree
 from pong_mcts.spec import NUM_ACTIONS
 
 SEARCH = SearchSettings(simulations=50, min_value_range=0.03)
+# By the name in a network's config.
+SEARCHES = {"puct": SEARCH, "gumbel": GumbelSettings(simulations=16, min_value_range=0.1)}
 
 # Below this chance that the rally is still on, dividing by it would only magnify noise.
 _MIN_ALIVE = 0.05
@@ -22,7 +26,7 @@ _MIN_ALIVE = 0.05
 class Imagination:
     """The search's model callback: the network, and the state of every node, as `[N, B, ...]`."""
 
-    def __init__(self, model: WorldModel, root: Latent, simulations: int) -> None:
+    def __init__(self, model: WorldModel | FoldedModel, root: Latent, simulations: int) -> None:
         self._model = model
         self._rows = np.arange(len(root.cells))
         self._states = [
@@ -64,21 +68,38 @@ class Imagination:
         return Expansion(reward, discount, logits.softmax(1).numpy(), values.numpy())
 
 
+def imagine(
+    model: WorldModel | FoldedModel, root: Latent, settings: SearchSettings
+) -> tuple[Tree, np.ndarray]:
+    """The trees that a search grows from `root`, and the action that it chooses in each."""
+    logits, values = model.predict(root)
+    imagination = Imagination(model, root, settings.simulations)
+    return settings.grow(logits.softmax(1).numpy(), values.numpy(), imagination)
+
+
 class Expert:
-    """Plays the most visited action; with no simulations, the prior's favourite."""
+    """Plays the search's choice; with no simulations, the prior's favourite.
+
+    Args:
+        settings: If left out, those of the search that `model` was trained with.
+    """
 
     def __init__(
-        self, model: WorldModel, settings: SearchSettings = SEARCH, sha256: str = ""
+        self, model: WorldModel, settings: SearchSettings | None = None, sha256: str = ""
     ) -> None:
-        self.model, self.settings, self.sha256 = model.eval(), settings, sha256
+        self.model, self.sha256 = model.eval(), sha256
+        self.settings = settings or SEARCHES[model.config.search]
 
     @torch.inference_mode()
+    def grow(self, courts: Tensor) -> tuple[Tree, np.ndarray]:
+        """`imagine` from uint8 `[B, 4, 72, 96]`."""
+        # The games of pUCT agents were released with the plain model's rounding.
+        model = self.model if self.model.config.search == "puct" else FoldedModel(self.model)
+        return imagine(model, model.represent(courts), self.settings)
+
     def think(self, courts: Tensor) -> SearchResult:
         """Search from uint8 `[B, 4, 72, 96]`."""
-        root = self.model.represent(courts)
-        logits, values = self.model.predict(root)
-        imagination = Imagination(self.model, root, self.settings.simulations)
-        return search(logits.softmax(1).numpy(), values.numpy(), imagination, self.settings)
+        return result_of(*self.grow(courts))
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
         found = self.think(court(stacks))

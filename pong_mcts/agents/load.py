@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
-from pong_mcts.agents.expert import SEARCH, Expert
+from pong_mcts.agents.expert import SEARCHES, Expert
 from pong_mcts.agents.function import FunctionAgent
 from pong_mcts.agents.module import ModuleAgent, frames_taken, is_a_function
 from pong_mcts.agents.policy import TEMPERATURE, PolicyAgent, RandomAgent
@@ -100,7 +100,9 @@ def load_agent(
         _refuse(name, temperature=temperature)
         if not isinstance(given, WorldModel):
             return given
-        settings = SEARCH if simulations is None else replace(SEARCH, simulations=simulations)
+        settings = SEARCHES[given.config.search]
+        if simulations is not None:
+            settings = replace(settings, simulations=simulations)
         return Expert(given, settings, digest)
 
     if isinstance(given, nn.Module) and not is_a_function(given, frame_stack):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 app = Typer(help="Train a baseline or the expert.", no_args_is_help=True, rich_markup_mode=None)
 
 _SUMMARIES = {name: summary for name, (_, summary) in METHODS.items()}
-_SUMMARIES["expert"] = "The search expert, its teacher included. It reads no dataset."
+_SUMMARIES["expert"] = "A searching agent, with a teacher or by itself. It reads no dataset."
 _FLAGS = {"learning_rate": ("--lr",), "tables": ("--parallel-games", "--tables")}
 
 # Each parameter's annotation and default.
@@ -44,18 +44,24 @@ _OF_ACTORS: Parameters = {
 }
 
 
-def _options(settings: "type[Settings]", online: "type[Settings] | None" = None) -> Parameters:
-    """An option for each field. It is `None` if left out: the settings hold the defaults."""
-    own, other = settings.model_fields, online.model_fields if online else {}
+def _options(
+    settings: "type[Settings]", variant: "type[Settings] | None" = None, when: str = ""
+) -> Parameters:
+    """An option for each field. It is `None` if left out: the settings hold the defaults.
+
+    Args:
+        variant, when: Other settings that the command can take, and what selects them.
+    """
+    own, other = settings.model_fields, variant.model_fields if variant else {}
     options: Parameters = {}
     for name, field in (own | other | own).items():
         kinds = set(get_args(field.annotation) or [field.annotation]) - {type(None)}
         kind = kinds.pop() if kinds in ({int}, {float}, {bool}) else str
         shown = "" if field.default is None or kind is bool else str(field.default)
         if name in other and name not in own:
-            shown = f"online, {shown}"
+            shown = f"{when}, {shown}"
         elif name in other and other[name].default != field.default:
-            shown += f"; online, {other[name].default}"
+            shown += f"; {when}, {other[name].default}"
         flags = _FLAGS.get(name, [f"--{name.replace('_', '-')}"])
         option = Option(*flags, help=field.description, show_default=shown or False)
         options[name] = Annotated[kind | None, option], None
@@ -65,8 +71,14 @@ def _options(settings: "type[Settings]", online: "type[Settings] | None" = None)
 def _parameters(name: str) -> Parameters:
     if name == "expert":
         from pong_mcts.train.expert.pipeline import ExpertSettings
+        from pong_mcts.train.self_taught.settings import SelfTaughtSettings
 
-        return _options(ExpertSettings)
+        teacher = Option(
+            help="ram (it copies a teacher that reads RAM) or none (it teaches itself by search).",
+            show_default="ram",
+        )
+        options = _options(ExpertSettings, SelfTaughtSettings, "with no teacher")
+        return {"teacher": (Annotated[str | None, teacher], None)} | options
     method = find_method(name)
     config = Annotated[str | None, Option(help="The config.", show_default=method.CONFIG)]
     of_data: Parameters = {"data": (o.Data, None), "config": (config, None)}
@@ -74,7 +86,7 @@ def _parameters(name: str) -> Parameters:
         return of_data | _options(method)
     from pong_mcts.train.impala.online import OnlineSettings
 
-    return of_data | _options(method, OnlineSettings) | _OF_ACTORS
+    return of_data | _options(method, OnlineSettings, "online") | _OF_ACTORS
 
 
 def command_of(name: str) -> Typer:

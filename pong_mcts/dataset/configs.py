@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pong_mcts.game.log import GameLog
 
 EPISODES = "episodes"
+REPLAY = "replay"
 UPSTREAM = "Pong-v4-expert-MCTS"
 
 

@@ -1,6 +1,6 @@
 """`Screens` that resize only what changed.
 
-They save a quarter of a step's time, but Numba takes seconds to compile them and 100 MB to load. So
+They save a third of a step's time, but Numba takes seconds to compile them and 100 MB to load. So
 only long work asks for them.
 """
 
@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from pong_mcts.game.screen import SCREEN_SHAPE, resize_screen
+from pong_mcts.game.screen import (
+    AREA,
+    COLUMNS_IN,
+    COLUMNS_OUT,
+    ROWS_IN,
+    ROWS_OUT,
+    SCREEN_SHAPE,
+    resize_screen,
+)
 from pong_mcts.runtime.compiled import compiled
 from pong_mcts.spec import FRAME_SHAPE
-
-# Every 35 rows become 16, and every 5 columns become 3.
-_ROWS_IN, _ROWS_OUT, _COLUMNS_IN, _COLUMNS_OUT = 35, 16, 5, 3
-_AREA = _ROWS_IN * _COLUMNS_IN
 
 
 class ChangingScreens:
@@ -56,9 +60,9 @@ def _absorb(
                 old[y, word] = words[y, word]
                 for x in range(8 * word, 8 * word + 8):
                     known = known and palette[new[y, x], 0] >= 0
-                    for row in (y * _ROWS_OUT, (y + 1) * _ROWS_OUT - 1):
-                        stale[row // _ROWS_IN, x * _COLUMNS_OUT // _COLUMNS_IN] = True
-                        stale[row // _ROWS_IN, ((x + 1) * _COLUMNS_OUT - 1) // _COLUMNS_IN] = True
+                    for row in (y * ROWS_OUT, (y + 1) * ROWS_OUT - 1):
+                        stale[row // ROWS_IN, x * COLUMNS_OUT // COLUMNS_IN] = True
+                        stale[row // ROWS_IN, ((x + 1) * COLUMNS_OUT - 1) // COLUMNS_IN] = True
     return known
 
 
@@ -71,17 +75,17 @@ def _refresh(
             if not stale[row, column]:
                 continue
             stale[row, column] = False
-            top, left, red, green, blue = row * _ROWS_IN, column * _COLUMNS_IN, 0, 0, 0
-            for y in range(top // _ROWS_OUT, (top + _ROWS_IN - 1) // _ROWS_OUT + 1):
-                height = min(top + _ROWS_IN, (y + 1) * _ROWS_OUT) - max(top, y * _ROWS_OUT)
-                for x in range(left // _COLUMNS_OUT, (left + _COLUMNS_IN - 1) // _COLUMNS_OUT + 1):
-                    width = min(left + _COLUMNS_IN, (x + 1) * _COLUMNS_OUT) - max(
-                        left, x * _COLUMNS_OUT
+            top, left, red, green, blue = row * ROWS_IN, column * COLUMNS_IN, 0, 0, 0
+            for y in range(top // ROWS_OUT, (top + ROWS_IN - 1) // ROWS_OUT + 1):
+                height = min(top + ROWS_IN, (y + 1) * ROWS_OUT) - max(top, y * ROWS_OUT)
+                for x in range(left // COLUMNS_OUT, (left + COLUMNS_IN - 1) // COLUMNS_OUT + 1):
+                    width = min(left + COLUMNS_IN, (x + 1) * COLUMNS_OUT) - max(
+                        left, x * COLUMNS_OUT
                     )
                     one, other = numbers[0, y, x], numbers[1, y, x]
                     red += height * width * max(palette[one, 0], palette[other, 0])
                     green += height * width * max(palette[one, 1], palette[other, 1])
                     blue += height * width * max(palette[one, 2], palette[other, 2])
-            frame[row, column, 0] = (red + _AREA // 2) // _AREA
-            frame[row, column, 1] = (green + _AREA // 2) // _AREA
-            frame[row, column, 2] = (blue + _AREA // 2) // _AREA
+            frame[row, column, 0] = (red + AREA // 2) // AREA
+            frame[row, column, 1] = (green + AREA // 2) // AREA
+            frame[row, column, 2] = (blue + AREA // 2) // AREA

@@ -52,11 +52,14 @@ class GameLog:
     final_frame: bytes  # PNG of the observation after the last action
     agent: str  # SHA-256 of the player's weights, or empty
     search: SearchRecord | None
+    created_at_steps: np.ndarray | None = None  # [T] int32: a learner's updates before each action
 
     def __post_init__(self) -> None:
         steps = len(self.actions)
         check_count("A game's length", steps, 1, MAX_STEPS)
         sizes = [len(self.behaviour_logprobs)]
+        if self.created_at_steps is not None:
+            sizes.append(len(self.created_at_steps))
         highest = self.actions.max()
         if search := self.search:
             sizes += [len(search.visit_counts), len(search.root_values), len(search.path_lengths)]
@@ -73,6 +76,7 @@ class GameLog:
 
 
 _ARRAYS = {"actions": "uint8", "behaviour_logprobs": "float32"}
+_LEARNER_ARRAYS = {"created_at_steps": "int32"}  # A file has this column only if a game does.
 _SEARCH_ARRAYS = {
     "visit_counts": "uint16",
     "root_values": "float16",
@@ -92,12 +96,16 @@ _SCHEMA = pa.schema(
 )
 
 
-def write_logs(path: Path, logs: Iterable[GameLog]) -> None:
-    """Write one Parquet file with a row a game."""
-    table = pa.Table.from_pylist([_to_row(log) for log in logs], _SCHEMA)
+def write_logs(path: Path, logs: Iterable[GameLog], level: int = 15) -> None:
+    """Write one Parquet file with a row a game, at this `level` of Zstandard."""
+    rows, schema = [_to_row(log) for log in logs], _SCHEMA
+    for name in _LEARNER_ARRAYS:
+        if any(row[name] is not None for row in rows):
+            schema = schema.append(pa.field(name, pa.binary()))
+    table = pa.Table.from_pylist(rows, schema)
     sink = pa.BufferOutputStream()
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-    pq.write_table(table, sink, compression="zstd", compression_level=15, **options)
+    pq.write_table(table, sink, compression="zstd", compression_level=level, **options)
     write_atomically(path, sink.getvalue().to_pybytes())
 
 
@@ -124,8 +132,8 @@ def read_logs(path: Path) -> list[GameLog]:
 def _to_row(log: GameLog) -> dict[str, Any]:
     row = vars(log) | vars(log.plan) | vars(log.plan.start)
     row |= vars(log.search) if log.search else {}
-    for name, dtype in (_ARRAYS | _SEARCH_ARRAYS).items():
-        if name in row:
+    for name, dtype in (_ARRAYS | _SEARCH_ARRAYS | _LEARNER_ARRAYS).items():
+        if row.get(name) is not None:
             row[name] = np.asarray(row[name], np.dtype(dtype).newbyteorder("<")).tobytes()
     return row
 
@@ -147,5 +155,6 @@ def _from_row(row: dict[str, Any]) -> GameLog:
         plan=Plan(row["episode_id"], start, row["epsilon"], row["config"], row["split"]),
         search=search,
         **arrays(_ARRAYS),
+        **arrays({name: kind for name, kind in _LEARNER_ARRAYS.items() if row.get(name)}),
         **{name: row[name] for name in ("score", "checksum", "final_frame", "agent")},
     )

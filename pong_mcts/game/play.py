@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from pong_mcts.errors import UsageError, check_count
-from pong_mcts.game.emulator import LONG_WORK, Pong
-from pong_mcts.game.log import GameLog, Plan, SearchRecord
+from pong_mcts.game.emulator import LONG_WORK
+from pong_mcts.game.log import GameLog, Plan
 from pong_mcts.game.protocols import Start
-from pong_mcts.ops.png import encode_png
+from pong_mcts.game.recorder import Recorder
 from pong_mcts.runtime.processes import Cluster, run_jobs
 from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.spec import FRAME_STACK, MAX_GAMES, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS
+from pong_mcts.spec import MAX_GAMES, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS
 
 if TYPE_CHECKING:
     from pong_mcts.search.mcts import SearchResult
 
 # Each purpose draws from its own stream, so no seed scores an agent on games it was trained on.
-_STREAMS = {"collect": 1, "evaluate": 2}
+_STREAMS = {"collect": 1, "evaluate": 2, "learn": 4}
 _BLOCK = 32
 
 
@@ -64,60 +64,6 @@ def draw_starts(count: int, protocol: str, seed: int, purpose: str) -> list[Star
     ]
 
 
-class _Recorder:
-    """One game under way."""
-
-    def __init__(self, plan: Plan, max_steps: int, long_work: bool) -> None:
-        self.plan = plan
-        self.game = Pong(plan.start, max_steps=max_steps, long_work=long_work)
-        self.frames = [self.game.observation()] * FRAME_STACK
-        self.memory: Any = None
-        self._rng = np.random.default_rng(plan.start.seed)
-        self._score = 0.0
-        self._actions: list[int] = []
-        self._chances: list[float] = []
-        self._verdicts: list[tuple[np.ndarray, float, list[int]]] = []
-
-    def advance(self, decision: Decision, row: int) -> tuple[int, float]:
-        """Draw an action and take it. Returns it, and its reward."""
-        epsilon = self.plan.epsilon
-        wanted = decision.probabilities[row].astype(np.float64)
-        chances = (1 - epsilon) * wanted / wanted.sum() + epsilon / NUM_ACTIONS
-        cumulative = chances.cumsum()
-        action = int(cumulative.searchsorted(self._rng.random() * cumulative[-1], side="right"))
-        self._actions.append(action)
-        self._chances.append(np.nan if isinstance(decision, Choice) else chances[action])
-        if found := decision.search:
-            verdict = found.visit_counts[row], found.root_values[row], found.lines[row]
-            self._verdicts.append(verdict)
-        if decision.memories is not None:
-            self.memory = decision.memories[row]
-        self._score += (reward := self.game.step(action).reward)
-        self.frames = [*self.frames[1:], self.game.observation()]
-        return action, reward
-
-    def log(self, agent: str) -> GameLog:
-        search = None
-        if self._verdicts:
-            counts, values, lines = zip(*self._verdicts, strict=True)
-            search = SearchRecord(
-                visit_counts=np.array(counts, np.uint16),
-                root_values=np.array(values, np.float16),
-                path_lengths=np.array([len(line) for line in lines], np.uint16),
-                path_actions=np.array([action for line in lines for action in line], np.uint8),
-            )
-        return GameLog(
-            plan=self.plan,
-            actions=np.array(self._actions, np.uint8),
-            behaviour_logprobs=np.log(self._chances).astype(np.float32),
-            score=self._score,
-            checksum=self.game.checksum,
-            final_frame=encode_png(self.frames[-1]),
-            agent=agent,
-            search=search,
-        )
-
-
 class Player:
     """Plays a block of games side by side, with one call of the agent for each step of all."""
 
@@ -127,12 +73,19 @@ class Player:
 
     def __call__(self, plans: Sequence[Plan]) -> list[GameLog]:
         long_work = len(plans) * min(self._max_steps, 2_000) >= LONG_WORK
-        recorders = [_Recorder(plan, self._max_steps, long_work) for plan in plans]
+        recorders = [Recorder(plan, self._max_steps, long_work) for plan in plans]
         while live := [recorder for recorder in recorders if not recorder.game.over]:
             stacks = np.array([recorder.frames for recorder in live])
             decision = self._agent.act(stacks, [recorder.memory for recorder in live])
             decision = _checked(decision, len(live))
-            steps = [recorder.advance(decision, row) for row, recorder in enumerate(live)]
+            stated = not isinstance(decision, Choice)
+            steps = [
+                recorder.advance(decision.probabilities[row], decision.search, row, stated)
+                for row, recorder in enumerate(live)
+            ]
+            if decision.memories is not None:
+                for row, recorder in enumerate(live):
+                    recorder.memory = decision.memories[row]
             if observe := getattr(self._agent, "observe", None):
                 observe(*map(np.array, zip(*steps, strict=True)))
         return [recorder.log(getattr(self._agent, "sha256", "")) for recorder in recorders]

@@ -20,16 +20,17 @@ def _overlaps(source: int, target: int) -> np.ndarray:
 
 
 # The weights repeat: every 35 rows become 16, and every 5 columns become 3.
-_ROWS = _overlaps(35, 16)
-_COLUMNS = np.kron(_overlaps(5, 3).T, np.eye(3, dtype=np.float32))
-_AREA = 35 * 5  # Odd, so rounding never meets a tie.
+ROWS_IN, ROWS_OUT, COLUMNS_IN, COLUMNS_OUT = 35, 16, 5, 3
+_ROWS = _overlaps(ROWS_IN, ROWS_OUT)
+_COLUMNS = np.kron(_overlaps(COLUMNS_IN, COLUMNS_OUT).T, np.eye(3, dtype=np.float32))
+AREA = ROWS_IN * COLUMNS_IN  # Odd, so rounding never meets a tie.
 
 
 def resize_screen(screen: np.ndarray) -> np.ndarray:
     """Average uint8 `[210, 160, 3]` down to `[96, 96, 3]`, as OpenCV's `INTER_AREA` does."""
-    rows = _ROWS @ screen.reshape(6, 35, -1).astype(np.float32)
+    rows = _ROWS @ screen.reshape(6, ROWS_IN, -1).astype(np.float32)
     sums = rows.reshape(12, -1, 15) @ _COLUMNS
-    sums *= 1 / _AREA
+    sums *= 1 / AREA
     return np.rint(sums, out=sums).astype(np.uint8).reshape(FRAME_SHAPE)
 
 

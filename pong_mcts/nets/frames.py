@@ -107,11 +107,16 @@ def _can_skip(courts: Tensor, weight: Tensor) -> bool:
     return plain and courts.is_cpu and weight.is_cpu and not torch.is_autocast_enabled("cpu")
 
 
+def wants_plain() -> bool:
+    """Whether the user has turned off the fast paths that change a seed's weights."""
+    return bool(os.environ.get("PONG_MCTS_PLAIN"))
+
+
 def skip_background(network: Network) -> Network:
     """Turn on `skips_background` in each of its encoders, unless `$PONG_MCTS_PLAIN` is set."""
     for part in network.modules():
         if isinstance(part, FrameEncoder):
-            part.skips_background = not os.environ.get("PONG_MCTS_PLAIN")
+            part.skips_background = not wants_plain()
     return network
 
 

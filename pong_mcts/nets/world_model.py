@@ -1,12 +1,12 @@
 """The expert's network, after EfficientZero (Ye et al., arXiv 2111.00210)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pong_mcts.errors import check_count
+from pong_mcts.errors import check_choice, check_count
 from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, smooth_patterns
 from pong_mcts.spec import FRAME_STACK, HIDDEN_SHAPE, NUM_ACTIONS
 
@@ -23,15 +23,18 @@ class WorldModelConfig:
         width: Units in each MLP layer.
         prefix_width: Units in the value-prefix LSTM.
         discount: The values' discount. They also stop at the next point.
+        search: The search that it was trained with and plays by: `puct` or `gumbel`.
     """
 
     width: int = 256
     prefix_width: int = 32
     discount: float = 0.99
+    search: str = "puct"
 
     def __post_init__(self) -> None:
         check_count("width", self.width, 1, 4096)
         check_count("prefix_width", self.prefix_width, 1, 4096)
+        check_choice("search", self.search, ("puct", "gumbel"))
 
 
 class Latent(NamedTuple):
@@ -93,6 +96,41 @@ class WorldModel(nn.Module):
         """The latent of the dataset's `[B, 64, 6, 6]`."""
         cells = hidden_states.flatten(2).transpose(1, 2)
         return Latent(cells, self.readout(cells))
+
+
+class FoldedModel:
+    """A `WorldModel`'s functions at a third of the cost. They round otherwise.
+
+    Pooling, the readout's first layer and the dynamics' last are all linear. So this keeps, in
+    place of a `Latent`'s cells, that first layer's output `[B, width]`, and adds each step's change
+    there. It holds the weights of the moment: make another after they change.
+    """
+
+    def __init__(self, model: WorldModel) -> None:
+        self.config, self.predict = model.config, model.predict
+        self.value_prefix, self.blank_memory = model.value_prefix, model.blank_memory
+        self._model, self._first, last = model, model.readout.mlp[0], model.transition_out[-1]
+        self._rest, self._inner = [*model.readout.mlp][1:], model.transition_out[1]
+        overlap = model.readout.patterns @ model.write_patterns
+        weight: Any = self._first.weight
+        through = (overlap.T @ weight.unflatten(1, (PATTERNS, CHANNELS))).flatten(1)
+        self._weight, self._bias = through @ last.weight, through @ last.bias
+
+    def represent(self, courts: Tensor) -> Latent:
+        pooled = self._model.encoder(courts, self._model.readout.patterns)
+        return self._latent(self._first(pooled.flatten(1)))
+
+    def dynamics(self, latent: Latent, actions: Tensor) -> Latent:
+        model = self._model
+        mixed = model.transition_in(latent.features) + model.action_embedding(actions)
+        inner = self._inner(mixed.relu_()).relu_()
+        return self._latent(torch.addmm(latent.cells + self._bias, inner, self._weight.T))
+
+    def _latent(self, first: Tensor) -> Latent:
+        features = first
+        for layer in self._rest:
+            features = layer.forward(features)
+        return Latent(first, features)
 
 
 def to_hidden_states(cells: Tensor) -> Tensor:

@@ -38,6 +38,25 @@ def generalised_advantages(
     return discounted_sums(errors, discounts * trace)
 
 
+def retrace(
+    rewards: np.ndarray,
+    discounts: np.ndarray,
+    values: np.ndarray,
+    action_values: np.ndarray,
+    traces: np.ndarray,
+) -> np.ndarray:
+    """`[T + 1, B]` targets for state values, from off-policy play (arXiv 1606.02647).
+
+    Args:
+        rewards, discounts: `[T, B]`, what the action at `t` led to.
+        values: `[T + 1, B]`, the target policy's mean action value; the last row bootstraps.
+        action_values: `[T, B]`, of the actions taken.
+        traces: `[T, B]`, lambda times the clipped ratio of the action's probabilities.
+    """
+    errors = traces * (rewards + discounts * values[1:] - action_values)
+    return values + np.pad(discounted_sums(errors, traces * discounts), ((0, 1), (0, 0)))
+
+
 def returns_to_go(rewards: np.ndarray, discount: float, stop_at_points: bool = False) -> np.ndarray:
     """float32 `[T]`: the discounted sum of `rewards` `[T]` from each step to the last.
 

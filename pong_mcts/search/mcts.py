@@ -7,7 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from pong_mcts.errors import UsageError, check_count
-from pong_mcts.search.tree import UNVISITED, back_up, most_visited_lines, new_tree, select
+from pong_mcts.search.tree import (
+    UNVISITED,
+    Tree,
+    back_up,
+    most_visited_lines,
+    new_tree,
+    root_visits,
+    select,
+)
 
 MAX_SIMULATIONS = 10_000
 
@@ -24,6 +32,15 @@ class Expansion(NamedTuple):
 # `model(parents [B], actions [B], leaf)` takes an action from node `parents[b]` of each tree,
 # and remembers the state it reaches as node `leaf`. The root is node 0.
 Model = Callable[[np.ndarray, np.ndarray, int], Expansion]
+# `choose(tree, leaf)` attaches node `leaf` to each tree, and returns its parents and actions.
+Selection = Callable[[Tree, int], tuple[np.ndarray, np.ndarray]]
+
+
+class SearchResult(NamedTuple):
+    actions: np.ndarray  # [B], the search's choice; without simulations, the prior's favourite
+    visit_counts: np.ndarray  # [B, A], summing to the number of simulations
+    root_values: np.ndarray  # [B], the mean of the root's own value and every backed-up return
+    lines: list[list[int]]  # that choice, then the most visited action at each depth
 
 
 @dataclass(frozen=True)
@@ -45,25 +62,30 @@ class SearchSettings:
     def __post_init__(self) -> None:
         check_count("simulations", self.simulations, 0, MAX_SIMULATIONS)
 
-
-class SearchResult(NamedTuple):
-    actions: np.ndarray  # [B], the most visited; without simulations, the prior's favourite
-    visit_counts: np.ndarray  # [B, A], summing to the number of simulations
-    root_values: np.ndarray  # [B], the mean of the root's own value and every backed-up return
-    lines: list[list[int]]  # the most visited action at each depth
+    def grow(self, priors: np.ndarray, values: np.ndarray, model: Model) -> tuple[Tree, np.ndarray]:
+        """The trees, and each root's most visited action. The higher prior wins a tie."""
+        constants = float(self.c_init), float(self.c_base), float(self.min_value_range)
+        tree = grow(priors, values, model, self.simulations, lambda *at: select(*at, *constants))
+        counts = root_visits(tree)
+        return tree, np.where(counts == counts.max(1, keepdims=True), priors, -1).argmax(1)
 
 
 def search(
     priors: np.ndarray, values: np.ndarray, model: Model, settings: SearchSettings
 ) -> SearchResult:
     """Search from roots with `priors` `[B, A]` and `values` `[B]`. Uses no randomness."""
+    return result_of(*settings.grow(priors, values, model))
+
+
+def grow(
+    priors: np.ndarray, values: np.ndarray, model: Model, simulations: int, choose: Selection
+) -> Tree:
+    """Add a node to each tree, `simulations` times, where `choose` says."""
     if priors.ndim != 2 or values.shape != priors.shape[:1]:
         raise UsageError(f"Expected priors [B, A], values [B]; got {priors.shape}, {values.shape}.")
-    tree = new_tree(priors, values, settings.simulations + 1)
-    constants = float(settings.c_init), float(settings.c_base), float(settings.min_value_range)
-    for leaf in range(1, settings.simulations + 1):
-        parents, actions = select(tree, leaf, *constants)
-        expansion = model(parents, actions, leaf)
+    tree = new_tree(priors, values, simulations + 1)
+    for leaf in range(1, simulations + 1):
+        expansion = model(*choose(tree, leaf), leaf)
         # Compiled code does not check bounds.
         if expansion.prior.shape != priors.shape or not (
             expansion.reward.shape == expansion.discount.shape == expansion.value.shape
@@ -73,13 +95,15 @@ def search(
         back_up(tree, leaf, *expansion)
     if not (np.isfinite(tree.value_sums[:, 0]).all() and np.isfinite(tree.priors).all()):
         raise UsageError("The model returned a value or a prior that is not finite.")
+    return tree
 
-    first = tree.children[:, 0]
-    counts = np.where(first == UNVISITED, 0, np.take_along_axis(tree.visits, first, axis=1))
-    lines = most_visited_lines(tree)
+
+def result_of(tree: Tree, actions: np.ndarray) -> SearchResult:
+    """The verdict of trees at whose roots `actions` `[B]` were chosen."""
+    lines = most_visited_lines(tree, actions)
     return SearchResult(
-        actions=lines[:, 0] if settings.simulations else priors.argmax(axis=1),
-        visit_counts=counts,
+        actions=actions,
+        visit_counts=root_visits(tree),
         root_values=tree.value_sums[:, 0] / tree.visits[:, 0],
         lines=[line[: line.index(UNVISITED)] for line in lines.tolist()],
     )

@@ -21,6 +21,7 @@ class Tree(NamedTuple):
     rewards: np.ndarray  # [B, N], on the edge into the node
     discounts: np.ndarray  # [B, N], on the edge into the node
     visits: np.ndarray  # [B, N] int64, the node's own evaluation included
+    values: np.ndarray  # [B, N], that evaluation
     value_sums: np.ndarray  # [B, N]
     bounds: np.ndarray  # [B, 2], the lowest and highest action value seen
 
@@ -35,13 +36,20 @@ def new_tree(priors: np.ndarray, values: np.ndarray, nodes: int) -> Tree:
         rewards=np.zeros((rows, nodes)),
         discounts=np.zeros((rows, nodes)),
         visits=np.zeros((rows, nodes), np.int64),
+        values=np.zeros((rows, nodes)),
         value_sums=np.zeros((rows, nodes)),
         bounds=np.stack([values, values], axis=1).astype(np.float64),
     )
     tree.priors[:, 0] = priors
     tree.visits[:, 0] = 1
-    tree.value_sums[:, 0] = values
+    tree.values[:, 0] = tree.value_sums[:, 0] = values
     return tree
+
+
+def root_visits(tree: Tree) -> np.ndarray:
+    """`[B, A]`: the simulations that began with each action."""
+    first = tree.children[:, 0]
+    return np.where(first == UNVISITED, 0, np.take_along_axis(tree.visits, first, axis=1))
 
 
 @compiled
@@ -49,7 +57,7 @@ def select(
     tree: Tree, leaf: int, c_init: float, c_base: float, min_value_range: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Follow pUCT to an untried action and attach `leaf` there. Returns parents and actions."""
-    children, priors, parents, rewards, discounts, visits, value_sums, bounds = tree
+    children, priors, parents, rewards, discounts, visits, _, value_sums, bounds = tree
     rows, _, num_actions = children.shape
     actions = np.zeros(rows, np.int64)
     for b in range(rows):
@@ -86,9 +94,9 @@ def back_up(
     value: np.ndarray,
 ) -> None:
     """Fill in `leaf` and add its discounted value to every node above it."""
-    _, priors, parents, rewards, discounts, visits, value_sums, bounds = tree
+    _, priors, parents, rewards, discounts, visits, values, value_sums, bounds = tree
     for b in range(len(value)):
-        rewards[b, leaf], discounts[b, leaf] = reward[b], discount[b]
+        rewards[b, leaf], discounts[b, leaf], values[b, leaf] = reward[b], discount[b], value[b]
         for a in range(prior.shape[1]):
             priors[b, leaf, a] = prior[b, a]
         node, total = leaf, np.float64(value[b])
@@ -104,8 +112,8 @@ def back_up(
 
 
 @compiled
-def most_visited_lines(tree: Tree) -> np.ndarray:
-    """`[B, N]` actions from each root down, then UNVISITED. The higher prior wins a tie."""
+def most_visited_lines(tree: Tree, first: np.ndarray) -> np.ndarray:
+    """`[B, N]` actions: `first`, on down, then UNVISITED. The higher prior wins a tie."""
     children, priors, visits = tree.children, tree.priors, tree.visits
     rows, nodes, num_actions = children.shape
     lines = np.full((rows, nodes), UNVISITED, np.int64)
@@ -117,6 +125,8 @@ def most_visited_lines(tree: Tree) -> np.ndarray:
                 child = children[b, node, a]
                 if child != UNVISITED and (visits[b, child], priors[b, node, a]) > best:
                     best, lines[b, depth] = (visits[b, child], priors[b, node, a]), a
+            if depth == 0:
+                lines[b, 0] = first[b]
             node = children[b, node, lines[b, depth]]
             depth += 1
     return lines

@@ -81,5 +81,11 @@ def _online(out: Path, settings: dict[str, Any], run: dict[str, Any]) -> dict[st
 
 def _expert(out: Path, settings: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
     from pong_mcts.train.expert.pipeline import ExpertSettings, train_expert
+    from pong_mcts.train.self_taught.loop import train_self_taught
+    from pong_mcts.train.self_taught.settings import SelfTaughtSettings
 
+    teacher = settings.pop("teacher", "ram")
+    check_choice("teacher", teacher, ("ram", "none"))
+    if teacher == "none":
+        return train_self_taught(out, SelfTaughtSettings(**settings), **run)
     return train_expert(out, ExpertSettings(**settings), **run)

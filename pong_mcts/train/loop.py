@@ -67,7 +67,7 @@ def train_offline(
         config=data.config,
     ) as results:
         method.calibrate(network, ranks.gather(next(_batches(train, 0, 1))))
-        optimiser = Muon(network.to(where), method.weight_decay)
+        optimiser = Muon(network.to(where), method.weight_decay, rough=True)
         losses = ranks.joint(method.losses, network, unused=own is not None)
         with RunLogger(out, name, player, network, optimiser, method.steps, ranks) as log:
             for batch in _batches(train, log.done, method.steps):

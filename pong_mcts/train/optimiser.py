@@ -12,21 +12,24 @@ import torch
 from torch import Tensor, nn
 
 from pong_mcts.errors import TrainingError, UsageError
+from pong_mcts.nets.frames import wants_plain
 from pong_mcts.ops.losses import Term
 from pong_mcts.runtime.ranks import Ranks
 
 CLIP = 2.0  # The largest norm of a gradient.
 _MOMENTUM, _SECOND_MOMENTUM = 0.9, 0.99
-_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+# Odd quintics, applied in turn. The three are each the best uniform fit to 1 on what the one before
+# leaves of [0.01, 1] (arXiv 2505.16932). The five also lift singular values down to 0.002.
+_FIVE_STEPS = ((3.4445, -4.7750, 2.0315),) * 5
+_THREE_STEPS = (7.9424, -22.2873, 15.8239), (3.6316, -2.6919, 0.5248), (2.672, -1.9698, 0.445)
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
+def orthogonalise(matrix: Tensor, rough: bool = False) -> Tensor:
     """Keep the singular vectors and bring the singular values near one."""
     if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
-    a, b, c = _NEWTON_SCHULZ
+        return orthogonalise(matrix.T, rough).T
     x = matrix / (matrix.norm() + 1e-12)
-    for _ in range(5):
+    for a, b, c in _THREE_STEPS if rough else _FIVE_STEPS:
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
@@ -36,10 +39,14 @@ class Muon(torch.optim.Optimizer):
     """An optimiser with orthogonal steps for wide matrices, and Adam-like ones for the rest.
 
     Both kinds are scaled to one size, so they share a learning rate. Only the matrices decay.
+
+    Args:
+        rough: Orthogonalise in three steps instead of five, unless `$PONG_MCTS_PLAIN` is set.
     """
 
-    def __init__(self, model: nn.Module, weight_decay: float) -> None:
+    def __init__(self, model: nn.Module, weight_decay: float, rough: bool = False) -> None:
         super().__init__(model.parameters(), {"lr": 0.0, "weight_decay": weight_decay})
+        self._rough = rough and not wants_plain()
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
@@ -48,12 +55,14 @@ class Muon(torch.optim.Optimizer):
             if weight.grad is None:
                 continue
             state = self.state[weight]
-            momentum = state.setdefault("momentum", torch.zeros_like(weight))
-            momentum.lerp_(weight.grad, 1 - _MOMENTUM)
+            if "momentum" not in state:
+                state["momentum"] = torch.zeros_like(weight)
+            momentum = state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
             # Heads, embeddings and patterns are too thin to gain from orthogonal steps.
             if weight.ndim > 1 and min(len(weight), weight[0].numel()) > 8:
-                change = orthogonalise(weight.grad.lerp(momentum, _MOMENTUM).flatten(1))
-                change = change.reshape(weight.shape) * 0.2 * max(change.shape) ** 0.5
+                ahead = weight.grad.lerp(momentum, _MOMENTUM).flatten(1)
+                change = orthogonalise(ahead, self._rough).reshape(weight.shape)
+                change.mul_(0.2).mul_(max(ahead.shape) ** 0.5)
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
             else:
                 square = state.setdefault("square", weight.grad.square())

@@ -23,7 +23,7 @@ TEACHER_STEPS = 6_000_000
 class ExpertSettings(Settings):
     """The expert's settings. Six sevenths of the updates distil the teacher; self-play follows."""
 
-    steps: Updates = Field(UPDATES, description="Updates of the world model.")
+    steps: Updates = Field(UPDATES, description="Updates; with no teacher, game steps.")
     teacher_steps: int | None = Field(
         None, ge=1, description="Game steps for the teacher. If left out, 6M, scaled with steps."
     )

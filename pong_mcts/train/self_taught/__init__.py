@@ -1,0 +1,1 @@
+"""An agent that teaches itself by search, from pixels and rewards alone."""

@@ -1,0 +1,101 @@
+"""The games that the learner plays, by search, and the logs of them all."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from pong_mcts.agents.expert import imagine
+from pong_mcts.dataset.configs import REPLAY
+from pong_mcts.game.log import GameLog, Plan
+from pong_mcts.game.protocols import Start
+from pong_mcts.game.recorder import Recorder
+from pong_mcts.game.sighting import sight
+from pong_mcts.nets.frames import COURT
+from pong_mcts.nets.world_model import FoldedModel
+from pong_mcts.search.gumbel import GumbelSettings
+from pong_mcts.search.mcts import result_of
+from pong_mcts.spec import FRAME_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED
+from pong_mcts.train.self_taught.buffer import Segments
+from pong_mcts.train.self_taught.targets import improved_policy
+
+EPSILON = 0.02
+_STREAM = 4  # Apart from the streams that `collect` and `eval` draw their games from.
+
+
+class Actor:
+    """Plays `tables` sticky games side by side. Games are numbered in the order that they begin.
+
+    Args:
+        under_way: The unfinished games of a run that is being resumed, from `Actor.under_way`.
+        begun: How many games that run had begun.
+
+    Attributes:
+        finished: The logs of the games that have ended, for the caller to take away.
+    """
+
+    def __init__(
+        self, tables: int, seed: int, under_way: Sequence[GameLog] = (), begun: int = 0
+    ) -> None:
+        self._seed, self.begun = seed, begun
+        self.finished: list[GameLog] = []
+        self._games = [Recorder.resume(log) for log in under_way]
+        self._ages = {
+            log.plan.episode_id: np.asarray(log.created_at_steps).tolist() for log in under_way
+        }
+        self._games += [self._begin() for _ in range(tables - len(under_way))]
+
+    def _begin(self) -> Recorder:
+        rng = np.random.default_rng([self._seed, _STREAM, self.begun])
+        start = Start(int(rng.integers(MAX_SEED)), int(rng.integers(MAX_NOOPS)) + 1, "sticky")
+        self._ages[self.begun] = []
+        self.begun += 1
+        return Recorder(Plan(self.begun - 1, start, EPSILON, REPLAY))
+
+    def _log(self, game: Recorder) -> GameLog:
+        updates = np.array(self._ages[game.plan.episode_id], np.int32)
+        return replace(game.log(), created_at_steps=updates)
+
+    def under_way(self) -> list[GameLog]:
+        return [self._log(game) for game in self._games]
+
+    @torch.inference_mode()
+    def play(self, model: FoldedModel, search: GumbelSettings, steps: int, age: int) -> Segments:
+        """`steps` of each game, drawn from the search's policy, by weights `age` updates old."""
+        tables = np.arange(len(self._games))
+        self._replace_ended()
+        frames = np.empty((len(tables), steps + FRAME_STACK, *FRAME_SHAPE), np.uint8)
+        frames[:, :FRAME_STACK] = [game.frames for game in self._games]
+        played = Segments(
+            courts=frames[COURT].copy(),
+            ages=np.zeros((len(tables), steps + 1), np.int64),
+            sights=np.empty(0),
+            actions=np.zeros((len(tables), steps), np.int64),
+            chances=np.zeros((len(tables), steps), np.float32),
+            rewards=np.zeros((len(tables), steps), np.float32),
+        )
+        played.ages[:, 0] = [game.game.steps for game in self._games]
+        for step in range(steps):
+            stacks = played.stacks(tables, np.full_like(tables, step))
+            tree, chosen = imagine(model, model.represent(stacks), search)
+            found, (policies, _) = result_of(tree, chosen), improved_policy(tree, search)
+            for row, game in enumerate(self._games):
+                outcome = game.advance(policies[row], found, row)
+                played.actions[row, step], played.rewards[row, step] = outcome
+                played.chances[row, step] = game.chances[-1]
+                self._ages[game.plan.episode_id].append(age)
+            if step < steps - 1:  # A game that has not begun has no log to be saved as.
+                self._replace_ended()
+            for row, game in enumerate(self._games):
+                frames[row, step + FRAME_STACK] = game.frames[-1]
+                played.courts[row, step + FRAME_STACK] = game.frames[-1][COURT]
+                played.ages[row, step + 1] = game.game.steps
+        return played._replace(sights=np.stack([sight(row[FRAME_STACK - 2 :]) for row in frames]))
+
+    def _replace_ended(self) -> None:
+        for row, game in enumerate(self._games):
+            if game.game.over:
+                self.finished.append(self._log(game))
+                del self._ages[game.plan.episode_id]
+                self._games[row] = self._begin()

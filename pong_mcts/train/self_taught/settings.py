@@ -1,0 +1,50 @@
+"""The self-taught agent's settings, and how they move along a run."""
+
+import numpy as np
+from pydantic import Field
+
+from pong_mcts.search.gumbel import GumbelSettings
+from pong_mcts.search.mcts import MAX_SIMULATIONS
+from pong_mcts.spec import MAX_STEPS
+from pong_mcts.train.impala.actor import MAX_PARALLEL_GAMES
+from pong_mcts.train.settings import BatchSteps, Decay, Rate, Settings, Updates
+
+
+class SelfTaughtSettings(Settings):
+    """A round plays one segment of each game, then learns from those and from older segments."""
+
+    steps: Updates = Field(1_000_000, description="Game steps, rounded up to whole rounds.")
+    simulations: int = Field(
+        16, ge=0, le=MAX_SIMULATIONS, description="Of each search; 0 puts the prior in its place."
+    )
+    tables: int = Field(16, ge=1, le=MAX_PARALLEL_GAMES, description="Games played side by side.")
+    segment: int = Field(128, ge=1, le=MAX_STEPS, description="Steps of each game in a round.")
+    reanalysed: int = Field(64, ge=0, le=1024, description="Old segments searched again a round.")
+    updates: int = Field(48, ge=1, description="Updates a round.")
+    buffer: int = Field(300_000, ge=1, description="The latest steps, which old segments are from.")
+    save_every: int = Field(5, ge=1, description="Rounds between saved points.")
+    batch: BatchSteps = 256
+    learning_rate: Rate = 2.5e-3
+    weight_decay: Decay = 0.03
+
+    @property
+    def round_steps(self) -> int:
+        return self.tables * self.segment
+
+    @property
+    def rounds(self) -> int:
+        return -(-self.steps // self.round_steps)
+
+    def rate(self, done: int) -> float:
+        """After `done` rounds: a rise over three, then a plateau, then a fall over the last 60%."""
+        return self.learning_rate * min(1, (done + 1) / 3, (1 - done / self.rounds) / 0.6 + 0.02)
+
+    def discount(self, done: int) -> float:
+        """A short horizon learns sooner to return the ball; a longer one then learns to aim."""
+        return float(np.interp(done * self.round_steps, [100_000, 400_000], [0.98, 0.99]))
+
+    def search(self, done: int) -> GumbelSettings:
+        """As the values' noise falls, smaller gaps between actions are trusted."""
+        steps = done * self.round_steps
+        floor = np.exp(np.interp(steps, [100_000, 600_000], np.log([0.2, 0.05])))
+        return GumbelSettings(self.simulations, min_value_range=float(floor))
