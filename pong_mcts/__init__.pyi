@@ -8,12 +8,16 @@ from .batching.loader import make_loader as make_loader
 from .batching.transitions import Transitions as Transitions
 from .batching.transitions import make_transitions as make_transitions
 from .batching.windows import windows as windows
+from .benchmark.compare import compare as compare
+from .benchmark.grid import run_benchmark as run_benchmark
 from .dataset.load import load as load
+from .dataset.tasks import TASKS as TASKS
 from .dataset.upstream.importer import import_file as import_file
 from .dataset.write.build import build as build
 from .dataset.write.collect import collect as collect
 from .dataset.write.export import export as export
 from .dataset.write.publish import publish as publish
+from .dataset.write.trees import search_tree as search_tree
 from .dataset.write.verify import verify as verify
 from .errors import PongError as PongError
 from .game.env import make_env as make_env

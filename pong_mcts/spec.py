@@ -23,8 +23,11 @@ MAX_SEED: Final = 2**31 - 1  # The emulator takes a signed 32-bit seed.
 SPLITS: Final = ("train", "validation", "test")
 
 # One version for each kind of stored file. Readers refuse a higher one.
-FORMAT_VERSIONS: Final = {"dataset": 1, "game log": 1, "checkpoint": 1, "record": 1}
+FORMAT_VERSIONS: Final = {"dataset": 1, "game log": 1, "checkpoint": 1, "record": 1, "score": 1}
 
 ASSETS: Final = Path(__file__).parent / "assets"
 EXPERT_WEIGHTS: Final = ASSETS / "expert.safetensors"
 RELEASE_LOGS: Final = ASSETS / "games.parquet"
+AGENTS: Final = {
+    name: ASSETS / f"{name}.safetensors" for name in ("expert", "self-taught", "medium")
+}

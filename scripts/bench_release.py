@@ -1,7 +1,7 @@
 """What people wait for, beside release 0.2.0, which is taken from git history.
 
     scripts/install bench
-    python scripts/bench_release.py first-batch build quickstart
+    python scripts/bench_release.py first-batch build cloning quickstart
 
 Each side is a fresh copy with empty caches, so compiling counts. Results go to `results/speed/`.
 """
@@ -98,12 +98,20 @@ def build(side: Side) -> Facts:
     return facts
 
 
+def cloning(side: Side) -> Facts:
+    """A tenth of the default's updates, once the store is built and the loops are compiled."""
+    side.command("build", "data", "--config", "light", "--episodes", 3)
+    side.command("train", "bc", "data", "--out", "warm", "--steps", 80)
+    facts, results = side.command("train", "bc", "data", "--out", "run", "--steps", 400)
+    return facts | {"seconds": results["seconds"]}
+
+
 def quickstart(side: Side) -> Facts:
     facts, result = side.command("quickstart")
     return facts | {"v4": round(result["mean_return"], 2)}
 
 
-WORK = {"first-batch": first_batch, "build": build, "quickstart": quickstart}
+WORK = {"first-batch": first_batch, "build": build, "cloning": cloning, "quickstart": quickstart}
 
 
 def main(names: list[str]) -> None:

@@ -1,32 +1,55 @@
-"""How far the expert's imagined rewards and values drift from the real ones, by depth.
+"""How far a bundled agent's imagined rewards and values drift from the real ones, by depth.
 
     python scripts/model_error.py
+    python scripts/model_error.py --config medium --beside runs/self-taught/points/NEXT.safetensors
 
 From each step of the release's `test` games, the dynamics follow the actions that were played.
 """
+
+from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
 import typer
 
-from pong_mcts.agents.expert import Imagination
+from pong_mcts.agents.expert import Expert
+from pong_mcts.agents.imagination import Imagination
+from pong_mcts.dataset.bundled import bundled_games, bundled_players
 from pong_mcts.dataset.configs import games_of
-from pong_mcts.game.log import GameLog, read_logs
+from pong_mcts.game.log import GameLog
 from pong_mcts.game.replay import replay
 from pong_mcts.nets.checkpoint import load_model
-from pong_mcts.nets.frames import court
+from pong_mcts.nets.frames import COURT, stacks_at
 from pong_mcts.nets.world_model import Latent, WorldModel
-from pong_mcts.spec import EXPERT_WEIGHTS, FRAME_STACK, RELEASE_LOGS
+from pong_mcts.search.tree import root_action_values
 
 DEPTHS = (1, 2, 3, 5, 10)
 
 
+def world_model(path: Path) -> WorldModel:
+    model = load_model(path)
+    assert isinstance(model, WorldModel)
+    return model
+
+
+def stacks_of(log: GameLog) -> tuple[torch.Tensor, np.ndarray]:
+    """Each step's stack of courts, and its reward."""
+    frames, outcomes = zip(*replay(log), strict=True)
+    stacks = stacks_at(np.stack(frames)[COURT], np.arange(len(log)))
+    return stacks, np.array([outcome.reward for outcome in outcomes])
+
+
+def gaps(model: WorldModel, stacks: torch.Tensor) -> list[np.ndarray]:
+    """RIGHT's lead over LEFT at each step, in the search's action values and in the prior."""
+    tree, _ = Expert(model).grow(stacks)
+    return [x[:, 2] - x[:, 3] for x in (root_action_values(tree), np.log(tree.priors[:, 0]))]
+
+
 def errors_in(model: WorldModel, log: GameLog) -> np.ndarray:
     """`[depths, 4, roots]`: the table's columns, NaN where one does not apply."""
-    frames, outcomes = zip(*replay(log), strict=True)
-    rewards = np.array([outcome.reward for outcome in outcomes])
-    stacks = (np.arange(len(log))[:, None] + np.arange(1 - FRAME_STACK, 1)).clip(0)
-    seen = model.represent(court(np.stack(frames))[stacks])
+    stacks, rewards = stacks_of(log)
+    seen = model.represent(stacks)
     values = model.predict(seen)[1].numpy()
 
     roots = len(log) - max(DEPTHS)
@@ -45,16 +68,23 @@ def errors_in(model: WorldModel, log: GameLog) -> np.ndarray:
 
 
 @torch.inference_mode()
-def main(config: str = "default") -> None:
-    model = load_model(EXPERT_WEIGHTS)
-    assert isinstance(model, WorldModel)
-    logs = games_of(config, read_logs(RELEASE_LOGS))["test"]
+def main(
+    config: str = "default",
+    beside: Annotated[Path | None, typer.Option(help="Its run's next saved point.")] = None,
+) -> None:
+    logs = games_of(config, bundled_games([config]))["test"]
+    model = world_model(bundled_players()[logs[0].agent])
     errors = np.concatenate([errors_in(model, log) for log in logs], axis=2)
     print(f"Mean absolute error over {errors.shape[2]:,} steps of {len(logs)} games\n")
     print("| Depth | Reward | Reward, at points | Value | Value, if the root's were kept |")
     print("| ---: | ---: | ---: | ---: | ---: |")
     for depth, row in zip(DEPTHS, np.nanmean(errors, axis=2), strict=True):
         print(f"| {depth} | {' | '.join(f'{error:.4f}' for error in row)} |")
+    if beside:
+        one, other = (gaps(each, stacks_of(logs[0])[0]) for each in (model, world_model(beside)))
+        print("\nUp less down, at two saved points | Root mean square | Correlation")
+        for name, a, b in zip(("action values", "the prior's logits"), one, other, strict=True):
+            print(f"{name} | {np.sqrt(np.mean(a**2)):.3f} | {np.corrcoef(a, b)[0, 1]:.2f}")
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from run_baselines import RESULTS, SIZES
+from run_baselines import PROTOCOLS, RESULTS, SIZES
 
-from pong_mcts.game.protocols import PROTOCOLS
+from pong_mcts.ops.intervals import mean_of_runs
 from pong_mcts.runtime.files import write_atomically
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -38,14 +38,7 @@ def runs_of(name: str) -> list[Run]:
 
 def interval(runs: list[Run], protocol: str) -> tuple[float, float, float]:
     """The mean return and its 95% interval, from resampling runs and then each run's games."""
-    returns = np.array([run["returns"][protocol] for run in runs])
-    rng, (count, games) = np.random.default_rng(0), returns.shape
-    drawn = returns[
-        rng.integers(count, size=(10_000, count, 1)),
-        rng.integers(games, size=(10_000, count, games)),
-    ]
-    low, high = np.quantile(drawn.mean(axis=(1, 2)), [0.025, 0.975])
-    return returns.mean(), low, high
+    return mean_of_runs([run["returns"][protocol] for run in runs])
 
 
 def row(title: str, runs: list[Run]) -> str:

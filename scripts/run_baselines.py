@@ -19,11 +19,11 @@ from typing import Annotated, Any
 
 import typer
 
-from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.runtime.files import write_json
 
 RESULTS = Path(__file__).parents[1] / "results"
 SEEDS = 0, 1, 2
+PROTOCOLS = "v4", "sticky"
 SIZES = 1, 2, 8
 
 # What follows `pong-mcts train`, and the seeds. `expert` and `random` are only scored.

@@ -38,6 +38,12 @@ hypothesis.settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """The files that start processes take longest, so none of them should start last."""
+    slow = "test_crashes", "test_ray", "test_queue", "test_publish", "test_ranks", "test_released"
+    items.sort(key=lambda item: item.path.stem not in slow)
+
+
 def pytest_unconfigure():
     shutil.rmtree(_HOME, ignore_errors=True)
 
@@ -56,6 +62,33 @@ def whole_games(tmp_path_factory) -> Path:
     out = tmp_path_factory.mktemp("data") / "whole"
     pong_mcts.build(out, episodes=2, configs=["default", "light", "episodes"])
     return out
+
+
+@pytest.fixture(scope="session")
+def all_players(tmp_path_factory) -> Path:
+    """The first 150 steps of a few of each bundled player's games, in nearly every config."""
+    from small_release import small_release
+
+    from pong_mcts.dataset.bundled import bundled_players
+    from pong_mcts.dataset.write.build import write_dataset
+
+    out = tmp_path_factory.mktemp("data") / "all"
+    configs = "default", "light", "mixed", "episodes", "medium", "replay", "details"
+    write_dataset(out, small_release(), configs, bundled_players(), 1)
+    return out
+
+
+@pytest.fixture
+def small_tasks(all_players, monkeypatch) -> Path:
+    """`all_players`, with tasks that are made of its games."""
+    from pong_mcts.dataset import tasks
+    from pong_mcts.game.log import read_logs
+
+    monkeypatch.setattr(tasks, "_bundled", lambda _: read_logs(all_players / "logs/games.parquet"))
+    for name, task in tasks.TASKS.items():
+        takes = {"default": 1} if name == "expert-small" else task.takes
+        monkeypatch.setitem(tasks.TASKS, name, tasks.Task(task.asks, takes, task.columns))
+    return all_players
 
 
 @pytest.fixture

@@ -8,13 +8,14 @@ import pytest
 import typer
 from oracles import ROOT, run_python
 
-from pong_mcts.agents.expert import SEARCH
+from pong_mcts.agents.expert import SEARCHES
 from pong_mcts.agents.policy import TEMPERATURE
 from pong_mcts.cli.main import app
 from pong_mcts.cli.train import command_of
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.train.expert.pipeline import UPDATES
+from pong_mcts.train.self_taught.settings import SelfTaughtSettings
 
 PAGES = [ROOT / "README.md", ROOT / "dataset_card.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -79,9 +80,13 @@ def test_the_card_explains_every_column_and_config(short_games):
         ("train bc", "steps", 4000),
         ("train pc", "steps", 4000),
         ("train impala", "steps", "4000; online, 2500000"),
-        ("train expert", "steps", UPDATES),
+        ("train expert", "steps", f"{UPDATES}; with no teacher, {SelfTaughtSettings().steps}"),
         ("eval", "temperature", TEMPERATURE),
-        ("eval", "simulations", SEARCH.simulations),
+        (
+            "eval",
+            "simulations",
+            "{puct.simulations}; self-taught, {gumbel.simulations}".format(**SEARCHES),
+        ),
     ],
 )
 def test_help_states_the_real_defaults(words, option, default):

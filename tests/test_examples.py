@@ -17,7 +17,15 @@ SMALL = {
 
 
 def test_none_is_left_out():
-    assert {path.stem for path in ROOT.glob("examples/*.py")} == {*SMALL, "with_d3rlpy"}
+    assert {path.stem for path in ROOT.glob("examples/*.py")} == {*SMALL, "with_d3rlpy", "probes"}
+
+
+def test_probes_read_the_paddle_from_hidden_states(all_players, tmp_path, capsys):
+    main = runpy.run_path(str(ROOT / "examples/probes.py"))["main"]
+    main(all_players, tmp_path / "probes.png", stride=1)
+    errors = {line[:24].strip(): line[24:].split() for line in capsys.readouterr().out.splitlines()}
+    assert len(errors) == 8 and float(errors["hidden state"][2]) < 15
+    assert (tmp_path / "probes.png").is_file()
 
 
 @pytest.mark.parametrize("name", SMALL)

@@ -1,80 +1,43 @@
 """The searching agent: pUCT or Gumbel search in a world model's latent space."""
 
 from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pong_mcts.agents.imagination import Imagination
+from pong_mcts.agents.quick_imagination import QuickImagination, Weights
 from pong_mcts.game.play import Decision
-from pong_mcts.nets.frames import court
-from pong_mcts.nets.world_model import PREFIX_HORIZON, FoldedModel, Latent, WorldModel
+from pong_mcts.nets.frames import court, skip_background, version_of
+from pong_mcts.nets.world_model import FoldedModel, Latent, WorldModel
 from pong_mcts.search.gumbel import GumbelSettings
-from pong_mcts.search.mcts import Expansion, SearchResult, SearchSettings, result_of
+from pong_mcts.search.mcts import SearchResult, SearchSettings, result_of
 from pong_mcts.search.tree import Tree
 from pong_mcts.spec import NUM_ACTIONS
 
 SEARCH = SearchSettings(simulations=50, min_value_range=0.03)
 # By the name in a network's config.
-SEARCHES = {"puct": SEARCH, "gumbel": GumbelSettings(simulations=16, min_value_range=0.1)}
-
-# Below this chance that the rally is still on, dividing by it would only magnify noise.
-_MIN_ALIVE = 0.05
+SEARCHES = {"puct": SEARCH, "gumbel": GumbelSettings(simulations=16, min_value_range=0.15)}
 
 
-class Imagination:
-    """The search's model callback: the network, and the state of every node, as `[N, B, ...]`."""
+class Planner:
+    """Searches quickly in a model on the CPU. Make another after its weights change."""
 
-    def __init__(self, model: WorldModel | FoldedModel, root: Latent, simulations: int) -> None:
-        self._model = model
-        self._rows = np.arange(len(root.cells))
-        self._states = [
-            part.new_empty(simulations + 1, *part.shape)
-            for part in (*root, model.blank_memory(root))
-        ]
-        self._store(0, *root, model.blank_memory(root))
-        self._depths = np.zeros((simulations + 1, len(self._rows)), np.int64)
-        # The chances that the value prefix is -1, 0 and +1.
-        self._prefixes = np.zeros((*self._depths.shape, 3), np.float32)
-        self._prefixes[0, :, 1] = 1
+    @torch.no_grad()
+    def __init__(self, model: WorldModel) -> None:
+        self.model = FoldedModel(model)
+        self._weights = Weights.of(self.model)
 
-    def _store(self, node: int, *parts: Tensor) -> None:
-        for states, part in zip(self._states, parts, strict=True):
-            states[node] = part
-
-    def __call__(self, parents: np.ndarray, actions: np.ndarray, leaf: int) -> Expansion:
-        model = self._model
-        flat = torch.from_numpy(parents * len(self._rows) + self._rows)
-        cells, features, memory = (s.flatten(0, 1).index_select(0, flat) for s in self._states)
-        latent = model.dynamics(Latent(cells, features), torch.from_numpy(actions))
-        prefix_logits, memory = model.value_prefix(latent, memory)
-        logits, values = model.predict(latent)
-
-        # The step's own reward and its chance of ending the rally, given that it is still on.
-        prefix, before = prefix_logits.softmax(1).numpy(), self._prefixes[parents, self._rows]
-        alive = np.maximum(before[:, 1], _MIN_ALIVE)
-        gained = prefix - before
-        reward = ((gained[:, 2] - gained[:, 0]) / alive).clip(-1, 1)
-        discount = model.config.discount * np.minimum(prefix[:, 1] / alive, 1)
-
-        # Training never runs the LSTM past the horizon, so search resets it there too.
-        self._depths[leaf] = self._depths[parents, self._rows] + 1
-        reset = self._depths[leaf] % PREFIX_HORIZON == 0
-        memory.numpy()[reset] = 0
-        prefix[reset] = 0, 1, 0
-        self._prefixes[leaf] = prefix
-        self._store(leaf, *latent, memory)
-        return Expansion(reward, discount, logits.softmax(1).numpy(), values.numpy())
-
-
-def imagine(
-    model: WorldModel | FoldedModel, root: Latent, settings: SearchSettings
-) -> tuple[Tree, np.ndarray]:
-    """The trees that a search grows from `root`, and the action that it chooses in each."""
-    logits, values = model.predict(root)
-    imagination = Imagination(model, root, settings.simulations)
-    return settings.grow(logits.softmax(1).numpy(), values.numpy(), imagination)
+    @torch.no_grad()
+    def grow(self, root: Latent, settings: SearchSettings) -> tuple[Tree, np.ndarray]:
+        """The trees from `root`, of `model.represent`, and the action chosen in each."""
+        logits, values = self.model.predict(root)
+        imagination = QuickImagination(self._weights, root, settings.simulations)
+        return settings.grow(logits.softmax(1).numpy(), values.numpy(), imagination)
 
 
 class Expert:
@@ -89,13 +52,24 @@ class Expert:
     ) -> None:
         self.model, self.sha256 = model.eval(), sha256
         self.settings = settings or SEARCHES[model.config.search]
+        self._planner: tuple[object, Any] = None, None
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def grow(self, courts: Tensor) -> tuple[Tree, np.ndarray]:
-        """`imagine` from uint8 `[B, 4, 72, 96]`."""
-        # The games of pUCT agents were released with the plain model's rounding.
-        model = self.model if self.model.config.search == "puct" else FoldedModel(self.model)
-        return imagine(model, model.represent(courts), self.settings)
+        """The trees from uint8 `[B, 4, 72, 96]`, and the action chosen in each."""
+        model = self.model
+        if model.config.search == "puct":  # Their games were released with this rounding.
+            root = model.represent(courts)
+            logits, values = model.predict(root)
+            imagination = Imagination(model, root, self.settings.simulations)
+            return self.settings.grow(logits.softmax(1).numpy(), values.numpy(), imagination)
+        if self._planner[0] != (version := version_of(model.parameters())):
+            self._planner = version, Planner(skip_background(deepcopy(model)))
+        planner = self._planner[1]
+        return planner.grow(planner.model.represent(courts), self.settings)
+
+    def with_simulations(self, simulations: int) -> "Expert":
+        return Expert(self.model, replace(self.settings, simulations=simulations), self.sha256)
 
     def think(self, courts: Tensor) -> SearchResult:
         """Search from uint8 `[B, 4, 72, 96]`."""

@@ -2,24 +2,25 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from inspect import Parameter, signature
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from torch import nn
 
-from pong_mcts.agents.expert import SEARCHES, Expert
+from pong_mcts.agents.expert import Expert
 from pong_mcts.agents.function import FunctionAgent
 from pong_mcts.agents.module import ModuleAgent, frames_taken, is_a_function
 from pong_mcts.agents.policy import TEMPERATURE, PolicyAgent, RandomAgent
+from pong_mcts.agents.transformer import TransformerAgent
 from pong_mcts.errors import CheckpointError, DataError, UsageError, warn_ignored
 from pong_mcts.game.play import Agent
-from pong_mcts.nets.checkpoint import MODEL_FILE, PolicyNetwork, load_model
+from pong_mcts.nets.checkpoint import MODEL_FILE, Model, PolicyNetwork, load_model
+from pong_mcts.nets.transformer import DecisionTransformer
 from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.hub import could_be_hub_id, download
-from pong_mcts.spec import EXPERT_WEIGHTS, FRAME_STACK
+from pong_mcts.spec import AGENTS, FRAME_STACK
 
 AnyPolicy: TypeAlias = StrPath | Agent | Callable[..., Any]
 
@@ -33,8 +34,8 @@ _ONLY_FOR = {
 
 
 def weights_path(source: StrPath, revision: str | None = None) -> Path:
-    """The checkpoint that `expert`, a run's folder, a file's path or a Hub id stands for."""
-    path = EXPERT_WEIGHTS if source == "expert" else Path(source).expanduser()
+    """The checkpoint that a bundled agent, a run's folder, a file's path or a Hub id stands for."""
+    path = AGENTS[source] if _is_bundled(source) else Path(source).expanduser()
     if not path.exists() and could_be_hub_id(source) and path.suffix != ".safetensors":
         try:
             return download(str(source), MODEL_FILE, revision, "model")
@@ -43,10 +44,16 @@ def weights_path(source: StrPath, revision: str | None = None) -> Path:
     if not path.exists():
         raise CheckpointError(
             f"There is no run or checkpoint at {path}. "
-            "Give a folder from `pong-mcts train`, a Hub id, `expert` or `random`."
+            f"Give a folder from `pong-mcts train`, a Hub id, `random` or one of {[*AGENTS]}."
         )
     _refuse(source, revision=revision)
     return path / MODEL_FILE if path.is_dir() else path
+
+
+def _is_bundled(source: StrPath) -> TypeGuard[str]:
+    """Release 0.2.0 took every name but `expert` for a path, so a run by that name comes first."""
+    known = isinstance(source, str) and source in AGENTS
+    return known and (source == "expert" or not Path(source, MODEL_FILE).is_file())
 
 
 def load_agent(
@@ -59,7 +66,9 @@ def load_agent(
     batched: bool = False,
     revision: str | None = None,
 ) -> Agent:
-    """An agent from `expert`, `random`, a run, a checkpoint, a Hub id, a function or a module.
+    """An agent from a name, a run, a checkpoint, a Hub id, a function or a module.
+
+    The names are `expert`, `self-taught`, `medium` and `random`.
 
     A function maps one observation, uint8 `[96, 96, 3]`, to an action or to six probabilities. It
     plays one game at a time, so it may keep state. Its `reset()` is called before each game and
@@ -68,8 +77,10 @@ def load_agent(
     as it is.
 
     Args:
-        simulations: For an expert: 50 if left out, and 0 plays its prior alone.
-        temperature: 0 plays the highest score. If left out, 0.25 for a run and 0 for a module.
+        simulations: For an agent that searches; 0 plays its prior alone. If left out, 50 for
+            `expert` and 16 for a self-taught one.
+        temperature: 0 plays the highest score. If left out, 0 for a module; for a run, the one
+            that it was trained for, or else 0.25.
         network: For a run that trained a network of your own: one like it, to take the weights.
         frame_stack: Give a function or a module the last 1 to 4 frames, oldest first.
         batched: Give a function many games' observations at once. It answers for each.
@@ -91,19 +102,20 @@ def load_agent(
         given, digest = given.model, given.sha256
     if not isinstance(given, WorldModel):
         _refuse(name, simulations=simulations or None)
-    if isinstance(given, WorldModel | PolicyNetwork) or _is_agent(given):
+    if isinstance(given, Model) or _is_agent(given):
         _refuse(name, batched=batched or None)
         if frame_stack not in (None, FRAME_STACK):
             warn_ignored("frame_stack", f"{name} is always shown {FRAME_STACK} frames")
+        heat = getattr(given, "temperature", TEMPERATURE) if temperature is None else temperature
+        if isinstance(given, DecisionTransformer):
+            return TransformerAgent(given, heat, digest)
         if isinstance(given, PolicyNetwork):
-            return PolicyAgent(given, TEMPERATURE if temperature is None else temperature, digest)
+            return PolicyAgent(given, heat, digest)
         _refuse(name, temperature=temperature)
         if not isinstance(given, WorldModel):
             return given
-        settings = SEARCHES[given.config.search]
-        if simulations is not None:
-            settings = replace(settings, simulations=simulations)
-        return Expert(given, settings, digest)
+        agent = Expert(given, sha256=digest)
+        return agent if simulations is None else agent.with_simulations(simulations)
 
     if isinstance(given, nn.Module) and not is_a_function(given, frame_stack):
         return ModuleAgent(

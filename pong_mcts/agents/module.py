@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pong_mcts.agents.function import FunctionAgent, keeps_state
-from pong_mcts.agents.policy import probabilities_of
+from pong_mcts.agents.policy import check_temperature, probabilities_of
 from pong_mcts.errors import ShapeError, UsageError, summary
 from pong_mcts.game.play import Decision
 from pong_mcts.nets.custom import device_of, evaluating
@@ -31,7 +31,7 @@ class ModuleAgent(FunctionAgent):
         self, module: nn.Module, frame_stack: int | None, temperature: float, batched: bool
     ) -> None:
         super().__init__(module, frame_stack, batched or not keeps_state(module))
-        probabilities_of(torch.zeros(1, NUM_ACTIONS), temperature)  # Refuses a wrong one now.
+        check_temperature(temperature)
         self._temperature = temperature
 
     def _decide(self, observations: np.ndarray) -> Decision:

@@ -17,10 +17,13 @@ from pong_mcts.spec import NUM_ACTIONS
 TEMPERATURE = 0.25
 
 
-def probabilities_of(scores: torch.Tensor, temperature: float) -> np.ndarray:
-    """`[B, A]`: the softmax of `scores` at `temperature`; at 0, all on the highest."""
+def check_temperature(temperature: float) -> None:
     if not (isinstance(temperature, Real) and 0 <= temperature <= 100):
         raise UsageError(f"temperature must be from 0 to 100, got {temperature!r}.")
+
+
+def probabilities_of(scores: torch.Tensor, temperature: float) -> np.ndarray:
+    """`[B, A]`: the softmax of `scores` at `temperature`; at 0, all on the highest."""
     if temperature == 0:
         return np.eye(NUM_ACTIONS)[scores.argmax(1).cpu().numpy()]
     return (scores.cpu().double() / temperature).softmax(1).numpy()
@@ -32,7 +35,7 @@ class PolicyAgent:
     def __init__(
         self, policy: PolicyNetwork, temperature: float = TEMPERATURE, sha256: str = ""
     ) -> None:
-        probabilities_of(torch.zeros(1, NUM_ACTIONS), temperature)  # Refuses a wrong one now.
+        check_temperature(temperature)
         self.policy, self.temperature, self.sha256 = policy.eval(), temperature, sha256
 
     @torch.inference_mode()

@@ -7,7 +7,7 @@ import datasets
 import numpy as np
 
 from pong_mcts.batching.frame_store import FrameStore
-from pong_mcts.batching.tables import IDS_APART
+from pong_mcts.batching.sources import OpenRows
 from pong_mcts.dataset.source import Source, find_source
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.runtime.files import StrPath
@@ -16,13 +16,14 @@ FinalFrames: TypeAlias = StrPath | datasets.Dataset | None
 
 
 def final_frames_of(
-    store: FrameStore, origins: Sequence[Source | None], given: FinalFrames | Sequence[FinalFrames]
+    store: FrameStore, rows: OpenRows, given: FinalFrames | Sequence[FinalFrames]
 ) -> dict[int, object]:
     """Those that are known, by episode id.
 
     Args:
-        origins, given: For each source, the dataset that it is, or else what the user named for it.
+        given: What the user named for each source that is no dataset's folder.
     """
+    origins = rows.origins
     named = (
         given
         if isinstance(given, list | tuple)
@@ -38,7 +39,7 @@ def final_frames_of(
                 f"{origin.name} has its own final frames. Leave it out of `final_frames`."
             )
         for episode, frame, length, actions in _games(origin or entry):
-            if (episode := episode + number * IDS_APART) in bounds:
+            if (episode := episode + number * rows.ids_apart) in bounds:
                 if entry is not None and not _fits(store, bounds[episode], length, actions):
                     raise DataError(
                         f"Game {episode} of final_frames has other steps than the rows' game of "
@@ -65,8 +66,7 @@ def _fits(
 ) -> bool:
     columns, (first, end) = store.columns, bounds
     steps = columns["step"][first:end] if "step" in columns else np.arange(end - first)
-    ended = any(columns[flag][end - 1] for flag in ("terminated", "truncated") if flag in columns)
-    if length is None or not ended:
+    if length is None or not store.ends_its_game(end - 1):
         return True
     return steps[-1] == length - 1 and (
         actions is None or np.array_equal(actions[steps], columns["action"][first:end])

@@ -5,13 +5,15 @@ everywhere is still exact, at 1.25 times its raw size.
 """
 
 import math
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
-from pong_mcts.runtime.compiled import compiled
 from pong_mcts.spec import FRAME_SHAPE
 
 WORDS = math.prod(FRAME_SHAPE) // 8
+_MANY_FRAMES = 50_000
 
 
 def as_words(frames: np.ndarray) -> np.ndarray:
@@ -32,8 +34,44 @@ def encode(frames: np.ndarray, background: np.ndarray) -> tuple[np.ndarray, ...]
     return differs.sum(axis=1), (spots % WORDS).astype(np.uint16), words.ravel()[spots]
 
 
-@compiled
-def decode(
+class Decoder:
+    """Decodes with NumPy at first, and with a compiled loop once it has been asked for many frames.
+
+    The loop is twice as fast, but Numba takes seconds and 100 MB to load and compile it.
+    """
+
+    def __init__(self) -> None:
+        self._frames = 0
+
+    def __call__(
+        self,
+        rows: np.ndarray,
+        background: np.ndarray,
+        ends: np.ndarray,
+        places: np.ndarray,
+        words: np.ndarray,
+        out: np.ndarray,
+    ) -> None:
+        """Write frame `rows[i]` to `out[i]`, `[WORDS]`; or zeros, where `rows[i]` is negative."""
+        self._frames += len(rows)
+        if self._frames > _MANY_FRAMES:
+            _compiled_loop()(rows, background, ends, places, words, out)
+            return
+        firsts = np.where(rows > 0, ends[rows.clip(1) - 1], 0)
+        counts = np.where(rows < 0, 0, ends[rows] - firsts)
+        entries = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
+        out[:], out[rows < 0] = background, 0
+        out[np.arange(len(rows)).repeat(counts), places[entries]] = words[entries]
+
+
+@cache
+def _compiled_loop() -> Callable[..., None]:
+    from pong_mcts.runtime.compiled import compiled
+
+    return compiled(_loop)
+
+
+def _loop(
     rows: np.ndarray,
     background: np.ndarray,
     ends: np.ndarray,
@@ -41,7 +79,6 @@ def decode(
     words: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Write frame `rows[i]` to `out[i]`, `[WORDS]`; or zeros, where `rows[i]` is negative."""
     for i, row in enumerate(rows):
         frame = out[i]
         if row < 0:

@@ -60,12 +60,16 @@ class FrameStore:
         if hidden_states:  # Apart, because they are six times the size of all the rest.
             key = f"{tables.key(['hidden_state'])}-hidden"
             self.folders.append(ensure_arrays(key, lambda: _hidden_chunks(tables)))
+        self._decode = frame_codec.Decoder()
         self._further: dict[str, Path | None] = {}
         for name in further:
+            if name in small:
+                self._further[name] = None
+                continue
             kind = str(next(tables.read([name]))[name].type)
             key = hashlib.sha256(repr((tables.key([name]), name, kind)).encode()).hexdigest()
             chunks = partial(_further_chunks, tables, name)
-            self._further[name] = None if name in small else ensure_arrays(f"{key}-column", chunks)
+            self._further[name] = ensure_arrays(f"{key}-column", chunks)
 
         ids = self.columns.get("episode_id", np.zeros(tables.rows, np.int64))
         self.bounds = game_bounds(ids)
@@ -100,13 +104,18 @@ class FrameStore:
                 found[name] = stored["values"].view(dtype).reshape(self._rows, *shape)
         return found
 
+    def ends_its_game(self, rows: np.ndarray | int) -> np.ndarray:
+        """Whether each of `rows` is terminated or truncated; false if the data does not say."""
+        flags = [self.columns[n][rows] for n in ("terminated", "truncated") if n in self.columns]
+        return np.any([np.zeros(np.shape(rows), bool), *flags], axis=0)
+
     def frames(self, rows: np.ndarray) -> np.ndarray:
         """uint8 `[*rows.shape, 96, 96, 3]`; zeros where a row is negative."""
         background, ends, places, words = (self._bytes[n].view(t) for n, t in _CODE.items())
         if rows.max() >= len(ends):  # Compiled code does not check bounds.
             raise IndexError(f"Row {rows.max()} is past the store's {len(ends)} rows.")
         out = np.empty((*rows.shape, *FRAME_SHAPE), np.uint8)
-        frame_codec.decode(rows.ravel(), background, ends, places, words, frame_codec.as_words(out))
+        self._decode(rows.ravel(), background, ends, places, words, frame_codec.as_words(out))
         return out
 
     def __getstate__(self) -> dict[str, Any]:

@@ -11,7 +11,16 @@ import torch
 
 from pong_mcts.batching.batch import DISCOUNT, Batch
 from pong_mcts.batching.frame_store import FrameStore
-from pong_mcts.batching.sources import CONFIG, SPLIT, Sources, as_ids, open_rows, select_games
+from pong_mcts.batching.sources import (
+    CONFIG,
+    SPLIT,
+    OpenRows,
+    Sources,
+    as_ids,
+    open_rows,
+    select_games,
+)
+from pong_mcts.batching.task_rows import open_task
 from pong_mcts.batching.window_reader import WindowReader
 from pong_mcts.batching.windows import MAX_WINDOW
 from pong_mcts.batching.workers import Workers
@@ -165,13 +174,23 @@ def check_batch_frames(frames: int) -> None:
         )
 
 
-def refuse_task(task: object) -> None:
-    if task is not None:
-        raise UsageError(f"This version has no tasks, so none named {task!r}. Give a `config`.")
-
-
 def as_names(columns: Iterable[str] | None) -> list[str]:
     return [columns] if isinstance(columns, str) else list(() if columns is None else columns)
+
+
+def find_rows(
+    source: Sources,
+    config: str,
+    split: str,
+    task: str | None,
+    columns: list[str],
+    revision: str | None,
+    episodes: list[int] | None,
+) -> OpenRows:
+    """The rows that a loader's arguments name, with the further `columns`."""
+    if task is not None:
+        return open_task(task, source, config, split, columns, revision)
+    return open_rows(source, config, split, columns, revision, episodes)
 
 
 def make_loader(
@@ -179,7 +198,7 @@ def make_loader(
     *,
     config: str = CONFIG,
     split: str = SPLIT,
-    task: None = None,
+    task: str | None = None,
     batch_size: int,
     window: int,
     frame_stack: int = 1,
@@ -206,6 +225,7 @@ def make_loader(
         source: A dataset folder, a Hub id, an unshuffled `datasets.Dataset`, or `None` for the
             bundled release. Or a list of those and of `(source, config)` pairs, as one: the ids
             of entry `n` are raised by `n` million.
+        task: A benchmark task's name, for its games and only the columns that it offers.
         window: Labelled steps in a window. A game's last window is padded.
         frame_stack: Frames at each step. They reach back before the window, not before the game.
         episodes: The ids of the games to use; all if left out.
@@ -218,7 +238,6 @@ def make_loader(
         rank, world_size: This process's share; from `torch.distributed` if that is set up.
         revision: A branch, tag or commit of a Hub id.
     """
-    refuse_task(task)
     check_count("batch_size", batch_size)
     check_count("window", window, 1, MAX_WINDOW)
     check_count("stride", window if stride is None else stride, 1, MAX_WINDOW)
@@ -229,9 +248,8 @@ def make_loader(
     workers, further = Workers(num_workers, pin_memory, multiprocessing_context), as_names(columns)
 
     episodes = as_ids(episodes)
-    rows = open_rows(
-        source, config, split, hidden_states or "hidden_state" in further, revision, episodes
-    )
+    wanted = further + ["hidden_state"] * bool(hidden_states)
+    rows = find_rows(source, config, split, task, wanted, revision, episodes)
     store = FrameStore(rows.tables, hidden_states, further)
     ids, bounds = select_games(store, episodes)
     reader = WindowReader(

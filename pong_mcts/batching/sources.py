@@ -10,18 +10,21 @@ import numpy as np
 
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.batching.tables import (
+    IDS_APART,
+    ChosenTables,
     DatasetTables,
     JoinedTables,
     NumberedTables,
     ParquetTables,
     Tables,
+    WidenedTables,
 )
 from pong_mcts.batching.windows import check_has_games
-from pong_mcts.dataset.configs import CONFIGS, without_hidden_states
+from pong_mcts.dataset.configs import CONFIGS, DETAILS, without_hidden_states
 from pong_mcts.dataset.manifest import is_imported
 from pong_mcts.dataset.source import Source, open_source
 from pong_mcts.dataset.stored import logged_lengths
-from pong_mcts.errors import UsageError
+from pong_mcts.errors import DataError, UsageError
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import say
 
@@ -39,10 +42,15 @@ SPLIT: str = _Default("train")
 
 @dataclass(frozen=True)
 class OpenRows:
-    """Rows, and the dataset that each part of them came from; `None` for a loaded one."""
+    """Rows, and the dataset that each part of them came from; `None` for a loaded one.
+
+    Attributes:
+        ids_apart: What each further part's episode ids were raised by.
+    """
 
     tables: Tables
     origins: list[Source | None]
+    ids_apart: int = IDS_APART
 
 
 def is_pair(source: object) -> bool:
@@ -59,7 +67,7 @@ def open_rows(
     source: Sources,
     config: str,
     split: str,
-    hidden_states: bool,
+    columns: Sequence[str],
     revision: str | None = None,
     episodes: list[int] | None = None,
 ) -> OpenRows:
@@ -67,13 +75,13 @@ def open_rows(
     if is_pair(source) and config is CONFIG:
         source, config = cast(tuple[StrPath, str], source)
     if not isinstance(source, list | tuple):
-        return _open_one(source, config, split, hidden_states, revision, episodes)
+        return _open_one(source, config, split, columns, revision, episodes)
     if not source:
         raise UsageError("The list of sources is empty.")
     parts = []
     for entry in source:
         item, named = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, config)
-        parts.append(_open_one(item, named, split, hidden_states, revision))
+        parts.append(_open_one(item, named, split, columns, revision))
     tables = JoinedTables([part.tables for part in parts])
     check_has_games(tables.columns)
     some = {name for part in parts for name in part.tables.columns}
@@ -86,7 +94,7 @@ def _open_one(
     source: Any,
     config: str,
     split: str,
-    hidden_states: bool,
+    columns: Sequence[str],
     revision: str | None,
     episodes: list[int] | None = None,
 ) -> OpenRows:
@@ -101,10 +109,31 @@ def _open_one(
             "source must be a dataset folder, a Hub id, one unstreamed split or a list of those; "
             f"got {type(source).__name__}."
         )
-    if source is None and not hidden_states:  # Or it would build gigabytes that go unread.
+    config = (
+        "light" if config == DETAILS else config
+    )  # It has the frames and actions of those rows.
+    if (
+        source is None and "hidden_state" not in columns
+    ):  # Or it would build gigabytes that go unread.
         config = without_hidden_states(config)
     found = open_source(source, config, split, revision, episodes)
-    tables: Tables = ParquetTables([found.path(name) for name in found.file_names(config, split)])
+    tables: Tables = parquet_tables(found, config, split)
+    details = [c for c in CONFIGS[DETAILS].only or () if c in columns and c not in tables.columns]
+    if details and config in ("default", "light"):
+        beside = open_source(None, DETAILS, split, None, episodes) if source is None else found
+        if DETAILS not in beside.manifest["configs"]:
+            raise DataError(
+                f"{details[0]} is a column of the config `details`, which {found.name} lacks. "
+                "Build the release with `--config light --config details`."
+            )
+        # The cache may hold more of the release's games for one config than for the other.
+        both = (
+            logged_lengths(found, config, split).items()
+            & logged_lengths(beside, DETAILS, split).items()
+        )
+        parts = tables, parquet_tables(beside, DETAILS, split)
+        own, more = (ChosenTables(part, dict(sorted(both))) for part in parts)
+        tables = WidenedTables(own, more, details)
     if "episode_id" in tables.columns:
         check_has_games(tables.columns)
     elif is_imported(found.manifest):
@@ -112,6 +141,10 @@ def _open_one(
     else:
         tables = NumberedTables(tables, logged_lengths(found, config, split))
     return OpenRows(tables, [found])
+
+
+def parquet_tables(source: Source, config: str, split: str) -> ParquetTables:
+    return ParquetTables([source.path(name) for name in source.file_names(config, split)])
 
 
 def _check_agrees(name: str, asked: str | None, own: str | None, default: str | None) -> None:

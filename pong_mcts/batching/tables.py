@@ -86,7 +86,7 @@ class NumberedTables:
             yield table
 
     def key(self, columns: Sequence[str]) -> str:
-        return _digest([self._tables.key(columns), self._lengths])
+        return digest([self._tables.key(columns), self._lengths])
 
 
 class JoinedTables:
@@ -113,10 +113,48 @@ class JoinedTables:
                 yield table
 
     def key(self, columns: Sequence[str]) -> str:
-        return _digest([part.key(columns) for part in self._parts])
+        return digest([part.key(columns) for part in self._parts])
 
 
-def _digest(parts: list[object]) -> str:
+class ChosenTables:
+    """Some games of `tables`, from each one's length by its id."""
+
+    def __init__(self, tables: Tables, lengths: Mapping[int, int]) -> None:
+        self._tables, self._ids = tables, list(lengths)
+        self.columns, self.rows = tables.columns, sum(lengths.values())
+
+    def read(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        left = self.rows
+        for table in self._tables.read(list(dict.fromkeys([*columns, "episode_id"]))):
+            if len(table := table.filter(np.isin(table["episode_id"].to_numpy(), self._ids))):
+                yield table.select(list(columns))
+            if not (left := left - len(table)):
+                return
+        raise DataError("The data's rows are not those that its logs promise. Run `verify` on it.")
+
+    def key(self, columns: Sequence[str]) -> str:
+        return digest([self._tables.key(columns), self._ids])
+
+
+class WidenedTables:
+    """`tables`, with some `columns` of `more`, which has a row for each of its rows."""
+
+    def __init__(self, tables: Tables, more: Tables, columns: Sequence[str]) -> None:
+        self._tables, self._more, self._added, self.rows = tables, more, columns, tables.rows
+        self.columns = [*tables.columns, *columns]
+
+    def _holder(self, columns: Sequence[str]) -> Tables:
+        """The frame store reads each further column alone."""
+        return self._more if columns[0] in self._added else self._tables
+
+    def read(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        return self._holder(columns).read(columns)
+
+    def key(self, columns: Sequence[str]) -> str:
+        return self._holder(columns).key(columns)
+
+
+def digest(parts: list[object]) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -135,8 +173,8 @@ class DatasetTables:
         yield from self._dataset.select_columns(list(columns)).with_format("arrow").iter(_ROWS)
 
     def key(self, columns: Sequence[str]) -> str:
-        digest = hashlib.sha256(repr(list(columns)).encode())
+        total = hashlib.sha256(repr(list(columns)).encode())
         for table in self.read(columns):
             for batch in table.to_batches():
-                digest.update(batch.serialize())
-        return digest.hexdigest()
+                total.update(batch.serialize())
+        return total.hexdigest()

@@ -10,14 +10,13 @@ from torch import Tensor
 from pong_mcts.batching.batch import DISCOUNT
 from pong_mcts.batching.final_frames import FinalFrames, final_frames_of
 from pong_mcts.batching.frame_store import FrameStore
-from pong_mcts.batching.loader import Loader, as_names, check_batch_frames, refuse_task
+from pong_mcts.batching.loader import Loader, as_names, check_batch_frames, find_rows
 from pong_mcts.batching.rows import to_frame
 from pong_mcts.batching.sources import (
     CONFIG,
     SPLIT,
     Sources,
     as_ids,
-    open_rows,
     select_games,
 )
 from pong_mcts.batching.tensor_fields import TensorMapping, also_from_mapping
@@ -78,14 +77,10 @@ class _StepReader:
         self.store, self._ids, self._stop = store, np.array(ids), stop_at_points
         self._ages, self._ahead = np.arange(1 - frame_stack, 1), np.arange(n_step)
         self._discount, (self._starts, self._ends) = float(discount), bounds.T
-        self._terminated, truncated = (
-            store.columns[name][self._ends - 1]
-            if name in store.columns
-            else np.zeros(len(ids), bool)
-            for name in ("terminated", "truncated")
-        )
+        flags = store.columns.get("terminated")
+        self._terminated = np.zeros(len(ids), bool) if flags is None else flags[self._ends - 1]
         # Rows that stop short of their game's end are not followed by its final frame.
-        ended = (self._terminated | truncated).tolist()
+        ended = store.ends_its_game(self._ends - 1).tolist()
         self._finals = [
             final_frames.get(i) if end else None for i, end in zip(ids, ended, strict=True)
         ]
@@ -145,7 +140,7 @@ def make_transitions(
     *,
     config: str = CONFIG,
     split: str = SPLIT,
-    task: None = None,
+    task: str | None = None,
     batch_size: int,
     frame_stack: int = FRAME_STACK,
     n_step: int = 1,
@@ -175,7 +170,6 @@ def make_transitions(
             step: the folder or Hub id that it came from, or its config `episodes`. For a list of
             sources, a list with an entry each.
     """
-    refuse_task(task)
     check_count("batch_size", batch_size)
     check_count("frame_stack", frame_stack, 1, MAX_STEPS)
     check_count("n_step", n_step, 1, MAX_STEPS)
@@ -184,7 +178,7 @@ def make_transitions(
     workers, further = Workers(num_workers, pin_memory, multiprocessing_context), as_names(columns)
 
     episodes = as_ids(episodes)
-    rows = open_rows(source, config, split, "hidden_state" in further, revision, episodes)
+    rows = find_rows(source, config, split, task, further, revision, episodes)
     if "reward" not in rows.tables.columns:
         raise DataError(
             f"Transitions need the column 'reward'; this data has {rows.tables.columns}."
@@ -195,7 +189,7 @@ def make_transitions(
         store,
         ids,
         bounds,
-        final_frames_of(store, rows.origins, final_frames),
+        final_frames_of(store, rows, final_frames),
         frame_stack=frame_stack,
         n_step=n_step,
         discount=discount,

@@ -34,11 +34,8 @@ class WindowReader:
                 scores[first:end] = returns_to_go(rewards[first:end], discount, stop_at_points)
                 rest[first:end] = rewards[first:end][::-1].cumsum()[::-1]
             self._sums = {"score": scores, "return_to_go": rest}
-            flags = [store.columns[n] for n in ("terminated", "truncated") if n in store.columns]
-            if (
-                len(flags) == 2
-                and not (ended := np.any([f[bounds[:, 1] - 1] for f in flags], 0)).all()
-            ):
+            ended = store.ends_its_game(bounds[:, 1] - 1)
+            if {"terminated", "truncated"} <= store.columns.keys() and not ended.all():
                 say(f"{(~ended).sum()} game(s) stop short of their end, and so do their returns.")
 
     def __len__(self) -> int:

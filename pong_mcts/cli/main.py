@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from pong_mcts.cli import exchange, train
+from pong_mcts.cli import benchmark, exchange, train
 from pong_mcts.cli import options as o
 from pong_mcts.cli.output import (
     acted_text,
@@ -32,6 +32,7 @@ app = Typer(
     rich_markup_mode=None,
 )
 app.add_typer(exchange.app)
+app.add_typer(benchmark.app)
 app.add_typer(train.app, name="train")
 
 
@@ -53,10 +54,14 @@ def quickstart(
 def build(
     out: o.Out,
     episodes: Annotated[
-        int | None, Option(help="Only the first games of the chosen configs.", show_default="all")
+        int | None, Option(help="Only the first games of each player.", show_default="all")
     ] = None,
     config: Annotated[
-        list[str] | None, Option(help="A config to build; may be repeated.", show_default="all")
+        list[str] | None,
+        Option(
+            help="A config to build, or all; may be repeated.",
+            show_default="all but medium, replay and details",
+        ),
     ] = None,
     workers: o.Workers = None,
     ray: o.Ray = None,
@@ -145,10 +150,12 @@ def evaluate(
     seed: o.Seed = 0,
     as_json: o.Json = False,
 ) -> None:
-    """Score an agent on real Pong."""
+    """Score an agent on real Pong. A run that was trained on a task keeps its score."""
     from pong_mcts.agents.evaluate import evaluate
     from pong_mcts.agents.function import FunctionAgent
     from pong_mcts.agents.load import load_agent
+    from pong_mcts.benchmark.runs import keep_score
+    from pong_mcts.benchmark.scores import Trial
     from pong_mcts.report.gif import check_gif_path, write_gif
     from pong_mcts.runtime.processes import default_workers
 
@@ -173,6 +180,10 @@ def evaluate(
             block_size=block_size,
         )
     result = played.to_dict()
+    as_trained = simulations is None and temperature is None and block_size is None
+    trial = Trial(protocol, episodes, seed, max_steps)
+    if as_trained and (kept := keep_score(Path(run).expanduser(), trial, played)):
+        result |= {"task": kept.task, "task_hash": kept.task_hash}
     if video:
         write_gif(video, played.logs[0])
         result["video"] = str(video)

@@ -22,9 +22,13 @@ Ray = Annotated[
     ),
 ]
 Simulations = Annotated[
-    int | None, Option(help="An expert's search size; 0 plays its prior alone.", show_default="50")
+    int | None,
+    Option(help="The search's size; 0 plays its prior alone.", show_default="50; self-taught, 16"),
 ]
-POLICY = "expert, random, a run, a checkpoint, a Hub id, or your own code as FILE.py:NAME."
+POLICY = (
+    "expert, self-taught, medium, random, a run, a checkpoint, a Hub id, or your own code as "
+    "FILE.py:NAME."
+)
 FrameStack = Annotated[int | None, Option(help="Give your own code the last 1 to 4 frames.")]
 BlockSize = Annotated[
     int | None,

@@ -24,6 +24,15 @@ def dataset_text(manifest: Result) -> str:
     return "\n".join([*lines, "", *made])
 
 
+def tasks_text(tasks: Result) -> str:
+    lines = [f"{'task':<15}{'games':>6}{'steps':>9}{'mean return':>13}{'best':>6}  asks"]
+    lines += [
+        "{:<15}{games:>6}{steps:>9,}{mean_return:>13.2f}{best_return:>6.0f}  {asks}".format(n, **t)
+        for n, t in tasks.items()
+    ]
+    return "\n".join(lines)
+
+
 def exported_text(result: Result) -> str:
     return f"Exported {result['rows']:,} rows of {result['config']} to {result['out']}"
 
@@ -58,6 +67,7 @@ def score_text(result: Result) -> str:
     lines = [
         f"Mean return {result['mean_return']:+.2f} under {result['protocol']} "
         + ("in 1 game" if error is None else f"over {len(returns)} games (s.e. {error:.2f})"),
+        f"Normalised score: {result['normalised_score']:.1f} (0 is random play, 100 the expert)",
         "Returns: " + " ".join(f"{score:+.0f}" for score in returns),
         f"Mean length: {sum(result['lengths']) / len(returns):,.0f} steps",
     ]
@@ -65,7 +75,7 @@ def score_text(result: Result) -> str:
 
 
 def run_text(result: Result) -> str:
-    unit = "game steps" if "steps_per_second" in result else "updates"
+    unit = "game steps" if {"steps_per_second", "games"} & result.keys() else "updates"
     return "\n".join(
         [
             f"Trained for {result['steps']:,} {unit} in {result['seconds']:.0f} s",

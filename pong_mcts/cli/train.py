@@ -55,7 +55,8 @@ def _options(
     own, other = settings.model_fields, variant.model_fields if variant else {}
     options: Parameters = {}
     for name, field in (own | other | own).items():
-        kinds = set(get_args(field.annotation) or [field.annotation]) - {type(None)}
+        if not (kinds := set(get_args(field.annotation) or [field.annotation]) - {type(None)}):
+            continue
         kind = kinds.pop() if kinds in ({int}, {float}, {bool}) else str
         shown = "" if field.default is None or kind is bool else str(field.default)
         if name in other and name not in own:
@@ -82,6 +83,7 @@ def _parameters(name: str) -> Parameters:
     method = find_method(name)
     config = Annotated[str | None, Option(help="The config.", show_default=method.CONFIG)]
     of_data: Parameters = {"data": (o.Data, None), "config": (config, None)}
+    of_data["task"] = Annotated[str | None, Option(help="One of `pong-mcts tasks`.")], None
     if name != "impala":
         return of_data | _options(method)
     from pong_mcts.train.impala.online import OnlineSettings
@@ -93,7 +95,7 @@ def command_of(name: str) -> Typer:
     def train(out: Path, as_json: bool, data: str | None = None, **options: Any) -> None:
         from pong_mcts.train.fit import fit
 
-        results = fit(name, data, out=out, **{k: v for k, v in options.items() if v is not None})
+        results = fit(name, data, out=out, **options)
         if not is_later_rank():  # Under `torchrun` only the first rank speaks.
             show(results | {"run": str(out)}, as_json, run_text)
 

@@ -9,6 +9,7 @@ from typing import Any
 import datasets
 
 from pong_mcts.dataset import schema
+from pong_mcts.dataset.bundled import bundled_players, held_games, logs_files
 from pong_mcts.dataset.configs import CONFIGS, EPISODES, games_of
 from pong_mcts.dataset.upstream.games import RecordedGames
 from pong_mcts.dataset.upstream.recording import open_recording
@@ -16,7 +17,7 @@ from pong_mcts.dataset.write.rows import episodes_table, game_chunks, load_encod
 from pong_mcts.errors import DataError, UsageError, check_choice, check_count
 from pong_mcts.game.log import GameLog, read_logs
 from pong_mcts.runtime.files import sha256_file
-from pong_mcts.spec import EXPERT_WEIGHTS, FORMAT_VERSIONS, RELEASE_LOGS
+from pong_mcts.spec import EXPERT_WEIGHTS, FORMAT_VERSIONS
 
 
 @dataclass
@@ -38,7 +39,7 @@ class PongConfig(datasets.BuilderConfig):
 
     @property
     def logs_path(self) -> Path:
-        return Path(self.logs or RELEASE_LOGS)
+        return Path(self.logs or logs_files([self.name])[0])
 
     def create_config_id(self, config_kwargs: dict[str, Any], custom_features: Any = None) -> str:
         # By content: with paths alone, new logs in an old place would be served stale rows.
@@ -47,17 +48,6 @@ class PongConfig(datasets.BuilderConfig):
             raise DataError(f"There is no file {path}.")
         identity = {"source": sha256_file(path), "episodes": self.episodes or 0}
         return super().create_config_id(identity, custom_features)
-
-
-def first_games(logs: list[GameLog], configs: tuple[str, ...], count: int | None) -> list[GameLog]:
-    """The first `count` games that any of `configs` holds, or all of them."""
-    held = {id(log) for c in configs for games in games_of(c, logs).values() for log in games}
-    logs = [log for log in logs if id(log) in held]
-    if not logs:
-        raise DataError(f"The logs hold no games for the config {' or '.join(configs)}.")
-    if count is not None:
-        check_count("episodes", count, 1, len(logs))
-    return logs[:count]
 
 
 class PongMCTS(datasets.GeneratorBasedBuilder):
@@ -80,7 +70,10 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
     @cached_property
     def _logs(self) -> list[GameLog]:
         config = self.config
-        return first_games(read_logs(config.logs_path), (config.name,), config.episodes)
+        logs = held_games(read_logs(config.logs_path), [config.name])
+        if config.episodes is not None:
+            check_count("episodes", config.episodes, 1, len(logs))
+        return logs[: config.episodes]
 
     @cached_property
     def _recorded(self) -> RecordedGames:
@@ -122,9 +115,10 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
         if self.config.name == EPISODES:
             yield from episodes_table([log], features).to_pylist()
             return
-        if "hidden_state" in features:
-            encoder = load_encoder(Path(self.config.expert or EXPERT_WEIGHTS), [log])
-        for chunk in game_chunks(log, encoder):
+        if any(name in features for name in schema.OF_NETWORKS):
+            ours = bundled_players().get(log.agent, EXPERT_WEIGHTS)
+            encoder = load_encoder(Path(self.config.expert or ours), [log])
+        for chunk in game_chunks(log, encoder, features):
             yield from chunk.rows(features)
 
     def _imported_rows(self, index: int) -> Iterator[dict[str, Any]]:

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from pong_mcts.game.log import GameLog
+from pong_mcts.spec import ASSETS, RELEASE_LOGS
 
 EPISODES = "episodes"
 REPLAY = "replay"
-UPSTREAM = "Pong-v4-expert-MCTS"
+DETAILS = "details"
+ALL = "all"  # To `build`, it stands for every config.
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,10 @@ class Config:
         only: Its columns, if it has only these.
         first: It holds only this many games, the first of `train`.
         png: False keeps frames as arrays.
+        also: Columns that only it has.
+        logs: The bundled file of its games.
+        player: Its line in the card, if the dataset's own player did not play it.
+        on_request: `build` makes it only when asked to.
     """
 
     holds: str
@@ -29,6 +36,10 @@ class Config:
     only: tuple[str, ...] | None = None
     first: int | None = None
     png: bool = True
+    also: tuple[str, ...] = ()
+    logs: Path = RELEASE_LOGS
+    player: str | None = None
+    on_request: bool = False
 
 
 _LIGHT = ("hidden_state",)
@@ -39,13 +50,40 @@ CONFIGS = {
         "games from near-perfect to near-random, for offline RL; no `hidden_state`", "mixed", _LIGHT
     ),
     EPISODES: Config("a row for each game of the other configs", None),
-    UPSTREAM: Config(
+    "Pong-v4-expert-MCTS": Config(
         "the first 8 training games of `default` in OpenDILab's layout: `observation` as a uint8 "
         "array, `action`, `hidden_state`",
         "default",
         only=("observation", "action", "hidden_state"),
         first=8,
         png=False,
+    ),
+    "medium": Config(
+        "games of an agent that wins about half of its points, with every column",
+        "medium",
+        logs=ASSETS / "medium.parquet",
+        player="the bundled agent `medium`, a point on the self-taught agent's way",
+        on_request=True,
+    ),
+    REPLAY: Config(
+        "every game that the self-taught agent played while it learned, in order, until it was "
+        "winning; `created_at_step`, and no `hidden_state`",
+        REPLAY,
+        _LIGHT,
+        also=("created_at_step",),
+        logs=ASSETS / "replay.parquet",
+        player="the self-taught agent, with the weights that it had at each step",
+        on_request=True,
+    ),
+    DETAILS: Config(
+        "no frames: for each row of `light`, the console's RAM, what it says of the ball, paddles "
+        "and scores, and the root's prior and action values",
+        "default",
+        only=(
+            *("episode_id", "step", "ram", "ball_x", "ball_y", "player_y", "enemy_y"),
+            *("player_score", "enemy_score", "ball_off_court", "prior", "action_values"),
+        ),
+        on_request=True,
     ),
 }
 

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.errors import DataError, check_format_version, summary
+from pong_mcts.game.log import GameLog
 from pong_mcts.spec import SPLITS
 
 MANIFEST_FILE = "manifest.json"
@@ -20,6 +21,15 @@ BEFORE_FAST_FILES = "0.1.0", "0.2.0"
 MAX_BYTES = 64 * 2**20
 
 Manifest = dict[str, Any]
+
+
+def weights_files(logs: Sequence[GameLog]) -> dict[str, str]:
+    """Where a dataset keeps each of its players' weights, by their SHA-256."""
+    digests = dict.fromkeys(log.agent for log in logs if log.agent)
+    return {
+        digest: f"player-{i + 1}.safetensors" if i else EXPERT_FILE
+        for i, digest in enumerate(digests)
+    }
 
 
 def is_imported(manifest: Manifest) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pong_mcts.dataset.configs import CONFIGS, EPISODES, games_of
+from pong_mcts.dataset.configs import CONFIGS, DETAILS, EPISODES, games_of
 from pong_mcts.dataset.manifest import damaged
 from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.dataset.source import Source
@@ -41,10 +41,10 @@ class StoredGame:
 
 
 def config_of_steps(source: Source, config: str | None) -> str:
-    """`config`, or else the dataset's first that has a row a step."""
-    choices = [name for name in source.manifest["configs"] if name != EPISODES]
+    """`config`, or else the dataset's first that has frames."""
+    choices = [name for name in source.manifest["configs"] if name not in (EPISODES, DETAILS)]
     if not choices:
-        raise UsageError(f"{source.name} has only the config `episodes`, which holds no steps.")
+        raise UsageError(f"{source.name} has no config that holds frames and steps.")
     check_choice("config", config or choices[0], choices)
     return config or choices[0]
 

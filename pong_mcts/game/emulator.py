@@ -6,7 +6,7 @@ import sys
 from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ale_py
 import numpy as np
@@ -14,11 +14,11 @@ from ale_py import roms
 
 from pong_mcts.errors import UsageError, summary
 from pong_mcts.game.protocols import PROTOCOLS, Start
+from pong_mcts.game.ram import RAM_FACTS
 from pong_mcts.game.screen import Screens, resize_screen
 from pong_mcts.spec import FRAME_SKIP, MAX_NOOPS, MAX_STEPS, NUM_ACTIONS
 
-LONG_WORK = 20_000  # Steps in one process that repay `long_work`.
-_SCORE_ADDRESSES = 13, 14
+_SCORE_ADDRESSES = RAM_FACTS["enemy_score"], RAM_FACTS["player_score"]
 Snapshot = ale_py.ALEState
 
 
@@ -70,29 +70,20 @@ class Pong:
         start: The seed, no-ops and protocol.
         pixels: False skips reading the screen, for players of `ram` alone.
         max_steps: The step at which the game is truncated.
-        long_work: Compile a faster resize, which gives the same pixels.
     """
 
-    def __init__(
-        self,
-        start: Start,
-        *,
-        pixels: bool = True,
-        max_steps: int = MAX_STEPS,
-        long_work: bool = False,
-    ) -> None:
+    def __init__(self, start: Start, *, pixels: bool = True, max_steps: int = MAX_STEPS) -> None:
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self._ale = ale_py.ALEInterface()
         self._ale.setInt("random_seed", start.seed)
-        self._ale.setFloat("repeat_action_probability", PROTOCOLS[start.protocol].repeat_chance)
+        protocol = PROTOCOLS[start.protocol]
+        self._ale.setFloat("repeat_action_probability", protocol.repeat_chance)
         self._ale.loadROM(str(_rom_path()))
+        if protocol.difficulty or protocol.mode:
+            self._ale.setMode(protocol.mode)
+            self._ale.setDifficulty(protocol.difficulty)
         self._actions = self._ale.getMinimalActionSet()
         self._pixels, self._max_steps, self.start = pixels, max_steps, start
-        self._make_screens: Any = Screens
-        if long_work:
-            from pong_mcts.game.changing_screens import ChangingScreens
-
-            self._make_screens = ChangingScreens
         self.restart(start.noops)
 
     def restart(self, noops: int) -> None:
@@ -100,7 +91,7 @@ class Pong:
         self._ale.reset_game()
         for _ in range(noops):
             self._ale.act(self._actions[0])
-        self._screens = self._make_screens(self._ale)
+        self._screens = Screens(self._ale)
         self.steps = 0
         self.over = False
         self.ram: np.ndarray = self._ale.getRAM()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pong_mcts.game.log import GameLog
+from pong_mcts.game.protocols import PROTOCOLS
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,15 @@ class Evaluation:
     seed: int
     logs: list[GameLog] = field(repr=False, compare=False)
 
+    @property
+    def normalised_score(self) -> float:
+        """0 for random play, and 100 for the expert."""
+        return PROTOCOLS[self.protocol].normalised(self.mean_return)
+
     def to_dict(self) -> dict[str, Any]:
         """Everything but the logs, ready for JSON."""
-        return {name: value for name, value in vars(self).items() if name != "logs"}
+        fields = {name: value for name, value in vars(self).items() if name != "logs"}
+        return fields | {"normalised_score": self.normalised_score}
 
     def __getitem__(self, name: str) -> Any:
         return self.to_dict()[name]

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from pong_mcts.errors import UsageError, check_count
-from pong_mcts.game.emulator import LONG_WORK
 from pong_mcts.game.log import GameLog, Plan
 from pong_mcts.game.protocols import Start
 from pong_mcts.game.recorder import Recorder
@@ -72,8 +71,7 @@ class Player:
         self._agent, self._max_steps = agent, max_steps
 
     def __call__(self, plans: Sequence[Plan]) -> list[GameLog]:
-        long_work = len(plans) * min(self._max_steps, 2_000) >= LONG_WORK
-        recorders = [Recorder(plan, self._max_steps, long_work) for plan in plans]
+        recorders = [Recorder(plan, self._max_steps) for plan in plans]
         while live := [recorder for recorder in recorders if not recorder.game.over]:
             stacks = np.array([recorder.frames for recorder in live])
             decision = self._agent.act(stacks, [recorder.memory for recorder in live])

@@ -12,18 +12,32 @@ class Protocol:
 
     Attributes:
         repeat_chance: At each frame, that the console keeps the previous action.
-        random_return, expert_return: The ends of a normalised score, from `results/`.
+        random_return, expert_return: The ends of a normalised score, from `results/`. The
+            variants take `sticky`'s, so that 100 is what the expert scores in its own game.
+        difficulty, mode: The console's switches, as ALE numbers them.
     """
 
     summary: str
     repeat_chance: float
     random_return: float
     expert_return: float
+    difficulty: int = 0
+    mode: int = 0
 
+    def normalised(self, mean_return: float) -> float:
+        """0 for random play, and 100 for the expert."""
+        return 100 * (mean_return - self.random_return) / (self.expert_return - self.random_return)
+
+
+_STICKY = 0.25, -20.13, 20.73
 
 PROTOCOLS = {
     "v4": Protocol("actions never repeat", 0.0, -20.33, 20.77),
-    "sticky": Protocol("actions repeat with probability 0.25", 0.25, -20.13, 20.73),
+    "sticky": Protocol("actions repeat with probability 0.25", *_STICKY),
+    "small-opponent": Protocol("sticky, and the opponent's paddle is half as long", *_STICKY, 1),
+    "small-paddle": Protocol("sticky, and the player's paddle is half as long", *_STICKY, 2),
+    "small-paddles": Protocol("sticky, and both paddles are half as long", *_STICKY, 3),
+    "whammy": Protocol("sticky, and FIRE gives a sharper angle, not more speed", *_STICKY, 0, 1),
 }
 
 

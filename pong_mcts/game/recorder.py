@@ -23,8 +23,8 @@ class Recorder:
         chances: The probability with which each action was drawn.
     """
 
-    def __init__(self, plan: Plan, max_steps: int = MAX_STEPS, long_work: bool = True) -> None:
-        self.plan, self.game = plan, Pong(plan.start, max_steps=max_steps, long_work=long_work)
+    def __init__(self, plan: Plan, max_steps: int = MAX_STEPS) -> None:
+        self.plan, self.game = plan, Pong(plan.start, max_steps=max_steps)
         self.frames = [self.game.observation()] * FRAME_STACK
         self.memory: Any = None
         self.chances: list[float] = []

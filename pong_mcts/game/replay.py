@@ -1,6 +1,7 @@
 """Playing a log's actions again."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +12,14 @@ from pong_mcts.ops.png import decode_png
 
 
 def replay(
-    log: GameLog, look: Callable[[Pong], np.ndarray] = Pong.observation, long_work: bool = False
-) -> Iterator[tuple[np.ndarray, Outcome]]:
+    log: GameLog, look: Callable[[Pong], Any] = Pong.observation
+) -> Iterator[tuple[Any, Outcome]]:
     """Yield what was seen before each action, and what the action led to.
 
     Raises:
         DataError: Instead of the last step, if the game did not go as it was logged.
     """
-    game, score = Pong(log.plan.start, max_steps=len(log), long_work=long_work), 0.0
+    game, score = Pong(log.plan.start, max_steps=len(log)), 0.0
     for action in log.actions.tolist():
         seen = look(game)
         outcome = game.step(action)

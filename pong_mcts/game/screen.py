@@ -7,6 +7,7 @@ whole numbers that float32 holds exactly, so every machine computes the same fra
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from pong_mcts.spec import FRAME_SHAPE
 
@@ -20,33 +21,86 @@ def _overlaps(source: int, target: int) -> np.ndarray:
 
 
 # The weights repeat: every 35 rows become 16, and every 5 columns become 3.
-ROWS_IN, ROWS_OUT, COLUMNS_IN, COLUMNS_OUT = 35, 16, 5, 3
-_ROWS = _overlaps(ROWS_IN, ROWS_OUT)
-_COLUMNS = np.kron(_overlaps(COLUMNS_IN, COLUMNS_OUT).T, np.eye(3, dtype=np.float32))
-AREA = ROWS_IN * COLUMNS_IN  # Odd, so rounding never meets a tie.
+_ROWS = _overlaps(35, 16)
+_COLUMNS = np.kron(_overlaps(5, 3).T, np.eye(3, dtype=np.float32))
+_AREA = 35 * 5  # Odd, so rounding never meets a tie.
+
+# So a tile of 35 x 20 pixels can be resized alone, to 16 x 12. These are its sizes and their count.
+_HEIGHT, _WIDTH, _DOWN, _ACROSS = 35, 20, 6, 8
+_TILE_OF_WORD = (np.arange(210)[:, None] // _HEIGHT * _ACROSS + np.arange(40) // 5).ravel()
+_MOST_TILES = 40_000  # 30 MB
+
+
+def _shrink(bands: np.ndarray) -> np.ndarray:
+    """uint8 `[n, 35, 5 * k, 3]` to `[n * 16, 3 * k, 3]`."""
+    rows = _ROWS @ bands.reshape(len(bands), _HEIGHT, -1).astype(np.float32)
+    sums = rows.reshape(2 * len(bands), -1, 15) @ _COLUMNS
+    sums *= 1 / _AREA
+    return np.rint(sums, out=sums).astype(np.uint8).reshape(16 * len(bands), -1, 3)
 
 
 def resize_screen(screen: np.ndarray) -> np.ndarray:
     """Average uint8 `[210, 160, 3]` down to `[96, 96, 3]`, as OpenCV's `INTER_AREA` does."""
-    rows = _ROWS @ screen.reshape(6, ROWS_IN, -1).astype(np.float32)
-    sums = rows.reshape(12, -1, 15) @ _COLUMNS
-    sums *= 1 / AREA
-    return np.rint(sums, out=sums).astype(np.uint8).reshape(FRAME_SHAPE)
+    return _shrink(screen.reshape(_DOWN, _HEIGHT, -1, 3))
+
+
+class Tiles:
+    """A console's colours, learned as they appear, and the tiles that were resized before."""
+
+    def __init__(self) -> None:
+        self.palette, self._known = np.zeros((256, 3), np.uint8), b""
+        self._resized: dict[bytes, np.ndarray] = {}
+
+    def learn(self, ale: Any, numbers: np.ndarray) -> None:
+        """`numbers` holds colours of the screen that `ale` now shows."""
+        if numbers.tobytes().translate(None, self._known):
+            self.palette[screen := ale.getScreen()] = ale.getScreenRGB()
+            self._known += np.unique(screen).tobytes()
+
+    def resized(self, numbers: np.ndarray) -> np.ndarray:
+        """`[16, 12, 3]`, from the maximum of two frames' tiles `[2, 35, 20]`."""
+        key = xxhash.xxh3_128_digest(numbers.tobytes())
+        if (tile := self._resized.get(key)) is None:
+            if len(self._resized) >= _MOST_TILES:
+                self._resized.clear()
+            colours = self.palette.take(numbers, axis=0)
+            tile = self._resized[key] = _shrink(np.maximum(colours[:1], colours[1:]))
+        return tile
+
+
+_PONG_TILES = Tiles()
 
 
 class Screens:
-    """The console's last two frames."""
+    """The console's last two frames, as colour numbers.
 
-    def __init__(self, ale: Any) -> None:
-        self._ale, self._frames = ale, np.stack([ale.getScreenRGB()] * 2)
+    Few tiles change in a step, and the ball and the paddles soon repeat their looks in one.
+    """
+
+    def __init__(self, ale: Any, tiles: Tiles = _PONG_TILES) -> None:
+        self._ale, self._tiles, self._new = ale, tiles, ale.getScreen()
+        tiles.learn(ale, self._new)
+        self._numbers, self._frame = np.stack([self._new] * 2), np.empty(FRAME_SHAPE, np.uint8)
+        self._stale = set(range(_DOWN * _ACROSS))
 
     def take(self, slot: int) -> None:
         """Read the console's screen as frame 0 or 1."""
-        self._ale.getScreenRGB(self._frames[slot])
+        self._ale.getScreen(self._new)
+        new, old = self._new.view(np.uint32).ravel(), self._numbers[slot].view(np.uint32).ravel()
+        (changed,) = (new != old).nonzero()
+        old[changed] = words = new[changed]
+        self._tiles.learn(self._ale, words)
+        self._stale.update(_TILE_OF_WORD[changed].tolist())
 
     def maximum(self) -> np.ndarray:
         """uint8 `[210, 160, 3]`."""
-        return np.maximum(self._frames[0], self._frames[1])
+        return np.maximum(*self._tiles.palette.take(self._numbers, axis=0))
 
     def observation(self) -> np.ndarray:
-        return resize_screen(self.maximum())
+        """`resize_screen` of the maximum."""
+        large = self._numbers.reshape(2, _DOWN, _HEIGHT, _ACROSS, _WIDTH)
+        small = self._frame.reshape(_DOWN, 16, _ACROSS, 12, 3)
+        while self._stale:
+            y, x = divmod(self._stale.pop(), _ACROSS)
+            small[y, :, x] = self._tiles.resized(large[:, y, :, x])
+        return self._frame.copy()

@@ -12,12 +12,13 @@ from pong_mcts.nets.custom import CustomPolicy
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.nets.procedure import ProcedureConfig, ProcedurePolicy
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors
+from pong_mcts.nets.transformer import DecisionTransformer, TransformerConfig
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 
 MODEL_FILE = "model.safetensors"
 
 PolicyNetwork = Policy | ProcedurePolicy | CustomPolicy
-Model = PolicyNetwork | WorldModel
+Model = PolicyNetwork | WorldModel | DecisionTransformer
 Weights = dict[str, np.ndarray]
 
 _CUSTOM = "custom policy"
@@ -25,6 +26,7 @@ _KINDS: dict[str, tuple[Any, Any]] = {
     "policy": (Policy, PolicyConfig),
     "procedure policy": (ProcedurePolicy, ProcedureConfig),
     "world model": (WorldModel, WorldModelConfig),
+    "decision transformer": (DecisionTransformer, TransformerConfig),
 }
 
 
@@ -45,6 +47,8 @@ def save_model(path: Path, model: Model) -> None:
             header = {"kind": kind, "config": asdict(model.config)}
     if (own := getattr(model, "own", None)) is not None:
         header["own"] = type(own).__qualname__
+    if hasattr(model, "temperature"):  # What its method has it play at.
+        header["temperature"] = model.temperature
     write_tensors(path, model.state_dict(), header)
 
 
@@ -85,4 +89,6 @@ def load_model(path: Path, own: torch.nn.Module | None = None) -> Model:
     checked = tensors.values() if own is None else model.parameters()  # A mask may hold -inf.
     if not all(tensor.isfinite().all() for tensor in checked):
         raise CheckpointError(f"{path} is damaged: some weights are not finite.")
+    if "temperature" in header:
+        model.temperature = header["temperature"]
     return model.eval()

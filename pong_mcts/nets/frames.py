@@ -1,13 +1,14 @@
 """From stacks of frames to a 6x6 map of 64 features, and from that map to a vector."""
 
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pong_mcts.spec import HIDDEN_SHAPE
+from pong_mcts.spec import FRAME_STACK, HIDDEN_SHAPE
 
 if TYPE_CHECKING:
     from pong_mcts.nets.sparse import SparseMaps
@@ -30,6 +31,11 @@ Network = TypeVar("Network", bound=nn.Module)
 def court(frames: Tensor | np.ndarray) -> Tensor:
     """A uint8 `[..., 72, 96]` view of the part of `[..., 96, 96, 3]` that networks read."""
     return torch.as_tensor(frames)[COURT]
+
+
+def stacks_at(courts: np.ndarray, steps: np.ndarray) -> Tensor:
+    """`[n, 4, 72, 96]`, for those `n` steps of a game's `courts`. Its first frame repeats."""
+    return torch.from_numpy(courts[np.maximum(steps[:, None] + np.arange(1 - FRAME_STACK, 1), 0)])
 
 
 class FrameEncoder(nn.Module):
@@ -75,8 +81,9 @@ class FrameEncoder(nn.Module):
             return None
         blank, layers = self.patches.bias.relu(), (self.middle, self.last)
         # A player calls this at every step with the same weights.
-        weights = self.patches.bias, *self.middle.parameters(), *self.last.parameters()
-        version = [(weight.data_ptr(), weight._version) for weight in weights]
+        version = version_of(
+            [self.patches.bias, *self.middle.parameters(), *self.last.parameters()]
+        )
         if torch.is_grad_enabled():
             prepared = sparse.prepare(blank, layers)
         elif (prepared := self._prepared[1]) is None or self._prepared[0] != version:
@@ -96,6 +103,11 @@ class FrameEncoder(nn.Module):
         x = self._first(windows.flatten(0, 2))
         x = x.view(-1, 24, 24, x.shape[1]).permute(0, 3, 1, 2)
         return self.last(self.middle(x).relu_()).relu().permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def version_of(weights: Iterable[Tensor]) -> object:
+    """Something that differs whenever one of `weights` has changed."""
+    return [(weight.data_ptr(), weight._version) for weight in weights]
 
 
 def _pooled(cells: Tensor, patterns: Tensor) -> Tensor:

@@ -109,22 +109,22 @@ class FoldedModel:
     def __init__(self, model: WorldModel) -> None:
         self.config, self.predict = model.config, model.predict
         self.value_prefix, self.blank_memory = model.value_prefix, model.blank_memory
-        self._model, self._first, last = model, model.readout.mlp[0], model.transition_out[-1]
+        self.model, self._first, last = model, model.readout.mlp[0], model.transition_out[-1]
         self._rest, self._inner = [*model.readout.mlp][1:], model.transition_out[1]
         overlap = model.readout.patterns @ model.write_patterns
         weight: Any = self._first.weight
         through = (overlap.T @ weight.unflatten(1, (PATTERNS, CHANNELS))).flatten(1)
-        self._weight, self._bias = through @ last.weight, through @ last.bias
+        self.weight, self.bias = through @ last.weight, through @ last.bias
 
     def represent(self, courts: Tensor) -> Latent:
-        pooled = self._model.encoder(courts, self._model.readout.patterns)
+        pooled = self.model.encoder(courts, self.model.readout.patterns)
         return self._latent(self._first(pooled.flatten(1)))
 
     def dynamics(self, latent: Latent, actions: Tensor) -> Latent:
-        model = self._model
+        model = self.model
         mixed = model.transition_in(latent.features) + model.action_embedding(actions)
         inner = self._inner(mixed.relu_()).relu_()
-        return self._latent(torch.addmm(latent.cells + self._bias, inner, self._weight.T))
+        return self._latent(torch.addmm(latent.cells + self.bias, inner, self.weight.T))
 
     def _latent(self, first: Tensor) -> Latent:
         features = first

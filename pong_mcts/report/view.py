@@ -14,11 +14,15 @@ from pong_mcts.dataset.source import open_source
 from pong_mcts.dataset.stored import StoredGame, config_of_steps, stored_games
 from pong_mcts.dataset.write.picture import hidden_state_picture
 from pong_mcts.errors import DataError, UsageError
+from pong_mcts.nets.frames import COURT
+from pong_mcts.ops.png import decode_png
+from pong_mcts.report.view_search import search_contents
 from pong_mcts.runtime.files import StrPath, check_new_file, new_file
 from pong_mcts.spec import ACTION_NAMES, ASSETS, MAX_STEPS
 
 MAX_BYTES = 15_000_000
 _MAX_HIDDEN_STATES = 4_000  # A longer game shows only every second or third, to fit the page.
+_SPARE_BYTES = 100_000  # For what `search_contents` adds beside its trees.
 _SHEET = 100  # Pictures in one PNG. Stacked, each compresses against the one above it.
 _NUMBERS = ("action", "reward", "root_value", "visit_counts", "search_path")
 
@@ -51,11 +55,13 @@ def view(
     check_new_file(out)
 
     game = games[episode]
-    data = _contents(game, found.manifest["configs"][config]["columns"])
+    data, courts = _contents(game, found.manifest["configs"][config]["columns"])
     data["title"] = f"{Path(found.name).name}: {config}/{game.split}, game {episode}"
-    # Without "<", no text in the data can close the element that holds it.
-    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    page = (ASSETS / "view.html").read_text(encoding="utf-8").replace("{{data}}", text).encode()
+    log = next((log for log in found.logs() if log.plan.episode_id == episode), None)
+    if log is not None:
+        data["finalFrame"] = _sheet([decode_png(log.final_frame)])
+    room = MAX_BYTES - len(_page(data)) - _SPARE_BYTES
+    page = _page(data | search_contents(found, log, courts, "visit_counts" in data, room))
     if len(page) > MAX_BYTES:
         raise DataError(f"The page would take {len(page) / 1e6:.0f} MB; the limit is 15 MB.")
     with new_file(out) as file:
@@ -63,16 +69,27 @@ def view(
     return {"page": str(out), "episode_id": episode, "bytes": len(page)}
 
 
-def _contents(game: StoredGame, columns: list[str]) -> dict[str, Any]:
-    """The page's data. Of data without game boundaries, it takes the first 27,000 rows."""
+def _page(data: dict[str, Any]) -> bytes:
+    page = (ASSETS / "view.html").read_text(encoding="utf-8")
+    for name in ("view.css", "view.js"):
+        page = page.replace(f"{{{{{name}}}}}", (ASSETS / name).read_text(encoding="utf-8"))
+    # Without "<", no text in the data can close the element that holds it.
+    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    return page.replace("{{data}}", text).encode()
+
+
+def _contents(game: StoredGame, columns: list[str]) -> tuple[dict[str, Any], np.ndarray]:
+    """The rows' data, and their courts. Without game boundaries, it takes the first 27,000 rows."""
     names = [name for name in ("observation", "hidden_state", *_NUMBERS) if name in columns]
     stride = math.ceil(min(game.rows, MAX_STEPS) / _MAX_HIDDEN_STATES)
     data: dict[str, Any] = {name: [] for name in names}
     frames: list[np.ndarray] = []
+    courts = []
     for chunk in game.chunks(names):
         step = len(data["action"])
         if step >= MAX_STEPS:
             break
+        courts.append(chunk["observation"][COURT].copy())
         frames += list(chunk.pop("observation"))
         while len(frames) >= _SHEET:
             data["observation"].append(_sheet(frames[:_SHEET]))
@@ -86,7 +103,8 @@ def _contents(game: StoredGame, columns: list[str]) -> dict[str, Any]:
     if pictures := data.get("hidden_state"):
         starts = range(0, len(pictures), _SHEET)
         data["hidden_state"] = [_sheet(pictures[first : first + _SHEET]) for first in starts]
-    return data | {"actionNames": ACTION_NAMES, "sheet": _SHEET, "hiddenStride": stride}
+    data |= {"actionNames": ACTION_NAMES, "sheet": _SHEET, "hiddenStride": stride}
+    return data, np.concatenate(courts)
 
 
 def _sheet(pictures: list[np.ndarray]) -> str:

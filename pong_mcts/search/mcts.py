@@ -65,7 +65,7 @@ class SearchSettings:
     def grow(self, priors: np.ndarray, values: np.ndarray, model: Model) -> tuple[Tree, np.ndarray]:
         """The trees, and each root's most visited action. The higher prior wins a tie."""
         constants = float(self.c_init), float(self.c_base), float(self.min_value_range)
-        tree = grow(priors, values, model, self.simulations, lambda *at: select(*at, *constants))
+        tree = grow(priors, values, model, self.simulations, lambda t, n: select(t, n, *constants))
         counts = root_visits(tree)
         return tree, np.where(counts == counts.max(1, keepdims=True), priors, -1).argmax(1)
 

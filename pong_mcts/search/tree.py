@@ -52,6 +52,21 @@ def root_visits(tree: Tree) -> np.ndarray:
     return np.where(first == UNVISITED, 0, np.take_along_axis(tree.visits, first, axis=1))
 
 
+def root_action_values(tree: Tree) -> np.ndarray:
+    """`[B, A]`. An untried action is taken to be worth the root's mean, as `select` takes it."""
+    means, first = tree.value_sums / tree.visits, tree.children[:, 0]
+    tried = np.take_along_axis(tree.rewards + tree.discounts * means, first, axis=1)
+    return np.where(first == UNVISITED, means[:, :1], tried)
+
+
+def edges(tree: Tree) -> tuple[np.ndarray, np.ndarray]:
+    """`[B, N]` each: every node's parent, and the action that leads to it; -1 at the root."""
+    found = np.full((2, *tree.parents.shape), -1)
+    rows, *edge = np.nonzero(tree.children != UNVISITED)
+    found[:, rows, tree.children[rows, *edge]] = edge
+    return found[0], found[1]
+
+
 @compiled
 def select(
     tree: Tree, leaf: int, c_init: float, c_base: float, min_value_range: float

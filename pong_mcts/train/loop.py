@@ -10,12 +10,13 @@ from torch import nn
 
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader
+from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import UsageError
-from pong_mcts.nets.checkpoint import PolicyNetwork
+from pong_mcts.nets.checkpoint import Model
 from pong_mcts.nets.custom import CustomPolicy, device_of, evaluating
 from pong_mcts.nets.frames import skip_background
 from pong_mcts.runtime.ranks import join_ranks
-from pong_mcts.train.data import Data, TrainingData
+from pong_mcts.train.data import Data, TaskData, TrainingData
 from pong_mcts.train.logger import RunLogger
 from pong_mcts.train.method import Method
 from pong_mcts.train.optimiser import Muon, descend, joined_loss
@@ -30,6 +31,7 @@ def train_offline(
     *,
     own: nn.Module | None = None,
     config: str | None = None,
+    task: str | None = None,
     device: str = "cpu",
     resume: bool = False,
 ) -> dict[str, Any]:
@@ -37,9 +39,18 @@ def train_offline(
     where = pick_device(device)
     ranks = join_ranks(where)
     check_run_folder(out, resume, ranks)
-    data = TrainingData(source, config, method.CONFIG)
-    data.require(method.COLUMNS, name)
+    if own is not None and not method.TAKES_NETWORK:
+        raise UsageError(f"The method {name} has a network of its own kind. Leave out `network`.")
+    label = method.label(name) + ("" if own is None else f" network={type(own).__qualname__}")
+    data = (
+        TrainingData(source, config, method.CONFIG)
+        if task is None
+        else TaskData(source, config, task)
+    )
+    data.require(method, name)
     method = method.adapted(data.columns)
+    method.loader()  # Refuses sizes that do not fit, before anything is built.
+    method, train, held_out = data.loaders(method, ranks)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(method.seed)
         network = method.network(own)
@@ -50,11 +61,14 @@ def train_offline(
     if own is not None and not own.training:  # Otherwise its parts keep the modes they were given.
         own.train()
     player = method.player(network)
-    if not isinstance(player, PolicyNetwork):
+    if not isinstance(player, Model):
         player = CustomPolicy(player)
-    train, held_out = data.loaders(method, ranks)
+    if method.temperature is not None:
+        player.temperature = method.temperature  # type: ignore[assignment]
     settings = {"method": name, **method.record(), "data": train.state_dict()["data"]}
     settings["network"] = None if own is None else type(own).__qualname__
+    of_task = {} if task is None else {"task": task, "task_hash": find_task(task).hash}
+    settings |= of_task
 
     with open_run(
         out,
@@ -65,6 +79,7 @@ def train_offline(
         defaults=method.defaults(),
         data_is_new=data.is_new,
         config=data.config,
+        **({"label": label} if of_task else {}),
     ) as results:
         method.calibrate(network, ranks.gather(next(_batches(train, 0, 1))))
         optimiser = Muon(network.to(where), method.weight_decay, rough=True)
@@ -75,8 +90,10 @@ def train_offline(
                 torch.default_generator.manual_seed(hash((method.seed, log.done, ranks.rank)))
                 loss, numbers = joined_loss(losses(batch.to(where), log.done), ranks)
                 descend(optimiser, loss, method.rate(log.done))
+                method.after_update(network)
                 log.record(numbers)
         results |= {
+            **of_task,
             "steps": method.steps,
             "accuracy": _accuracy(player, method, held_out) if held_out else None,
             "train_games": train.episode_ids,
@@ -97,7 +114,7 @@ def _accuracy(player: nn.Module, method: Method, loader: Loader[Batch]) -> float
     with evaluating(player):
         for batch in loader:
             batch = batch.to(device_of(player))
-            logits, _ = player(batch.observations, batch.lengths)
+            logits = method.logits(player, batch)
             mask = batch.labels.assistant_mask.bool()
             right += int(((logits.argmax(-1) == method.targets(batch).argmax(-1)) & mask).sum())
             steps += int(mask.sum())

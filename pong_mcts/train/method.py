@@ -1,9 +1,9 @@
 """What the offline loop asks of a method."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -15,6 +15,10 @@ from pong_mcts.ops.losses import Term, search_targets
 from pong_mcts.train.optimiser import learning_rate
 from pong_mcts.train.settings import Settings
 
+Temperature = Annotated[
+    float | None, Field(ge=0, le=100, description="That the policy plays at. If left out, 0.25.")
+]
+
 
 class Method(Settings):
     """An offline method: its settings as fields, its network and its loss.
@@ -24,13 +28,29 @@ class Method(Settings):
     Attributes:
         CONFIG: The config that it reads unless told otherwise.
         COLUMNS: Those that it needs, beside frames and actions.
+        TAKES_NETWORK: Whether it can train a user's network.
     """
 
     CONFIG: ClassVar[str] = "light"
     COLUMNS: ClassVar[tuple[str, ...]] = ()
+    TAKES_NETWORK: ClassVar[bool] = True
 
     games: int | None = Field(None, ge=1, description="Train on only N games, the first ones.")
     spread: bool = Field(False, description="Spread those N games evenly over the split.")
+    temperature: Temperature = None
+
+    def label(self, name: str) -> str:
+        """For tables: `name`, and the settings that are not the defaults."""
+        usual = self.defaults() | {"seed": self.seed}
+        return " ".join([name, *(f"{k}={value}" for k, value in self if value != usual[k])])
+
+    def needs(self) -> tuple[str, ...]:
+        """`COLUMNS`, and those that these settings ask for."""
+        return self.COLUMNS
+
+    def for_games(self, returns: Mapping[int, float]) -> tuple[Self, list[int]]:
+        """From each game's return by its id: the settings to train with, and the games to use."""
+        return self, list(returns)
 
     def adapted(self, columns: Collection[str]) -> Self:
         """These settings, with those filled in that depend on the data's columns."""
@@ -60,6 +80,13 @@ class Method(Settings):
     @abstractmethod
     def losses(self, network: Any, batch: Any, step: int) -> dict[str, Term]:
         """The terms whose weighted sum update number `step` descends."""
+
+    def after_update(self, network: Any) -> None:
+        """Called after each update, as for a target network to follow."""
+
+    def logits(self, player: Any, batch: Batch) -> Tensor:
+        """`[B, T, A]`, the player's scores on held-out steps."""
+        return player(batch.observations, batch.lengths)[0]
 
     def targets(self, batch: Batch) -> Tensor:
         """`[B, T, A]` probabilities, whose favourite action counts as right for the accuracy."""

@@ -71,6 +71,15 @@ class Muon(torch.optim.Optimizer):
             weight.sub_(change, alpha=group["lr"])
 
 
+@torch.no_grad()
+def follow(copy: nn.Module, original: nn.Module, rate: float) -> None:
+    """Move `copy`'s weights that share of the way to `original`'s, and give it their buffers."""
+    for behind, weight in zip(copy.parameters(), original.parameters(), strict=True):
+        behind.lerp_(weight.to(behind.device), rate)
+    for behind_buffer, buffer in zip(copy.buffers(), original.buffers(), strict=True):
+        behind_buffer.copy_(buffer)
+
+
 def learning_rate(peak: float, step: int, steps: int) -> float:
     """A short linear rise, a plateau, then a linear fall over the last 70% of `steps`."""
     return peak * min((step + 1) / min(50, 0.1 * steps + 1), 1.0, (1 - step / steps) / 0.7)

@@ -138,9 +138,11 @@ def test_the_frame_code_is_lossless(seed, density):
     frames[rng.random(frames.shape) >= density] = 9
     background = frame_codec.background_of(frames)
     counts, places, words = frame_codec.encode(frames, background)
-    out, order = np.empty_like(frames), rng.permutation(5)
-    frame_codec.decode(order, background, counts.cumsum(), places, words, frame_codec.as_words(out))
-    assert np.array_equal(out, frames[order])
+    order, decode = rng.permutation(6) - 1, frame_codec.Decoder()
+    for decode._frames in (0, 10**9):  # With NumPy, and compiled.
+        out = np.empty((6, 96, 96, 3), np.uint8)
+        decode(order, background, counts.cumsum(), places, words, frame_codec.as_words(out))
+        assert np.array_equal(out, frames[order] * (order >= 0)[:, None, None, None])
 
 
 def first_batch(folder):
@@ -211,7 +213,7 @@ print(zlib.crc32(batch.observations.numpy().tobytes()))
         ({"burn_in": -2}, "burn_in"),
         ({"rank": 2, "world_size": 2}, "rank"),
         ({"rank": 0}, "both"),
-        ({"task": "expert"}, "no tasks"),
+        ({"task": "hard"}, "Unknown task"),
         ({"split": "dev"}, "split 'dev'"),
         ({"config": "episodes"}, "need the columns"),
         ({"config": "light", "hidden_states": True}, "no 'hidden_state'"),

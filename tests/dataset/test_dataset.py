@@ -9,6 +9,7 @@ import pytest
 from oracles import ROOT, raw_game, run_python
 
 import pong_mcts
+from pong_mcts.dataset import bundled
 from pong_mcts.dataset.builder import PongMCTS
 from pong_mcts.dataset.write import build as build_module
 from pong_mcts.dataset.write import collect as collect_module
@@ -156,7 +157,7 @@ def test_the_loading_script_exposes_the_builder():
 def test_upstreams_layout_holds_the_same_frames(short_games, tmp_path):
     logs = read_logs(short_games / "logs/games.parquet")
     name = "Pong-v4-expert-MCTS"
-    build_module.write_dataset(tmp_path, logs, [name], short_games / "expert.safetensors", 1)
+    build_module.write_dataset(tmp_path, logs, [name], bundled.bundled_players(), 1)
     rows = datasets.load_dataset(str(tmp_path), name)
     assert rows.num_rows == {"train": 8 * 130}
     assert rows["train"].features["observation"] == datasets.Array3D((96, 96, 3), "uint8")
@@ -165,8 +166,8 @@ def test_upstreams_layout_holds_the_same_frames(short_games, tmp_path):
 
 
 def test_the_release_is_built_into_the_cache_once(short_games, own_cache, monkeypatch):
-    for module in (build_module, release):
-        monkeypatch.setattr(module, "RELEASE_LOGS", short_games / "logs/games.parquet")
+    for module in (bundled, release):
+        monkeypatch.setattr(module, "logs_files", lambda _: [short_games / "logs/games.parquet"])
     monkeypatch.setattr("pong_mcts.runtime.ray_cluster.default_workers", lambda: 1)
     assert len(pong_mcts.load(config="light", split="test")) == 130
     assert [path.name for path in own_cache.glob("release/*/*/*/*-00000.parquet")] == [
@@ -192,7 +193,7 @@ def test_hidden_states_come_only_from_the_expert_that_played(short_games, tmp_pa
     object.__setattr__(logs[0], "agent", "0" * 64)
     with pytest.raises(CheckpointError, match="not the expert that played"):
         build_module.write_dataset(
-            tmp_path / "out", logs, ["default"], short_games / "expert.safetensors", 1
+            tmp_path / "out", logs, ["default"], {"0" * 64: short_games / "expert.safetensors"}, 1
         )
     assert list(tmp_path.iterdir()) == []
 

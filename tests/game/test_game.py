@@ -11,13 +11,12 @@ from oracles import raw_game
 
 from pong_mcts import evaluate, load_agent
 from pong_mcts.errors import DataError, UsageError
-from pong_mcts.game.changing_screens import ChangingScreens
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import Plan, read_logs, write_logs
 from pong_mcts.game.play import Decision, Player, draw_starts
 from pong_mcts.game.protocols import Start
 from pong_mcts.game.replay import replay
-from pong_mcts.game.screen import resize_screen
+from pong_mcts.game.screen import Screens, Tiles, resize_screen
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +170,7 @@ def test_resizing_only_what_changed_gives_the_whole_resize_of_any_screens(seed, 
         rng.integers(256, size=(256, 3), dtype=np.uint8),
         np.zeros((210, 160), np.uint8),
     )
-    screens, shown = ChangingScreens(Console()), [palette[numbers]] * 2
+    screens, shown = Screens(Console(), Tiles()), [palette[numbers]] * 2
     for slot in (1, 0, 1, 1, 0):
         numbers = np.where(
             rng.random((210, 160)) < density, rng.integers(256, size=(210, 160)), numbers
@@ -180,8 +179,3 @@ def test_resizing_only_what_changed_gives_the_whole_resize_of_any_screens(seed, 
         shown[slot] = palette[numbers]
         assert np.array_equal(screens.maximum(), np.maximum(*shown))
         assert slot or np.array_equal(screens.observation(), resize_screen(np.maximum(*shown)))
-
-
-def test_long_work_replays_to_the_same_frames(short_games):
-    log = read_logs(short_games / "logs/games.parquet")[0]
-    np.testing.assert_equal(list(replay(log, long_work=True)), list(replay(log)))

@@ -21,12 +21,15 @@ from pong_mcts.nets.policy import Policy, PolicyConfig
 ROOT = Path(__file__).parents[2]
 
 
-def raw_game(seed, noops, protocol, actions):
+def raw_game(seed, noops, protocol, actions, difficulty=0, mode=0):
     """Frames, rewards and game-over flags from ale-py and OpenCV alone, as the design has it."""
     ale = ale_py.ALEInterface()
     ale.setInt("random_seed", seed)
     ale.setFloat("repeat_action_probability", {"v4": 0.0, "sticky": 0.25}[protocol])
     ale.loadROM(str(roms.get_rom_path("pong")))
+    if difficulty or mode:
+        ale.setDifficulty(difficulty)
+        ale.setMode(mode)
     ale.reset_game()
     minimal = ale.getMinimalActionSet()
     assert [a.name for a in minimal] == ["NOOP", "FIRE", "RIGHT", "LEFT", "RIGHTFIRE", "LEFTFIRE"]

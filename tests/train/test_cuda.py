@@ -45,6 +45,7 @@ def test_a_pinned_batch_arrives_unchanged(short_games):
         "impala DATA --core pytorch",
         "impala --online --core gru --workers 1",
         "expert --teacher-steps 1",
+        "expert --teacher none --segment 2 --updates 2",
     ],
 )
 def test_a_run_trained_on_cuda_resumes_and_plays_on_the_cpu(cli, short_games, tmp_path, command):

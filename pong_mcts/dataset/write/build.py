@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from pong_mcts.dataset.builder import first_games
-from pong_mcts.dataset.configs import CONFIGS, EPISODES
-from pong_mcts.dataset.manifest import EXPERT_FILE, LOGS_FILE, MANIFEST_FILE, Manifest
+from pong_mcts.dataset.bundled import Players, bundled_games, bundled_players
+from pong_mcts.dataset.configs import ALL, CONFIGS, EPISODES
+from pong_mcts.dataset.manifest import LOGS_FILE, MANIFEST_FILE, Manifest, weights_files
 from pong_mcts.dataset.write.card import CARD_FILE, render_card
 from pong_mcts.dataset.write.describe import describe
 from pong_mcts.dataset.write.draft import Draft, open_draft
-from pong_mcts.dataset.write.picture import PICTURE_FILE, write_picture
+from pong_mcts.dataset.write.picture import PICTURE_FILE, RETURNS_FILE, write_picture, write_returns
 from pong_mcts.dataset.write.shards import (
     Shard,
     ShardSender,
@@ -24,12 +24,11 @@ from pong_mcts.dataset.write.shards import (
     write_episodes,
 )
 from pong_mcts.errors import UsageError, check_choice
-from pong_mcts.game.log import GameLog, read_logs, write_logs
+from pong_mcts.game.log import GameLog, write_logs
 from pong_mcts.runtime.files import StrPath, sha256_file, write_atomically, write_json
 from pong_mcts.runtime.processes import Cluster, run_jobs
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.runtime.ray_cluster import open_workers
-from pong_mcts.spec import EXPERT_WEIGHTS, RELEASE_LOGS
 
 
 def build(
@@ -45,53 +44,53 @@ def build(
     After an interruption, the same call goes on from the shards that were finished.
 
     Args:
-        episodes: Only the first games of those that `configs` hold.
-        configs: All of them if left out.
+        episodes: Only the first games of those that `configs` hold, for each player.
+        configs: Their names, or `all`. If left out, all but `medium`, `replay` and `details`.
         workers: Processes; one for each core, up to four, if left out.
         ray: A Ray cluster's address, or `local`, to run the workers there.
     """
-    configs = (
-        [configs] if isinstance(configs, str) else list(CONFIGS if configs is None else configs)
-    )
+    if configs is None:
+        configs = [name for name, config in CONFIGS.items() if not config.on_request]
+    configs = [configs] if isinstance(configs, str) else list(configs)
     if not configs:
-        raise UsageError("configs is empty. Name some, or leave it out for all.")
+        raise UsageError("configs is empty. Name some, or leave it out for the usual ones.")
     for config in configs:
-        check_choice("config", config, CONFIGS)
-    chosen = tuple(config for config in CONFIGS if config in configs)
-    logs = first_games(read_logs(RELEASE_LOGS), chosen, episodes)
-    return write_dataset(Path(out).expanduser(), logs, chosen, EXPERT_WEIGHTS, workers, ray)
+        check_choice("config", config, [*CONFIGS, ALL])
+    chosen = tuple(config for config in CONFIGS if config in configs or ALL in configs)
+    logs = bundled_games(chosen, episodes)
+    return write_dataset(Path(out).expanduser(), logs, chosen, bundled_players(), workers, ray)
 
 
 def write_dataset(
     out: Path,
     logs: Sequence[GameLog],
     configs: Sequence[str],
-    weights: Path | None,
+    players: Players,
     workers: int | None = None,
     ray: str | None = None,
 ) -> Manifest:
-    """Replay `logs`, played by `weights`, into `out`. It appears whole or not at all."""
+    """Replay `logs`, played by `players`, into `out`. It appears whole or not at all."""
     games = hashlib.sha256(repr([(log.plan, log.checksum) for log in logs]).encode()).hexdigest()
     settings = {"command": "build", "configs": list(configs), "episodes": len(logs)}
     with (
         open_draft(out, settings | {"games": games[:16]}) as draft,
         open_workers(workers, ray) as pool,
     ):
-        return draft.deliver(draft.sealed() or fill(draft, logs, configs, weights, pool))
+        return draft.deliver(draft.sealed() or fill(draft, logs, configs, players, pool))
 
 
 def fill(
     draft: Draft,
     logs: Sequence[GameLog],
     configs: Sequence[str],
-    weights: Path | None,
+    players: Players,
     workers: int | Cluster,
     facts: Manifest | None = None,
 ) -> Manifest:
     """Write what the draft's contents lack of the dataset. `facts` go into its manifest."""
     manifest, folder = describe(logs, configs) | (facts or {}), draft.contents
     shards = list(plan_shards(logs, configs))
-    _write_shards(draft, shards, weights, workers)
+    _write_shards(draft, shards, players, workers)
     frames: dict[str, dict[str, list[np.ndarray]]] = {}
     for shard in shards:
         hashes = np.fromfile(_receipt(draft, shard), np.uint64)
@@ -102,10 +101,12 @@ def fill(
     if EPISODES in configs:
         write_episodes(folder, logs)
 
-    write_picture(folder / PICTURE_FILE, logs[0], weights)
+    write_picture(folder / PICTURE_FILE, logs[0], players.get(logs[0].agent))
+    if any(CONFIGS[config].player for config in manifest["configs"]):
+        write_returns(folder / RETURNS_FILE, logs)
     write_logs(folder / LOGS_FILE, logs)
-    if weights is not None:
-        shutil.copyfile(weights, folder / EXPERT_FILE)
+    for digest, name in weights_files(logs).items():
+        shutil.copyfile(players[digest], folder / name)
     seal(folder, manifest)
     return manifest
 
@@ -116,7 +117,7 @@ def _receipt(draft: Draft, shard: Shard) -> Path:
 
 
 def _write_shards(
-    draft: Draft, shards: Sequence[Shard], weights: Path | None, workers: int | Cluster
+    draft: Draft, shards: Sequence[Shard], players: Players, workers: int | Cluster
 ) -> None:
     """Keep the shards that an earlier try finished, drop all else, and write the rest."""
     whole, missing = set(), []
@@ -134,10 +135,11 @@ def _write_shards(
 
     results: Generator[Any, None, None]
     if isinstance(workers, Cluster):
-        encoder = next((s.encoder(weights) for s in missing if s.has_hidden_states), None)
-        results = run_jobs(ShardSender, (encoder,), missing, workers)
+        each = {shard.player: shard for shard in missing if shard.needs_network}
+        encoders = {digest: shard.encoder(players) for digest, shard in each.items()}
+        results = run_jobs(ShardSender, (encoders,), missing, workers)
     else:
-        results = run_jobs(ShardWriter, (draft.contents, weights), missing, workers)
+        results = run_jobs(ShardWriter, (draft.contents, players), missing, workers)
     rows, left = (sum(shard.rows for shard in group) for group in (shards, missing))
     with progress_bar("Building", rows, "row", initial=rows - left) as bar, closing(results):
         for shard, hashes, *sent in results:

@@ -11,8 +11,9 @@ from huggingface_hub import DatasetCardData
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.dataset.manifest import Manifest, is_imported
+from pong_mcts.dataset.write.picture import RETURNS_FILE
 from pong_mcts.runtime.files import sha256_file
-from pong_mcts.spec import ASSETS, EXPERT_WEIGHTS
+from pong_mcts.spec import AGENTS, ASSETS, EXPERT_WEIGHTS
 
 CARD_FILE = "README.md"
 
@@ -91,6 +92,17 @@ def _imported_card(manifest: Manifest) -> str:
 
 
 def _player(manifest: Manifest) -> str:
+    configs = {name: CONFIGS[name] for name in manifest["configs"] if name in CONFIGS}
+    lines = [f"- Player of `{name}`: {c.player}." for name, c in configs.items() if c.player]
+    if not lines or any(c.games and not c.player for c in configs.values()):
+        lines = [*_first_player(manifest), *lines]
+    lines.append(f"- Emulator: ale-py {manifest['ale_py']}, ROM MD5 `{manifest['rom_md5']}`.")
+    if RETURNS_FILE in manifest["files"]:
+        lines.append(f"\n![The return of each game, in each config's order]({RETURNS_FILE})")
+    return "\n".join(lines)
+
+
+def _first_player(manifest: Manifest) -> list[str]:
     digest, simulations = manifest["expert_sha256"], manifest["simulations"]
     if manifest.get("player") == "own":
         who = "**A policy of the collector's own, not the expert**"
@@ -99,8 +111,9 @@ def _player(manifest: Manifest) -> str:
     elif simulations is None:
         who = "**A cloned policy without search, not the expert**"
     else:
-        ours = digest == sha256_file(EXPERT_WEIGHTS)
-        who = "The pong-mcts expert" if ours else "**An expert other than the bundled one**"
+        names = {sha256_file(path): f"**The bundled agent `{n}`**" for n, path in AGENTS.items()}
+        names[sha256_file(EXPERT_WEIGHTS)] = "The pong-mcts expert"
+        who = names.get(digest, "**An expert other than the bundled one**")
         who += f", with {simulations} simulations a step"
     lines = [f"- Player: {who}."]
     if digest is not None:
@@ -111,8 +124,7 @@ def _player(manifest: Manifest) -> str:
         columns = manifest["configs"]["default"]["columns"]
         stated = "as the player stated it" if "behaviour_logprob" in columns else "absent"
         lines.append(f"- `behaviour_logprob` is {stated}.")
-    lines.append(f"- Emulator: ale-py {manifest['ale_py']}, ROM MD5 `{manifest['rom_md5']}`.")
-    return "\n".join(lines)
+    return lines
 
 
 def _configs(manifest: Manifest) -> str:

@@ -14,6 +14,7 @@ from pong_mcts.agents.expert import Expert
 from pong_mcts.agents.function import FunctionAgent
 from pong_mcts.agents.load import AnyPolicy, load_agent, weights_path
 from pong_mcts.agents.policy import PolicyAgent, RandomAgent
+from pong_mcts.agents.transformer import TransformerAgent
 from pong_mcts.dataset.configs import EPISODES, split_of
 from pong_mcts.dataset.manifest import Manifest
 from pong_mcts.dataset.write.build import fill
@@ -96,18 +97,17 @@ def collect(
             save_model(weights := draft.folder / MODEL_FILE, model)
         players = 1 if isinstance(player, FunctionAgent) else pool
         logs = play_and_keep(player, plans, draft.games, players, max_steps, block_size)
-        logs = _as_stated(logs, sha256_file(weights) if weights else "")
+        kept = {sha256_file(weights): weights} if weights else {}
+        logs = _as_stated(logs, next(iter(kept), ""))
         facts = {"player": "own"} if own else {}
-        return draft.deliver(
-            fill(draft, logs, ("default", "light", EPISODES), weights, pool, facts)
-        )
+        return draft.deliver(fill(draft, logs, ("default", "light", EPISODES), kept, pool, facts))
 
 
 def _model_of(player: Agent) -> Model | None:
     """The network that a dataset can keep beside its games."""
     if isinstance(player, Expert):
         return player.model
-    return player.policy if isinstance(player, PolicyAgent) else None
+    return player.policy if isinstance(player, PolicyAgent | TransformerAgent) else None
 
 
 def _as_stated(logs: list[GameLog], weights: str) -> list[GameLog]:

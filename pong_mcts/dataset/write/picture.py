@@ -1,5 +1,6 @@
-"""The card's picture: rows of the dataset's first game."""
+"""The card's pictures: rows of the dataset's first game, and each game's return."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from pong_mcts.dataset.write.rows import game_chunks, load_encoder
 from pong_mcts.game.log import GameLog
 from pong_mcts.spec import FRAME_SHAPE
 
-PICTURE_FILE = "sample.png"
+PICTURE_FILE, RETURNS_FILE = "sample.png", "returns.png"
 _PANELS, _GAP = 8, 4
 
 
@@ -35,3 +36,18 @@ def write_picture(path: Path, log: GameLog, weights: Path | None) -> None:
             image = Image.fromarray(panel).resize((side, side), Image.Resampling.NEAREST)
             sheet.paste(image, (x * pitch, y * pitch))
     sheet.save(path)
+
+
+def write_returns(path: Path, logs: Sequence[GameLog]) -> None:
+    """Each config's games in order, against the steps that it has up to their ends."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for config in dict.fromkeys(log.plan.config for log in logs):
+        games = [log for log in logs if log.plan.config == config]
+        ends = np.cumsum([len(log) for log in games]) / 1000
+        axes.plot(ends, [log.score for log in games], ".", label=config)
+    axes.set(xlabel="thousand steps of the config", ylabel="a game's return", ylim=(-22, 22))
+    figure.legend(loc="outside right upper")
+    figure.savefig(path, metadata={"Software": None})

@@ -1,40 +1,26 @@
 """From a game log to rows: replay for the frames, the expert's encoder for hidden states."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 from datasets import Features, Image
 
 from pong_mcts.dataset.schema import to_numpy
-from pong_mcts.errors import CheckpointError
 from pong_mcts.game.log import GameLog
+from pong_mcts.game.ram import read_ram
 from pong_mcts.game.replay import replay
-from pong_mcts.nets.checkpoint import load_model
-from pong_mcts.nets.frames import court
-from pong_mcts.nets.world_model import WorldModel, to_hidden_states
 from pong_mcts.ops.png import encode_pngs
-from pong_mcts.runtime.files import sha256_file
-from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
+
+if TYPE_CHECKING:
+    from pong_mcts.dataset.write.encoder import Encoder
 
 # The Hub's viewer reads whole row groups, and wants them about this small.
 CHUNK_ROWS = 100
-
-
-def load_encoder(weights: Path, logs: Sequence[GameLog]) -> WorldModel:
-    """The network in `weights`, which must be the one that played `logs`."""
-    model, digest = load_model(weights), sha256_file(weights)
-    if not isinstance(model, WorldModel) or any(log.agent != digest for log in logs):
-        raise CheckpointError(
-            f"{weights} is not the expert that played these games, so it cannot give their "
-            f"hidden states. Give the weights whose SHA-256 is {logs[0].agent}."
-        )
-    return model
 
 
 class Chunk:
@@ -56,8 +42,9 @@ class Chunk:
 
     def table(self, features: Features) -> pa.Table:
         """The columns of one config."""
-        as_image = isinstance(features["observation"], Image)
-        columns = self._columns | {"observation": self._images if as_image else _nest(self.frames)}
+        columns = dict(self._columns)
+        if kind := features.get("observation"):
+            columns["observation"] = self._images if isinstance(kind, Image) else _nest(self.frames)
         schema = features.arrow_schema
         arrays = [
             field.type.wrap_array(columns[field.name])
@@ -77,26 +64,28 @@ class Chunk:
         return (dict(zip(features, row, strict=True)) for row in zip(*columns, strict=True))
 
 
+def load_encoder(weights: Path, logs: Sequence[GameLog]) -> "Encoder":
+    """Imported late, so that work without hidden states does not wait for torch, or hold it."""
+    from pong_mcts.dataset.write.encoder import Encoder
+
+    return Encoder(weights, logs)
+
+
 def game_chunks(
-    log: GameLog, encoder: WorldModel | None, long_work: bool = False
+    log: GameLog, encoder: "Encoder | None", wanted: Collection[str] = ("hidden_state",)
 ) -> Iterator[Chunk]:
-    """Replay a game. Without an encoder the rows have no hidden states."""
-    logged, steps = _logged_columns(log), replay(log, long_work=long_work)
-    history = hidden_states = None
+    """Replay a game. The RAM's columns and the encoder's are made only if they are `wanted`."""
+    logged, steps = _logged_columns(log), replay(log, lambda game: (game.observation(), game.ram))
+    encode = encoder.new_game(log, wanted) if encoder else None
     for first in range(0, len(log), CHUNK_ROWS):
         seen, outcomes = zip(*islice(steps, CHUNK_ROWS), strict=True)
-        frames = np.stack(seen)
+        frames, ram = map(np.stack, zip(*seen, strict=True))
         columns = {name: column.slice(first, len(frames)) for name, column in logged.items()}
         columns |= zip(outcomes[0]._fields, map(pa.array, zip(*outcomes, strict=True)), strict=True)
-        if encoder is not None:
-            courts = court(frames)
-            before = courts[:1].repeat(FRAME_STACK - 1, 1, 1) if history is None else history
-            courts = torch.cat([before, courts])
-            history = courts[1 - FRAME_STACK :]
-            with torch.inference_mode():
-                cells = encoder.encoder(courts.unfold(0, FRAME_STACK, 1).permute(0, 3, 1, 2))
-            hidden_states = to_hidden_states(cells).numpy()
-        yield Chunk(frames, hidden_states, columns)
+        arrays = encode(frames) if encode else {}
+        arrays |= read_ram(ram) | {"ram": ram} if "ram" in wanted else {}
+        hidden_states = arrays.pop("hidden_state", None)
+        yield Chunk(frames, hidden_states, columns | {k: _column(v) for k, v in arrays.items()})
 
 
 def episodes_table(logs: Sequence[GameLog], features: Features) -> pa.Table:
@@ -118,15 +107,22 @@ def _logged_columns(log: GameLog) -> dict[str, pa.Array]:
         "step": pa.array(np.arange(len(log))),
         "behaviour_logprob": pa.array(log.behaviour_logprobs),
     }
+    if log.created_at_steps is not None:
+        columns["created_at_step"] = pa.array(log.created_at_steps)
     if search := log.search:
-        counts = search.visit_counts.astype(np.int32).ravel()
         ends = np.concatenate([[0], search.path_lengths.cumsum()]).astype(np.int32)
         columns |= {
-            "visit_counts": pa.FixedSizeListArray.from_arrays(counts, NUM_ACTIONS),
+            "visit_counts": _column(search.visit_counts.astype(np.int32)),
             "root_value": pa.array(search.root_values.astype(np.float32)),
             "search_path": pa.ListArray.from_arrays(ends, search.path_actions.astype(np.int8)),
         }
     return columns
+
+
+def _column(array: np.ndarray) -> pa.Array:
+    """From `[rows]`, or from `[rows, n]`."""
+    flat = pa.array(array.ravel())
+    return flat if array.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, array.shape[1])
 
 
 def _nest(array: np.ndarray) -> pa.Array:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +14,13 @@ import xxhash
 from datasets import ClassLabel, Features, Value
 
 from pong_mcts.dataset import schema
+from pong_mcts.dataset.bundled import Players
 from pong_mcts.dataset.configs import CONFIGS, EPISODES, games_of
 from pong_mcts.dataset.write.rows import CHUNK_ROWS, episodes_table, game_chunks, load_encoder
-from pong_mcts.game.emulator import LONG_WORK
 from pong_mcts.game.log import GameLog
-from pong_mcts.nets.world_model import WorldModel
+
+if TYPE_CHECKING:
+    from pong_mcts.dataset.write.encoder import Encoder
 
 SHARD_ROWS = 8_000
 EPISODES_FILE = f"{EPISODES}/train-00000.parquet"
@@ -49,7 +51,6 @@ class Shard:
     split: str
     number: int
     logs: Sequence[GameLog]
-    long_work: bool = False  # Whether it is one of many, for `Pong`.
 
     @property
     def rows(self) -> int:
@@ -62,17 +63,24 @@ class Shard:
         return {config: schema.features(config, self.logs) for config in self.configs}
 
     @property
-    def has_hidden_states(self) -> bool:
-        return any("hidden_state" in features for features in self.features().values())
+    def columns(self) -> set[str]:
+        return {name for features in self.features().values() for name in features}
 
-    def encoder(self, weights: Path | None) -> WorldModel | None:
-        """The network in `weights`, if a config here has hidden states."""
-        return load_encoder(weights, self.logs) if weights and self.has_hidden_states else None
+    @property
+    def needs_network(self) -> bool:
+        return not self.columns.isdisjoint(schema.OF_NETWORKS)
+
+    @property
+    def player(self) -> str:
+        return self.logs[0].agent
+
+    def encoder(self, players: Players) -> "Encoder | None":
+        """The network that played, if a config here has columns that come from it."""
+        return load_encoder(players[self.player], self.logs) if self.needs_network else None
 
 
 def plan_shards(logs: Sequence[GameLog], configs: Sequence[str]) -> Iterator[Shard]:
     """The shards of every config but `episodes`. Configs of the same games share replays."""
-    long_work = sum(map(len, logs)) >= LONG_WORK
     families: dict[object, tuple[str, ...]] = {}
     for name, config in CONFIGS.items():
         if name in configs and config.games:
@@ -81,9 +89,7 @@ def plan_shards(logs: Sequence[GameLog], configs: Sequence[str]) -> Iterator[Sha
     for wanted in families.values():
         for split, games in games_of(wanted[0], logs).items():
             groups = group_games(games, len)
-            yield from (
-                Shard(wanted, split, number, g, long_work) for number, g in enumerate(groups)
-            )
+            yield from (Shard(wanted, split, number, g) for number, g in enumerate(groups))
 
 
 def open_writer(path: Path | pa.NativeFile, features: Features) -> pq.ParquetWriter:
@@ -104,14 +110,14 @@ def open_writer(path: Path | pa.NativeFile, features: Features) -> pq.ParquetWri
 
 
 def _write_shard(
-    shard: Shard, encoder: WorldModel | None, sinks: Sequence[Path | pa.NativeFile]
+    shard: Shard, encoder: "Encoder | None", sinks: Sequence[Path | pa.NativeFile]
 ) -> np.ndarray:
     """Into a sink for each config, a chunk of rows at a time. Returns each frame's 64-bit hash."""
     kinds, hashes = list(shard.features().values()), bytearray()
     with ExitStack() as stack:
         writers = [stack.enter_context(writer) for writer in map(open_writer, sinks, kinds)]
         for log in shard.logs:
-            for chunk in game_chunks(log, encoder, shard.long_work):
+            for chunk in game_chunks(log, encoder, shard.columns):
                 hashes += b"".join(map(xxhash.xxh3_64_digest, chunk.frames))
                 for writer, features in zip(writers, kinds, strict=True):
                     writer.write_table(chunk.table(features))
@@ -121,13 +127,13 @@ def _write_shard(
 class ShardWriter:
     """Writes shards into `folder`."""
 
-    def __init__(self, folder: Path, weights: Path | None) -> None:
-        self._folder, self._weights = folder, weights
+    def __init__(self, folder: Path, players: Players) -> None:
+        self._folder, self._players = folder, players
 
     def __call__(self, shard: Shard) -> tuple[Shard, np.ndarray]:
         """Write the shard's files. Returns it, with its frames' hashes."""
         paths = [self._folder / shard.file(config) for config in shard.configs]
-        hashes = _write_shard(shard, shard.encoder(self._weights), paths)
+        hashes = _write_shard(shard, shard.encoder(self._players), paths)
         for path in paths:  # A receipt must not reach the disk before its shard.
             with open(path, "r+b") as file:
                 os.fsync(file.fileno())
@@ -137,12 +143,12 @@ class ShardWriter:
 class ShardSender:
     """A `ShardWriter` for another machine: it touches no disk, and also returns the files."""
 
-    def __init__(self, encoder: WorldModel | None) -> None:
-        self._encoder = encoder
+    def __init__(self, encoders: dict[str, "Encoder | None"]) -> None:
+        self._encoders = encoders
 
     def __call__(self, shard: Shard) -> tuple[Shard, np.ndarray, dict[str, bytes]]:
         sinks = {shard.file(config): pa.BufferOutputStream() for config in shard.configs}
-        encoder = self._encoder if shard.has_hidden_states else None
+        encoder = self._encoders[shard.player] if shard.needs_network else None
         hashes = _write_shard(shard, encoder, list(sinks.values()))
         return shard, hashes, {name: sink.getvalue().to_pybytes() for name, sink in sinks.items()}
 

@@ -17,7 +17,7 @@ from pong_mcts.ops.png import decode_png
 from pong_mcts.runtime.files import staged_folder
 
 _ID = re.compile(r"([\w-]{2,}/)*[\w-]+-v\d+", re.ASCII)
-_INFOS = ("behaviour_logprob", "visit_counts", "root_value", "hidden_state")
+_INFOS = ("behaviour_logprob", "visit_counts", "root_value", "created_at_step", "hidden_state")
 
 
 def write_minari(

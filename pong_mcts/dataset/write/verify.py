@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from huggingface_hub import CardData, DatasetCard
 
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import EPISODES
-from pong_mcts.dataset.manifest import EXPERT_FILE, LOGS_FILE, Manifest, damaged, is_imported
+from pong_mcts.dataset.manifest import LOGS_FILE, Manifest, damaged, is_imported, weights_files
 from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.dataset.source import open_source
 from pong_mcts.dataset.write.card import CARD_FILE, card_metadata, read_card
@@ -31,6 +32,7 @@ from pong_mcts.runtime.progress import progress_bar, say
 
 # Convolutions round differently on other processors.
 HIDDEN_STATE_TOLERANCE = 1e-3
+_SEARCHES_ASTRAY = 5  # Of a chunk's 100. That rounding can send a search down another branch.
 _PROBLEMS_SHOWN = 10
 
 
@@ -94,7 +96,9 @@ def verify(source: StrPath | None = None, *, workers: int | None = None) -> Repo
     in_rows = list(_check_episodes(folder, logs)) if EPISODES in manifest["configs"] else []
     workers = default_workers() if workers is None else workers
     with progress_bar("Verifying", sum(shard.rows for shard in shards), "row") as bar:
-        for rows, found_there in run_jobs(_ShardChecker, (folder,), shards, workers):
+        for rows, found_there in run_jobs(
+            _ShardChecker, (folder, weights_files(logs)), shards, workers
+        ):
             in_rows += found_there
             bar.update(rows)
     in_rows.sort(key=lambda problem: (problem.file, problem.game or 0))
@@ -189,8 +193,9 @@ def _check_episodes(folder: Path, logs: Sequence[GameLog]) -> Iterator[Problem]:
 
 
 class _ShardChecker:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, weights: dict[str, str]) -> None:
         self._folder = folder
+        self._players = {digest: folder / name for digest, name in weights.items()}
 
     def __call__(self, shard: Shard) -> tuple[int, list[Problem]]:
         problems, stored = [], []
@@ -204,15 +209,15 @@ class _ShardChecker:
                     Problem(name, f"{error}; it should hold the games {games}", games[0], 0)
                 )
         try:
-            encoder = shard.encoder(self._folder / EXPERT_FILE)
+            encoder = shard.encoder(self._players)
         except PongError as error:
-            return shard.rows, [*problems, Problem(EXPERT_FILE, str(error))]
+            return shard.rows, [*problems, Problem(self._players[shard.player].name, str(error))]
 
         origin = 0
         for log in shard.logs:
             game, step, unspoilt = log.plan.episode_id, 0, list(stored)
             try:
-                for chunk in game_chunks(log, encoder, shard.long_work):
+                for chunk in game_chunks(log, encoder, shard.columns):
                     for index, (name, features, table) in reversed(list(enumerate(unspoilt))):
                         rows = table.slice(origin + step, len(chunk.frames))
                         if difference := _first_difference(rows, chunk.table(features)):
@@ -229,14 +234,14 @@ class _ShardChecker:
 
 def _first_difference(stored: pa.Table, true: pa.Table) -> tuple[int, str] | None:
     """The first row that is wrong, and how."""
-    found = []
+    found: list[tuple[int, str]] = []
     for name in true.column_names:
         if stored[name].equals(true[name]):
             continue
         convert = to_numpy if isinstance(true[name].type, pa.ExtensionType) else _to_list
         pairs = enumerate(zip(convert(stored[name]), convert(true[name]), strict=True))
         hows = ((row, how) for row, (a, b) in pairs if (how := _describe(name, a, b)))
-        found += [first] if (first := next(hows, None)) else []
+        found += islice(hows, allowed := _SEARCHES_ASTRAY * (name == "action_values"), allowed + 1)
     return min(found, default=None)
 
 
@@ -250,9 +255,11 @@ def _describe(name: str, stored: Any, true: Any) -> str | None:
             stored, true = decode_png((stored or {}).get("bytes") or b""), decode_png(true["bytes"])
         except DataError as error:
             return f"{name}: {error}"
+    if name in schema.OF_ROOTS:
+        stored, true = np.array(stored, float), np.array(true)
     if not isinstance(true, np.ndarray):
         return None if stored == true else f"{name} is {stored!r}, but the replay gives {true!r}"
-    tolerance = HIDDEN_STATE_TOLERANCE if name == "hidden_state" else 0
+    tolerance = HIDDEN_STATE_TOLERANCE if name in schema.OF_NETWORKS else 0
     wrong = np.argwhere(~np.isclose(stored, true, rtol=tolerance, atol=tolerance))
     if len(wrong) == 0:
         return None

@@ -56,7 +56,7 @@ class _GameStream:
     ) -> None:
         self._rng = np.random.default_rng([_STREAM, *seed])
         start = Start(int(self._rng.integers(MAX_SEED)), self._noops(), protocol)
-        self.game, self._score = Pong(start, max_steps=max_steps, long_work=True), 0.0
+        self.game, self._score = Pong(start, max_steps=max_steps), 0.0
         self._frames: list[np.ndarray] | None = [] if keep_frames else None
         self._courts: list[np.ndarray] = []
         self._ages = [0]

@@ -13,6 +13,11 @@ METHODS = {
     "bc": ("bc:Cloning", "Behaviour cloning, from random weights."),
     "pc": ("pc:ProcedureCloning", "Procedure cloning: predict the search, then act."),
     "impala": ("impala:OfflineImpala", "IMPALA, on a dataset or on its own play."),
+    "filtered-bc": ("filtered_bc:FilteredCloning", "Cloning of the best tenth of the games."),
+    "cql": ("cql:ConservativeQ", "Discrete conservative Q-learning."),
+    "iql": ("iql:ImplicitQ", "Discrete implicit Q-learning."),
+    "dt": ("dt:ReturnConditioned", "The Decision Transformer."),
+    "muzero": ("muzero:OfflineMuZero", "Offline MuZero, which learns and plays by search."),
 }
 
 

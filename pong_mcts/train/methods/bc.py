@@ -1,7 +1,7 @@
 """Behaviour cloning: from pixels, predict what the player chose."""
 
 from functools import partial
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -13,17 +13,27 @@ from pong_mcts.ops.losses import Term, cloning_loss, search_targets
 from pong_mcts.train.method import Method
 from pong_mcts.train.settings import Core
 
-Labels = Annotated[
-    Literal["search", "action"],
-    Field(description="search (the visit counts, where the data has them) or action."),
-]
+
+class Imitation(Method):
+    """A method that learns the search's visit counts, or the action that was taken."""
+
+    labels: Literal["search", "action"] = Field(
+        "search", description="search (the visit counts, where the data has them) or action."
+    )
+
+    def needs(self) -> tuple[str, ...]:
+        asked = self.labels == "search" and "labels" in self.model_fields_set
+        return self.COLUMNS + ("visit_counts",) * asked
+
+    def targets(self, batch: Batch) -> Tensor:
+        counts = batch.visit_counts if self.labels == "search" else None
+        return search_targets(batch.actions, counts)
 
 
-class Cloning(Method):
+class Cloning(Imitation):
     """Cross-entropy against the search's visit counts, or against the action that was taken."""
 
     core: Core = Field("none", description="A recurrent core: none, normal, pytorch or gru.")
-    labels: Labels = "search"
     window: int = Field(8, ge=1, description="With a core: labelled steps in a window.")
     burn_in: int = Field(2, ge=0, description="With a core: steps before them.")
 
@@ -36,11 +46,6 @@ class Cloning(Method):
 
     def network(self, own: nn.Module | None) -> nn.Module:
         return new_policy(self.core, own)
-
-    def targets(self, batch: Batch) -> Tensor:
-        return search_targets(
-            batch.actions, batch.visit_counts if self.labels == "search" else None
-        )
 
     def losses(self, network: nn.Module, batch: Batch, step: int) -> dict[str, Term]:
         logits, _ = network(batch.observations, batch.lengths)

@@ -13,14 +13,13 @@ from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.errors import DataError
 from pong_mcts.nets.procedure import LINE_END, ProcedureConfig, ProcedurePolicy
-from pong_mcts.ops.losses import Term, search_targets
+from pong_mcts.ops.losses import Term
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import SEARCH_PATH_STEPS
-from pong_mcts.train.method import Method
-from pong_mcts.train.methods.bc import Labels
+from pong_mcts.train.methods.bc import Imitation
 
 
-class ProcedureCloning(Method):
+class ProcedureCloning(Imitation):
     """Losses on the hidden state, the search's line and the action (arXiv 2205.10816)."""
 
     CONFIG = "default"
@@ -33,7 +32,6 @@ class ProcedureCloning(Method):
     )
     core: Literal["none"] = Field("none", description="Only none: this network is feed-forward.")
     depth: int = Field(4, ge=1, lt=SEARCH_PATH_STEPS, description="Steps in the procedure.")
-    labels: Labels = "search"
     latent_weight: float = Field(1.0, ge=0, description="The weight of the hidden states' loss.")
     line_weight: float = Field(0.5, ge=0, description="The weight of the line's loss.")
 
@@ -61,11 +59,6 @@ class ProcedureCloning(Method):
 
     def calibrate(self, network: ProcedurePolicy, batches: Sequence[Batch]) -> None:
         network.calibrate(torch.cat([_hidden_states(batch)[:, 0] for batch in batches]))
-
-    def targets(self, batch: Batch) -> Tensor:
-        return search_targets(
-            batch.actions, batch.visit_counts if self.labels == "search" else None
-        )
 
     def losses(self, network: ProcedurePolicy, batch: Batch, step: int) -> dict[str, Term]:
         """For the first step of each window. The steps after it are the `future` procedure."""

@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from pong_mcts.agents.expert import imagine
+from pong_mcts.agents.expert import Planner
 from pong_mcts.dataset.configs import REPLAY
 from pong_mcts.game.log import GameLog, Plan
 from pong_mcts.game.protocols import Start
 from pong_mcts.game.recorder import Recorder
 from pong_mcts.game.sighting import sight
 from pong_mcts.nets.frames import COURT
-from pong_mcts.nets.world_model import FoldedModel
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import result_of
 from pong_mcts.spec import FRAME_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED
@@ -61,7 +60,7 @@ class Actor:
         return [self._log(game) for game in self._games]
 
     @torch.inference_mode()
-    def play(self, model: FoldedModel, search: GumbelSettings, steps: int, age: int) -> Segments:
+    def play(self, planner: Planner, search: GumbelSettings, steps: int, age: int) -> Segments:
         """`steps` of each game, drawn from the search's policy, by weights `age` updates old."""
         tables = np.arange(len(self._games))
         self._replace_ended()
@@ -78,7 +77,7 @@ class Actor:
         played.ages[:, 0] = [game.game.steps for game in self._games]
         for step in range(steps):
             stacks = played.stacks(tables, np.full_like(tables, step))
-            tree, chosen = imagine(model, model.represent(stacks), search)
+            tree, chosen = planner.grow(planner.model.represent(stacks), search)
             found, (policies, _) = result_of(tree, chosen), improved_policy(tree, search)
             for row, game in enumerate(self._games):
                 outcome = game.advance(policies[row], found, row)

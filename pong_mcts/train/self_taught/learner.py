@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from pong_mcts.nets.world_model import PREFIX_HORIZON, FoldedModel, WorldModel
 from pong_mcts.ops.losses import Term
+from pong_mcts.train.optimiser import follow
 from pong_mcts.train.self_taught.buffer import Segments
 from pong_mcts.train.self_taught.targets import Targets
 
@@ -31,10 +32,8 @@ class Learner(nn.Module):
         self.model, self.average = model, deepcopy(model).requires_grad_(False)
         self.motion_head = nn.Linear(model.config.width, 8)
 
-    @torch.no_grad()
     def update_average(self) -> None:
-        for mean, weight in zip(self.average.parameters(), self.model.parameters(), strict=True):
-            mean.lerp_(weight.to(mean.device), _AVERAGING)
+        follow(self.average, self.model, _AVERAGING)
 
     def losses(
         self, segments: Segments, targets: Targets, rows: np.ndarray, steps: np.ndarray

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from pong_mcts.agents.expert import Planner
 from pong_mcts.errors import UsageError
 from pong_mcts.game.log import read_logs, write_logs
 from pong_mcts.nets.checkpoint import MODEL_FILE, save_model
 from pong_mcts.nets.frames import skip_background
-from pong_mcts.nets.world_model import FoldedModel, WorldModel, WorldModelConfig
+from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.runtime.ranks import ALONE, join_ranks
 from pong_mcts.train.curve import Curve
@@ -70,11 +71,11 @@ def _learn(
         while done < s.rounds:
             rng, search = np.random.default_rng([s.seed, done]), s.search(done)
             player.config = replace(player.config, discount=s.discount(done))
-            model = FoldedModel(player)
-            played = actor.play(model, search, s.segment, done * s.updates)
+            planner = Planner(player)
+            played = actor.play(planner, search, s.segment, done * s.updates)
             buffer.add(done, played)
             segments = buffer.sample(s.reanalysed, rng)
-            targets, updates = reanalyse(model, segments, search), []
+            targets, updates = reanalyse(planner, segments, search), []
             for _ in range(s.updates):
                 terms = learner.losses(segments, targets, *draw_places(targets, s.batch, rng))
                 loss, numbers = joined_loss(terms, ALONE)

@@ -3,11 +3,14 @@
 import numpy as np
 from pydantic import Field
 
+from pong_mcts.errors import UsageError
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import MAX_SIMULATIONS
 from pong_mcts.spec import MAX_STEPS
 from pong_mcts.train.impala.actor import MAX_PARALLEL_GAMES
 from pong_mcts.train.settings import BatchSteps, Decay, Rate, Settings, Updates
+
+_MAX_HELD = 65_536  # With their frames, a little over 2 GB.
 
 
 class SelfTaughtSettings(Settings):
@@ -26,6 +29,13 @@ class SelfTaughtSettings(Settings):
     batch: BatchSteps = 256
     learning_rate: Rate = 2.5e-3
     weight_decay: Decay = 0.03
+
+    def model_post_init(self, context: object) -> None:
+        if (held := (self.tables + self.reanalysed) * self.segment) > _MAX_HELD:
+            raise UsageError(
+                f"A round would hold {held:,} steps, past the limit of {_MAX_HELD:,}. "
+                "Use fewer games, or fewer or shorter segments."
+            )
 
     @property
     def round_steps(self) -> int:

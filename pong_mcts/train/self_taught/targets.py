@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pong_mcts.agents.expert import imagine
-from pong_mcts.nets.world_model import FoldedModel, Latent
+from pong_mcts.agents.expert import Planner
+from pong_mcts.nets.world_model import Latent
 from pong_mcts.ops.returns import retrace
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.tree import Tree
@@ -17,7 +17,7 @@ TRACE = 0.9
 # The prior's exponent in the improved policy. Below 1, what search stops finding fades away, so
 # the policy averages the search's recent verdicts instead of growing certain.
 KEPT = 0.8
-_ENCODED_AT_ONCE, _SEARCHED_AT_ONCE = 256, 768
+_ENCODED_AT_ONCE, _SEARCHED_AT_ONCE = 256, 128
 # Pixels in one unit of a position's target and of a speed's; and the middle of a frame.
 _POSITION, _SPEED, _MIDDLE = 20.0, 5.0, 50.0
 _TOO_FAST = 20  # Pixels in a step. Nothing moves so far: the ball was served again.
@@ -41,9 +41,9 @@ def improved_policy(tree: Tree, search: GumbelSettings) -> tuple[np.ndarray, np.
 
 
 @torch.no_grad()
-def reanalyse(model: FoldedModel, segments: Segments, search: GumbelSettings) -> Targets:
+def reanalyse(planner: Planner, segments: Segments, search: GumbelSettings) -> Targets:
     """Search from every observation with today's weights (arXiv 2104.06294)."""
-    shape = segments.ages.shape
+    model, shape = planner.model, segments.ages.shape
     rows, steps = np.indices(shape).reshape(2, -1)
     pieces = [
         model.represent(segments.stacks(*(a[i : i + _ENCODED_AT_ONCE] for a in (rows, steps))))
@@ -51,7 +51,7 @@ def reanalyse(model: FoldedModel, segments: Segments, search: GumbelSettings) ->
     ]
     roots = [torch.cat(parts) for parts in zip(*pieces, strict=True)]
     found = [
-        improved_policy(imagine(model, Latent(*root), search)[0], search)
+        improved_policy(planner.grow(Latent(*root), search)[0], search)
         for root in zip(*(part.split(_SEARCHED_AT_ONCE) for part in roots), strict=True)
     ]
     policies, action_values = (

@@ -1,0 +1,166 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import pong_mcts
+from pong_mcts.agents.expert import Expert, Planner
+from pong_mcts.errors import UsageError
+from pong_mcts.nets.critics import UNIT
+from pong_mcts.nets.frames import court
+from pong_mcts.search.gumbel import GumbelSettings
+from pong_mcts.train.methods import find_method
+from pong_mcts.train.self_taught.targets import KEPT
+
+
+def prepared(name, data, **settings):
+    """A method, its network with every weight scrambled, and a batch with a point in it."""
+    torch.manual_seed(0)
+    method = find_method(name)(**settings)
+    network = method.network(None)
+    for weight in network.parameters():
+        weight.data += 0.05 * torch.randn_like(weight)
+    loader = method.loader()(data, config="replay", frame_stack=4)
+    return method, network, next(batch for batch in loader if batch.rewards.any())
+
+
+def means(terms):
+    return {name: term.mean.item() for name, term in terms.items()}
+
+
+def test_cql_is_double_q_learning_and_the_conservative_term(all_players):
+    method, network, batch = prepared("cql", all_players, batch=12)
+    errors, excesses = [], []
+    for b in range(12):
+        now, then = batch.observations[b : b + 1], batch.next_observations[b : b + 1]
+        q, best = network.online(now)[0].tolist(), int(network.online(then).argmax())
+        target = batch.rewards[b] + batch.discounts[b] * network.target(then)[0, best]
+        errors.append((q[batch.actions[b]] - target.item()) ** 2)
+        excesses.append(math.log(sum(math.exp(v / UNIT) for v in q)) - q[batch.actions[b]] / UNIT)
+    wanted = {"value": np.mean(errors), "conservative": np.mean(excesses)}
+    assert means(method.losses(network, batch, 0)) == pytest.approx(wanted, rel=1e-3)
+    played, _ = method.player(network)(batch.observations[:, None])
+    assert torch.equal(played[:, 0].argmax(1), network.online(batch.observations).argmax(1))
+    gap = network.online.value_head.bias - network.target.value_head.bias
+    method.after_update(network)
+    torch.testing.assert_close(
+        network.online.value_head.bias - network.target.value_head.bias, 0.97 * gap
+    )
+
+
+def test_iql_is_the_papers_three_losses(all_players):
+    method, network, batch = prepared("iql", all_players, batch=12, expectile=0.8, sharpness=3)
+    found = []
+    for b in range(12):
+        now, action = batch.observations[b : b + 1], batch.actions[b]
+        (q,), (v,) = network.online(now)
+        following = network.online(batch.next_observations[b : b + 1])[1].item()
+        u = (network.target(now)[0][0, action] - v).item()
+        logprob = network.policy(now[None])[0][0, 0].log_softmax(0)[action].item()
+        error = (batch.rewards[b] + batch.discounts[b] * following - q[action]).item()
+        found.append([error**2, abs(0.8 - (u < 0)) * u**2, -min(math.exp(3 * u), 100) * logprob])
+    terms = method.losses(network, batch, 0)
+    assert list(means(terms).values()) == pytest.approx(np.mean(found, axis=0), rel=1e-3)
+    terms["q"].mean.backward()
+    assert network.online.value_head.bias.grad is None
+
+
+def test_the_transformer_predicts_each_action_from_what_came_before_it(all_players):
+    method, network, batch = prepared("dt", all_players, batch=24)
+    surprises = []
+    for b, length in enumerate(batch.lengths.tolist()):
+        for t in range(length):
+            past = slice(b, b + 1), slice(t + 1)
+            actions = batch.actions[past].clone()
+            actions[0, t] = 5 - actions[0, t]  # It must not see this.
+            seen = network.see(batch.observations[past])
+            logits = network(seen, batch.returns_to_go[past], actions, batch.timesteps[past])
+            surprises.append(-logits[0, t].log_softmax(0)[batch.actions[b, t]].item())
+    assert means(method.losses(network, batch, 0))["loss"] == pytest.approx(
+        np.mean(surprises), rel=1e-4
+    )
+
+
+def test_the_transformer_plays_as_it_was_trained(all_players, tmp_path):
+    method, _ = find_method("dt")().for_games({0: -3.0, 1: 7.0})
+    network = method.network(None)
+    for weight in network.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    agent = pong_mcts.load_agent(network, temperature=1)
+    pong_mcts.collect(tmp_path, 1, agent=agent, epsilon=0, max_steps=110, workers=1)
+    loader = pong_mcts.make_loader(
+        tmp_path, batch_size=110, window=4, stride=1, frame_stack=4, shuffle=False
+    )
+    batch = next(iter(loader))
+    total = batch.returns_to_go[0, 0].item()
+    assert total != 0
+    batch.returns_to_go += 7 - total
+    whole = batch.mask.all(1)
+    logprobs = method.logits(network, batch).log_softmax(2).gather(2, batch.actions[..., None])
+    torch.testing.assert_close(
+        logprobs[whole, 3, 0], batch.labels.per_token_logprobs[whole, 3], atol=1e-4, rtol=0
+    )
+
+
+def test_muzeros_policy_learns_what_a_fresh_search_finds(all_players):
+    method, network, batch = prepared("muzero", all_players, batch=16, simulations=7)
+    planner, search, model = (
+        Planner(network.average),
+        GumbelSettings(7, min_value_range=0.2),
+        network.model,
+    )
+    surprises = []
+    for b, length in enumerate(batch.lengths.tolist()):
+        courts = court(batch.observations[b, :length])
+        with torch.no_grad():
+            tree, _ = planner.grow(planner.model.represent(courts), search)
+        weights = tree.priors[:, 0] ** KEPT * np.exp(search.completed(tree)[1])
+        policies = torch.tensor(weights / weights.sum(axis=1, keepdims=True)).float()
+        for first in range(min(8, length)):
+            latent = model.represent(courts[first : first + 1])
+            for t in range(first, min(first + 6, length)):
+                surprise = -model.predict(latent)[0][0].log_softmax(0) @ policies[t]
+                surprises += [surprise.item()] * (2 if t == first else 1)
+                if batch.rewards[b, t]:
+                    break
+                latent = model.dynamics(latent, batch.actions[b, t : t + 1])
+    assert means(method.losses(network, batch, 0))["policy"] == pytest.approx(
+        np.mean(surprises), rel=2e-3
+    )
+
+
+def test_filtered_cloning_keeps_the_best_tenth():
+    returns = dict(enumerate([3, -5, 9, 9, 9, *[0] * 15]))
+    assert find_method("filtered-bc")().for_games(returns)[1] == [2, 3]
+    assert find_method("filtered-bc")().for_games({7: -20.0})[1] == [7]
+
+
+@pytest.mark.parametrize("name", ["filtered-bc", "cql", "iql", "dt", "muzero"])
+def test_a_method_trains_resumes_and_plays(name, short_games, tmp_path, monkeypatch):
+    monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
+    monkeypatch.setattr("pong_mcts.train.logger._SAVE_EVERY", 2)
+    options = {"config": "light", "steps": 4, "batch": 16, "games": 2}
+    whole = pong_mcts.fit(name, short_games, out=tmp_path / "whole", **options)
+    assert 0 <= whole["accuracy"] <= 1 and len(whole["train_games"]) == 2 - (name == "filtered-bc")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        rate = find_method(name).rate
+        patch.setattr(find_method(name), "rate", lambda self, step: rate(self, step) / (step != 3))
+        pong_mcts.fit(name, short_games, out=tmp_path / "broken", **options)
+    pong_mcts.fit(name, short_games, out=tmp_path / "broken", resume=True, **options)
+    one, other = (
+        (tmp_path / run / "model.safetensors").read_bytes() for run in ("whole", "broken")
+    )
+    assert one == other
+    agent = pong_mcts.load_agent(tmp_path / "whole")
+    assert (
+        isinstance(agent, Expert)
+        if name == "muzero"
+        else agent.temperature == 0.25 * (name != "cql")
+    )
+    assert pong_mcts.evaluate(agent, 1, max_steps=6).lengths == [6]
+
+
+def test_a_method_with_its_own_kind_of_network_refuses_another(short_games, tmp_path):
+    with pytest.raises(UsageError, match="Leave out `network`"):
+        pong_mcts.fit("dt", short_games, out=tmp_path, network=torch.nn.Linear(1, 1))
