@@ -24,7 +24,7 @@ CHOICE, CHOICE_GAMES = 1000, 16
 REPORTED, GAIN_GAMES, FINAL_GAMES = 0, 60, 100
 GAIN_SIZES = 0, 16, 50
 ATARI_100K = 102_400  # The saved point nearest to 100,000 steps.
-LATER = ATARI_100K, 204_800, 409_600
+LATER = ATARI_100K, 409_600
 
 
 def returns(run: Path, steps: int, simulations: int, games: int, seed: int) -> list[float]:
@@ -54,7 +54,7 @@ def medium_point(run: Path) -> int:
 
 def main(
     run: Path,
-    parts: Annotated[list[str] | None, typer.Argument(help="gain, curve, final, or all.")] = None,
+    parts: Annotated[list[str] | None, typer.Argument(help="gain, curve or final.")] = None,
 ) -> None:
     medium, end, parts = (
         medium_point(run),
@@ -67,8 +67,9 @@ def main(
         for steps in (*(point for point in saved_points(run) if point <= medium), *LATER):
             for simulations in (0, SIZE):
                 returns(run, steps, simulations, CHOICE_GAMES, CHOICE)
-    for simulations in (SIZE, 0) if "final" in parts else ():
-        returns(run, end, simulations, FINAL_GAMES, REPORTED)
+    if "final" in parts:
+        returns(run, end, SIZE, FINAL_GAMES, REPORTED)
+        returns(run, end, 0, CHOICE_GAMES, CHOICE)
 
 
 if __name__ == "__main__":

@@ -48,10 +48,10 @@ class Expert:
     """
 
     def __init__(
-        self, model: WorldModel, settings: SearchSettings | None = None, sha256: str = ""
+        self, model: WorldModel, settings: SearchSettings = SEARCH, sha256: str = ""
     ) -> None:
         self.model, self.sha256 = model.eval(), sha256
-        self.settings = settings or SEARCHES[model.config.search]
+        self.settings = SEARCHES[model.config.search] if settings is SEARCH else settings
         self._planner: tuple[object, Any] = None, None
 
     @torch.no_grad()

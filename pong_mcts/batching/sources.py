@@ -22,7 +22,7 @@ from pong_mcts.batching.tables import (
 from pong_mcts.batching.windows import check_has_games
 from pong_mcts.dataset.configs import CONFIGS, DETAILS, without_hidden_states
 from pong_mcts.dataset.manifest import is_imported
-from pong_mcts.dataset.source import Source, open_source
+from pong_mcts.dataset.source import Source, find_source, open_source
 from pong_mcts.dataset.stored import logged_lengths
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.runtime.files import StrPath
@@ -109,9 +109,9 @@ def _open_one(
             "source must be a dataset folder, a Hub id, one unstreamed split or a list of those; "
             f"got {type(source).__name__}."
         )
-    config = (
-        "light" if config == DETAILS else config
-    )  # It has the frames and actions of those rows.
+    if config == DETAILS:  # Another config has the frames and actions of its rows.
+        has_light = source is None or "light" in find_source(source, revision).manifest["configs"]
+        config = "light" if has_light and "hidden_state" not in columns else "default"
     if (
         source is None and "hidden_state" not in columns
     ):  # Or it would build gigabytes that go unread.

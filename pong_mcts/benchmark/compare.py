@@ -74,7 +74,8 @@ def compare(
 ) -> Comparison:
     """Compare runs that were trained on the same tasks and scored on the same games.
 
-    A run that has no score yet plays the benchmark's 30 sticky games, and keeps that score.
+    A run that has no score yet plays the others' games, or else the benchmark's 30 sticky ones, and
+    keeps that score.
 
     Args:
         runs: Runs' folders, folders from `run_benchmark`, scores' files, or folders of those.
@@ -94,6 +95,8 @@ def compare(
         raise UsageError("There is nothing to compare. Name some runs.")
     _check_tasks([_entry(place, scores) for place, scores in found.items()], partial)
     trial = _shared_trial(found, Trial(protocol or Trial().protocol))
+    if trial != Trial():
+        say(f"These scores are of {trial}. The benchmark's are of {Trial()}.")
     chosen = []
     for place, scores in found.items():
         if not scores:

@@ -16,7 +16,7 @@ from pong_mcts.benchmark.scores import Entry, Score, Trial, read_score
 from pong_mcts.dataset.tasks import TASKS, find_task
 from pong_mcts.errors import UsageError, check_count, differences
 from pong_mcts.game.play import draw_starts
-from pong_mcts.runtime.files import StrPath, check_free, sole_writer, write_json
+from pong_mcts.runtime.files import StrPath, check_free, sole_writer, write_atomically
 from pong_mcts.runtime.processes import Cluster, run_jobs
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.runtime.ray_cluster import open_workers
@@ -40,6 +40,7 @@ def run_benchmark(
     protocol: str = "sticky",
     episodes: int = MAX_NOOPS,
     max_steps: int = MAX_STEPS,
+    device: str | None = None,
     workers: int | None = None,
     ray: str | None = None,
     **settings: Any,
@@ -58,21 +59,22 @@ def run_benchmark(
         protocol, episodes, max_steps: The games that each policy is scored on.
         workers: Runs at a time. If left out, one for a function, and else as for `build`.
         ray: A Ray cluster's address, or `local`. Only the scores come back from it.
-        settings: For `fit`, such as `steps` or `lr`.
+        device, settings: For `fit`, such as `steps` or `lr`.
     """
     out, trial = Path(out).expanduser(), Trial(protocol, episodes, 0, max_steps)
     draw_starts(episodes, protocol, 0, "evaluate")  # Refuses them now, not after the training.
     check_count("max_steps", max_steps, 1, MAX_STEPS)
     needed: tuple[str, ...] = ()
     if is_function := callable(method) and not isinstance(method, type):
-        if settings or source is not None:
-            odd = next(iter(settings), "source")
+        given = {"source": source, "device": device} | settings
+        if odd := next((key for key, value in given.items() if value is not None), None):
             raise UsageError(f"A function makes its own choices. Leave out `{odd}`.")
-        label = name or getattr(method, "__name__", type(method).__name__)
+        label = true_name = name or getattr(method, "__name__", type(method).__name__)
         workers = 1 if workers is None and ray is None else workers
     else:
         own_name, configured = method_of(method, settings)
-        label, needed = name or configured.label(own_name), configured.needs()
+        true_name, needed = configured.label(own_name), configured.needs()
+        label = name or true_name
     suited = [task for task in TASKS if {*needed} <= {*TASKS[task].columns}]
     names = suited or [*TASKS] if tasks is None else [tasks] if isinstance(tasks, str) else tasks
     hashes = {task: find_task(task, needed, f"The method {label}").hash for task in names}
@@ -87,7 +89,11 @@ def run_benchmark(
     if not (out / _MARK).exists():
         check_free(out)
     with sole_writer(out, f"Another process is running a benchmark in {out}."):
-        write_json(out / _MARK, {})
+        mark = f"method={true_name!r}".encode()
+        if (out / _MARK).exists() and (before := (out / _MARK).read_bytes()) != mark:
+            said = before.decode(errors="replace")[:200]
+            raise UsageError(f"{out} holds a benchmark with {said}. Choose a new folder.")
+        write_atomically(out / _MARK, mark)
         scores = {e: score for e in entries if (score := _kept(e, trial, out))}
         missing = [entry for entry in entries if entry not in scores]
         with open_workers(workers, ray if missing else None) as pool:
@@ -96,7 +102,14 @@ def run_benchmark(
                 # Built once, with all cores, and not by a worker while the others wait.
                 states = "hidden_state" in needed
                 make_loader(source, task=task, batch_size=1, window=1, hidden_states=states)
-            runner = method, is_function, source, settings, trial, out if here else None
+            runner = (
+                method,
+                is_function,
+                source,
+                settings | {"device": device},
+                trial,
+                out if here else None,
+            )
             with (
                 progress_bar("Benchmark", len(entries), "run", initial=len(scores)) as bar,
                 closing(run_jobs(_Runner, runner, missing, pool)) as finished,

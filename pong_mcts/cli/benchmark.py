@@ -37,7 +37,7 @@ def compare(
 ) -> None:
     """Make a table and a plot of runs that were trained on tasks.
 
-    A run that has no score yet plays the benchmark's games first.
+    A run that has no score yet plays first.
     """
     from pong_mcts.benchmark.compare import compare
     from pong_mcts.report.comparison import FORMATS, check_plot_path, write_plot

@@ -182,7 +182,8 @@ def evaluate(
     result = played.to_dict()
     as_trained = simulations is None and temperature is None and block_size is None
     trial = Trial(protocol, episodes, seed, max_steps)
-    if as_trained and (kept := keep_score(Path(run).expanduser(), trial, played)):
+    is_run = run not in ("expert", "random")  # Those names never stand for a folder.
+    if is_run and as_trained and (kept := keep_score(Path(run).expanduser(), trial, played)):
         result |= {"task": kept.task, "task_hash": kept.task_hash}
     if video:
         write_gif(video, played.logs[0])

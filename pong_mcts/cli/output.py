@@ -80,7 +80,8 @@ def run_text(result: Result) -> str:
         [
             f"Trained for {result['steps']:,} {unit} in {result['seconds']:.0f} s",
             *_details(result),
-            f"Score it with: pong-mcts eval {result['run']}",
+            f"Score it with: pong-mcts eval {result['run']}"
+            + " --protocol sticky" * ("task" in result),
         ]
     )
 

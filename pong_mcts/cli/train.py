@@ -76,10 +76,9 @@ def _parameters(name: str) -> Parameters:
 
         teacher = Option(
             help="ram (it copies a teacher that reads RAM) or none (it teaches itself by search).",
-            show_default="ram",
         )
         options = _options(ExpertSettings, SelfTaughtSettings, "with no teacher")
-        return {"teacher": (Annotated[str | None, teacher], None)} | options
+        return {"teacher": (Annotated[str, teacher], "ram")} | options
     method = find_method(name)
     config = Annotated[str | None, Option(help="The config.", show_default=method.CONFIG)]
     of_data: Parameters = {"data": (o.Data, None), "config": (config, None)}

@@ -1,6 +1,6 @@
 """Reading a dataset's games back one at a time, whichever split and shard each is in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,9 +11,12 @@ import pyarrow.parquet as pq
 from pong_mcts.dataset.configs import CONFIGS, DETAILS, EPISODES, games_of
 from pong_mcts.dataset.manifest import damaged
 from pong_mcts.dataset.schema import to_numpy
-from pong_mcts.dataset.source import Source
+from pong_mcts.dataset.source import Source, open_source
 from pong_mcts.errors import DataError, UsageError, check_choice
 from pong_mcts.ops.png import decode_pngs
+from pong_mcts.runtime.files import StrPath
+
+_FRAMELESS = EPISODES, DETAILS
 
 
 @dataclass
@@ -40,9 +43,19 @@ class StoredGame:
             raise damaged(self.path, error) from None
 
 
+def open_steps(
+    source: StrPath | None, config: str | None, episodes: Collection[int] | None = None
+) -> tuple[Source, str]:
+    """A dataset and a config that has frames. No part of the release is built for another."""
+    if source is None:
+        check_choice("config", config or "default", [c for c in CONFIGS if c not in _FRAMELESS])
+    found = open_source(source, config or "default", episodes=episodes)
+    return found, config_of_steps(found, config)
+
+
 def config_of_steps(source: Source, config: str | None) -> str:
     """`config`, or else the dataset's first that has frames."""
-    choices = [name for name in source.manifest["configs"] if name not in (EPISODES, DETAILS)]
+    choices = [name for name in source.manifest["configs"] if name not in _FRAMELESS]
     if not choices:
         raise UsageError(f"{source.name} has no config that holds frames and steps.")
     check_choice("config", config or choices[0], choices)

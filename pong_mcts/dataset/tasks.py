@@ -5,7 +5,7 @@ A task's games and columns never change: scores are compared across papers by it
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -38,11 +38,15 @@ class Task:
 
     @cached_property
     def logs(self) -> dict[str, list[GameLog]]:
-        """Its games' logs, by config."""
+        """Its games' logs, by config, without a search that it withholds."""
         found = {}
         for config, count in self.takes.items():
             games = games_of(config, _bundled(*logs_files([config])))["train"][:count]
-            found[config] = [log for log in games if log.score < 0 or not self.only_lost]
+            found[config] = [
+                log if "visit_counts" in self.columns else replace(log, search=None)
+                for log in games
+                if log.score < 0 or not self.only_lost
+            ]
         return found
 
     @property

@@ -106,8 +106,11 @@ class FrameEncoder(nn.Module):
 
 
 def version_of(weights: Iterable[Tensor]) -> object:
-    """Something that differs whenever one of `weights` has changed."""
-    return [(weight.data_ptr(), weight._version) for weight in weights]
+    """Something that differs whenever one of `weights` has changed.
+
+    Tensors that were made under `torch.inference_mode` count no changes, so their sums stand in.
+    """
+    return [(w.data_ptr(), w.sum().item() if w.is_inference() else w._version) for w in weights]
 
 
 def _pooled(cells: Tensor, patterns: Tensor) -> Tensor:

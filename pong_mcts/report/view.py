@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pong_mcts.dataset.source import open_source
-from pong_mcts.dataset.stored import StoredGame, config_of_steps, stored_games
+from pong_mcts.dataset.stored import StoredGame, open_steps, stored_games
 from pong_mcts.dataset.write.picture import hidden_state_picture
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.nets.frames import COURT
@@ -40,10 +39,7 @@ def view(
         episode: The game's id; the config's first if left out.
         config: The dataset's first if left out.
     """
-    found = open_source(
-        source, config or "default", episodes=None if episode is None else [episode]
-    )
-    config = config_of_steps(found, config)
+    found, config = open_steps(source, config, None if episode is None else [episode])
     games = stored_games(found, config)
     episode = next(iter(games)) if episode is None else episode
     if episode not in games:

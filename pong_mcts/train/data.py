@@ -12,7 +12,7 @@ from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.batching.sources import Sources, is_pair
 from pong_mcts.dataset.bundled import bundled_games
-from pong_mcts.dataset.configs import games_of
+from pong_mcts.dataset.configs import CONFIGS, games_of
 from pong_mcts.dataset.manifest import BEFORE_FAST_FILES
 from pong_mcts.dataset.source import info
 from pong_mcts.dataset.tasks import find_task
@@ -44,11 +44,13 @@ class TrainingData:
         config: `None` for data that is already loaded; for a list of sources, an entry each.
         columns: The config's columns.
         is_new: Whether a release after 0.2.0 wrote its files.
+        by_gumbel: Whether its games are known to be those of Gumbel search.
     """
 
     def __init__(self, source: Data, config: str | None, preferred: str) -> None:
         self._splits: dict[str, Any]
         self.config: Any
+        self.by_gumbel = False
         if is_pair(source) and config is None:
             source, config = cast(tuple[StrPath, str], source)
         if isinstance(source, datasets.Dataset):
@@ -61,6 +63,7 @@ class TrainingData:
             pairs = [item if isinstance(item, tuple) else (item, config) for item in source]
             parts = [TrainingData(item, named, preferred) for item, named in pairs]
             self.config, self.is_new = [part.config for part in parts], False
+            self.by_gumbel = any(part.by_gumbel for part in parts)
             entries = [(part._splits["train"], part.config) for part in parts]
             self._splits = {"train": [entry if entry[1] else entry[0] for entry in entries]}
             self.columns = [
@@ -79,6 +82,8 @@ class TrainingData:
             self._splits = dict.fromkeys(configs[self.config]["splits"], source)
             check_choice("split", "train", self._splits)
             self.columns = configs[self.config]["columns"]
+            bundled = self.config in CONFIGS and CONFIGS[self.config].player
+            self.by_gumbel = bool(bundled) or manifest.get("search") == "gumbel"
 
     def require(self, method: Method, name: str) -> None:
         if missing := [column for column in method.COLUMNS if column not in self.columns]:
@@ -132,7 +137,7 @@ class TrainingData:
 class TaskData:
     """A task's games, as `TrainingData`. None is held out: a policy is judged by its play."""
 
-    config, is_new = None, False
+    config, is_new, by_gumbel = None, False, False
 
     def __init__(self, source: Data, config: str | None, task: str) -> None:
         self._source, self._task, self.columns = source, task, find_task(task).columns

@@ -43,6 +43,8 @@ def fit(
         device: If left out, `network`'s, or else the CPU.
         settings: The command's options, such as `steps`, `batch`, `lr` or `online=True`.
     """
+    if method == "expert" and settings.get("teacher", "") is None:
+        settings["teacher"] = "none"
     out, settings = Path(out).expanduser(), _given(settings | {"seed": seed})
     device = device or str(device_of(network) if isinstance(network, nn.Module) else "cpu")
     run: dict[str, Any] = {"device": device, "resume": resume}

@@ -48,7 +48,7 @@ def train_offline(
         else TaskData(source, config, task)
     )
     data.require(method, name)
-    method = method.adapted(data.columns)
+    method = (method.for_gumbel() if data.by_gumbel else method).adapted(data.columns)
     method.loader()  # Refuses sizes that do not fit, before anything is built.
     method, train, held_out = data.loaders(method, ranks)
     with torch.random.fork_rng(devices=[]):

@@ -56,6 +56,10 @@ class Method(Settings):
         """These settings, with those filled in that depend on the data's columns."""
         return self
 
+    def for_gumbel(self) -> Self:
+        """These settings, for games whose visit counts rank the actions and are no policy."""
+        return self
+
     def loader(self) -> partial[Loader[Any]]:
         """`make_loader` with its sizes. The loop adds the data, the seed and a stack of 4."""
         return partial(make_loader, batch_size=self.batch, window=1)

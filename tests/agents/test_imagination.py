@@ -29,6 +29,13 @@ def test_the_compiled_folded_model_imagines_what_the_plain_one_does(sizes):
             np.testing.assert_allclose(found, wanted, atol=2e-4)
 
 
+def test_a_searcher_works_in_inference_mode():
+    model, courts = scrambled(width=32)
+    with torch.inference_mode():
+        inside = Expert(scrambled(width=32)[0]).think(courts * 0 + 72)
+    np.testing.assert_allclose(inside.root_values, Expert(model).think(courts * 0 + 72).root_values)
+
+
 def test_a_searcher_follows_changes_to_its_weights():
     model, courts = scrambled(width=32)
     agent = Expert(model)

@@ -173,3 +173,5 @@ def test_our_method_takes_the_tasks_that_suit_it(small_tasks, tmp_path):
         with pytest.raises(UsageError, match=message):
             pong_mcts.run_benchmark(method, tasks, out="never", **options)
     assert not (tmp_path / "never").exists()
+    with pytest.raises(UsageError, match="holds a benchmark with method='pc steps=1 batch=4'"):
+        pong_mcts.run_benchmark("pc", out="pc", name="pc steps=1 batch=4", lr=0.1, **options)

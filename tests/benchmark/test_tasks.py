@@ -34,6 +34,8 @@ def test_a_loader_gives_the_tasks_games_and_nothing_that_it_withholds(small_task
     games, offers_search = pong_mcts.TASKS[task].games, task.startswith("expert")
     loader = pong_mcts.make_loader(small_tasks, task=task, batch_size=9, window=150, shuffle=False)
     (batch,) = loader
+    for logs in pong_mcts.TASKS[task].logs.values():
+        assert (logs[0].search is not None) == offers_search
     assert batch.episode_ids.tolist() == games == loader.store.episode_ids.tolist()
     for column in (batch.visit_counts, batch.root_values, batch.search_paths):
         assert (column is not None) == offers_search

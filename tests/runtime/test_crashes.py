@@ -44,7 +44,7 @@ def strike(tmp_path, faults, *command):
 
 @pytest.mark.parametrize(
     ("folder", "faults"),
-    [("{made}", "SIGKILL:2"), ("{out}", "SIGKILL:5,SIGINT:7"), ("{out}", "full:4")],
+    [("{made}", "SIGKILL:3"), ("{out}", "SIGKILL:5,SIGINT:7"), ("{out}", "full:4")],
 )
 def test_a_collection_struck_anywhere_is_finished_by_the_same_command(tmp_path, folder, faults):
     whole, strikes = strike(tmp_path, faults, "collect", folder, *SMALL)

@@ -27,6 +27,7 @@ from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.processes import Cluster
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ray_cluster import open_workers
+from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.spec import MAX_STEPS
 
 EPSILON = 0.01
@@ -100,6 +101,8 @@ def collect(
         kept = {sha256_file(weights): weights} if weights else {}
         logs = _as_stated(logs, next(iter(kept), ""))
         facts = {"player": "own"} if own else {}
+        if isinstance(player, Expert) and isinstance(player.settings, GumbelSettings):
+            facts["search"] = "gumbel"
         return draft.deliver(fill(draft, logs, ("default", "light", EPISODES), kept, pool, facts))
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pong_mcts.dataset.source import open_source
-from pong_mcts.dataset.stored import StoredGame, config_of_steps, stored_games
+from pong_mcts.dataset.stored import StoredGame, open_steps, stored_games
 from pong_mcts.dataset.upstream.recording import KEYS, SHAPES
 from pong_mcts.dataset.write.to_minari import write_minari
 from pong_mcts.errors import UsageError, check_choice
@@ -42,8 +41,7 @@ def export(
         raise UsageError("Only the format minari has a dataset_id. Leave it out.")
     out = Path(out).expanduser()
     check_free(out) if format == "minari" else check_new_file(out)
-    found = open_source(source, config or "default")
-    config = config_of_steps(found, config)
+    found, config = open_steps(source, config)
     games, columns = stored_games(found, config), found.manifest["configs"][config]["columns"]
     if split is not None:
         check_choice("split", split, found.manifest["configs"][config]["splits"])

@@ -1,13 +1,14 @@
 """Behaviour cloning: from pixels, predict what the player chose."""
 
 from functools import partial
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 from torch import Tensor, nn
 
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
+from pong_mcts.errors import DataError
 from pong_mcts.nets.custom import new_policy
 from pong_mcts.ops.losses import Term, cloning_loss, search_targets
 from pong_mcts.train.method import Method
@@ -17,15 +18,25 @@ from pong_mcts.train.settings import Core
 class Imitation(Method):
     """A method that learns the search's visit counts, or the action that was taken."""
 
-    labels: Literal["search", "action"] = Field(
-        "search", description="search (the visit counts, where the data has them) or action."
+    labels: Literal["search", "choice", "action"] = Field(
+        "search",
+        description="search (the visit counts, where the data has them), choice (the search's) or "
+        "action. For games of Gumbel search, search means choice.",
     )
 
     def needs(self) -> tuple[str, ...]:
-        asked = self.labels == "search" and "labels" in self.model_fields_set
+        asked = self.labels != "action" and "labels" in self.model_fields_set
         return self.COLUMNS + ("visit_counts",) * asked
 
+    def for_gumbel(self) -> Self:
+        return self.model_copy(update={"labels": "choice"}) if self.labels == "search" else self
+
     def targets(self, batch: Batch) -> Tensor:
+        if self.labels == "choice":
+            if batch.search_paths is None:
+                raise DataError("This data has no search, so no choice to learn. Use `action`.")
+            chosen = batch.search_paths[..., 0].long()
+            return search_targets(chosen.where(chosen >= 0, batch.actions), None)
         counts = batch.visit_counts if self.labels == "search" else None
         return search_targets(batch.actions, counts)
 

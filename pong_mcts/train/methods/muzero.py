@@ -1,7 +1,7 @@
 """Offline MuZero: every target comes from searching the data again (arXiv 2104.06294)."""
 
 from copy import deepcopy
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -59,7 +59,12 @@ class OfflineMuZero(Method):
         planner = Planner(model if model.write_patterns.is_cpu else deepcopy(model).cpu())
         segments = segments_of(batch)
         search = GumbelSettings(self.simulations, min_value_range=0.2)
-        starts = batch.mask[:, :_STARTS].numpy().nonzero()
+        # No window follows a game's last, so all of that one's steps are learned from.
+        ends = [
+            flag.any(1, True) for flag in (batch.terminated, batch.truncated) if flag is not None
+        ]
+        learned = reduce(torch.logical_or, ends, torch.arange(batch.mask.shape[1]) < _STARTS)
+        starts = (batch.mask & learned).numpy().nonzero()
         return network.losses(segments, reanalyse(planner, segments, search), *starts)
 
     def after_update(self, network: Learner) -> None:
@@ -67,15 +72,15 @@ class OfflineMuZero(Method):
 
 
 def segments_of(batch: Batch) -> Segments:
-    """Windows of `T + 1` steps as segments of `T`. Padding counts as the start of another game."""
+    """Windows as segments. Padding, and what follows a window, count as another game's start."""
     stacks, rewards, logprobs = batch.observations, batch.rewards, batch.labels.per_token_logprobs
     assert rewards is not None and logprobs is not None and batch.timesteps is not None
-    frames = torch.cat([stacks[:, 0, :-1], stacks[:, :, -1]], dim=1).numpy()
+    frames = torch.cat([stacks[:, 0, :-1], stacks[:, :, -1], stacks[:, -1:, -1]], dim=1).numpy()
     return Segments(
         courts=np.ascontiguousarray(frames[COURT]),
-        ages=batch.timesteps.numpy(),
+        ages=np.pad(batch.timesteps.numpy(), ((0, 0), (0, 1))),
         sights=np.stack([sight(row[2:]) for row in frames]),
-        actions=batch.actions[:, :-1].numpy(),
-        chances=logprobs[:, :-1].exp().numpy(),
-        rewards=rewards[:, :-1].numpy(),
+        actions=batch.actions.numpy(),
+        chances=logprobs.exp().numpy(),
+        rewards=rewards.numpy(),
     )

@@ -50,8 +50,12 @@ class SelfTaughtSettings(Settings):
         return self.learning_rate * min(1, (done + 1) / 3, (1 - done / self.rounds) / 0.6 + 0.02)
 
     def discount(self, done: int) -> float:
-        """A short horizon learns sooner to return the ball; a longer one then learns to aim."""
-        return float(np.interp(done * self.round_steps, [100_000, 400_000], [0.98, 0.99]))
+        """A short horizon learns sooner to return the ball; a longer one then learns to aim.
+
+        At 0.99 it pays to risk a miss for a quicker point, so the last is longer still.
+        """
+        steps, discounts = [100_000, 400_000, 770_000, 810_000], [0.98, 0.99, 0.99, 0.997]
+        return float(np.interp(done * self.round_steps, steps, discounts))
 
     def search(self, done: int) -> GumbelSettings:
         """As the values' noise falls, smaller gaps between actions are trusted."""

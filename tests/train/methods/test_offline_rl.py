@@ -11,6 +11,7 @@ from pong_mcts.nets.critics import UNIT
 from pong_mcts.nets.frames import court
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.train.methods import find_method
+from pong_mcts.train.run import recorded_run
 from pong_mcts.train.self_taught.targets import KEPT
 
 
@@ -117,7 +118,7 @@ def test_muzeros_policy_learns_what_a_fresh_search_finds(all_players):
             tree, _ = planner.grow(planner.model.represent(courts), search)
         weights = tree.priors[:, 0] ** KEPT * np.exp(search.completed(tree)[1])
         policies = torch.tensor(weights / weights.sum(axis=1, keepdims=True)).float()
-        for first in range(min(8, length)):
+        for first in range(length if batch.truncated[b].any() else 8):
             latent = model.represent(courts[first : first + 1])
             for t in range(first, min(first + 6, length)):
                 surprise = -model.predict(latent)[0][0].log_softmax(0) @ policies[t]
@@ -128,6 +129,14 @@ def test_muzeros_policy_learns_what_a_fresh_search_finds(all_players):
     assert means(method.losses(network, batch, 0))["policy"] == pytest.approx(
         np.mean(surprises), rel=2e-3
     )
+
+
+def test_cloning_gumbel_search_learns_its_choice_and_not_its_visits(all_players, tmp_path):
+    pong_mcts.fit("bc", all_players, config="medium", out=tmp_path, steps=1, batch=4)
+    assert recorded_run(tmp_path)["settings"]["labels"] == "choice"
+    batch = next(iter(pong_mcts.make_loader(all_players, config="medium", batch_size=9, window=1)))
+    targets = find_method("bc")(labels="choice").targets(batch)
+    assert (targets.gather(2, batch.search_paths[..., :1].long()) == 1).all()
 
 
 def test_filtered_cloning_keeps_the_best_tenth():
