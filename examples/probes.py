@@ -1,6 +1,6 @@
 """What do hidden states know? Linear probes to the positions in the config `details`.
 
-    pong-mcts build data --config default --config details --episodes 8
+    pong-mcts build data --config default --config details --episodes 5
     python examples/probes.py data --plot probes.png
 
 Probes are scored on the last two games and fitted on the others. An imagined state follows the

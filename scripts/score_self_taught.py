@@ -24,7 +24,6 @@ CHOICE, CHOICE_GAMES = 1000, 16
 REPORTED, GAIN_GAMES, FINAL_GAMES = 0, 60, 100
 GAIN_SIZES = 0, 16, 50
 ATARI_100K = 102_400  # The saved point nearest to 100,000 steps.
-LATER = ATARI_100K, 409_600
 
 
 def returns(run: Path, steps: int, simulations: int, games: int, seed: int) -> list[float]:
@@ -64,7 +63,7 @@ def main(
     for simulations in GAIN_SIZES if "gain" in parts else ():
         returns(run, medium, simulations, GAIN_GAMES, REPORTED)
     if "curve" in parts:
-        for steps in (*(point for point in saved_points(run) if point <= medium), *LATER):
+        for steps in (*(point for point in saved_points(run) if point <= medium), ATARI_100K):
             for simulations in (0, SIZE):
                 returns(run, steps, simulations, CHOICE_GAMES, CHOICE)
     if "final" in parts:

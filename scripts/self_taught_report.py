@@ -24,7 +24,7 @@ def scored(seed: int) -> dict[tuple[int, int], np.ndarray]:
 
 
 def curves() -> dict[str, list[dict[str, float]]]:
-    paths = sorted(RESULTS.glob("curve-*.json"), reverse=True)
+    paths = sorted(RESULTS.glob("curve-*.json"))
     return {path.stem.removeprefix("curve-"): json.loads(path.read_bytes()) for path in paths}
 
 
@@ -45,23 +45,19 @@ def scores_table() -> str:
 
 def runs_table() -> str:
     lines = [
-        "| Run | Steps run | Points won near 100,000 | Steps until its last 16 games are won |",
-        "| --- | ---: | ---: | ---: |",
+        "| Run | Steps run | Steps until its last 16 games are won |",
+        "| --- | ---: | ---: |",
     ]
-    for name, points in sorted(curves().items()):
-        near = min(points, key=lambda point: abs(point["step"] - 100_000))
+    for name, points in curves().items():
         winning = next((f"{p['step']:,}" for p in points if p.get("return", 0) > 0), "never")
-        share = near["won"] / (near["won"] + near["lost"])
-        lines.append(
-            f"| {name.replace('-', ' ')} | {points[-1]['step']:,} | {share:.0%} | {winning} |"
-        )
+        lines.append(f"| {name.replace('-', ' ')} | {points[-1]['step']:,} | {winning} |")
     return "\n".join(lines) + "\n"
 
 
 def plot() -> Figure:
     figure = Figure((9, 3.4), dpi=110, layout="constrained")
     left, right = figure.subplots(1, 2, sharex=True, sharey=True)
-    for name, points in sorted(curves().items()):
+    for name, points in curves().items():
         line = [(point["step"], point["return"]) for point in points if "return" in point]
         left.plot(*zip(*line, strict=True), label=name.replace("-", " "))
     found = scored(CHOICE) | scored(REPORTED)

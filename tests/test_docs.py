@@ -103,6 +103,13 @@ def test_the_results_table_is_the_one_that_the_result_files_give(monkeypatch):
     assert interval(runs, "v4") == (15, 10, 20)  # The seeds' spread counts, not only the games'.
 
 
+def test_the_self_taught_tables_are_those_that_the_result_files_give(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from self_taught_report import PAGE, runs_table, scores_table
+
+    assert scores_table() in PAGE.read_text() and runs_table() in PAGE.read_text()
+
+
 def test_the_worked_example_is_one_file_and_one_line(short_games, tmp_path):
     page = ROOT / "docs/architecture.md"
     methods = shutil.copytree(ROOT / "pong_mcts", tmp_path / "pong_mcts") / "train/methods"

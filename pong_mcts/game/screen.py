@@ -4,6 +4,7 @@ Pillow's box filter ignores partly covered pixels, so it is not this resize. All
 whole numbers that float32 holds exactly, so every machine computes the same frame.
 """
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,9 @@ class Tiles:
 
     def __init__(self) -> None:
         self.palette, self._known = np.zeros((256, 3), np.uint8), b""
-        self._resized: dict[bytes, np.ndarray] = {}
+        self._places, self._lock = dict[bytes, int](), threading.Lock()
+        # One array: many small ones among a network's large ones would pin gigabytes of heap.
+        self._resized = np.empty((_MOST_TILES, 16, 12, 3), np.uint8)
 
     def learn(self, ale: Any, numbers: np.ndarray) -> None:
         """`numbers` holds colours of the screen that `ale` now shows."""
@@ -57,15 +60,17 @@ class Tiles:
             self.palette[screen := ale.getScreen()] = ale.getScreenRGB()
             self._known += np.unique(screen).tobytes()
 
-    def resized(self, numbers: np.ndarray) -> np.ndarray:
-        """`[16, 12, 3]`, from the maximum of two frames' tiles `[2, 35, 20]`."""
+    def resize(self, numbers: np.ndarray, out: np.ndarray) -> None:
+        """Fill `out` `[16, 12, 3]` from the maximum of two frames' tiles `[2, 35, 20]`."""
         key = xxhash.xxh3_128_digest(numbers.tobytes())
-        if (tile := self._resized.get(key)) is None:
-            if len(self._resized) >= _MOST_TILES:
-                self._resized.clear()
-            colours = self.palette.take(numbers, axis=0)
-            tile = self._resized[key] = _shrink(np.maximum(colours[:1], colours[1:]))
-        return tile
+        with self._lock:
+            if (place := self._places.get(key)) is None:
+                if len(self._places) == _MOST_TILES:
+                    self._places.clear()
+                colours, place = self.palette.take(numbers, axis=0), len(self._places)
+                self._resized[place] = _shrink(np.maximum(colours[:1], colours[1:]))
+                self._places[key] = place
+            out[:] = self._resized[place]
 
 
 _PONG_TILES = Tiles()
@@ -102,5 +107,5 @@ class Screens:
         small = self._frame.reshape(_DOWN, 16, _ACROSS, 12, 3)
         while self._stale:
             y, x = divmod(self._stale.pop(), _ACROSS)
-            small[y, :, x] = self._tiles.resized(large[:, y, :, x])
+            self._tiles.resize(large[:, y, :, x], small[y, :, x])
         return self._frame.copy()

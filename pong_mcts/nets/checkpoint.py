@@ -45,6 +45,8 @@ def save_model(path: Path, model: Model) -> None:
     for kind, (network, _) in _KINDS.items():
         if isinstance(model, network):
             header = {"kind": kind, "config": asdict(model.config)}
+    if isinstance(model, WorldModel) and model.config.search == "puct":
+        del header["config"]["search"]  # So that the expert is saved as the bytes that logs name.
     if (own := getattr(model, "own", None)) is not None:
         header["own"] = type(own).__qualname__
     if hasattr(model, "temperature"):  # What its method has it play at.

@@ -82,7 +82,8 @@ def train_offline(
         **({"label": label} if of_task else {}),
     ) as results:
         method.calibrate(network, ranks.gather(next(_batches(train, 0, 1))))
-        optimiser = Muon(network.to(where), method.weight_decay, rough=True)
+        # Rough steps may cost cloning 0.2 points, so runs without a task keep the exact ones.
+        optimiser = Muon(network.to(where), method.weight_decay, rough=task is not None)
         losses = ranks.joint(method.losses, network, unused=own is not None)
         with RunLogger(out, name, player, network, optimiser, method.steps, ranks) as log:
             for batch in _batches(train, log.done, method.steps):

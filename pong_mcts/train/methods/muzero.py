@@ -21,7 +21,7 @@ from pong_mcts.train.method import Method
 from pong_mcts.train.self_taught.buffer import Segments
 from pong_mcts.train.self_taught.learner import UNROLL, Learner
 from pong_mcts.train.self_taught.targets import reanalyse
-from pong_mcts.train.settings import Decay, Rate
+from pong_mcts.train.settings import Decay, Rate, Updates
 from pong_mcts.train.value_method import Discount
 
 _STARTS = 8  # The steps of a window that are learned from. Its others only give targets.
@@ -34,6 +34,7 @@ class OfflineMuZero(Method):
     COLUMNS = ("reward", "behaviour_logprob")
     TAKES_NETWORK = False
 
+    steps: Updates = 1_500
     simulations: int = Field(16, ge=1, le=MAX_SIMULATIONS, description="Of each training search.")
     discount: Discount = 0.98
     temperature: None = Field(None, description="It has none: it plays by search.")
