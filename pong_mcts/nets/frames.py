@@ -43,7 +43,7 @@ class FrameEncoder(nn.Module):
 
     Attributes:
         skips_background: Compute only what differs from a blank court. It is several times as fast
-            on a CPU, but rounds otherwise, so a checkpoint that is played leaves it off.
+            on a CPU, but rounds otherwise, so a loaded checkpoint leaves it off.
     """
 
     skips_background = False
