@@ -6,6 +6,10 @@ from typing import Final
 VERSION: Final = "0.3.0.dev0"
 
 FRAME_SHAPE: Final = (96, 96, 3)
+# What our networks read. The rows are those between the walls, so that play cannot be tied to the
+# score. Background, ball and each paddle all differ in green, so that one channel loses nothing.
+COURT: Final = ..., slice(16, 88), slice(None), 1  # An index into frames.
+COURT_SHAPE: Final = (72, 96)
 COURT_COLOUR: Final = (144, 72, 17)
 HIDDEN_SHAPE: Final = (64, 6, 6)
 SEARCH_PATH_STEPS: Final = 8  # Of the search's line, in a batch.

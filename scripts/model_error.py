@@ -20,9 +20,10 @@ from pong_mcts.dataset.configs import games_of
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.replay import replay
 from pong_mcts.nets.checkpoint import load_model
-from pong_mcts.nets.frames import COURT, stacks_at
+from pong_mcts.nets.frames import stacks_at
 from pong_mcts.nets.world_model import Latent, WorldModel
 from pong_mcts.search.tree import root_action_values
+from pong_mcts.spec import COURT
 
 DEPTHS = (1, 2, 3, 5, 10)
 

@@ -12,7 +12,7 @@ from pong_mcts.batching.labels import IGNORE_INDEX, DataLabels, LabelTensors, la
 from pong_mcts.batching.tensor_fields import TensorMapping, also_from_mapping
 from pong_mcts.errors import ShapeError
 from pong_mcts.ops.masks import sequence_mask
-from pong_mcts.spec import FRAME_SHAPE, HIDDEN_SHAPE, NUM_ACTIONS, SEARCH_PATH_STEPS
+from pong_mcts.spec import COURT_SHAPE, FRAME_SHAPE, HIDDEN_SHAPE, NUM_ACTIONS, SEARCH_PATH_STEPS
 
 DISCOUNT = 0.99
 
@@ -78,7 +78,7 @@ class Batch(TensorMapping):
         if isinstance(self.labels, dict):
             self.labels = labels_from(self.labels)
         shape = self.observations.shape
-        if shape[:2] != self.actions.shape or shape[3:] != FRAME_SHAPE:
+        if shape[:2] != self.actions.shape or shape[3:] not in (FRAME_SHAPE, COURT_SHAPE):
             raise ShapeError(
                 f"observations must be [B, T, frame_stack, 96, 96, 3] with [B, T] = "
                 f"{list(self.actions.shape)}, got {list(shape)}."

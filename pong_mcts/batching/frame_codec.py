@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from pong_mcts.spec import FRAME_SHAPE
+from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_SHAPE
 
 WORDS = math.prod(FRAME_SHAPE) // 8
 _MANY_FRAMES = 50_000
@@ -37,7 +37,7 @@ def encode(frames: np.ndarray, background: np.ndarray) -> tuple[np.ndarray, ...]
 class Decoder:
     """Decodes with NumPy at first, and with a compiled loop once it has been asked for many frames.
 
-    The loop is twice as fast, but Numba takes seconds and 100 MB to load and compile it.
+    The loop is faster, but Numba takes seconds and 100 MB to load and compile it.
     """
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Decoder:
         """Write frame `rows[i]` to `out[i]`, `[WORDS]`; or zeros, where `rows[i]` is negative."""
         self._frames += len(rows)
         if self._frames > _MANY_FRAMES:
-            _compiled_loop()(rows, background, ends, places, words, out)
+            _compiled(_loop)(rows, background, ends, places, words, out)
             return
         firsts = np.where(rows > 0, ends[rows.clip(1) - 1], 0)
         counts = np.where(rows < 0, 0, ends[rows] - firsts)
@@ -64,11 +64,54 @@ class Decoder:
         out[np.arange(len(rows)).repeat(counts), places[entries]] = words[entries]
 
 
+def decode_courts(
+    rows: np.ndarray,
+    background: np.ndarray,
+    ends: np.ndarray,
+    places: np.ndarray,
+    words: np.ndarray,
+) -> np.ndarray:
+    """uint8 `[n, 72, 96]`: the `COURT` of the frames that a `Decoder` gives."""
+    blank = background.view(np.uint8).reshape(FRAME_SHAPE)[COURT].ravel()
+    out = np.empty((len(rows), len(blank)), np.uint8)
+    _compiled(_court_loop)(rows, blank, ends, places, words.view(np.uint8), *_court_bytes(), out)
+    return out.reshape(-1, *COURT_SHAPE)
+
+
 @cache
-def _compiled_loop() -> Callable[..., None]:
+def _court_bytes() -> tuple[np.ndarray, np.ndarray]:
+    """Each court pixel's byte within its word; and for each word, and the end, its first pixel."""
+    offsets = np.arange(WORDS * 8).reshape(FRAME_SHAPE)[COURT].ravel()
+    return offsets % 8, offsets.searchsorted(np.arange(WORDS + 1) * 8)
+
+
+@cache
+def _compiled(loop: Callable[..., None]) -> Callable[..., None]:
     from pong_mcts.runtime.compiled import compiled
 
-    return compiled(_loop)
+    return compiled(loop)
+
+
+def _court_loop(
+    rows: np.ndarray,
+    blank: np.ndarray,
+    ends: np.ndarray,
+    places: np.ndarray,
+    word_bytes: np.ndarray,
+    within: np.ndarray,
+    firsts: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for i, row in enumerate(rows):
+        court = out[i]
+        if row < 0:
+            court[:] = 0
+            continue
+        for pixel in range(len(blank)):
+            court[pixel] = blank[pixel]
+        for entry in range(ends[row - 1] if row else 0, ends[row]):
+            for pixel in range(firsts[places[entry]], firsts[places[entry] + 1]):
+                court[pixel] = word_bytes[8 * entry + within[pixel]]
 
 
 def _loop(

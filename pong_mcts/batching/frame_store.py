@@ -35,7 +35,10 @@ class FrameStore:
         key: A hash of the data.
         bounds: `[games, 2]`, each game's first row and the row after its last.
         episode_ids: `[games]`. Data without that column counts as the one game 0.
+        only_courts: `frames` gives only the part that our networks read, `[..., 72, 96]`.
     """
+
+    only_courts = False
 
     def __init__(
         self, tables: Tables, hidden_states: bool = False, further: Sequence[str] = ()
@@ -114,6 +117,9 @@ class FrameStore:
         background, ends, places, words = (self._bytes[n].view(t) for n, t in _CODE.items())
         if rows.max() >= len(ends):  # Compiled code does not check bounds.
             raise IndexError(f"Row {rows.max()} is past the store's {len(ends)} rows.")
+        if self.only_courts:
+            courts = frame_codec.decode_courts(rows.ravel(), background, ends, places, words)
+            return courts.reshape(*rows.shape, *courts.shape[1:])
         out = np.empty((*rows.shape, *FRAME_SHAPE), np.uint8)
         self._decode(rows.ravel(), background, ends, places, words, frame_codec.as_words(out))
         return out

@@ -23,7 +23,7 @@ from pong_mcts.batching.tensor_fields import TensorMapping, also_from_mapping
 from pong_mcts.batching.workers import Workers
 from pong_mcts.errors import DataError, check_count, check_fraction
 from pong_mcts.runtime.progress import say
-from pong_mcts.spec import FRAME_STACK, MAX_STEPS
+from pong_mcts.spec import COURT, FRAME_STACK, MAX_STEPS
 
 
 @also_from_mapping
@@ -118,7 +118,7 @@ class _StepReader:
         frames = self.store.frames(np.where(final, -1, shown))
         for b in np.flatnonzero(final[:, -1]):
             if (frame := self._finals[games[b]]) is not None:
-                frames[b, -1] = to_frame(frame)
+                frames[b, -1] = to_frame(frame)[COURT if self.store.only_courts else ...]
 
         stack, tensor = len(self._ages), torch.from_numpy
         return Transitions(

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from pong_mcts.nets.custom import CustomPolicy
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.policy import Policy, PolicyConfig
-from pong_mcts.spec import FRAME_SHAPE
 
 
 class ActorCritic(nn.Module):
@@ -32,6 +31,5 @@ class ActorCritic(nn.Module):
         if isinstance(self.policy, CustomPolicy):
             logits, values = self.policy.outputs(stacks)
             return logits, self.critic(stacks)[0][..., 0] if values is None else values
-        courts = court(stacks) if stacks.shape[-3:] == FRAME_SHAPE else stacks
-        features, _ = self.policy.features(courts, state, resets=resets)
+        features, _ = self.policy.features(court(stacks), state, resets=resets)
         return self.policy.head(features), self.value_head(features).squeeze(-1)

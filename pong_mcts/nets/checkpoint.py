@@ -9,6 +9,7 @@ import torch
 
 from pong_mcts.errors import CheckpointError
 from pong_mcts.nets.custom import CustomPolicy
+from pong_mcts.nets.frames import skip_background
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.nets.procedure import ProcedureConfig, ProcedurePolicy
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors
@@ -51,6 +52,8 @@ def save_model(path: Path, model: Model) -> None:
         header["own"] = type(own).__qualname__
     if hasattr(model, "temperature"):  # What its method has it play at.
         header["temperature"] = model.temperature
+    if getattr(model, "plays_sparsely", False):
+        header["plays_sparsely"] = True
     write_tensors(path, model.state_dict(), header)
 
 
@@ -93,4 +96,6 @@ def load_model(path: Path, own: torch.nn.Module | None = None) -> Model:
         raise CheckpointError(f"{path} is damaged: some weights are not finite.")
     if "temperature" in header:
         model.temperature = header["temperature"]
+    if header.get("plays_sparsely"):
+        skip_background(model).plays_sparsely = True  # type: ignore[assignment]
     return model.eval()

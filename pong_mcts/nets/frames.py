@@ -8,17 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pong_mcts.spec import FRAME_STACK, HIDDEN_SHAPE
+from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_STACK, HIDDEN_SHAPE
 
 if TYPE_CHECKING:
     from pong_mcts.nets.sparse import SparseMaps
 
-# The rows between the walls. Without the scoreboard a network cannot tie its play to the score.
-COURT_ROWS = slice(16, 88)
-COURT_SHAPE = (72, 96)
-# Background, ball and each paddle all differ in green, so one channel loses nothing.
-_GREEN = 1
-COURT = ..., COURT_ROWS, slice(None), _GREEN  # As an index into frames.
 _BACKGROUND = 72
 _PIECE = 64
 
@@ -29,8 +23,12 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def court(frames: Tensor | np.ndarray) -> Tensor:
-    """A uint8 `[..., 72, 96]` view of the part of `[..., 96, 96, 3]` that networks read."""
-    return torch.as_tensor(frames)[COURT]
+    """A uint8 `[..., 72, 96]` view of the part of `[..., 96, 96, 3]` that networks read.
+
+    Courts are returned as they are.
+    """
+    frames = torch.as_tensor(frames)
+    return frames if frames.shape[-2:] == COURT_SHAPE else frames[COURT]
 
 
 def stacks_at(courts: np.ndarray, steps: np.ndarray) -> Tensor:
@@ -43,7 +41,7 @@ class FrameEncoder(nn.Module):
 
     Attributes:
         skips_background: Compute only what differs from a blank court. It is several times as fast
-            on a CPU, but rounds otherwise, so a loaded checkpoint leaves it off.
+            on a CPU, but rounds otherwise, so of checkpoints only a task's turn it on.
     """
 
     skips_background = False

@@ -24,8 +24,42 @@ def changed_patches(courts: Tensor, blank: int) -> tuple[np.ndarray, Tensor] | N
     room = int(len(starts) * _SIDE**2 * _MOST_CHANGED)
     numbers = np.empty(room, np.int64)
     pixels = np.empty((room, starts.shape[1], _PATCH_ROWS, _PATCH_COLUMNS), np.uint8)
-    found = _scan(memory, starts, courts.stride(-2), courts.stride(-1), blank, numbers, pixels)
+    packed = courts.stride()[-2:] == (_SIDE * _PATCH_COLUMNS, 1)
+    if packed and not (len(memory) % 4 or (starts % 4).any()):
+        words, pixel_words = memory.view(np.uint32), pixels.view(np.uint32)[..., 0]
+        found = _scan_words(words, starts // 4, blank * 0x01010101, numbers, pixel_words)
+    else:
+        found = _scan(memory, starts, *courts.stride()[-2:], blank, numbers, pixels)
     return None if found < 0 else (numbers[:found], torch.from_numpy(pixels[:found]).flatten(1))
+
+
+@compiled
+def _scan_words(
+    memory: np.ndarray, starts: np.ndarray, blank: int, numbers: np.ndarray, pixels: np.ndarray
+) -> int:
+    """As `_scan`, for courts without gaps, in which a patch's row is one word."""
+    changed, found, plain = np.empty(_PATCH_ROWS * _SIDE**2, np.uint32), 0, np.uint32(blank)
+    for stack in range(len(starts)):
+        for i in range(len(changed)):
+            changed[i] = 0
+        for start in starts[stack]:
+            court = memory[start:]
+            for i in range(len(changed)):
+                changed[i] |= court[i] ^ plain
+        for y in range(_SIDE):
+            for x in range(_SIDE):
+                corner = y * _PATCH_ROWS * _SIDE + x
+                if not changed[corner] | changed[corner + _SIDE] | changed[corner + 2 * _SIDE]:
+                    continue
+                if found == len(numbers):
+                    return -1
+                numbers[found] = (stack * _SIDE + y) * _SIDE + x
+                for frame in range(starts.shape[1]):
+                    for line in range(_PATCH_ROWS):
+                        place = starts[stack, frame] + corner + line * _SIDE
+                        pixels[found, frame, line] = memory[place]
+                found += 1
+    return found
 
 
 @compiled

@@ -13,11 +13,10 @@ from PIL import Image
 from pong_mcts.dataset.stored import StoredGame, open_steps, stored_games
 from pong_mcts.dataset.write.picture import hidden_state_picture
 from pong_mcts.errors import DataError, UsageError
-from pong_mcts.nets.frames import COURT
 from pong_mcts.ops.png import decode_png
 from pong_mcts.report.view_search import search_contents
 from pong_mcts.runtime.files import StrPath, check_new_file, new_file
-from pong_mcts.spec import ACTION_NAMES, ASSETS, MAX_STEPS
+from pong_mcts.spec import ACTION_NAMES, ASSETS, COURT, MAX_STEPS
 
 MAX_BYTES = 15_000_000
 _MAX_HIDDEN_STATES = 4_000  # A longer game shows only every second or third, to fit the page.

@@ -14,11 +14,12 @@ from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import UsageError
 from pong_mcts.nets.checkpoint import Model
 from pong_mcts.nets.custom import CustomPolicy, device_of, evaluating
-from pong_mcts.nets.frames import skip_background
+from pong_mcts.nets.frames import skip_background, wants_plain
 from pong_mcts.runtime.ranks import join_ranks
 from pong_mcts.train.data import Data, TaskData, TrainingData
 from pong_mcts.train.logger import RunLogger
 from pong_mcts.train.method import Method
+from pong_mcts.train.methods import METHODS
 from pong_mcts.train.optimiser import Muon, descend, joined_loss
 from pong_mcts.train.run import check_run_folder, open_run, pick_device
 
@@ -56,6 +57,7 @@ def train_offline(
         network = method.network(own)
     if own is None:  # A user's network is left as it was handed over.
         skip_background(network)
+        train.store.only_courts = method.ONLY_COURTS and name in METHODS and not wants_plain()
     if not any(weight.requires_grad for weight in network.parameters()):
         raise UsageError("The network has no weights to train: none requires a gradient.")
     if own is not None and not own.training:  # Otherwise its parts keep the modes they were given.
@@ -65,6 +67,8 @@ def train_offline(
         player = CustomPolicy(player)
     if method.temperature is not None:
         player.temperature = method.temperature  # type: ignore[assignment]
+    if task is not None and own is None:
+        player.plays_sparsely = True  # type: ignore[assignment]
     settings = {"method": name, **method.record(), "data": train.state_dict()["data"]}
     settings["network"] = None if own is None else type(own).__qualname__
     of_task = {} if task is None else {"task": task, "task_hash": find_task(task).hash}

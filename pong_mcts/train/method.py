@@ -29,11 +29,14 @@ class Method(Settings):
         CONFIG: The config that it reads unless told otherwise.
         COLUMNS: Those that it needs, beside frames and actions.
         TAKES_NETWORK: Whether it can train a user's network.
+        ONLY_COURTS: Whether its own network and losses can do with `court(frames)` for frames.
+            It counts only for a method of our table, since a subclass may read more.
     """
 
     CONFIG: ClassVar[str] = "light"
     COLUMNS: ClassVar[tuple[str, ...]] = ()
     TAKES_NETWORK: ClassVar[bool] = True
+    ONLY_COURTS: ClassVar[bool] = False
 
     games: int | None = Field(None, ge=1, description="Train on only N games, the first ones.")
     spread: bool = Field(False, description="Spread those N games evenly over the split.")

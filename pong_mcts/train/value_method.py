@@ -22,6 +22,7 @@ class ValueMethod(Method):
 
     CONFIG = "mixed"
     COLUMNS = ("reward",)
+    ONLY_COURTS = True
 
     discount: Discount = 0.98
     n_step: int = Field(5, ge=1, le=100, description="Steps of rewards before a value stands in.")

@@ -18,10 +18,11 @@ from pong_mcts.dataset.write.encoder import Encoder
 from pong_mcts.errors import DataError, UsageError, check_count
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.replay import replay
-from pong_mcts.nets.frames import COURT, stacks_at
+from pong_mcts.nets.frames import stacks_at
 from pong_mcts.nets.world_model import Latent, to_hidden_states
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.search.tree import Tree, edges, root_visits
+from pong_mcts.spec import COURT
 
 MAX_NODES = 200_000  # In one call. Their hidden states take 1.8 GB.
 _NODES_AT_ONCE = 8_000

@@ -10,9 +10,9 @@ import torch
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.protocols import Start
 from pong_mcts.nets.checkpoint import Weights, load_weights
-from pong_mcts.nets.frames import COURT, COURT_SHAPE, skip_background
+from pong_mcts.nets.frames import skip_background
 from pong_mcts.nets.policy import Policy, PolicyConfig
-from pong_mcts.spec import FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
+from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
 from pong_mcts.train.impala.loss import Rollouts
 
 MAX_PARALLEL_GAMES = 1024

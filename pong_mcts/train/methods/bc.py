@@ -18,6 +18,8 @@ from pong_mcts.train.settings import Core
 class Imitation(Method):
     """A method that learns the search's visit counts, or the action that was taken."""
 
+    ONLY_COURTS = True
+
     labels: Literal["search", "choice", "action"] = Field(
         "search",
         description="search (the visit counts, where the data has them), choice (the search's) or "

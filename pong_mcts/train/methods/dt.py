@@ -21,6 +21,7 @@ class ReturnConditioned(Method):
     CONFIG = "mixed"
     COLUMNS = ("reward",)
     TAKES_NETWORK = False
+    ONLY_COURTS = True
 
     context: int = Field(4, ge=1, le=MAX_CONTEXT, description="Steps that it attends to.")
     target_return: float | None = Field(

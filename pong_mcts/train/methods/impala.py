@@ -21,6 +21,7 @@ class OfflineImpala(ImpalaSettings, Method):
 
     CONFIG = "mixed"
     COLUMNS = ("reward", "terminated", "behaviour_logprob")
+    ONLY_COURTS = True
 
     def record(self) -> dict[str, Any]:
         return super().record() | {"method": "offline impala"}

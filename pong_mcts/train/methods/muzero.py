@@ -12,11 +12,12 @@ from pong_mcts.agents.expert import Planner
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.game.sighting import sight
-from pong_mcts.nets.frames import COURT, court
+from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.ops.losses import Term
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import MAX_SIMULATIONS
+from pong_mcts.spec import COURT
 from pong_mcts.train.method import Method
 from pong_mcts.train.self_taught.buffer import Segments
 from pong_mcts.train.self_taught.learner import UNROLL, Learner

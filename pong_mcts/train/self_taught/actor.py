@@ -12,10 +12,9 @@ from pong_mcts.game.log import GameLog, Plan
 from pong_mcts.game.protocols import Start
 from pong_mcts.game.recorder import Recorder
 from pong_mcts.game.sighting import sight
-from pong_mcts.nets.frames import COURT
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import result_of
-from pong_mcts.spec import FRAME_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED
+from pong_mcts.spec import COURT, FRAME_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED
 from pong_mcts.train.self_taught.buffer import Segments
 from pong_mcts.train.self_taught.targets import improved_policy
 

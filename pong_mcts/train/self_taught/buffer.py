@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from pong_mcts.nets.frames import COURT_SHAPE
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors
-from pong_mcts.spec import FRAME_STACK
+from pong_mcts.spec import COURT_SHAPE, FRAME_STACK
 
 _CODEC = pa.Codec("zstd", 1)
 

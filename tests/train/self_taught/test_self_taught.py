@@ -13,9 +13,9 @@ from pong_mcts.errors import UsageError
 from pong_mcts.game import emulator
 from pong_mcts.game.log import read_logs
 from pong_mcts.game.replay import replay
-from pong_mcts.nets.frames import COURT
 from pong_mcts.ops.returns import retrace
 from pong_mcts.search.gumbel import GumbelSettings
+from pong_mcts.spec import COURT
 from pong_mcts.train.self_taught import actor, learner, loop
 from pong_mcts.train.self_taught.buffer import ReplayBuffer
 from pong_mcts.train.self_taught.targets import KEPT, reanalyse
