@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Final
 
-VERSION: Final = "0.3.0.dev0"
+VERSION: Final = "0.3.0"
 
 FRAME_SHAPE: Final = (96, 96, 3)
 # What our networks read. The rows are those between the walls, so that play cannot be tied to the

@@ -7,6 +7,7 @@ Each pilot adds a line to results/pilots.jsonl, from which the methods' defaults
 
 import argparse
 import json
+import resource
 import tempfile
 from pathlib import Path
 
@@ -32,13 +33,16 @@ def main() -> None:
         run = given.out or Path(scratch)
         options = {"task": given.task, "seed": TRAINING_SEED, "resume": True, **settings}
         seconds = pong_mcts.fit(given.method, out=run, **options)["seconds"]
+        peak_gb = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)
         used = json.loads((run / "run.json").read_bytes())["settings"]
         for temperature in given.temperatures:
             agent = pong_mcts.load_agent(run, temperature=temperature)
-            returns = pong_mcts.evaluate(agent, GAMES, "sticky", GAMES_SEED, block_size=GAMES).returns
+            returns = pong_mcts.evaluate(
+                agent, GAMES, "sticky", GAMES_SEED, block_size=GAMES
+            ).returns
             line = {name: value for name, value in used.items() if value is not None}
             line |= {"method": given.method, "temperature": getattr(agent, "temperature", None)}
-            line |= {"data": None, "seconds": seconds, "returns": returns}
+            line |= {"data": None, "seconds": seconds, "gb": peak_gb, "returns": returns}
             with RESULTS.open("a") as file:
                 print(json.dumps({k: v for k, v in line.items() if v is not None}), file=file)
             print(given.method, given.task, settings, temperature, seconds, sum(returns) / GAMES)

@@ -3,11 +3,15 @@ import math
 import re
 import shlex
 import shutil
+import subprocess
+import sys
+from functools import partial
 
 import pytest
 import typer
 from oracles import ROOT, run_python
 
+import pong_mcts
 from pong_mcts.agents.expert import SEARCHES
 from pong_mcts.agents.policy import TEMPERATURE
 from pong_mcts.cli.main import app
@@ -17,7 +21,7 @@ from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.train.expert.pipeline import UPDATES
 from pong_mcts.train.self_taught.settings import SelfTaughtSettings
 
-PAGES = [ROOT / "README.md", ROOT / "dataset_card.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -123,3 +127,24 @@ def test_the_worked_example_is_one_file_and_one_line(short_games, tmp_path):
     # Every weight is 1, and a new policy is nearly uniform.
     first = json.loads((tmp_path / "run/curve.json").read_text())[0]
     assert first["loss"] == pytest.approx(math.log(6), abs=0.1)
+
+
+def test_the_page_for_a_new_method_gives_a_row(small_tasks, tmp_path, monkeypatch):
+    names = {}
+    exec(blocks(ROOT / "docs/score-it.md", "python")[0], names)
+    small = partial(pong_mcts.make_transitions, small_tasks)
+    monkeypatch.setattr(pong_mcts, "make_transitions", small)
+    method = partial(names["weighted_cloning"], updates=2)
+    found = pong_mcts.run_benchmark(
+        method, "replay", 1, out=tmp_path, name="mine", episodes=1, max_steps=70
+    )
+    assert found.methods["mine"].cells["replay"].mean_return.value < 0
+
+
+def test_the_site_builds_without_warnings_and_has_every_export(tmp_path):
+    options = "--quiet", "--fail-on-warning", "--conf-dir", "docs"
+    subprocess.run([sys.executable, "-m", "sphinx", *options, ".", tmp_path], cwd=ROOT, check=True)
+    page = (tmp_path / "docs/api.html").read_text()
+    documented = set(re.findall(r'<dt class="sig[^>]* id="pong_mcts[\w.]*\.(\w+)"', page))
+    assert {*pong_mcts.__all__} - documented == {"__version__"}
+    assert f"version: {pong_mcts.__version__}\n" in (ROOT / "CITATION.cff").read_text()

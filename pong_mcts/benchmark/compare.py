@@ -68,6 +68,7 @@ class Comparison:
 def compare(
     runs: Iterable[StrPath] | StrPath,
     *,
+    tasks: Iterable[str] | str | None = None,
     protocol: str | None = None,
     partial: bool = False,
     workers: int = 1,
@@ -79,6 +80,7 @@ def compare(
 
     Args:
         runs: Runs' folders, folders from `run_benchmark`, scores' files, or folders of those.
+        tasks: Use only the runs of these.
         protocol: Use only scores under it; a run without one plays it.
         partial: Allow methods that lack some of the tasks.
     """
@@ -93,7 +95,13 @@ def compare(
     found = {place: scores for place, scores in found.items() if scores or place.is_dir()}
     if not found:
         raise UsageError("There is nothing to compare. Name some runs.")
-    _check_tasks([_entry(place, scores) for place, scores in found.items()], partial)
+    entries = {place: _entry(place, scores) for place, scores in found.items()}
+    if tasks is not None:
+        names = [tasks] if isinstance(tasks, str) else list(tasks)
+        for name in names or [""]:
+            check_choice("task", name, sorted({entry.task for entry in entries.values()}))
+        found = {place: scores for place, scores in found.items() if entries[place].task in names}
+    _check_tasks([entries[place] for place in found], partial)
     trial = _shared_trial(found, Trial(protocol or Trial().protocol))
     if trial != Trial():
         say(f"These scores are of {trial}. The benchmark's are of {Trial()}.")
@@ -145,7 +153,7 @@ def _check_tasks(entries: Sequence[Any], partial: bool) -> None:
         if not partial and (missing := sorted(hashes.keys() - own)):
             raise UsageError(
                 f"These runs are of unlike tasks: {method!r} has none of {', '.join(missing)}. "
-                "Compare each task apart, or pass --partial."
+                "Name the tasks to compare with --task, or pass --partial."
             )
 
 

@@ -1,6 +1,5 @@
 """The benchmark's commands."""
 
-from itertools import count
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +23,9 @@ def tasks(as_json: o.Json = False) -> None:
 @app.command()
 def compare(
     runs: Annotated[list[Path], Argument(help="Runs, scores' files, or folders of either.")],
+    task: Annotated[
+        list[str] | None, Option(help="Use only its runs. It may be repeated.", show_default="all")
+    ] = None,
     format: Annotated[str, Option(help="text, markdown, latex or json.")] = "text",
     plot: Annotated[
         Path | None, Option(help="A new .png, .pdf or .svg.", show_default="comparison.png")
@@ -41,14 +43,14 @@ def compare(
     """
     from pong_mcts.benchmark.compare import compare
     from pong_mcts.report.comparison import FORMATS, check_plot_path, write_plot
+    from pong_mcts.runtime.files import first_free
     from pong_mcts.runtime.processes import default_workers
     from pong_mcts.runtime.progress import say
 
     check_choice("format", format, FORMATS)
-    names = (Path("comparison.png" if n == 1 else f"comparison-{n}.png") for n in count(1))
-    check_plot_path(plot := plot or next(name for name in names if not name.exists()))
+    check_plot_path(plot := plot or first_free("comparison", ".png"))
     workers = default_workers() if workers is None else workers
-    found = compare(runs, protocol=protocol, partial=partial, workers=workers)
+    found = compare(runs, tasks=task or None, protocol=protocol, partial=partial, workers=workers)
     print(FORMATS["json" if as_json else format](found))
     write_plot(plot, found)
     say(f"The plot is in {plot}.")

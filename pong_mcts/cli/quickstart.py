@@ -1,6 +1,5 @@
 """The whole way through: build, load, clone, play."""
 
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from pong_mcts.dataset.write.build import build
 from pong_mcts.errors import check_count
 from pong_mcts.report.gif import write_gif
 from pong_mcts.runtime.cache import writable
-from pong_mcts.runtime.files import StrPath, check_free
+from pong_mcts.runtime.files import StrPath, check_free, first_free
 from pong_mcts.runtime.processes import default_workers
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import MAX_GAMES, MAX_NOOPS
@@ -42,9 +41,7 @@ def quickstart(
     Cloning(steps=steps, seed=seed)  # Refuses them before anything is built.
     check_count("games", games)
     check_count("episodes", episodes, 1, MAX_GAMES)
-    names = (Path("quickstart" if n == 1 else f"quickstart-{n}") for n in count(1))
-    out = next(name for name in names if not name.exists()) if out is None else Path(out)
-    out = out.expanduser().resolve()
+    out = (first_free("quickstart") if out is None else Path(out)).expanduser().resolve()
     check_free(out)
 
     say(f"[1/4] Replaying {games} of the expert's games into {out / 'data'}")

@@ -18,7 +18,7 @@ _OF_PLAY = (
     *("observation", "action", "reward", "terminated", "truncated"),
     *("episode_id", "step", "behaviour_logprob"),
 )
-_OF_SEARCH = (*_OF_PLAY, "hidden_state", "visit_counts", "root_value", "search_path")
+_WITH_SEARCH = (*_OF_PLAY, "hidden_state", "visit_counts", "root_value", "search_path")
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class Task:
 
 
 TASKS = {
-    "expert": Task("can it clone?", {"default": 72}, _OF_SEARCH),
-    "expert-small": Task("how little is enough?", {"default": 8}, _OF_SEARCH),
+    "expert": Task("can it clone?", {"default": 72}, _WITH_SEARCH),
+    "expert-small": Task("how little is enough?", {"default": 8}, _WITH_SEARCH),
     "noisy": Task("can it ignore noise?", {"mixed": 72}),
     "medium": Task("can it pass its teacher?", {"medium": 40}),
     "replay": Task(

@@ -39,6 +39,10 @@ class SearchRecord:
     path_lengths: np.ndarray  # [T] uint16
     path_actions: np.ndarray  # uint8: every step's most visited line, end to end
 
+    @property
+    def simulations(self) -> int:
+        return int(self.visit_counts[0].sum())
+
 
 @dataclass(frozen=True, eq=False)
 class GameLog:

@@ -9,6 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -99,6 +100,12 @@ def check_new_file(path: Path) -> None:
             with suppress(PongError), _workspace(path):
                 pass
         raise UsageError(f"{path} already exists. Choose another name, or delete it first.")
+
+
+def first_free(stem: str, suffix: str = "") -> Path:
+    """The first of `stem`, `stem-2`, ..., each with `suffix`, that does not exist."""
+    paths = (Path(f"{stem}{f'-{n}' * (n > 1)}{suffix}") for n in count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def check_free(

@@ -1,7 +1,7 @@
 """The one loop that trains every offline method."""
 
 from collections.abc import Iterator
-from itertools import chain, islice, repeat
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -85,16 +85,19 @@ def train_offline(
         config=data.config,
         **({"label": label} if of_task else {}),
     ) as results:
-        method.calibrate(network, ranks.gather(next(_batches(train, 0, 1))))
+        method.calibrate(network, ranks.gather(next(_batches(train, 0))))
         # Rough steps may cost cloning 0.2 points, so runs without a task keep the exact ones.
         optimiser = Muon(network.to(where), method.weight_decay, rough=task is not None)
         losses = ranks.joint(method.losses, network, unused=own is not None)
         with RunLogger(out, name, player, network, optimiser, method.steps, ranks) as log:
-            for batch in _batches(train, log.done, method.steps):
+            batches = _batches(train, log.done // method.ROUND)
+            for step in range(first := log.done, method.steps):
                 # So that dropout, too, draws in a resumed run what it would in an unbroken one.
-                torch.default_generator.manual_seed(hash((method.seed, log.done, ranks.rank)))
-                loss, numbers = joined_loss(losses(batch.to(where), log.done), ranks)
-                descend(optimiser, loss, method.rate(log.done))
+                torch.default_generator.manual_seed(hash((method.seed, step, ranks.rank)))
+                if step == first or step % method.ROUND == 0:
+                    batch = method.prepare(network, next(batches).to(where))
+                loss, numbers = joined_loss(losses(batch, step), ranks)
+                descend(optimiser, loss, method.rate(step))
                 method.after_update(network)
                 log.record(numbers)
         results |= {
@@ -107,10 +110,10 @@ def train_offline(
     return results
 
 
-def _batches(loader: Loader[Any], done: int, total: int) -> Iterator[Any]:
+def _batches(loader: Loader[Any], done: int) -> Iterator[Any]:
     """A run's batches from number `done` on, pass after pass."""
     loader.seek(done)
-    return islice(chain.from_iterable(repeat(loader)), total - done)
+    return chain.from_iterable(repeat(loader))
 
 
 def _accuracy(player: nn.Module, method: Method, loader: Loader[Batch]) -> float:

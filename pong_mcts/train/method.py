@@ -31,12 +31,14 @@ class Method(Settings):
         TAKES_NETWORK: Whether it can train a user's network.
         ONLY_COURTS: Whether its own network and losses can do with `court(frames)` for frames.
             It counts only for a method of our table, since a subclass may read more.
+        ROUND: Updates on each batch of the loader. It must divide 500, for a run to resume.
     """
 
     CONFIG: ClassVar[str] = "light"
     COLUMNS: ClassVar[tuple[str, ...]] = ()
     TAKES_NETWORK: ClassVar[bool] = True
     ONLY_COURTS: ClassVar[bool] = False
+    ROUND: ClassVar[int] = 1
 
     games: int | None = Field(None, ge=1, description="Train on only N games, the first ones.")
     spread: bool = Field(False, description="Spread those N games evenly over the split.")
@@ -83,6 +85,10 @@ class Method(Settings):
 
     def rate(self, step: int) -> float:
         return learning_rate(self.learning_rate, step, self.steps)
+
+    def prepare(self, network: Any, batch: Any) -> Any:
+        """What `losses` gets in place of `batch`, in each update of its round."""
+        return batch
 
     @abstractmethod
     def losses(self, network: Any, batch: Any, step: int) -> dict[str, Term]:

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -124,3 +125,15 @@ def test_mistakes_are_named(games, short_games):
         make_transitions([rows, other], batch_size=1, final_frames=short_games)
     with pytest.raises(UsageError, match="its own final frames"):
         make_transitions(short_games, batch_size=1, final_frames=short_games)
+
+
+def test_a_store_of_courts_gives_that_part_of_any_frames(short_games):
+    for make in (
+        partial(pong_mcts.make_loader, noise_dataset([5, 2])[0], window=3, frame_stack=2),
+        partial(pong_mcts.make_transitions, short_games, episodes=[0], n_step=3),
+    ):
+        frames, courts = make(batch_size=130), make(batch_size=130)
+        courts.store.only_courts = True
+        (whole,), (part,) = frames, courts
+        for name in {"observations", "next_observations"} & {*whole}:
+            assert torch.equal(part[name], whole[name][..., 16:88, :, 1])

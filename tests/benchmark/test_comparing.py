@@ -175,3 +175,22 @@ def test_our_method_takes_the_tasks_that_suit_it(small_tasks, tmp_path):
     assert not (tmp_path / "never").exists()
     with pytest.raises(UsageError, match="holds a benchmark with method='pc steps=1 batch=4'"):
         pong_mcts.run_benchmark("pc", out="pc", name="pc steps=1 batch=4", lr=0.1, **options)
+
+
+def test_a_task_can_be_picked_out_of_a_wider_grid(tmp_path, cli):
+    for method, task in [("ours", "medium"), ("ours", "replay"), ("yours", "replay")]:
+        write(tmp_path, method, task)
+    assert "--task" in cli("compare", tmp_path)[2]
+    found = json.loads(cli("compare", tmp_path, "--task", "replay", "--json")[1])
+    assert list(found["tasks"]) == ["replay"] and found["methods"]["yours"]["iqm"]
+    assert "Unknown task 'noisy'" in cli("compare", tmp_path, "--task", "noisy")[2]
+
+
+def test_workers_give_the_scores_that_one_process_does():
+    def mine(task, seed):
+        return lambda frame: 2 + seed
+
+    one, two = (
+        pong_mcts.run_benchmark(mine, "noisy", 2, out=f"on-{n}", workers=n, **SHORT) for n in (1, 2)
+    )
+    assert one == two == pong_mcts.compare("on-2")

@@ -144,6 +144,21 @@ def test_a_killed_actor_is_replaced_and_training_goes_on(cluster):
     wait_for(lambda: not titled(cluster.nodes[0], "_Worker"), 30)
 
 
+def test_a_benchmark_on_a_cluster_gives_the_local_scores(cluster):
+    code = """
+import pong_mcts, sys
+def mine(task, seed):
+    return lambda frame: 2 + seed
+options = {"episodes": 1, "max_steps": 90, "ray": sys.argv[2]}
+print(pong_mcts.run_benchmark(mine, "noisy", 2, out=sys.argv[1], **options).to_dict())
+"""
+    there = run_python(code, cluster.private / "grid", cluster.address, **cluster.env)
+    assert there.splitlines()[-1] == str(pong_mcts.compare(cluster.private / "grid").to_dict())
+    returns = [pong_mcts.evaluate(lambda _, a=a: a, 1, "sticky", max_steps=90) for a in (2, 3)]
+    cell = pong_mcts.compare(cluster.private / "grid").methods["mine"].cells["noisy"]
+    assert cell.mean_return.value == sum(played.mean_return for played in returns) / 2
+
+
 def test_a_local_cluster_is_private_and_ends_with_a_killed_command(home, tmp_path):
     out, env = tmp_path / "data", {"HOME": str(home / "local"), "RAY_TMPDIR": str(home)}
     (home / "local").mkdir()

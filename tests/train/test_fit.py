@@ -132,3 +132,20 @@ def test_a_mistake_is_named_before_a_folder_is_made(
     with pytest.raises((ShapeError, UsageError), match=message):
         fit(method, short_games, out=tmp_path / "run", **options)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_subclass_of_our_method_still_gets_whole_frames(short_games, tmp_path):
+    from pong_mcts.train.methods.bc import Cloning
+
+    shapes = []
+
+    class Mine(Cloning):
+        def losses(self, network, batch, step):
+            shapes.append(batch.observations.shape[-3:])
+            return super().losses(network, batch, step)
+
+    for name, method in {"mine": Mine, "ours": "bc"}.items():
+        pong_mcts.fit(method, short_games, out=tmp_path / name, steps=2, batch=8)
+    assert shapes == [(96, 96, 3)] * 2
+    mine, ours = ((tmp_path / run / "model.safetensors").read_bytes() for run in ("mine", "ours"))
+    assert mine == ours

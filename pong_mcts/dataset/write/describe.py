@@ -23,7 +23,7 @@ def describe(logs: Sequence[GameLog], configs: Sequence[str]) -> Manifest:
         "pong_mcts": VERSION,
         **emulator_identity(),
         "expert_sha256": logs[0].agent or None,
-        "simulations": int(search.visit_counts[0].sum()) if search else None,
+        "simulations": search.simulations if search else None,
         "configs": {
             config: {
                 "columns": list(schema.features(config, logs)),

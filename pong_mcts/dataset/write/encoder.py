@@ -54,7 +54,7 @@ class Encoder:
         from pong_mcts.search.tree import root_action_values
 
         assert log.search is not None
-        agent = Expert(self.model).with_simulations(int(log.search.visit_counts[0].sum()))
+        agent = Expert(self.model).with_simulations(log.search.simulations)
         tree, _ = agent.grow(stacks)
         found = {"prior": tree.priors[:, 0], "action_values": root_action_values(tree)}
         return {name: values.astype(np.float32) for name, values in found.items()}

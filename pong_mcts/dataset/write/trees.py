@@ -118,7 +118,7 @@ def search_tree(
 def searcher_of(source: Source | None, log: GameLog, simulations: int | None = None) -> Expert:
     """The agent that played `log`, from the bundled weights or else the dataset's."""
     episode, weights = log.plan.episode_id, bundled_players().get(log.agent)
-    if log.search is None or not (recorded := int(log.search.visit_counts[0].sum())):
+    if log.search is None or not (recorded := log.search.simulations):
         raise DataError(f"Game {episode} was played with no search, so it has no trees.")
     if weights is None and log.agent and source is not None:
         weights = source.path(weights_files(source.logs())[log.agent])

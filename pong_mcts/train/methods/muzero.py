@@ -1,12 +1,15 @@
 """Offline MuZero: every target comes from searching the data again (arXiv 2104.06294)."""
 
+import math
 from copy import deepcopy
-from functools import partial, reduce
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from pong_mcts.agents.expert import Planner
 from pong_mcts.batching.batch import Batch
@@ -17,15 +20,24 @@ from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.ops.losses import Term
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import MAX_SIMULATIONS
-from pong_mcts.spec import COURT
+from pong_mcts.spec import COURT, NUM_ACTIONS
 from pong_mcts.train.method import Method
 from pong_mcts.train.self_taught.buffer import Segments
-from pong_mcts.train.self_taught.learner import UNROLL, Learner
-from pong_mcts.train.self_taught.targets import reanalyse
-from pong_mcts.train.settings import Decay, Rate, Updates
+from pong_mcts.train.self_taught.learner import Learner, draw_places
+from pong_mcts.train.self_taught.targets import Targets, reanalyse
+from pong_mcts.train.settings import BatchSteps, Decay, Rate, Updates
 from pong_mcts.train.value_method import Discount
 
-_STARTS = 8  # The steps of a window that are learned from. Its others only give targets.
+_WINDOW = 64
+_PER_WINDOW = 4  # Of an update's unrolls.
+
+
+class Reanalysed(NamedTuple):
+    """A round's windows, with what search makes of them."""
+
+    segments: Segments
+    targets: Targets
+    real: np.ndarray  # bool [B, T], false on padding
 
 
 class OfflineMuZero(Method):
@@ -34,17 +46,24 @@ class OfflineMuZero(Method):
     CONFIG = "mixed"
     COLUMNS = ("reward", "behaviour_logprob")
     TAKES_NETWORK = False
+    ROUND = 25
 
-    steps: Updates = 1_500
+    steps: Updates = 3_000
+    batch: BatchSteps = 256
     simulations: int = Field(16, ge=1, le=MAX_SIMULATIONS, description="Of each training search.")
     discount: Discount = 0.98
+    corrected: bool = Field(True, description="Value targets by Retrace, not by plain TD(lambda).")
+    cloning: float = Field(0.0, ge=0, le=1, description="The data's action's share of a target.")
     temperature: None = Field(None, description="It has none: it plays by search.")
     learning_rate: Rate = 2.5e-3
     weight_decay: Decay = 0.03
 
+    @property
+    def _windows(self) -> int:
+        return self.windows_in_batch(_PER_WINDOW)
+
     def loader(self) -> partial[Loader[Batch]]:
-        size = self.windows_in_batch(_STARTS)
-        return partial(make_loader, batch_size=size, window=_STARTS + UNROLL, stride=_STARTS)
+        return partial(make_loader, batch_size=self._windows, window=_WINDOW, stride=_WINDOW // 4)
 
     def network(self, own: nn.Module | None) -> Learner:
         return Learner(WorldModel(WorldModelConfig(128, discount=self.discount, search="gumbel")))
@@ -56,18 +75,20 @@ class OfflineMuZero(Method):
         logits, _ = player.predict(player.represent(court(batch.observations)))
         return logits.unflatten(0, batch.actions.shape)
 
-    def losses(self, network: Learner, batch: Batch, step: int) -> dict[str, Term]:
+    def prepare(self, network: Learner, batch: Batch) -> Reanalysed:
         batch, model = batch.to("cpu"), network.average
         planner = Planner(model if model.write_patterns.is_cpu else deepcopy(model).cpu())
-        segments = segments_of(batch)
-        search = GumbelSettings(self.simulations, min_value_range=0.2)
-        # No window follows a game's last, so all of that one's steps are learned from.
-        ends = [
-            flag.any(1, True) for flag in (batch.terminated, batch.truncated) if flag is not None
-        ]
-        learned = reduce(torch.logical_or, ends, torch.arange(batch.mask.shape[1]) < _STARTS)
-        starts = (batch.mask & learned).numpy().nonzero()
-        return network.losses(segments, reanalyse(planner, segments, search), *starts)
+        segments, search = segments_of(batch), GumbelSettings(self.simulations, min_value_range=0.2)
+        targets = reanalyse(planner, segments, search, self.corrected)
+        played = F.one_hot(batch.actions, NUM_ACTIONS).float()
+        targets.policies[:, :-1].lerp_(played, self.cloning)
+        return Reanalysed(segments, targets, batch.mask.numpy())
+
+    def losses(self, network: Learner, batch: Reanalysed, step: int) -> dict[str, Term]:
+        segments, targets, real = batch
+        count = math.ceil(self.batch * len(real) / self._windows)  # A rank has only its share.
+        places = draw_places(targets, count, np.random.default_rng([self.seed, step]), real)
+        return network.losses(segments, targets, *places)
 
     def after_update(self, network: Learner) -> None:
         network.update_average()

@@ -94,12 +94,14 @@ def _weighted(errors: Tensor, shares: Tensor, weight: float) -> Term:
     return Term((errors.flatten() * shares.flatten()).sum() / total.clamp(min=1), total, weight)
 
 
-def draw_places(targets: Targets, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    """Rows and steps to learn from: half evenly, and half by what is at stake there.
+def draw_places(
+    targets: Targets, count: int, rng: np.random.Generator, real: np.ndarray | bool = True
+) -> tuple[np.ndarray, ...]:
+    """Rows and steps to learn from, of the `real` ones: half evenly, and half by their stakes.
 
     Most of a rally is waiting. The stakes depend on the state alone, so they bias no target.
     """
     stakes = targets.stakes[:, :-1].double().numpy()
-    shares = (stakes + stakes.mean() + 1e-9).ravel()
+    shares = ((stakes + stakes.mean(where=real) + 1e-9) * real).ravel()
     places = rng.choice(len(shares), count, p=shares / shares.sum())
     return np.unravel_index(places, stakes.shape)

@@ -41,8 +41,15 @@ def improved_policy(tree: Tree, search: GumbelSettings) -> tuple[np.ndarray, np.
 
 
 @torch.no_grad()
-def reanalyse(planner: Planner, segments: Segments, search: GumbelSettings) -> Targets:
-    """Search from every observation with today's weights (arXiv 2104.06294)."""
+def reanalyse(
+    planner: Planner, segments: Segments, search: GumbelSettings, corrected: bool = True
+) -> Targets:
+    """Search from every observation with today's weights (arXiv 2104.06294).
+
+    Args:
+        corrected: Values are Retrace's, of the search's policy. Otherwise they are TD(lambda)'s,
+            which follow the actions that were played.
+    """
     model, shape = planner.model, segments.ages.shape
     rows, steps = np.indices(shape).reshape(2, -1)
     pieces = [
@@ -59,7 +66,7 @@ def reanalyse(planner: Planner, segments: Segments, search: GumbelSettings) -> T
     )
     arrays = {
         "policies": policies,
-        "values": _values(segments, policies, action_values, model.config.discount),
+        "values": _values(segments, policies, action_values, model.config.discount, corrected),
         "motion": _motion(segments),
         "stakes": np.ptp(action_values, axis=2),
     }
@@ -68,7 +75,11 @@ def reanalyse(planner: Planner, segments: Segments, search: GumbelSettings) -> T
 
 
 def _values(
-    segments: Segments, policies: np.ndarray, action_values: np.ndarray, discount: float
+    segments: Segments,
+    policies: np.ndarray,
+    action_values: np.ndarray,
+    discount: float,
+    corrected: bool,
 ) -> np.ndarray:
     """A value stops at the next point. A game that was cut off bootstraps from its last step."""
     chances, taken = (
@@ -77,7 +88,8 @@ def _values(
     )
     rewards, values = segments.rewards, (policies * action_values).sum(2)
     known = (segments.ages[:, 1:] > 0) | (rewards != 0)
-    traces = TRACE * np.minimum(chances / segments.chances, 1) * known
+    traces = TRACE * known * (np.minimum(chances / segments.chances, 1) if corrected else 1)
+    taken = taken if corrected else values[:, :-1]
     return retrace(rewards.T, discount * (rewards.T == 0), values.T, taken.T, traces.T).T.clip(
         -1, 1
     )

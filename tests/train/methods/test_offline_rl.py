@@ -12,6 +12,7 @@ from pong_mcts.nets.frames import court
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.train.methods import find_method
 from pong_mcts.train.run import recorded_run
+from pong_mcts.train.self_taught.learner import draw_places
 from pong_mcts.train.self_taught.targets import KEPT
 
 
@@ -111,14 +112,17 @@ def test_muzeros_policy_learns_what_a_fresh_search_finds(all_players):
         GumbelSettings(7, min_value_range=0.2),
         network.model,
     )
-    surprises = []
+    surprises, reanalysed = [], method.prepare(network, batch)
+    rng = np.random.default_rng([0, 3])
+    rows, steps = draw_places(reanalysed.targets, 16, rng, reanalysed.real)
+    assert (steps < batch.lengths.numpy()[rows]).all()
     for b, length in enumerate(batch.lengths.tolist()):
         courts = court(batch.observations[b, :length])
         with torch.no_grad():
             tree, _ = planner.grow(planner.model.represent(courts), search)
         weights = tree.priors[:, 0] ** KEPT * np.exp(search.completed(tree)[1])
         policies = torch.tensor(weights / weights.sum(axis=1, keepdims=True)).float()
-        for first in range(length if batch.truncated[b].any() else 8):
+        for first in steps[rows == b]:
             latent = model.represent(courts[first : first + 1])
             for t in range(first, min(first + 6, length)):
                 surprise = -model.predict(latent)[0][0].log_softmax(0) @ policies[t]
@@ -126,7 +130,7 @@ def test_muzeros_policy_learns_what_a_fresh_search_finds(all_players):
                 if batch.rewards[b, t]:
                     break
                 latent = model.dynamics(latent, batch.actions[b, t : t + 1])
-    assert means(method.losses(network, batch, 0))["policy"] == pytest.approx(
+    assert means(method.losses(network, reanalysed, 3))["policy"] == pytest.approx(
         np.mean(surprises), rel=2e-3
     )
 
@@ -149,6 +153,7 @@ def test_filtered_cloning_keeps_the_best_tenth():
 def test_a_method_trains_resumes_and_plays(name, short_games, tmp_path, monkeypatch):
     monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
     monkeypatch.setattr("pong_mcts.train.logger._SAVE_EVERY", 2)
+    monkeypatch.setattr(find_method(name), "ROUND", min(find_method(name).ROUND, 2))
     options = {"config": "light", "steps": 4, "batch": 16, "games": 2}
     whole = pong_mcts.fit(name, short_games, out=tmp_path / "whole", **options)
     assert 0 <= whole["accuracy"] <= 1 and len(whole["train_games"]) == 2 - (name == "filtered-bc")

@@ -1,0 +1,31 @@
+"""Sphinx's settings. The site's source is the clone itself, so that links work in both."""
+
+import re
+
+from sphinx.application import Sphinx
+
+from pong_mcts import __version__
+
+project, release = "pong-mcts", __version__
+root_doc = "README"
+include_patterns = ["README.md", "CONTRIBUTING.md", "dataset_card.md", "docs/*.md"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+html_theme, html_show_copyright = "furo", False
+default_role = "code"
+myst_heading_anchors = 3
+napoleon_use_ivar = True
+autodoc_default_options = {"members": True, "member-order": "bysource"}
+autodoc_inherit_docstrings = False
+autodoc_typehints, autodoc_typehints_description_target = "description", "documented"
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("source-read", _fit_for_the_site)
+
+
+def _fit_for_the_site(app: Sphinx, page: str, text: list[str]) -> None:
+    if page == root_doc:  # The pages that its table of docs lists are the site's contents.
+        pages = re.findall(r"^\| \[.*?\]\((\S+)\.md\) \|", text[0], flags=re.M)
+        text[0] += "\n".join(["\n```{toctree}", ":hidden:", *pages, "```\n"])
+    if page == "dataset_card":  # Its picture and statistics exist only in a built dataset.
+        text[0] = re.sub(r"!\[.*?(?=^## Usage)", "", text[0], count=1, flags=re.S | re.M)
