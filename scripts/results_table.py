@@ -1,11 +1,6 @@
-"""Rewrite the table in docs/baselines.md, and its plot, from the files under `results/`.
-
-python scripts/results_table.py
-"""
+"""The table of docs/baselines.md, and its plot, from `results/`."""
 
 import json
-import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +8,7 @@ from matplotlib.figure import Figure
 from run_baselines import PROTOCOLS, RESULTS, SIZES
 
 from pong_mcts.ops.intervals import mean_of_runs
-from pong_mcts.runtime.files import write_atomically
 
-DOCS = Path(__file__).parents[1] / "docs"
 TITLES = {
     "expert": "the expert, 50 simulations",
     "bc": "cloning",
@@ -44,22 +37,18 @@ def interval(runs: list[Run], protocol: str) -> tuple[float, float, float]:
 def row(title: str, runs: list[Run]) -> str:
     trained = [run for run in runs if "results" in run]
     accuracies = [a for run in trained if (a := run["results"].get("accuracy")) is not None]
-    timed = [run for run in trained if run["device"] == "cpu" and run["machine"]["alone"]]
     cells = [
         title,
         str(len(trained) or ""),
         *("{:.1f} ({:.1f} to {:.1f})".format(*interval(runs, p)) for p in PROTOCOLS),
         f"{np.mean(accuracies):.1%}" if accuracies else "",
-        f"{np.mean([run['results']['seconds'] for run in timed]) / 60:.1f}" if timed else "",
-        f"{max(run['peak_gb'] for run in timed):.1f}" if timed else "",
     ]
     return f"| {' | '.join(cells)} |\n"
 
 
 def table() -> str:
     return (
-        "| Player | Seeds | `v4` | `sticky` | Accuracy | Minutes | GB |\n"
-        "| --- | ---: | ---: | ---: | ---: | ---: | ---: |\n"
+        "| Player | Seeds | `v4` | `sticky` | Accuracy |\n| --- | ---: | ---: | ---: | ---: |\n"
     ) + "".join(row(title, runs) for name, title in TITLES.items() if (runs := runs_of(name)))
 
 
@@ -78,14 +67,3 @@ def plot() -> Figure:
     figure.axes[0].set_ylabel("mean return")
     figure.axes[0].legend(loc="lower right")
     return figure
-
-
-if __name__ == "__main__":
-    page = DOCS / "baselines.md"
-    text = re.sub(r"^\| Player \|.*\n(\|.*\n)*", lambda _: table(), page.read_text(), flags=re.M)
-    write_atomically(page, text.encode())
-    plotted = [f"{method}-on-{games}" for method in ("bc", "pc") for games in SIZES]
-    if missing := [name for name in plotted if not runs_of(name)]:
-        print(f"There is no plot until these have results: {', '.join(missing)}.")
-    else:
-        plot().savefig(DOCS / "scaling.png")

@@ -4,7 +4,7 @@
     python scripts/run_baselines.py data                # everything that has no file yet
     python scripts/run_baselines.py data bc.0 pc.0      # only these runs: a name and a seed
 
-`results_table.py` makes the table and the plot from those files.
+`write_figures.py` makes the table and the plot from those files.
 """
 
 import json

@@ -1,20 +1,11 @@
-"""Rewrite the tables and the plot of docs/self-taught.md from `results/self-taught/`.
-
-python scripts/self_taught_report.py
-"""
+"""The tables and the plot of docs/self-taught.md, from `results/self-taught/`."""
 
 import json
-import re
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 from score_expert import with_interval
 from score_self_taught import CHOICE, REPORTED, RESULTS, SIZE
-
-from pong_mcts.runtime.files import write_atomically
-
-PAGE = Path(__file__).parents[1] / "docs/self-taught.md"
 
 
 def scored(seed: int) -> dict[tuple[int, int], np.ndarray]:
@@ -72,12 +63,3 @@ def plot() -> Figure:
         axes.grid(alpha=0.3)
         axes.legend(loc="upper left", fontsize="small")
     return figure
-
-
-if __name__ == "__main__":
-    text = PAGE.read_text(encoding="utf-8")
-    for table in (scores_table(), runs_table()):
-        heading = re.escape(table.partition("\n")[0])
-        text = re.sub(rf"^{heading}\n(\|.*\n)*", table, text, flags=re.M)
-    write_atomically(PAGE, text.encode())
-    plot().savefig(PAGE.with_suffix(".png"))

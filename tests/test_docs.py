@@ -14,6 +14,7 @@ from oracles import ROOT, run_python
 import pong_mcts
 from pong_mcts.agents.expert import SEARCHES
 from pong_mcts.agents.policy import TEMPERATURE
+from pong_mcts.benchmark.scores import Trial, read_score
 from pong_mcts.cli.main import app
 from pong_mcts.cli.train import command_of
 from pong_mcts.dataset import schema
@@ -98,20 +99,26 @@ def test_help_states_the_real_defaults(words, option, default):
     assert {p.name: p.show_default for p in command.params}[option] == str(default)
 
 
-def test_the_results_table_is_the_one_that_the_result_files_give(monkeypatch):
+def test_the_tables_are_those_that_the_result_files_give(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    from results_table import interval, table
+    from results_table import interval
+    from write_figures import tables
 
-    assert table() in (ROOT / "docs" / "baselines.md").read_text()
+    for page, found in tables().items():
+        assert [table for table in found if table not in page.read_text()] == []
     runs = [{"returns": {"v4": [score] * 30}} for score in (10, 20)]
     assert interval(runs, "v4") == (15, 10, 20)  # The seeds' spread counts, not only the games'.
 
 
-def test_the_self_taught_tables_are_those_that_the_result_files_give(monkeypatch):
+def test_the_reported_runs_are_of_todays_tasks_and_change_no_setting(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    from self_taught_report import PAGE, runs_table, scores_table
+    from run_grid import GRID, planned
 
-    assert scores_table() in PAGE.read_text() and runs_table() in PAGE.read_text()
+    assert {*GRID.iterdir()} <= {run.result for run in planned()}
+    for path in GRID.iterdir():
+        score = read_score(path)
+        assert path.stem == f"{score.method}.{score.task}.{score.seed}"
+        assert (score.task_hash, score.trial) == (pong_mcts.TASKS[score.task].hash, Trial())
 
 
 def test_the_worked_example_is_one_file_and_one_line(short_games, tmp_path):

@@ -11,14 +11,16 @@ from pong_mcts.nets.critics import UNIT, DuellingQ, WithTarget, taken
 from pong_mcts.nets.custom import new_policy
 from pong_mcts.ops.losses import Term
 from pong_mcts.train.method import Temperature
+from pong_mcts.train.settings import Updates
 from pong_mcts.train.value_method import ValueMethod
 
 
 class ConservativeQ(ValueMethod):
     """The temporal-difference error, plus a term that holds down actions the data did not take."""
 
+    steps: Updates = 3_000
     conservatism: float = Field(
-        0.005, ge=0, description="The weight of the conservative term, beside the squared error."
+        0.02, ge=0, description="The weight of the conservative term, beside the squared error."
     )
     temperature: Temperature = 0.0
 

@@ -13,6 +13,7 @@ from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.nets.transformer import MAX_CONTEXT, DecisionTransformer, TransformerConfig
 from pong_mcts.ops.losses import Term, cloning_loss
 from pong_mcts.train.method import Method
+from pong_mcts.train.settings import Updates
 
 
 class ReturnConditioned(Method):
@@ -23,6 +24,7 @@ class ReturnConditioned(Method):
     TAKES_NETWORK = False
     ONLY_COURTS = True
 
+    steps: Updates = 2_000
     context: int = Field(4, ge=1, le=MAX_CONTEXT, description="Steps that it attends to.")
     target_return: float | None = Field(
         None, ge=-21, le=21, description="What it is asked to score. If left out, the data's best."

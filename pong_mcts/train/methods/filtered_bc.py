@@ -7,6 +7,7 @@ from typing import Self
 from pydantic import Field
 
 from pong_mcts.train.methods.bc import Cloning
+from pong_mcts.train.settings import Updates
 
 
 class FilteredCloning(Cloning):
@@ -15,6 +16,7 @@ class FilteredCloning(Cloning):
     CONFIG = "mixed"
     COLUMNS = ("reward",)
 
+    steps: Updates = 1_500
     share: float = Field(0.1, gt=0, le=1, description="Of the games; rounded up to whole ones.")
 
     def for_games(self, returns: Mapping[int, float]) -> tuple[Self, list[int]]:

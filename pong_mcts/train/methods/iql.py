@@ -10,6 +10,7 @@ from pong_mcts.nets.checkpoint import PolicyNetwork
 from pong_mcts.nets.critics import QAndV, WithTarget, taken
 from pong_mcts.nets.custom import new_policy
 from pong_mcts.ops.losses import Term
+from pong_mcts.train.settings import Updates
 from pong_mcts.train.value_method import ValueMethod
 
 MAX_WEIGHT = 100.0
@@ -26,6 +27,7 @@ class ImplicitNetworks(WithTarget):
 class ImplicitQ(ValueMethod):
     """V is an upper expectile of the data's Q, and the policy clones actions by their advantage."""
 
+    steps: Updates = 2_000
     expectile: float = Field(0.7, gt=0, lt=1, description="Of Q, which V learns.")
     sharpness: float = Field(30.0, ge=0, description="What advantages are multiplied by.")
 

@@ -41,7 +41,11 @@ class Reanalysed(NamedTuple):
 
 
 class OfflineMuZero(Method):
-    """The self-taught agent's learner, with a dataset in place of its own games."""
+    """The self-taught agent's learner, with a dataset in place of its own games.
+
+    Nothing corrects an offline model about actions that the data lacks, and search is drawn to its
+    errors there. So the prior learns the data's actions beside the search's.
+    """
 
     CONFIG = "mixed"
     COLUMNS = ("reward", "behaviour_logprob")
@@ -52,8 +56,10 @@ class OfflineMuZero(Method):
     batch: BatchSteps = 256
     simulations: int = Field(16, ge=1, le=MAX_SIMULATIONS, description="Of each training search.")
     discount: Discount = 0.98
-    corrected: bool = Field(True, description="Value targets by Retrace, not by plain TD(lambda).")
-    cloning: float = Field(0.0, ge=0, le=1, description="The data's action's share of a target.")
+    corrected: bool = Field(False, description="Value targets by Retrace, not by TD(lambda).")
+    cloning: float = Field(
+        0.5, ge=0, le=1, description="The share of the data's action in a policy target."
+    )
     temperature: None = Field(None, description="It has none: it plays by search.")
     learning_rate: Rate = 2.5e-3
     weight_decay: Decay = 0.03

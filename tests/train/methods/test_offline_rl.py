@@ -13,7 +13,7 @@ from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.train.methods import find_method
 from pong_mcts.train.run import recorded_run
 from pong_mcts.train.self_taught.learner import draw_places
-from pong_mcts.train.self_taught.targets import KEPT
+from pong_mcts.train.self_taught.targets import KEPT, improved_policy
 
 
 def prepared(name, data, **settings):
@@ -122,6 +122,7 @@ def test_muzeros_policy_learns_what_a_fresh_search_finds(all_players):
             tree, _ = planner.grow(planner.model.represent(courts), search)
         weights = tree.priors[:, 0] ** KEPT * np.exp(search.completed(tree)[1])
         policies = torch.tensor(weights / weights.sum(axis=1, keepdims=True)).float()
+        policies = (policies + torch.eye(6)[batch.actions[b, :length]]) / 2
         for first in steps[rows == b]:
             latent = model.represent(courts[first : first + 1])
             for t in range(first, min(first + 6, length)):
@@ -133,6 +134,22 @@ def test_muzeros_policy_learns_what_a_fresh_search_finds(all_players):
     assert means(method.losses(network, reanalysed, 3))["policy"] == pytest.approx(
         np.mean(surprises), rel=2e-3
     )
+
+
+def test_muzeros_values_follow_the_played_actions(all_players):
+    method, network, batch = prepared("muzero", all_players, batch=16, simulations=7)
+    planner, search = Planner(network.average), GumbelSettings(7, min_value_range=0.2)
+    found = method.prepare(network, batch).targets.values
+    for b, length in enumerate(batch.lengths.tolist()):
+        with torch.no_grad():
+            root = planner.model.represent(court(batch.observations[b, :length]))
+        policies, action_values = improved_policy(planner.grow(root, search)[0], search)
+        following = 0.0
+        for t, value in reversed([*enumerate((policies * action_values).sum(1))]):
+            reward = batch.rewards[b, t].item()
+            played = reward or (0.98 * following if t < length - 1 else value)
+            following = 0.1 * value + 0.9 * played
+            assert found[b, t] == pytest.approx(np.clip(following, -1, 1), abs=2e-3)
 
 
 def test_cloning_gumbel_search_learns_its_choice_and_not_its_visits(all_players, tmp_path):

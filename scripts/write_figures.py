@@ -1,0 +1,116 @@
+"""Rewrite the generated tables and plots of the README, the card and the docs, from `results/`.
+
+python scripts/write_figures.py
+"""
+
+import json
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import benchmark_report
+import results_table
+import self_taught_report
+from pages import ROOT, put_table, table
+from score_self_taught import REPORTED, SIZE
+
+from pong_mcts.benchmark.compare import Row
+
+WAITS = {
+    "cloning": "`train bc`, 400 updates",
+    "quickstart": "`quickstart`",
+    "build": "`build`, 12 games of `default` and `light`, one worker",
+    "first-batch": "`build` of one game of `light`, then its first batch",
+}
+
+
+def speed(name: str) -> dict[str, Any]:
+    return json.loads((ROOT / f"results/speed/{name}.json").read_bytes())
+
+
+def waits_table() -> str:
+    rows = []
+    for name, work in WAITS.items():
+        now, old, ratio = (speed(name)[side] for side in ("now", "0.2.0", "times_as_fast"))
+        rows.append([work, now["seconds"], old["seconds"], ratio, now["gb"], old["gb"]])
+    return table(["Work", "Seconds", "0.2.0", "Times as fast", "GB", "0.2.0"], rows)
+
+
+def baseline(name: str, protocol: str = "sticky") -> str:
+    return f"{results_table.interval(results_table.runs_of(name), protocol)[0]:.1f}"
+
+
+def card_table() -> str:
+    players = {
+        "expert": "the expert",
+        "bc": "behaviour cloning on `light`",
+        "pc": "procedure cloning on `default`",
+        "impala-offline": "offline IMPALA on `mixed`",
+        "random": "random play",
+    }
+    rows = ([title, baseline(name, "v4"), baseline(name)] for name, title in players.items())
+    return table(["Player", "`v4`", "`sticky`"], rows)
+
+
+def headlines_table() -> str:
+    def on_replay(row: Row) -> float:
+        return row.cells["replay"].mean_return.value
+
+    methods = benchmark_report.comparison("replay").methods
+    best = max(methods, key=lambda name: on_replay(methods[name]))
+    played = self_taught_report.scored(REPORTED)
+    (early, _), (late, _) = min(played), max(played)
+    gain = fmean(played[early, SIZE] - played[early, 0])
+    rows = [
+        (
+            f"{on_replay(methods[best]):+.1f} against {on_replay(methods['bc']):+.1f}",
+            f"the return of `{best}` and of cloning, both trained on lost games alone",
+            "[The benchmark](docs/benchmark.md#results)",
+        ),
+        (
+            f"{baseline('expert')} and {baseline('bc')}",
+            "the return of the expert, and of a clone of its 72 training games",
+            "[Baselines](docs/baselines.md#results)",
+        ),
+        (
+            f"{fmean(played[late, SIZE]):.1f}",
+            "the return of an agent that taught itself by search, from pixels, on one core",
+            "[Self-taught](docs/self-taught.md#scores)",
+        ),
+        (
+            f"{gain:+.1f}",
+            "what search adds to the return of that agent's prior, early in its learning",
+            "[Self-taught](docs/self-taught.md#scores)",
+        ),
+        (
+            f"{speed('quickstart')['now']['seconds'] / 60:.1f} minutes",
+            "`quickstart` on 2 cores: building games, cloning them and playing",
+            "[Speed](docs/speed.md#what-people-wait-for)",
+        ),
+    ]
+    return table(["Figure", "Measures", "Method"], rows, texts=3)
+
+
+def tables() -> dict[Path, list[str]]:
+    """By the page that holds them."""
+    docs = ROOT / "docs"
+    return {
+        ROOT / "README.md": [headlines_table()],
+        ROOT / "dataset_card.md": [card_table()],
+        benchmark_report.PAGE: benchmark_report.tables(),
+        docs / "baselines.md": [results_table.table()],
+        docs / "self-taught.md": [
+            self_taught_report.scores_table(),
+            self_taught_report.runs_table(),
+        ],
+        docs / "speed.md": [waits_table()],
+    }
+
+
+if __name__ == "__main__":
+    for page, found in tables().items():
+        for new in found:
+            put_table(page, new)
+    benchmark_report.draw()
+    results_table.plot().savefig(ROOT / "docs/scaling.png")
+    self_taught_report.plot().savefig(ROOT / "docs/self-taught.png")
