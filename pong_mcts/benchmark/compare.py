@@ -101,6 +101,8 @@ def compare(
         for name in names or [""]:
             check_choice("task", name, sorted({entry.task for entry in entries.values()}))
         found = {place: scores for place, scores in found.items() if entries[place].task in names}
+        if gone := {e.method for e in entries.values()} - {entries[p].method for p in found}:
+            say(f"Left out, with no run of those tasks: {', '.join(map(repr, sorted(gone)))}.")
     _check_tasks([entries[place] for place in found], partial)
     trial = _shared_trial(found, Trial(protocol or Trial().protocol))
     if trial != Trial():
@@ -110,7 +112,11 @@ def compare(
         if not scores:
             say(f"Scoring {place} on {trial}.")
         chosen += [s for s in scores if s.trial == trial] or [score_run(place, trial, workers)]
-    return tabulate(chosen)
+    table = tabulate(chosen)
+    for method, row in table.methods.items():
+        if row.iqm and len({cell.seeds for cell in row.cells.values()}) > 1:
+            say(f"{method!r} has more seeds on some tasks, so those weigh more in its IQM.")
+    return table
 
 
 def _scores_at(path: Path) -> list[tuple[Path, list[Score]]]:

@@ -184,6 +184,15 @@ def test_a_task_can_be_picked_out_of_a_wider_grid(tmp_path, cli):
     found = json.loads(cli("compare", tmp_path, "--task", "replay", "--json")[1])
     assert list(found["tasks"]) == ["replay"] and found["methods"]["yours"]["iqm"]
     assert "Unknown task 'noisy'" in cli("compare", tmp_path, "--task", "noisy")[2]
+    assert "of those tasks: 'yours'" in cli("compare", tmp_path, "--task", "medium")[2]
+
+
+def test_an_iqm_over_unequally_many_seeds_says_so(tmp_path, cli):
+    for task in ("medium", "replay"):
+        write(tmp_path, task=task)
+    assert "weigh more" not in cli("compare", tmp_path)[2]
+    write(tmp_path, seed=1)
+    assert "'m' has more seeds on some tasks" in cli("compare", tmp_path)[2]
 
 
 def test_workers_give_the_scores_that_one_process_does():

@@ -88,4 +88,5 @@ class ImpalaSettings(Settings):
         core = policy.config.core if isinstance(policy, Policy) else "none"
         if self.core not in (None, core):
             raise UsageError(f"{self.init} has the core {core!r}. Leave out `core`.")
+        vars(policy).pop("plays_sparsely", None)  # That was for the run which saved it.
         return ActorCritic(policy).train()

@@ -69,7 +69,9 @@ class OfflineMuZero(Method):
         return self.windows_in_batch(_PER_WINDOW)
 
     def loader(self) -> partial[Loader[Batch]]:
-        return partial(make_loader, batch_size=self._windows, window=_WINDOW, stride=_WINDOW // 4)
+        windows = partial(make_loader, window=_WINDOW, stride=_WINDOW // 4)
+        # A pass's last few windows would get a whole round of updates.
+        return partial(windows, batch_size=self._windows, drop_last=True)
 
     def network(self, own: nn.Module | None) -> Learner:
         return Learner(WorldModel(WorldModelConfig(128, discount=self.discount, search="gumbel")))
