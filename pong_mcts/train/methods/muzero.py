@@ -56,7 +56,9 @@ class OfflineMuZero(Method):
     batch: BatchSteps = 256
     simulations: int = Field(16, ge=1, le=MAX_SIMULATIONS, description="Of each training search.")
     discount: Discount = 0.98
-    corrected: bool = Field(False, description="Value targets by Retrace, not by TD(lambda).")
+    correction: float = Field(
+        0.5, ge=0, le=1, description="The share of Retrace, beside TD(lambda), in a value target."
+    )
     cloning: float = Field(
         0.5, ge=0, le=1, description="The share of the data's action in a policy target."
     )
@@ -87,7 +89,7 @@ class OfflineMuZero(Method):
         batch, model = batch.to("cpu"), network.average
         planner = Planner(model if model.write_patterns.is_cpu else deepcopy(model).cpu())
         segments, search = segments_of(batch), GumbelSettings(self.simulations, min_value_range=0.2)
-        targets = reanalyse(planner, segments, search, self.corrected)
+        targets = reanalyse(planner, segments, search, self.correction)
         played = F.one_hot(batch.actions, NUM_ACTIONS).float()
         targets.policies[:, :-1].lerp_(played, self.cloning)
         return Reanalysed(segments, targets, batch.mask.numpy())

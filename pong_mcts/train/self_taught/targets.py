@@ -42,13 +42,13 @@ def improved_policy(tree: Tree, search: GumbelSettings) -> tuple[np.ndarray, np.
 
 @torch.no_grad()
 def reanalyse(
-    planner: Planner, segments: Segments, search: GumbelSettings, corrected: bool = True
+    planner: Planner, segments: Segments, search: GumbelSettings, correction: float = 1
 ) -> Targets:
     """Search from every observation with today's weights (arXiv 2104.06294).
 
     Args:
-        corrected: Values are Retrace's, of the search's policy. Otherwise they are TD(lambda)'s,
-            which follow the actions that were played.
+        correction: The share of each step of a value's target that is Retrace's, of the search's
+            policy. The rest is TD(lambda)'s, which follows the actions that were played.
     """
     model, shape = planner.model, segments.ages.shape
     rows, steps = np.indices(shape).reshape(2, -1)
@@ -66,7 +66,7 @@ def reanalyse(
     )
     arrays = {
         "policies": policies,
-        "values": _values(segments, policies, action_values, model.config.discount, corrected),
+        "values": _values(segments, policies, action_values, model.config.discount, correction),
         "motion": _motion(segments),
         "stakes": np.ptp(action_values, axis=2),
     }
@@ -79,7 +79,7 @@ def _values(
     policies: np.ndarray,
     action_values: np.ndarray,
     discount: float,
-    corrected: bool,
+    correction: float,
 ) -> np.ndarray:
     """A value stops at the next point. A game that was cut off bootstraps from its last step."""
     chances, taken = (
@@ -88,8 +88,10 @@ def _values(
     )
     rewards, values = segments.rewards, (policies * action_values).sum(2)
     known = (segments.ages[:, 1:] > 0) | (rewards != 0)
-    traces = TRACE * known * (np.minimum(chances / segments.chances, 1) if corrected else 1)
-    taken = taken if corrected else values[:, :-1]
+    shares = correction * np.minimum(chances / segments.chances, 1) + (1 - correction)
+    if correction < 1:  # Retrace measures a return against its action's value, TD against V.
+        taken = taken + (1 - correction) / shares * (values[:, :-1] - taken)
+    traces = TRACE * known * shares
     return retrace(rewards.T, discount * (rewards.T == 0), values.T, taken.T, traces.T).T.clip(
         -1, 1
     )

@@ -136,8 +136,10 @@ def test_muzeros_policy_learns_what_a_fresh_search_finds(all_players):
     )
 
 
-def test_muzeros_values_follow_the_played_actions(all_players):
-    method, network, batch = prepared("muzero", all_players, batch=16, simulations=7)
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_muzeros_values_lie_between_retraces_and_those_of_the_played_actions(all_players, share):
+    options = {"batch": 16, "simulations": 7, "correction": share}
+    method, network, batch = prepared("muzero", all_players, **options)
     planner, search = Planner(network.average), GumbelSettings(7, min_value_range=0.2)
     found = method.prepare(network, batch).targets.values
     for b, length in enumerate(batch.lengths.tolist()):
@@ -147,8 +149,11 @@ def test_muzeros_values_follow_the_played_actions(all_players):
         following = 0.0
         for t, value in reversed([*enumerate((policies * action_values).sum(1))]):
             reward = batch.rewards[b, t].item()
-            played = reward or (0.98 * following if t < length - 1 else value)
-            following = 0.1 * value + 0.9 * played
+            played, action = reward or 0.98 * following, batch.actions[b, t]
+            ratio = min(1, policies[t, action] / batch.labels.per_token_logprobs[b, t].exp().item())
+            by_retrace = value + 0.9 * ratio * (played - action_values[t, action])
+            mixed = share * by_retrace + (1 - share) * (0.1 * value + 0.9 * played)
+            following = mixed if reward or t < length - 1 else value
             assert found[b, t] == pytest.approx(np.clip(following, -1, 1), abs=2e-3)
 
 
