@@ -57,7 +57,7 @@ class OfflineMuZero(Method):
     simulations: int = Field(16, ge=1, le=MAX_SIMULATIONS, description="Of each training search.")
     discount: Discount = 0.98
     correction: float = Field(
-        0.5, ge=0, le=1, description="The share of Retrace, beside TD(lambda), in a value target."
+        1.0, ge=0, le=1, description="The share of Retrace, beside TD(lambda), in a value target."
     )
     cloning: float = Field(
         0.5, ge=0, le=1, description="The share of the data's action in a policy target."
