@@ -102,7 +102,7 @@ class Loader(Generic[Made]):
         if self._drop_last or total < ranks:
             raise UsageError(
                 f"This data has fewer windows ({total}) than one batch for each of {ranks} "
-                "rank(s) needs. Use more games, shorter windows or fewer ranks."
+                "rank(s) needs. Use more games, a smaller batch, shorter windows or fewer ranks."
             )
         if total // ranks < count:
             raise UsageError(

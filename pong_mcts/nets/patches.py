@@ -29,7 +29,7 @@ def changed_patches(courts: Tensor, blank: int) -> tuple[np.ndarray, Tensor] | N
         words, pixel_words = memory.view(np.uint32), pixels.view(np.uint32)[..., 0]
         found = _scan_words(words, starts // 4, blank * 0x01010101, numbers, pixel_words)
     else:
-        found = _scan(memory, starts, *courts.stride()[-2:], blank, numbers, pixels)
+        found = _scan(memory, starts, courts.stride(-2), courts.stride(-1), blank, numbers, pixels)
     return None if found < 0 else (numbers[:found], torch.from_numpy(pixels[:found]).flatten(1))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import pytest
 from PIL import Image
@@ -10,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import pong_mcts
 from pong_mcts.errors import TrainingError, UsageError
 from pong_mcts.train import logger, loop, optimiser
-from pong_mcts.train.methods import METHODS
+from pong_mcts.train.methods import METHODS, find_method
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -20,6 +21,9 @@ def test_a_run_stopped_by_a_bad_loss_resumes_to_the_same_weights(
     def train(out, steps=8, **options):  # It takes several passes.
         pong_mcts.fit(method, short_games, out=tmp_path / out, steps=steps, games=4, **options)
 
+    if method == "muzero":  # Its usual batch takes more windows than these games have.
+        train = partial(train, batch=16)
+        monkeypatch.setattr(find_method(method), "ROUND", 3)
     monkeypatch.setattr(logger, "_SAVE_EVERY", 3)
     train("unbroken")
 
