@@ -70,13 +70,20 @@ class LabelTensors(dict[str, Tensor]):
         mask = labels.assistant_mask.bool()
         tensors = cls({name: value for name, value in labels.items() if isinstance(value, Tensor)})
         for name, dtype in _LISTS.items():
-            if labels[name]:
+            if labels[name] or isinstance(labels[name], _Present):
                 flat = torch.tensor(labels[name], dtype=dtype, device=mask.device)
                 by_step = name in _BY_STEP
                 tensors[name] = (
                     flat.new_zeros(mask.shape).masked_scatter(mask, flat) if by_step else flat
                 )
         return tensors
+
+
+class _Present(list[Any]):
+    """A label that the data has, even if no step is labelled.
+
+    Accelerate receives a batch into one of unset memory, whose keys must not depend on its mask.
+    """
 
 
 def labels_from(tensors: Mapping[str, Tensor]) -> DataLabels:
@@ -86,5 +93,5 @@ def labels_from(tensors: Mapping[str, Tensor]) -> DataLabels:
         if (values := tensors.get(name)) is None:
             fields[name] = []
         else:
-            fields[name] = (values[mask] if name in _BY_STEP else values).tolist()
+            fields[name] = _Present((values[mask] if name in _BY_STEP else values).tolist())
     return DataLabels(**fields)

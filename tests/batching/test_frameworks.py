@@ -6,7 +6,7 @@ import lightning
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.utils import concatenate, slice_tensors
+from accelerate.utils import concatenate, recursively_apply, slice_tensors
 from oracles import ROOT
 from running import started, torchrun
 from torch.utils.data import DataLoader
@@ -62,6 +62,13 @@ def test_batches_can_be_joined_and_cut_with_their_labels(short_games):
     assert joined == collate_sequences(parts)
     assert slice_tensors(joined, slice(1, 3)) == collate_sequences(parts[1:])
     assert len(joined) == 3 and "hidden_states" not in joined and len(joined.keys()) > 3
+
+
+def test_a_batchs_keys_do_not_depend_on_what_its_tensors_hold(short_games):
+    batch = collate_steps([*pong_mcts.load(short_games, "light", "test").select(range(3))])
+    blank = recursively_apply(torch.zeros_like, batch)  # As the other ranks may first have it.
+    assert "scores" in batch["labels"] and list(blank["labels"]) == list(batch["labels"])
+    assert list(blank.to("cpu")["labels"]) == list(batch["labels"])
 
 
 def test_two_processes_share_the_rows_under_accelerate_and_lightning(short_games, tmp_path):
