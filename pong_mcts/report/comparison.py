@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,13 +26,15 @@ def _lines(found: Comparison, escape: Callable[[str], str]) -> tuple[list[list[s
         cells = [row.cells.get(task) for task in found.tasks]
         lone |= any(cell and cell.seeds == 1 for cell in cells)
         shown = [_shown(c.normalised_score) + "*" * (c.seeds == 1) if c else "" for c in cells]
-        lines.append([method, *shown, _shown(row.iqm)])
+        single = all(cell.seeds == 1 for cell in row.cells.values())  # Nothing to resample.
+        iqm = f"{row.iqm.value:.1f}*" if row.iqm and single else _shown(row.iqm)
+        lines.append([method, *shown, iqm])
     caption = (
         f"Normalised scores on {found.trial}: 0 is random play and 100 the expert. Brackets hold "
         "95% bootstrap intervals: over seeds and games for a task, and over each task's seeds for "
         "the interquartile mean (IQM)."
     )
-    caption += " A star marks one seed, whose interval covers only the games." * lone
+    caption += " A star marks one seed, so at most the games are resampled." * lone
     plain = [["".join(c if c.isprintable() else " " for c in text) for text in r] for r in lines]
     return [[*map(escape, line)] for line in plain], escape(caption)
 
@@ -40,7 +43,7 @@ def as_text(found: Comparison) -> str:
     lines, caption = _lines(found, str)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     padded = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-    return "\n".join([*padded, "", caption])
+    return "\n".join([*padded, "", textwrap.fill(caption, 100)])
 
 
 def as_markdown(found: Comparison) -> str:

@@ -64,7 +64,9 @@ def test_the_table_holds_normalised_means(tmp_path, cli):
 
 def test_a_methods_name_stays_text(tmp_path):
     found = pong_mcts.compare(write(tmp_path, "[a|b_c]\n<i> $\\x{$ 5%"))
-    assert r"| \[a\|b\_c\] \<i\> \$\\x{\$ 5% | 54.2 (51.7 to 56.6)\* |" in as_markdown(found)
+    assert r"| \[a\|b\_c\] \<i\> \$\\x{\$ 5% | 54.2 (51.7 to 56.6)\* | 54.2\* |" in as_markdown(
+        found
+    )
     assert (
         r"{[}a\textbar{}b\_c{]} \textless{}i\textgreater{} \$\textbackslash{}x\{\$ 5\% &"
         in as_latex(found)
