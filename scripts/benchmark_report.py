@@ -62,7 +62,7 @@ def costs_table() -> str:
         usual = find_method(name).defaults()
         seconds = [score.seconds or 0 for score in scores_in(GRID) if score.method == name]
         peaks = [p["gb"] for p in pilots if p["method"] == name and "gb" in p]
-        minutes = f"{median(seconds) / 60:.1f}" if seconds else ""
+        minutes = f"{median(seconds) / 60:.1f} (to {max(seconds) / 60:.1f})"
         sizes = f"{usual['steps']:,}", usual["batch"], minutes, f"{max(peaks):.1f}" if peaks else ""
         rows.append([f"`{name}`", *sizes, trainings[name]])
     return table(["Method", "Updates", "Batch", "Core-minutes", "GB", "Pilots"], rows)
