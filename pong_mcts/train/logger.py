@@ -1,5 +1,6 @@
 """What a training loop leaves behind as it goes: progress, its curve and its checkpoints."""
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -26,6 +27,7 @@ class RunLogger:
         trained: All that the optimiser trains.
         total, unit: The run's length, and what it is counted in.
         ranks: Only the first reads and writes `folder`.
+        round_size: Updates that share their targets. A checkpoint waits for the last of them.
 
     Attributes:
         done: The steps taken so far.
@@ -41,9 +43,10 @@ class RunLogger:
         total: int,
         ranks: Ranks = ALONE,
         unit: str = "update",
+        round_size: int = 1,
     ) -> None:
         self._folder, self._model, self._optimiser, self._total = folder, model, optimiser, total
-        self._trained = trained
+        self._trained, self._every = trained, math.ceil(_SAVE_EVERY / round_size) * round_size
         self.done = restore_state(folder / STATE_FILE, self._trained, optimiser, ranks)
         self._ranks, self._unsaved, self._stack = ranks, 0, ExitStack()
         if ranks.first:
@@ -62,7 +65,7 @@ class RunLogger:
         self._bar.set_postfix(dict([*numbers.items()][:1]), refresh=False)
         self._bar.update(steps)
         self._unsaved += 1
-        if self._unsaved == _SAVE_EVERY or self.done >= self._total:
+        if self._unsaved == self._every or self.done >= self._total:
             # The model goes first: a state that says "finished" must never stand without it.
             save_model(self._folder / MODEL_FILE, self._model)
             save_state(self._folder / STATE_FILE, self._trained, self._optimiser, self.done)

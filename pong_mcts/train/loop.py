@@ -89,7 +89,9 @@ def train_offline(
         # Rough steps may cost cloning 0.2 points, so runs without a task keep the exact ones.
         optimiser = Muon(network.to(where), method.weight_decay, rough=task is not None)
         losses = ranks.joint(method.losses, network, unused=own is not None)
-        with RunLogger(out, name, player, network, optimiser, method.steps, ranks) as log:
+        with RunLogger(
+            out, name, player, network, optimiser, method.steps, ranks, round_size=method.ROUND
+        ) as log:
             batches = _batches(train, log.done // method.ROUND)
             for step in range(first := log.done, method.steps):
                 # So that dropout, too, draws in a resumed run what it would in an unbroken one.

@@ -31,7 +31,7 @@ class Method(Settings):
         TAKES_NETWORK: Whether it can train a user's network.
         ONLY_COURTS: Whether its own network and losses can do with `court(frames)` for frames.
             It counts only for a method of our table, since a subclass may read more.
-        ROUND: Updates on each batch of the loader. It must divide 500, for a run to resume.
+        ROUND: Updates on each batch of the loader.
     """
 
     CONFIG: ClassVar[str] = "light"
