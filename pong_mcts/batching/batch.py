@@ -41,8 +41,9 @@ class Batch(TensorMapping):
     It is also a mapping, for `model(**batch)`. There `labels` is a `LabelTensors`.
 
     Attributes:
-        observations: uint8 `[B, T, frame_stack, 96, 96, 3]`, oldest first. Stacks may share
-            memory with their neighbours: clone before writing to it.
+        observations: uint8 `[B, T, frame_stack, 96, 96, 3]`, oldest first, or
+            `[B, T, frame_stack, 72, 96]` if `cropped`. Neighbouring stacks may share memory:
+            clone before writing.
         lengths: int64 `[B]`, burn-in included.
         episode_ids: int64 `[B]`.
         rewards, terminated, truncated: `[B, T]`, what each step's action led to.

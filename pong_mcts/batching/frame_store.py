@@ -35,10 +35,7 @@ class FrameStore:
         key: A hash of the data.
         bounds: `[games, 2]`, each game's first row and the row after its last.
         episode_ids: `[games]`. Data without that column counts as the one game 0.
-        only_courts: `frames` gives only the part that our networks read, `[..., 72, 96]`.
     """
-
-    only_courts = False
 
     def __init__(
         self, tables: Tables, hidden_states: bool = False, further: Sequence[str] = ()
@@ -112,12 +109,15 @@ class FrameStore:
         flags = [self.columns[n][rows] for n in ("terminated", "truncated") if n in self.columns]
         return np.any([np.zeros(np.shape(rows), bool), *flags], axis=0)
 
-    def frames(self, rows: np.ndarray) -> np.ndarray:
-        """uint8 `[*rows.shape, 96, 96, 3]`; zeros where a row is negative."""
+    def frames(self, rows: np.ndarray, cropped: bool = False) -> np.ndarray:
+        """uint8 `[*rows.shape, 96, 96, 3]`, or `[*rows.shape, 72, 96]` if `cropped`.
+
+        A negative row gives a frame of zeros.
+        """
         background, ends, places, words = (self._bytes[n].view(t) for n, t in _CODE.items())
         if rows.max() >= len(ends):  # Compiled code does not check bounds.
             raise IndexError(f"Row {rows.max()} is past the store's {len(ends)} rows.")
-        if self.only_courts:
+        if cropped:
             courts = frame_codec.decode_courts(rows.ravel(), background, ends, places, words)
             return courts.reshape(*rows.shape, *courts.shape[1:])
         out = np.empty((*rows.shape, *FRAME_SHAPE), np.uint8)

@@ -218,6 +218,7 @@ def make_loader(
     pin_memory: bool = False,
     multiprocessing_context: str | None = None,
     revision: str | None = None,
+    cropped: bool = False,
 ) -> Loader[Batch]:
     """Batches of windows that stay inside a game. By default a pass covers each step once.
 
@@ -237,6 +238,8 @@ def make_loader(
         drop_last: Leave out what does not fill a batch on every rank.
         rank, world_size: This process's share; from `torch.distributed` if that is set up.
         revision: A branch, tag or commit of a Hub id.
+        cropped: Give each frame as the uint8 `[72, 96]` crop that the bundled networks read: one
+            colour channel of the playing area. It is a quarter of the size, and faster to load.
     """
     check_count("batch_size", batch_size)
     check_count("window", window, 1, MAX_WINDOW)
@@ -261,6 +264,7 @@ def make_loader(
         frame_stack=frame_stack,
         discount=discount,
         stop_at_points=stop_at_points,
+        cropped=bool(cropped),
     )
     check_batch_frames(min(batch_size, len(reader)) * (burn_in + window + frame_stack - 1))
     return Loader(

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pong_mcts.dataset.manifest import damaged
+from pong_mcts.dataset.tasks import Task
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.runtime.cache import remembered_sha256
 
@@ -90,19 +91,24 @@ class NumberedTables:
 
 
 class JoinedTables:
-    """Several sources end to end, with the columns that all have.
+    """Several sources end to end, with the columns that all of them have.
 
-    The ids of source number `n` are raised by `n * IDS_APART`.
+    Args:
+        task: The task whose games these are. Only its columns are offered, and episode ids stay
+            as they are. Without one, the ids of source `n` are raised by `n * IDS_APART`.
     """
 
-    def __init__(self, parts: Sequence[Tables]) -> None:
+    def __init__(self, parts: Sequence[Tables], task: Task | None = None) -> None:
         self._parts, self.rows = parts, sum(part.rows for part in parts)
-        self.columns = [c for c in parts[0].columns if all(c in part.columns for part in parts)]
+        self._task_hash = [task.hash] if task else []
+        self.ids_apart = 0 if task else IDS_APART
+        offered = task.columns if task else parts[0].columns
+        self.columns = [c for c in offered if all(c in part.columns for part in parts)]
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         for number, part in enumerate(self._parts):
             for table in part.read(columns):
-                if "episode_id" in columns:
+                if self.ids_apart and "episode_id" in columns:
                     ids = table["episode_id"].to_numpy().astype(np.int64)
                     if not ((ids >= 0) & (ids < IDS_APART)).all():
                         raise DataError(
@@ -113,7 +119,7 @@ class JoinedTables:
                 yield table
 
     def key(self, columns: Sequence[str]) -> str:
-        return digest([part.key(columns) for part in self._parts])
+        return digest([*self._task_hash, *(part.key(columns) for part in self._parts)])
 
 
 class ChosenTables:

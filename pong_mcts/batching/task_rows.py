@@ -1,32 +1,15 @@
 """A task's rows. What it withholds is never read, so no batch and no store can show it."""
 
 import os
-from collections.abc import Iterator, Sequence
-
-import pyarrow as pa
+from collections.abc import Sequence
 
 from pong_mcts.batching.sources import CONFIG, SPLIT, OpenRows, Sources, parquet_tables
-from pong_mcts.batching.tables import ChosenTables, Tables, digest
+from pong_mcts.batching.tables import ChosenTables, JoinedTables
 from pong_mcts.dataset.configs import games_of, without_hidden_states
 from pong_mcts.dataset.source import Source, open_source
-from pong_mcts.dataset.tasks import Task, find_task
+from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.log import GameLog
-
-
-class TaskTables:
-    """`parts` end to end, with only the task's columns."""
-
-    def __init__(self, task: Task, parts: Sequence[Tables]) -> None:
-        self._hash, self._parts, self.rows = task.hash, parts, sum(part.rows for part in parts)
-        self.columns = [c for c in task.columns if all(c in part.columns for part in parts)]
-
-    def read(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        for part in self._parts:
-            yield from part.read(columns)
-
-    def key(self, columns: Sequence[str]) -> str:
-        return digest([self._hash, *(part.key(columns) for part in self._parts)])
 
 
 def open_task(
@@ -60,7 +43,7 @@ def open_task(
             )
         parts.append(ChosenTables(parquet_tables(found, config, "train"), lengths))
         origins.append(found)
-    return OpenRows(TaskTables(task, parts), origins, ids_apart=0)
+    return OpenRows(JoinedTables(parts, task), origins, ids_apart=0)
 
 
 def _holds(source: Source, config: str, logs: Sequence[GameLog]) -> bool:

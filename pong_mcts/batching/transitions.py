@@ -32,8 +32,8 @@ class Transitions(TensorMapping):
     """`B` steps, each with what it led to. A target is `rewards + discounts * next value`.
 
     Attributes:
-        observations, next_observations: uint8 `[B, frame_stack, 96, 96, 3]`, oldest first. They
-            may share memory: clone before writing to one.
+        observations, next_observations: uint8 `[B, frame_stack, 96, 96, 3]`, oldest first, or
+            `[B, frame_stack, 72, 96]` if `cropped`. They may share memory: clone before writing.
         actions: int64 `[B]`.
         rewards: float32 `[B]`, the discounted sum over the steps taken: `n_step`, or fewer at the
             game's end and, with `stop_at_points`, at a point.
@@ -73,10 +73,12 @@ class _StepReader:
         n_step: int,
         discount: float,
         stop_at_points: bool,
+        cropped: bool,
     ) -> None:
         self.store, self._ids, self._stop = store, np.array(ids), stop_at_points
         self._ages, self._ahead = np.arange(1 - frame_stack, 1), np.arange(n_step)
         self._discount, (self._starts, self._ends) = float(discount), bounds.T
+        self._cropped = cropped
         flags = store.columns.get("terminated")
         self._terminated = np.zeros(len(ids), bool) if flags is None else flags[self._ends - 1]
         # Rows that stop short of their game's end are not followed by its final frame.
@@ -115,10 +117,10 @@ class _StepReader:
         following = (rows + counts)[:, None] + (self._ages if len(self._ahead) > 1 else 0)
         shown = np.maximum(np.hstack([rows[:, None] + self._ages, following]), starts[:, None])
         final = shown >= self._ends[games, None]
-        frames = self.store.frames(np.where(final, -1, shown))
+        frames = self.store.frames(np.where(final, -1, shown), self._cropped)
         for b in np.flatnonzero(final[:, -1]):
             if (frame := self._finals[games[b]]) is not None:
-                frames[b, -1] = to_frame(frame)[COURT if self.store.only_courts else ...]
+                frames[b, -1] = to_frame(frame)[COURT if self._cropped else ...]
 
         stack, tensor = len(self._ages), torch.from_numpy
         return Transitions(
@@ -158,6 +160,7 @@ def make_transitions(
     pin_memory: bool = False,
     multiprocessing_context: str | None = None,
     revision: str | None = None,
+    cropped: bool = False,
 ) -> Loader[Transitions]:
     """Batches of `Transitions`. A pass gives each step once, a game's last too.
 
@@ -194,6 +197,7 @@ def make_transitions(
         n_step=n_step,
         discount=discount,
         stop_at_points=bool(stop_at_points),
+        cropped=bool(cropped),
     )
     check_batch_frames(min(batch_size, len(reader)) * 2 * frame_stack)
     return Loader(

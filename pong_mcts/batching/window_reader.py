@@ -1,5 +1,7 @@
 """From window numbers to a `Batch`."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -24,9 +26,11 @@ class WindowReader:
         frame_stack: int,
         discount: float,
         stop_at_points: bool,
+        cropped: bool,
     ) -> None:
         self.store, self._index = store, WindowIndex(bounds, window, stride)
         self._burn_in, self._steps, self._stack = burn_in, burn_in + window, frame_stack
+        self._frames = partial(store.frames, cropped=cropped)
         self._sums: dict[str, np.ndarray] = {}
         if (rewards := store.columns.get("reward")) is not None:
             scores, rest = np.zeros((2, len(rewards)), np.float32)
@@ -49,9 +53,9 @@ class WindowReader:
         reach = np.maximum(begins + np.arange(1 - self._stack, self._steps), starts)
         if padding.any():  # A stack of padding is blank, so it cannot share its neighbour's frames.
             shown = np.lib.stride_tricks.sliding_window_view(reach, self._stack, axis=1)
-            stacks = torch.from_numpy(self.store.frames(np.where(padding[..., None], -1, shown)))
+            stacks = torch.from_numpy(self._frames(np.where(padding[..., None], -1, shown)))
         else:
-            frames = torch.from_numpy(self.store.frames(reach))
+            frames = torch.from_numpy(self._frames(reach))
             stacks = frames.unfold(1, self._stack, 1).movedim(-1, 2)
 
         def take(sources: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

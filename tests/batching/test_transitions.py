@@ -127,13 +127,12 @@ def test_mistakes_are_named(games, short_games):
         make_transitions(short_games, batch_size=1, final_frames=short_games)
 
 
-def test_a_store_of_courts_gives_that_part_of_any_frames(short_games):
+def test_cropped_frames_are_that_part_of_the_whole_frames(short_games):
     for make in (
         partial(pong_mcts.make_loader, noise_dataset([5, 2])[0], window=3, frame_stack=2),
         partial(pong_mcts.make_transitions, short_games, episodes=[0], n_step=3),
     ):
-        frames, courts = make(batch_size=130), make(batch_size=130)
-        courts.store.only_courts = True
-        (whole,), (part,) = frames, courts
+        frames, crops = make(batch_size=130), make(batch_size=130, cropped=True)
+        (whole,), (part,) = frames, crops
         for name in {"observations", "next_observations"} & {*whole}:
             assert torch.equal(part[name], whole[name][..., 16:88, :, 1])
