@@ -8,13 +8,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import benchmark_report
-import results_table
-import self_taught_report
-from pages import ROOT, put_table, table
-from score_self_taught import REPORTED, SIZE
+from results.pages import ROOT, put_table, table
+from results.self_taught import REPORTED, SIZE
 
 from pong_mcts.benchmark.compare import Row
+from results import baselines_report, benchmark_report, self_taught_report
 
 WAITS = {
     "cloning": "`train bc`, 400 updates",
@@ -37,7 +35,7 @@ def waits_table() -> str:
 
 
 def baseline(name: str, protocol: str = "sticky") -> str:
-    return f"{results_table.interval(results_table.runs_of(name), protocol)[0]:.1f}"
+    return f"{baselines_report.mean_return(name, protocol).value:.1f}"
 
 
 def card_table() -> str:
@@ -98,7 +96,7 @@ def tables() -> dict[Path, list[str]]:
         ROOT / "README.md": [headlines_table()],
         ROOT / "dataset_card.md": [card_table()],
         benchmark_report.PAGE: benchmark_report.tables(),
-        docs / "baselines.md": [results_table.table()],
+        docs / "baselines.md": [baselines_report.results_table()],
         docs / "self-taught.md": [
             self_taught_report.scores_table(),
             self_taught_report.runs_table(),
@@ -112,5 +110,5 @@ if __name__ == "__main__":
         for new in found:
             put_table(page, new)
     benchmark_report.draw()
-    results_table.plot().savefig(ROOT / "docs/scaling.png")
+    baselines_report.plot().savefig(ROOT / "docs/scaling.png")
     self_taught_report.plot().savefig(ROOT / "docs/self-taught.png")

@@ -57,7 +57,7 @@ def test_the_commands_parse(page):
         if program == "pong-mcts":
             command, arguments = command_named(words)
             assert command.make_context(program, arguments).args == []
-        for script in re.findall(r"scripts/[\w.]+", line):
+        for script in re.findall(r"scripts/[\w./]+", line):
             assert (ROOT / script).is_file()
 
 
@@ -101,24 +101,23 @@ def test_help_states_the_real_defaults(words, option, default):
 
 def test_the_tables_are_those_that_the_result_files_give(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    from results_table import interval
     from write_figures import tables
 
     for page, found in tables().items():
         assert [table for table in found if table not in page.read_text()] == []
-    runs = [{"returns": {"v4": [score] * 30}} for score in (10, 20)]
-    assert interval(runs, "v4") == (15, 10, 20)  # The seeds' spread counts, not only the games'.
 
 
-def test_the_reported_runs_are_of_todays_tasks_and_change_no_setting(monkeypatch):
+def test_the_result_files_are_those_of_the_planned_runs(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    from run_grid import GRID, planned
+    from results.plan import RESULTS, planned
 
-    assert {*GRID.iterdir()} <= {run.result for run in planned()}
-    for path in GRID.iterdir():
-        score = read_score(path)
-        assert path.stem == f"{score.method}.{score.task}.{score.seed}"
-        assert (score.task_hash, score.trial) == (pong_mcts.TASKS[score.task].hash, Trial())
+    runs = {RESULTS / run.file: run for run in planned()}
+    assert len(runs) == len([*planned()])
+    for path in {path for file in runs for path in file.parent.iterdir()}:
+        score, run = read_score(path), runs[path]
+        assert (score.method, score.task, score.seed) == (run.name, run.task, run.seed)
+        assert score.trial == Trial(run.protocol)
+        assert score.task == "none" or score.task_hash == pong_mcts.TASKS[score.task].hash
 
 
 def test_the_worked_example_is_one_file_and_one_line(short_games, tmp_path):

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pong_mcts.errors import DataError, check_format_version, summary
 from pong_mcts.game.evaluate import Evaluation
-from pong_mcts.runtime.files import write_json
+from pong_mcts.runtime.files import write_atomically
 from pong_mcts.spec import FORMAT_VERSIONS, MAX_NOOPS, MAX_STEPS
 
 SCORES = "scores"  # A run's folder of them.
@@ -51,20 +51,25 @@ class Score(Entry):
     """A run's returns.
 
     Attributes:
-        seconds: Of training, if that is known.
+        seconds: How long the training took, if that is known.
+        record: The run's `run.json`, for a score that is kept apart from its run.
     """
 
     trial: Trial
     returns: list[float] = Field(min_length=1)
     seconds: float | None = None
+    record: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, entry: Entry, trial: Trial, played: Evaluation, seconds: float | None) -> "Score":
         return cls(**dict(entry), trial=trial, returns=played.returns, seconds=seconds)
 
     def write(self, path: Path) -> None:
-        fields = self.model_dump() | {"trial": self.trial._asdict()}
-        write_json(path, {"format_version": FORMAT_VERSIONS["score"], **fields})
+        """As JSON with one field on each line, so that the returns do not take 30."""
+        fields = {"format_version": FORMAT_VERSIONS["score"], **self.model_dump(exclude_none=True)}
+        fields["trial"] = self.trial._asdict()
+        lines = (f'  "{name}": {json.dumps(value)}' for name, value in fields.items())
+        write_atomically(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 def read_score(path: Path) -> Score:

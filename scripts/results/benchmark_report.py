@@ -1,0 +1,106 @@
+"""The tables and the plot of docs/benchmark.md, from `results/`."""
+
+import json
+from collections import Counter
+from functools import cache
+from statistics import fmean, median
+
+import numpy as np
+
+from pong_mcts.benchmark.compare import Cell, Comparison, tabulate
+from pong_mcts.benchmark.tasks import describe_tasks
+from pong_mcts.ops.intervals import mean_of_runs
+from pong_mcts.report.comparison import as_markdown, write_plot
+from pong_mcts.train.methods import METHODS, find_method
+from results.pages import ROOT, table
+from results.plan import HARDER_PROTOCOLS, stored
+
+PAGE = ROOT / "docs/benchmark.md"
+# Every method but `pc` runs on these, so their interquartile means can be compared.
+MAIN_TASKS = "medium", "replay", "medium-expert"
+FURTHER_LOSSES = {
+    "bc": "none",
+    "pc-states": "the hidden state",
+    "pc-line": "the search's line",
+    "pc": "both",
+}
+
+
+@cache
+def comparison(*tasks: str) -> Comparison:
+    """Of those tasks, or else of all."""
+    return tabulate([s for s in stored(suite="benchmark") if s.task in tasks or not tasks])
+
+
+def shown(cell: Cell | None) -> str:
+    if cell is None:
+        return ""
+    return "{:.1f} ({:.1f} to {:.1f})".format(*cell.mean_return) + r"\*" * (cell.seeds == 1)
+
+
+def normalised_table() -> str:
+    return as_markdown(comparison(*MAIN_TASKS)).partition("\n\n")[0] + "\n"
+
+
+def returns_table() -> str:
+    found, tasks = comparison(), describe_tasks()
+    rows = [["the task's games", *(f"{tasks[task]['mean_return']:.1f}" for task in found.tasks)]]
+    for name in (name for name in METHODS if name in found.methods):
+        cells = found.methods[name].cells
+        rows.append([f"`{name}`", *(shown(cells.get(task)) for task in found.tasks)])
+    return table(["Mean return", *(f"`{task}`" for task in found.tasks)], rows)
+
+
+def costs_table() -> str:
+    lines = (ROOT / "results/pilots.jsonl").read_text(encoding="utf-8").splitlines()
+    pilots = [json.loads(line) for line in lines]
+    # A pilot has a line for each temperature.
+    trainings = Counter(method for method, _ in {(p["method"], p["seconds"]) for p in pilots})
+    rows = []
+    for name in METHODS:
+        usual = find_method(name).defaults()
+        seconds = [score.seconds or 0 for score in stored(suite="benchmark", name=name)]
+        peaks = [p["gb"] for p in pilots if p["method"] == name and "gb" in p]
+        minutes = f"{median(seconds) / 60:.1f} (to {max(seconds) / 60:.1f})"
+        sizes = f"{usual['steps']:,}", usual["batch"], minutes, f"{max(peaks):.1f}" if peaks else ""
+        rows.append([f"`{name}`", *sizes, trainings[name]])
+    return table(["Method", "Updates", "Batch", "Core-minutes", "GB", "Pilots"], rows)
+
+
+def states_table() -> str:
+    rows = []
+    for name, losses in FURTHER_LOSSES.items():
+        if returns := [score.returns for score in stored(name=name, task="expert-small")]:
+            means = np.mean(returns, axis=1)
+            interval = "{:.1f} ({:.1f} to {:.1f})".format(*mean_of_runs(returns))
+            rows.append([losses, len(returns), interval, f"{min(means):.1f} to {max(means):.1f}"])
+    return table(["Learned beside the action", "Seeds", "Mean return", "Range of the seeds"], rows)
+
+
+def harder_table() -> str:
+    rows, protocols = [], ("sticky", *HARDER_PROTOCOLS)
+    for name in METHODS:
+        scores = stored(name=name, task="expert", seed=0)
+        if len(scores) == len(protocols):
+            rows.append([f"`{name}`", *(f"{fmean(score.returns):.1f}" for score in scores)])
+    return table(["Trained on `expert`", *(f"`{protocol}`" for protocol in protocols)], rows)
+
+
+def d3rlpy_table() -> str:
+    found = json.loads((ROOT / "results/d3rlpy.json").read_bytes())
+    found["ours"]["returns"] = stored(name="cql", task="replay", seed=0)[0].returns
+    rows = []
+    for name in ("ours", "d3rlpy"):
+        batch, rate, returns = (found[name][k] for k in ("batch", "updates_per_second", "returns"))
+        rows.append([name, batch, rate, f"{batch * rate:,.0f}", f"{fmean(returns):.1f}"])
+    return table(["CQL", "Batch", "Updates a second", "Steps a second", "Mean return"], rows)
+
+
+def tables() -> list[str]:
+    makers = normalised_table, returns_table, costs_table, states_table, harder_table, d3rlpy_table
+    return [make() for make in makers]
+
+
+def draw() -> None:
+    (path := PAGE.with_suffix(".png")).unlink(missing_ok=True)
+    write_plot(path, comparison(*MAIN_TASKS))

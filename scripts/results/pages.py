@@ -1,0 +1,25 @@
+"""Markdown tables, and putting them into pages."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pong_mcts.runtime.files import write_atomically
+
+ROOT = Path(__file__).parents[2]
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[object]], texts: int = 1) -> str:
+    """The first `texts` columns are set to the left, and the others to the right."""
+    rule = ["---"] * texts + ["---:"] * (len(heading) - texts)
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in (heading, rule, *rows))
+
+
+def put_table(page: Path, new: str) -> None:
+    """Replace the table whose first two headings are `new`'s."""
+    start = re.escape("|".join(new.split("|")[:3]))
+    old = page.read_text(encoding="utf-8")
+    text, found = re.subn(rf"^{start}\|.*\n(\|.*\n)*", lambda _: new, old, flags=re.M)
+    if found != 1:
+        raise SystemExit(f"{page} has {found} tables that begin as {new.splitlines()[0]}")
+    write_atomically(page, text.encode())

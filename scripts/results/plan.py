@@ -1,0 +1,89 @@
+"""Every run that the docs report, and the file under `results/` that holds each one's score."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pong_mcts.benchmark.scores import Score, read_score
+from pong_mcts.dataset.tasks import TASKS
+from pong_mcts.train.methods import METHODS
+from results.pages import ROOT
+
+RESULTS, RUNS = ROOT / "results", ROOT / "runs"
+NO_TASK = "none"
+
+THREE_SEEDS = "replay", "medium", "medium-expert"
+# Procedure cloning with one of its two auxiliary losses left out.
+ABLATIONS = {"pc-states": {"line_weight": 0}, "pc-line": {"latent_weight": 0}}
+HARDER_PROTOCOLS = "small-opponent", "small-paddle", "small-paddles", "whammy"
+BASELINE_PROTOCOLS = "v4", "sticky"
+GAME_COUNTS = 1, 2, 8
+# For docs/baselines.md: the method, its settings and the number of seeds, by the row's name.
+BASELINES: dict[str, tuple[str | None, dict[str, Any], int]] = {
+    "expert": (None, {}, 1),
+    "random": (None, {}, 1),
+    "bc": ("bc", {}, 3),
+    "lstm": ("bc", {"core": "normal"}, 3),
+    "pc": ("pc", {}, 3),
+    "bc-mixed": ("bc", {"config": "mixed", "labels": "action"}, 3),
+    "impala-offline": ("impala", {}, 3),
+    "bc-2": ("bc", {"games": 2}, 1),
+    **{
+        f"{method}-on-{games}": (method, {"games": games, "steps": 1000}, 3 if games == 8 else 1)
+        for games in GAME_COUNTS
+        for method in ("bc", "pc")
+    },
+    "impala-online": ("impala", {"online": True}, 1),
+    "impala-tuned": (
+        "impala",
+        {"online": True, "init": str(RUNS / f"bc-2.{NO_TASK}.0"), "steps": 1_000_000},
+        1,
+    ),
+}
+
+
+class Run(NamedTuple):
+    """One score to make.
+
+    Attributes:
+        suite: Its folder under `results/`.
+        name: Its row in a table.
+        method: For `fit`. With `None`, nothing is trained, and `name` is a bundled agent.
+    """
+
+    suite: str
+    name: str
+    method: str | None
+    settings: Mapping[str, Any]
+    task: str
+    seed: int
+    protocol: str = "sticky"
+
+    @property
+    def file(self) -> str:
+        where = self.protocol if self.suite in ("baselines", "harder") else self.task
+        return f"{self.suite}/{self.name}.{where}.{self.seed}.json"
+
+
+def planned() -> Iterator[Run]:
+    for task, offered in TASKS.items():
+        for name in METHODS:
+            if name != "pc" or "hidden_state" in offered.columns:
+                asks_about_states = task == "expert-small" and name in ("bc", "pc")
+                for seed in range(5 if asks_about_states else 3 if task in THREE_SEEDS else 1):
+                    yield Run("benchmark", name, name, {}, task, seed)
+    for name, ablation in ABLATIONS.items():
+        for seed in range(5):
+            yield Run("hidden-states", name, "pc", ablation, "expert-small", seed)
+    for name in ("bc", "pc", "cql"):
+        for protocol in HARDER_PROTOCOLS:
+            yield Run("harder", name, name, {}, "expert", 0, protocol)
+    for name, (method, settings, seeds) in BASELINES.items():
+        for seed in range(seeds):
+            for protocol in BASELINE_PROTOCOLS:
+                yield Run("baselines", name, method, settings, NO_TASK, seed, protocol)
+
+
+def stored(**wanted: object) -> list[Score]:
+    """The scores in `results/` of the planned runs whose fields have the `wanted` values."""
+    runs = (run for run in planned() if all(getattr(run, k) == v for k, v in wanted.items()))
+    return [read_score(path) for run in runs if (path := RESULTS / run.file).exists()]

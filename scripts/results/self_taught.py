@@ -1,0 +1,122 @@
+"""Score a run of the self-taught agent, and make the bundled files from it.
+
+    pong-mcts train expert --teacher none --out runs/self-taught
+    python scripts/results/self_taught.py score runs/self-taught
+    python scripts/results/self_taught.py bundle runs/self-taught NEW_FOLDER
+
+Settings and `medium` are chosen on the games of seed 1000, and scores reported on those of seed 0.
+"""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated
+
+import typer
+
+from pong_mcts import evaluate, load_agent
+from pong_mcts.agents.expert import SEARCHES
+from pong_mcts.dataset.configs import split_of
+from pong_mcts.dataset.write.collect import EPSILON, play_and_keep
+from pong_mcts.game.log import GameLog, Plan, read_logs, write_logs
+from pong_mcts.game.play import draw_starts
+from pong_mcts.runtime.files import check_free, write_json
+from pong_mcts.runtime.processes import default_workers
+
+RESULTS = Path(__file__).parents[2] / "results/self-taught"
+SIZE = SEARCHES["gumbel"].simulations
+CHOICE, CHOICE_GAMES = 1000, 16
+REPORTED, GAIN_GAMES, FINAL_GAMES = 0, 60, 100
+GAIN_SIZES = 0, 16, 50
+ATARI_100K = 102_400  # The saved point nearest to 100,000 steps.
+SEED, MEDIUM_GAMES = 2027, 50
+FIRST_IDS = {"medium": 1000, "replay": 2000}  # Apart from each other's, and from the expert's.
+
+app = typer.Typer(add_completion=False)
+
+
+def returns(run: Path, steps: int, simulations: int, games: int, seed: int) -> list[float]:
+    """Of sticky games, by the point that `run` saved at `steps`."""
+    path = RESULTS / f"point-{steps}-search-{simulations}-seed-{seed}.json"
+    if not path.exists():
+        agent = load_agent(run / f"points/{steps}.safetensors", simulations=simulations)
+        size = games if games <= 60 else games // 2
+        played = evaluate(agent, games, "sticky", seed, workers=default_workers(), block_size=size)
+        facts = {"steps": steps, "simulations": simulations, "seed": seed}
+        write_json(path, facts | {"returns": played.returns})
+        print(path.stem, f"{played.mean_return:+.2f}", flush=True)
+    return list(json.loads(path.read_bytes())["returns"])
+
+
+def saved_points(run: Path) -> list[int]:
+    return sorted(int(path.stem) for path in run.glob("points/*.safetensors"))
+
+
+def medium_point(run: Path) -> int:
+    """The first whose search scores from -5 to +5."""
+    for steps in saved_points(run):
+        if abs(fmean(returns(run, steps, SIZE, CHOICE_GAMES, CHOICE))) <= 5:
+            return steps
+    raise SystemExit("No saved point scores from -5 to +5.")
+
+
+@app.command()
+def score(
+    run: Path,
+    parts: Annotated[list[str] | None, typer.Argument(help="gain, curve or final.")] = None,
+) -> None:
+    """Play the games that have no file in `results/self-taught/` yet."""
+    medium, end, parts = (
+        medium_point(run),
+        saved_points(run)[-1],
+        parts or ["gain", "curve", "final"],
+    )
+    for simulations in GAIN_SIZES if "gain" in parts else ():
+        returns(run, medium, simulations, GAIN_GAMES, REPORTED)
+    if "curve" in parts:
+        for steps in (*(point for point in saved_points(run) if point <= medium), ATARI_100K):
+            for simulations in (0, SIZE):
+                returns(run, steps, simulations, CHOICE_GAMES, CHOICE)
+    if "final" in parts:
+        returns(run, end, SIZE, FINAL_GAMES, REPORTED)
+        returns(run, end, 0, CHOICE_GAMES, CHOICE)
+
+
+def history(logs: list[GameLog]) -> list[GameLog]:
+    """The first games, until they have 200,000 steps and the last 16 were all but two won."""
+    steps = 0
+    for count, log in enumerate(logs, 1):
+        steps += len(log)
+        if steps >= 200_000 and sum(game.score > 0 for game in logs[:count][-16:]) >= 14:
+            return [
+                replace(game, plan=replace(game.plan, episode_id=FIRST_IDS["replay"] + number))
+                for number, game in enumerate(logs[:count])
+            ]
+    raise SystemExit("This run never came to win most of its games.")
+
+
+def play_medium(weights: Path, kept: Path) -> list[GameLog]:
+    """Every game is kept, whatever its score."""
+    plans = [
+        Plan(FIRST_IDS["medium"] + i, start, EPSILON, "medium", split_of(i))
+        for i, start in enumerate(draw_starts(MEDIUM_GAMES, "sticky", SEED, "collect"))
+    ]
+    return play_and_keep(load_agent(weights), plans, kept, default_workers())
+
+
+@app.command()
+def bundle(run: Path, out: Path) -> None:
+    """Write the bundled files of the agents `self-taught` and `medium`, and of their configs."""
+    check_free(out)
+    write_logs(out / "replay.parquet", history(read_logs(run / "games.parquet")))
+    shutil.copy(run / "model.safetensors", out / "self-taught.safetensors")
+    medium = out / "medium.safetensors"
+    shutil.copy(run / f"points/{medium_point(run)}.safetensors", medium)
+    write_logs(out / "medium.parquet", play_medium(medium, out / "played"))
+    shutil.rmtree(out / "played")
+
+
+if __name__ == "__main__":
+    app()
