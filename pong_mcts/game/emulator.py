@@ -23,7 +23,7 @@ Snapshot = ale_py.ALEState
 
 
 class Outcome(NamedTuple):
-    """What an action led to."""
+    """The reward and the end-of-episode flags of one step."""
 
     reward: float
     terminated: bool
@@ -51,7 +51,11 @@ def _find_rom(folder: str | None) -> Path:
 
 
 def scoreboard_frames(scores: int) -> tuple[np.ndarray, np.ndarray]:
-    """Observations of each score below `scores`, on both sides: alone, and as it first shows."""
+    """Two observations of each score below `scores`, shown on both sides of the scoreboard.
+
+    The first shows the score alone. The second is max-pooled with the previous score, as happens
+    on the step when the score changes.
+    """
     game, screens = Pong(Start(0, MAX_NOOPS, "v4")), []
     for score in range(scores):
         for address in _SCORE_ADDRESSES:
@@ -68,7 +72,7 @@ class Pong:
 
     Args:
         start: The seed, no-ops and protocol.
-        pixels: False skips reading the screen, for players of `ram` alone.
+        pixels: If false, the screen is not read, which is faster for code that needs only `ram`.
         max_steps: The step at which the game is truncated.
     """
 
@@ -77,7 +81,7 @@ class Pong:
         self._ale = ale_py.ALEInterface()
         self._ale.setInt("random_seed", start.seed)
         protocol = PROTOCOLS[start.protocol]
-        self._ale.setFloat("repeat_action_probability", protocol.repeat_chance)
+        self._ale.setFloat("repeat_action_probability", protocol.repeat_probability)
         self._ale.loadROM(str(_rom_path()))
         if protocol.difficulty or protocol.mode:
             self._ale.setMode(protocol.mode)
@@ -87,7 +91,7 @@ class Pong:
         self.restart(start.noops)
 
     def restart(self, noops: int) -> None:
-        """Begin a game. A later one spares loading the ROM, but no `Start` replays it."""
+        """Begin another game on this emulator. A restarted game cannot be replayed from a log."""
         self._ale.reset_game()
         for _ in range(noops):
             self._ale.act(self._actions[0])
@@ -120,7 +124,7 @@ class Pong:
         self.ram, self.steps, self.over = self._ale.getRAM(), 0, False
 
     def step(self, action: int) -> Outcome:
-        """Hold `action` for four frames."""
+        """Repeat `action` for four frames."""
         if self.over:
             raise UsageError("This game is over. Start a new one.")
         if not 0 <= action < NUM_ACTIONS:

@@ -49,29 +49,29 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
     ) -> tuple[np.ndarray, Info]:
         """Start a game. `seed` is the emulator's, and the option `noops` is drawn if left out."""
         if seed is not None:
-            check_count("seed", seed := _whole(seed), 0)
+            check_count("seed", seed := _as_int(seed), 0)
         for name in options or ():
             check_choice("option", name, ["noops"])
         super().reset(seed=seed)
         drawn, noops = self.np_random.integers([0, 1], [MAX_SEED, MAX_NOOPS + 1]).tolist()
         seed = drawn if seed is None or seed > MAX_SEED else seed
-        start = Start(seed, _whole((options or {}).get("noops", noops)), self.protocol)
+        start = Start(seed, _as_int((options or {}).get("noops", noops)), self.protocol)
         self._game = Pong(start, max_steps=self.max_steps)
         self._frames.extend([self._game.observation()] * (self._frames.maxlen or 1))
         return self._observation(), self._info()
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Info]:
-        game = self._under_way()
-        check_count("An action", action := _whole(action), 0, NUM_ACTIONS - 1)
+        game = self._current_game()
+        check_count("An action", action := _as_int(action), 0, NUM_ACTIONS - 1)
         outcome = game.step(action)
         self._frames.append(game.observation())
         return self._observation(), *outcome, self._info()
 
     def render(self) -> Any:
         """With the mode `rgb_array`, the console's screen: uint8 `[210, 160, 3]`."""
-        return self._under_way().screen() if self.render_mode else None
+        return self._current_game().screen() if self.render_mode else None
 
-    def _under_way(self) -> Pong:
+    def _current_game(self) -> Pong:
         if self._game is None:
             raise UsageError("There is no game yet. Call `reset` first.")
         return self._game
@@ -80,12 +80,12 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
         return np.stack(self._frames) if self._stacked else self._frames[0]
 
     def _info(self) -> Info:
-        start = self._under_way().start
+        start = self._current_game().start
         return {"seed": start.seed, "noops": start.noops}
 
 
-def _whole(value: Any) -> Any:
-    """A Python int from a NumPy or torch one. Anything else is left to be refused."""
+def _as_int(value: Any) -> Any:
+    """Convert a NumPy or torch integer. Other values are returned for the caller to refuse."""
     try:
         return operator.index(value)
     except TypeError:

@@ -1,4 +1,4 @@
-"""The scores of some games of real Pong."""
+"""The result of evaluating an agent in the emulator."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from pong_mcts.game.protocols import PROTOCOLS
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The scores of some games. Fields can also be read by name: `result["mean_return"]`."""
+    """The returns of an evaluation. Fields can also be read by name: `result["mean_return"]`."""
 
     mean_return: float
     standard_error: float | None  # of the mean; None for one game
@@ -45,7 +45,7 @@ def score(logs: Iterable[GameLog], protocol: str, seed: int) -> Evaluation:
 
 
 def __getattr__(name: str) -> Any:
-    """`evaluate` loads agents, so it lives among them. This path to it is public too."""
+    """Keep the released import path of `evaluate`, which is now in `agents/`."""
     if name != "evaluate":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return resolve_name("pong_mcts:evaluate")

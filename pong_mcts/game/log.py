@@ -1,4 +1,4 @@
-"""Game logs: all that it takes to replay a game, and what the search found along the way."""
+"""Game logs, which hold what is needed to replay a game and the search results of its steps."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -32,12 +32,12 @@ class Plan:
 
 @dataclass(frozen=True, eq=False)
 class SearchRecord:
-    """The search's verdict at each of `T` steps, packed to a few bytes a step."""
+    """The search results of a game's `T` steps, packed into a few bytes per step."""
 
     visit_counts: np.ndarray  # [T, A] uint16
     root_values: np.ndarray  # [T] float16
     path_lengths: np.ndarray  # [T] uint16
-    path_actions: np.ndarray  # uint8: every step's most visited line, end to end
+    path_actions: np.ndarray  # uint8: the principal variations of all steps, concatenated
 
     @property
     def simulations(self) -> int:
@@ -56,7 +56,7 @@ class GameLog:
     final_frame: bytes  # PNG of the observation after the last action
     agent: str  # SHA-256 of the player's weights, or empty
     search: SearchRecord | None
-    created_at_steps: np.ndarray | None = None  # [T] int32: a learner's updates before each action
+    created_at_steps: np.ndarray | None = None  # [T] int32: the learner's update count at each step
 
     def __post_init__(self) -> None:
         steps = len(self.actions)
@@ -101,7 +101,7 @@ _SCHEMA = pa.schema(
 
 
 def write_logs(path: Path, logs: Iterable[GameLog], level: int = 15) -> None:
-    """Write one Parquet file with a row a game, at this `level` of Zstandard."""
+    """Write one Parquet file with one row per game. `level` is the Zstandard compression level."""
     rows, schema = [_to_row(log) for log in logs], _SCHEMA
     for name in _LEARNER_ARRAYS:
         if any(row[name] is not None for row in rows):
@@ -128,7 +128,7 @@ def read_logs(path: Path) -> list[GameLog]:
     for episode, count in Counter(log.plan.episode_id for log in logs).items():
         if count > 1:
             raise DataError(
-                f"{path} has {count} games with the same id, {episode}. Number them apart."
+                f"{path} has {count} games with the same id, {episode}. Give each its own id."
             )
     return logs
 

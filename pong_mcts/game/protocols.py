@@ -1,4 +1,4 @@
-"""The table of protocols, which are the rules that a game is played under, and a game's start."""
+"""The protocols, which are the emulator's settings for a game, and a game's initial state."""
 
 from dataclasses import dataclass
 
@@ -11,21 +11,22 @@ class Protocol:
     """The emulator's settings under one name.
 
     Attributes:
-        repeat_chance: At each frame, that the console keeps the previous action.
-        random_return, expert_return: The ends of a normalised score, from `results/`. The
-            variants take `sticky`'s, so that 100 is what the expert scores in its own game.
+        repeat_probability: The probability, at each frame, that the previous action is repeated
+            (sticky actions).
+        random_return, expert_return: The returns that normalise to 0 and 100, from `results/`.
+            The variants use those of `sticky`, the protocol that the expert was trained on.
         difficulty, mode: The console's switches, as ALE numbers them.
     """
 
     summary: str
-    repeat_chance: float
+    repeat_probability: float
     random_return: float
     expert_return: float
     difficulty: int = 0
     mode: int = 0
 
     def normalised(self, mean_return: float) -> float:
-        """0 for random play, and 100 for the expert."""
+        """The normalised score: 0 for random play, and 100 for the expert."""
         return 100 * (mean_return - self.random_return) / (self.expert_return - self.random_return)
 
 
@@ -43,7 +44,7 @@ PROTOCOLS = {
 
 @dataclass(frozen=True)
 class Start:
-    """Everything that, with the actions, determines a game."""
+    """The seed, no-op count and protocol. Together with the actions, they determine a game."""
 
     seed: int
     noops: int

@@ -1,4 +1,4 @@
-"""What the console's RAM says of a game. The addresses are AtariARI's (arXiv 1906.08226)."""
+"""Object positions and scores from the RAM, at the addresses of AtariARI (arXiv 1906.08226)."""
 
 import numpy as np
 
@@ -13,6 +13,6 @@ RAM_FACTS = {
 
 
 def read_ram(ram: np.ndarray) -> dict[str, np.ndarray]:
-    """Each `[n]`, from uint8 `[n, 128]`. Between a point and the next serve, `ball_y` is 0."""
+    """Read `[n]` columns from uint8 `[n, 128]`. From a point to the next serve, `ball_y` is 0."""
     facts = {name: ram[:, address].astype(np.int16) for name, address in RAM_FACTS.items()}
     return facts | {"ball_off_court": facts["ball_y"] == 0}

@@ -1,4 +1,4 @@
-"""One game under way, and what its player reports along it."""
+"""Recording a game in progress: its actions, their probabilities and the search results."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
 
 class Recorder:
-    """A game that draws its actions from its plan's seed, and becomes a `GameLog`.
+    """A game in progress. It samples actions with its plan's seed, and produces a `GameLog`.
 
     Attributes:
         frames: The last four observations, oldest first.
-        memory: For its player to keep.
-        chances: The probability with which each action was drawn.
+        memory: The agent's recurrent state for this game.
+        chances: The behaviour probability of each action so far.
     """
 
     def __init__(self, plan: Plan, max_steps: int = MAX_STEPS) -> None:
@@ -31,11 +31,11 @@ class Recorder:
         self._rng = np.random.default_rng(plan.start.seed)
         self._score = 0.0
         self._actions: list[int] = []
-        self._verdicts: list[tuple[np.ndarray, float, list[int]]] = []
+        self._searches: list[tuple[np.ndarray, float, list[int]]] = []
 
     @classmethod
     def resume(cls, log: GameLog, max_steps: int = MAX_STEPS) -> "Recorder":
-        """The recorder that gave `log` of a game that was not over."""
+        """Continue an unfinished game from its log."""
         recorder = cls(log.plan, max_steps)
         recorder._rng.random(len(log))
         for action in log.actions.tolist():
@@ -43,30 +43,30 @@ class Recorder:
         if recorder.game.checksum != log.checksum:
             raise DataError(f"Game {log.plan.episode_id} does not replay on this emulator.")
         recorder.chances = np.exp(log.behaviour_logprobs, dtype=np.float64).tolist()
-        if found := log.search:
-            lines = np.split(found.path_actions, found.path_lengths.cumsum()[:-1])
-            verdicts = found.visit_counts, found.root_values, [line.tolist() for line in lines]
-            recorder._verdicts = list(zip(*verdicts, strict=True))
+        if search := log.search:
+            paths = np.split(search.path_actions, search.path_lengths.cumsum()[:-1])
+            columns = search.visit_counts, search.root_values, [path.tolist() for path in paths]
+            recorder._searches = list(zip(*columns, strict=True))
         return recorder
 
     def advance(
-        self, wanted: np.ndarray, found: "SearchResult | None", row: int, stated: bool = True
+        self, policy: np.ndarray, search: "SearchResult | None", row: int, stated: bool = True
     ) -> tuple[int, float]:
-        """Draw an action and take it. Returns it, and its reward.
+        """Sample an action and take it. Returns the action and its reward.
 
         Args:
-            wanted: `[A]` probabilities, before the plan's noise.
-            found, row: The search, and this game's place in it.
-            stated: Whether those are the player's true probabilities.
+            policy: `[A]` probabilities, before the plan's epsilon-greedy noise.
+            search, row: A batch of search results, and this game's index in it.
+            stated: Whether `policy` holds the agent's true probabilities.
         """
-        epsilon, wanted = self.plan.epsilon, wanted.astype(np.float64)
-        chances = (1 - epsilon) * wanted / wanted.sum() + epsilon / NUM_ACTIONS
-        cumulative = chances.cumsum()
+        epsilon, policy = self.plan.epsilon, policy.astype(np.float64)
+        probabilities = (1 - epsilon) * policy / policy.sum() + epsilon / NUM_ACTIONS
+        cumulative = probabilities.cumsum()
         action = int(cumulative.searchsorted(self._rng.random() * cumulative[-1], side="right"))
-        self.chances.append(chances[action] if stated else np.nan)
-        if found:
-            verdict = found.visit_counts[row], found.root_values[row], found.lines[row]
-            self._verdicts.append(verdict)
+        self.chances.append(probabilities[action] if stated else np.nan)
+        if search:
+            result = search.visit_counts[row], search.root_values[row], search.lines[row]
+            self._searches.append(result)
         return action, self._take(action)
 
     def _take(self, action: int) -> float:
@@ -76,15 +76,15 @@ class Recorder:
         return reward
 
     def log(self, agent: str = "") -> GameLog:
-        """`agent` is the hash of the weights that played."""
+        """The log of the game so far. `agent` is the hash of the weights that played it."""
         search = None
-        if self._verdicts:
-            counts, values, lines = zip(*self._verdicts, strict=True)
+        if self._searches:
+            counts, values, paths = zip(*self._searches, strict=True)
             search = SearchRecord(
                 visit_counts=np.array(counts, np.uint16),
                 root_values=np.array(values, np.float16),
-                path_lengths=np.array([len(line) for line in lines], np.uint16),
-                path_actions=np.array([action for line in lines for action in line], np.uint8),
+                path_lengths=np.array([len(path) for path in paths], np.uint16),
+                path_actions=np.array([action for path in paths for action in path], np.uint8),
             )
         return GameLog(
             plan=self.plan,

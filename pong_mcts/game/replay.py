@@ -1,4 +1,4 @@
-"""Playing a log's actions again."""
+"""Replaying a logged game in the emulator."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,10 +14,10 @@ from pong_mcts.ops.png import decode_png
 def replay(
     log: GameLog, look: Callable[[Pong], Any] = Pong.observation
 ) -> Iterator[tuple[Any, Outcome]]:
-    """Yield what was seen before each action, and what the action led to.
+    """Yield, for each step, `look(game)` before the action and the action's outcome.
 
     Raises:
-        DataError: Instead of the last step, if the game did not go as it was logged.
+        DataError: At the last step, if the replay differs from the log.
     """
     game, score = Pong(log.plan.start, max_steps=len(log)), 0.0
     for action in log.actions.tolist():
@@ -39,5 +39,5 @@ def _check_ending(log: GameLog, game: Pong, score: float) -> None:
         raise DataError(
             f"Game {log.plan.episode_id} does not replay: after {game.steps} of {len(log)} steps "
             f"the emulator's {differing[0]} differs from the log's. The log is damaged, or was "
-            f"made with another emulator than {emulator_identity()}."
+            f"made with an emulator other than {emulator_identity()}."
         )

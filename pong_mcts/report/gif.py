@@ -13,7 +13,7 @@ from pong_mcts.game.replay import replay
 from pong_mcts.runtime.files import check_new_file, new_file
 
 MAX_FRAMES = 4_500  # Five minutes of play. Pillow holds every frame in memory.
-_FRAME_MILLISECONDS = 60  # A step lasts 67, but GIF counts in tens.
+_FRAME_MILLISECONDS = 60  # A step lasts 67, but GIF delays are multiples of 10 ms.
 
 
 def check_gif_path(path: Path) -> None:

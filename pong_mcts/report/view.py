@@ -1,4 +1,4 @@
-"""One game as a page that needs nothing but a browser."""
+"""`view`: one game as a self-contained HTML page."""
 
 import base64
 import io
@@ -21,7 +21,7 @@ from pong_mcts.spec import ACTION_NAMES, ASSETS, COURT, MAX_STEPS
 MAX_BYTES = 15_000_000
 _MAX_HIDDEN_STATES = 4_000  # A longer game shows only every second or third, to fit the page.
 _SPARE_BYTES = 100_000  # For what `search_contents` adds beside its trees.
-_SHEET = 100  # Pictures in one PNG. Stacked, each compresses against the one above it.
+_SHEET = 100  # Pictures in one PNG sprite sheet, which compresses better than separate files.
 _NUMBERS = ("action", "reward", "root_value", "visit_counts", "search_path")
 
 
@@ -35,8 +35,8 @@ def view(
     """Write a game's page to the new file `out`; `game-ID.html` if that is left out.
 
     Args:
-        episode: The game's id; the config's first if left out.
-        config: The dataset's first if left out.
+        episode: The game's id. By default, the config's first game.
+        config: By default, the dataset's first config.
     """
     found, config = open_steps(source, config, None if episode is None else [episode])
     games = stored_games(found, config)
@@ -50,13 +50,13 @@ def view(
     check_new_file(out)
 
     game = games[episode]
-    data, courts = _contents(game, found.manifest["configs"][config]["columns"])
+    data, cropped = _contents(game, found.manifest["configs"][config]["columns"])
     data["title"] = f"{Path(found.name).name}: {config}/{game.split}, game {episode}"
     log = next((log for log in found.logs() if log.plan.episode_id == episode), None)
     if log is not None:
         data["finalFrame"] = _sheet([decode_png(log.final_frame)])
     room = MAX_BYTES - len(_page(data)) - _SPARE_BYTES
-    page = _page(data | search_contents(found, log, courts, "visit_counts" in data, room))
+    page = _page(data | search_contents(found, log, cropped, "visit_counts" in data, room))
     if len(page) > MAX_BYTES:
         raise DataError(f"The page would take {len(page) / 1e6:.0f} MB; the limit is 15 MB.")
     with new_file(out) as file:
@@ -74,17 +74,17 @@ def _page(data: dict[str, Any]) -> bytes:
 
 
 def _contents(game: StoredGame, columns: list[str]) -> tuple[dict[str, Any], np.ndarray]:
-    """The rows' data, and their courts. Without game boundaries, it takes the first 27,000 rows."""
+    """The page's data for at most 27,000 rows, and those rows' cropped frames."""
     names = [name for name in ("observation", "hidden_state", *_NUMBERS) if name in columns]
     stride = math.ceil(min(game.rows, MAX_STEPS) / _MAX_HIDDEN_STATES)
     data: dict[str, Any] = {name: [] for name in names}
     frames: list[np.ndarray] = []
-    courts = []
+    cropped = []
     for chunk in game.chunks(names):
         step = len(data["action"])
         if step >= MAX_STEPS:
             break
-        courts.append(chunk["observation"][COURT].copy())
+        cropped.append(chunk["observation"][COURT].copy())
         frames += list(chunk.pop("observation"))
         while len(frames) >= _SHEET:
             data["observation"].append(_sheet(frames[:_SHEET]))
@@ -99,7 +99,7 @@ def _contents(game: StoredGame, columns: list[str]) -> tuple[dict[str, Any], np.
         starts = range(0, len(pictures), _SHEET)
         data["hidden_state"] = [_sheet(pictures[first : first + _SHEET]) for first in starts]
     data |= {"actionNames": ACTION_NAMES, "sheet": _SHEET, "hiddenStride": stride}
-    return data, np.concatenate(courts)
+    return data, np.concatenate(cropped)
 
 
 def _sheet(pictures: list[np.ndarray]) -> str:

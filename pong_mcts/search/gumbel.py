@@ -1,7 +1,7 @@
 """Batched Gumbel search (Danihelka et al., ICLR 2022, as arXiv 2403.00564 uses it).
 
 The root spends its simulations by sequential halving. Below it, each node takes the action that
-brings its visits closest to its improved policy, `softmax(log prior + scale * action values)`.
+brings its visits closest to its improved policy, `softmax(log prior + sigma(completed Q))`.
 """
 
 import math
@@ -19,12 +19,12 @@ _TINY = 1e-30  # A prior of zero has no logarithm.
 
 @dataclass(frozen=True)
 class GumbelSettings(SearchSettings):
-    """Gumbel search's size and constants. pUCT's two play no part.
+    """The size and the constants of a Gumbel search. `c_init` and `c_base` are not used.
 
     Attributes:
-        c_visit, c_scale: A node's action values are divided by their range, or by
-            `min_value_range` if that is larger, then multiplied by
-            `(c_visit + the most visits of an action) * c_scale`.
+        c_visit, c_scale: The paper's sigma. A node's Q-values are divided by their range, or
+            by `min_value_range` if that is larger, then multiplied by
+            `(c_visit + the largest visit count) * c_scale`.
     """
 
     simulations: int = 16
@@ -34,7 +34,7 @@ class GumbelSettings(SearchSettings):
     def grow(
         self, priors: np.ndarray, values: np.ndarray, model: Model, noise: np.ndarray | None = None
     ) -> tuple[Tree, np.ndarray]:
-        """The trees, and each root's action that outlasts the halving.
+        """The trees, and the action at each root that wins the sequential halving.
 
         Args:
             noise: `[B, A]` Gumbel draws. With them the action is a sample from a policy that is no
@@ -48,12 +48,12 @@ class GumbelSettings(SearchSettings):
             return _select(tree, leaf, schedule[leaf - 1], noise, *self._constants)
 
         tree = grow(priors, values, model, self.simulations, choose)
-        counts, (_, gains) = root_visits(tree), self.completed(tree)
-        scores = noise + np.log(np.maximum(priors, _TINY)) + gains
+        counts, (_, sigma_q) = root_visits(tree), self.completed(tree)
+        scores = noise + np.log(np.maximum(priors, _TINY)) + sigma_q
         return tree, np.where(counts == counts.max(1, keepdims=True), scores, -np.inf).argmax(1)
 
     def completed(self, tree: Tree) -> tuple[np.ndarray, np.ndarray]:
-        """`[B, A]` each: the roots' action values, and what they add to the log of the prior."""
+        """`[B, A]` each: the roots' completed Q-values, and sigma(Q), which adds to the logits."""
         return _complete_roots(tree, *self._constants)
 
     @property
@@ -63,7 +63,7 @@ class GumbelSettings(SearchSettings):
 
 @cache
 def halving_schedule(actions: int, simulations: int) -> tuple[int, ...]:
-    """For each simulation, the visits that an action must have had to be in the running.
+    """For each simulation, the visit count of the root actions that are still considered.
 
     Each phase gets an equal share of the simulations, and keeps half of the actions, down to two.
     """
@@ -78,67 +78,71 @@ def halving_schedule(actions: int, simulations: int) -> tuple[int, ...]:
 
 @compiled
 def _complete(
-    tree: Tree, b: int, node: int, c_visit: float, c_scale: float, floor: float, out: np.ndarray
+    tree: Tree, b: int, node: int, c_visit: float, c_scale: float, min_range: float, out: np.ndarray
 ) -> None:
-    """Fill `out` `[3, A]` with a node's visits, action values and scaled action values.
+    """Fill `out` `[3, A]` with a node's visit counts, completed Q-values and sigma(Q).
 
-    An untried action is worth a mean of the node's own value and the tried ones' values.
+    An unvisited action gets the paper's mixed value, which interpolates between the node's own
+    value and the prior-weighted mean Q-value of the visited actions.
     """
     children, priors, _, rewards, discounts, visits, values, value_sums, _ = tree
-    actions, total, most, mass, tried = out.shape[1], 0.0, 0.0, _TINY, 0.0
+    actions, total, max_visits = out.shape[1], 0.0, 0.0
+    visited_prior, weighted_q = _TINY, 0.0
     for a in range(actions):
         child, out[0, a] = children[b, node, a], 0
         if child != UNVISITED:
             out[0, a] = visits[b, child]
             out[1, a] = rewards[b, child] + discounts[b, child] * value_sums[b, child] / out[0, a]
-            total, most = total + out[0, a], max(most, out[0, a])
-            mass, tried = mass + priors[b, node, a], tried + priors[b, node, a] * out[1, a]
+            total, max_visits = total + out[0, a], max(max_visits, out[0, a])
+            visited_prior += priors[b, node, a]
+            weighted_q += priors[b, node, a] * out[1, a]
     low, high = math.inf, -math.inf
     for a in range(actions):
         if out[0, a] == 0:
-            out[1, a] = (values[b, node] + total * tried / mass) / (1 + total)
+            out[1, a] = (values[b, node] + total * weighted_q / visited_prior) / (1 + total)
         low, high = min(low, out[1, a]), max(high, out[1, a])
+    q_range = max(high - low, min_range, _TINY)
     for a in range(actions):
-        out[2, a] = (c_visit + most) * c_scale * (out[1, a] - high) / max(high - low, floor, _TINY)
+        out[2, a] = (c_visit + max_visits) * c_scale * (out[1, a] - high) / q_range
 
 
 @compiled
 def _complete_roots(
-    tree: Tree, c_visit: float, c_scale: float, floor: float
+    tree: Tree, c_visit: float, c_scale: float, min_range: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    found = np.empty((len(tree.priors), 3, tree.priors.shape[2]))
-    for b in range(len(found)):
-        _complete(tree, b, 0, c_visit, c_scale, floor, found[b])
-    return found[:, 1], found[:, 2]
+    stats = np.empty((len(tree.priors), 3, tree.priors.shape[2]))
+    for b in range(len(stats)):
+        _complete(tree, b, 0, c_visit, c_scale, min_range, stats[b])
+    return stats[:, 1], stats[:, 2]
 
 
 @compiled
 def _select(
     tree: Tree,
     leaf: int,
-    running: int,
+    considered_visits: int,
     noise: np.ndarray,
     c_visit: float,
     c_scale: float,
-    floor: float,
+    min_range: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Go down to an untried action and attach `leaf` there. Returns parents and actions."""
+    """Descend to an unvisited action and attach `leaf` there. Returns parents and actions."""
     children, priors, parents = tree.children, tree.priors, tree.parents
     rows, _, num_actions = children.shape
-    actions, found = np.zeros(rows, np.int64), np.empty((3, num_actions))
+    actions, stats = np.zeros(rows, np.int64), np.empty((3, num_actions))
     for b in range(rows):
         node = 0
         while node != UNVISITED:
-            _complete(tree, b, node, c_visit, c_scale, floor, found)
+            _complete(tree, b, node, c_visit, c_scale, min_range, stats)
             best, total = -math.inf, 0.0
             for a in range(num_actions if node else 0):
-                found[1, a] = max(priors[b, node, a], _TINY) * math.exp(found[2, a])
-                total += found[1, a]
+                stats[1, a] = max(priors[b, node, a], _TINY) * math.exp(stats[2, a])
+                total += stats[1, a]
             for a in range(num_actions):
-                if node:  # A node's visits are one more than its actions'.
-                    score = found[1, a] / total - found[0, a] / tree.visits[b, node]
-                elif found[0, a] == running:
-                    score = noise[b, a] + math.log(max(priors[b, 0, a], _TINY)) + found[2, a]
+                if node:  # A node's visit count is 1 + the sum of its actions' counts.
+                    score = stats[1, a] / total - stats[0, a] / tree.visits[b, node]
+                elif stats[0, a] == considered_visits:
+                    score = noise[b, a] + math.log(max(priors[b, 0, a], _TINY)) + stats[2, a]
                 else:
                     continue
                 if score > best:

@@ -1,4 +1,4 @@
-"""Batched pUCT search (MuZero, arXiv 1911.08265, appendix B). It knows no network."""
+"""Batched pUCT search (MuZero, arXiv 1911.08265, appendix B). The model is a callback."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from pong_mcts.search.tree import (
     UNVISITED,
     Tree,
     back_up,
-    most_visited_lines,
     new_tree,
+    principal_variations,
     root_visits,
     select,
 )
@@ -37,10 +37,19 @@ Selection = Callable[[Tree, int], tuple[np.ndarray, np.ndarray]]
 
 
 class SearchResult(NamedTuple):
-    actions: np.ndarray  # [B], the search's choice; without simulations, the prior's favourite
-    visit_counts: np.ndarray  # [B, A], summing to the number of simulations
-    root_values: np.ndarray  # [B], the mean of the root's own value and every backed-up return
-    lines: list[list[int]]  # that choice, then the most visited action at each depth
+    """The result of `B` searches over `A` actions.
+
+    Attributes:
+        actions: int64 `[B]`, the chosen actions. With no simulations, the most probable ones.
+        visit_counts: int64 `[B, A]`. Each row sums to the number of simulations.
+        root_values: `[B]`, the mean of the root's own value and every backed-up return.
+        lines: The principal variations: the chosen action, then the most visited at each depth.
+    """
+
+    actions: np.ndarray
+    visit_counts: np.ndarray
+    root_values: np.ndarray
+    lines: list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -49,9 +58,9 @@ class SearchSettings:
 
     Attributes:
         simulations: Nodes added to each tree.
-        c_init, c_base: The weight of the prior in pUCT.
-        min_value_range: Action values are divided by their range in the tree, or by this if it
-            is larger, so that a model's noise between equal actions is not blown up.
+        c_init, c_base: pUCT's exploration constants, the paper's c1 and c2.
+        min_value_range: Q-values are divided by their range in the tree, or by this if it is
+            larger, so that a model's noise between equally good actions is not amplified.
     """
 
     simulations: int = 50
@@ -80,7 +89,7 @@ def search(
 def grow(
     priors: np.ndarray, values: np.ndarray, model: Model, simulations: int, choose: Selection
 ) -> Tree:
-    """Add a node to each tree, `simulations` times, where `choose` says."""
+    """Run the simulations. Each selects a leaf with `choose`, expands it and backs up its value."""
     if priors.ndim != 2 or values.shape != priors.shape[:1]:
         raise UsageError(f"Expected priors [B, A], values [B]; got {priors.shape}, {values.shape}.")
     tree = new_tree(priors, values, simulations + 1)
@@ -99,11 +108,11 @@ def grow(
 
 
 def result_of(tree: Tree, actions: np.ndarray) -> SearchResult:
-    """The verdict of trees at whose roots `actions` `[B]` were chosen."""
-    lines = most_visited_lines(tree, actions)
+    """Summarise finished trees, given the `actions` `[B]` that were chosen at their roots."""
+    paths = principal_variations(tree, actions)
     return SearchResult(
         actions=actions,
         visit_counts=root_visits(tree),
         root_values=tree.value_sums[:, 0] / tree.visits[:, 0],
-        lines=[line[: line.index(UNVISITED)] for line in lines.tolist()],
+        lines=[path[: path.index(UNVISITED)] for path in paths.tolist()],
     )

@@ -1,4 +1,4 @@
-"""A batch of search trees as arrays, and the two walks over them, compiled by Numba.
+"""A batch of search trees as arrays, with selection and backup compiled by Numba.
 
 `B` trees hold `N` nodes each. Node 0 is the root and simulation `i` adds node `i`.
 Every loop handles one tree at a time, so trees cannot affect each other.
@@ -21,9 +21,9 @@ class Tree(NamedTuple):
     rewards: np.ndarray  # [B, N], on the edge into the node
     discounts: np.ndarray  # [B, N], on the edge into the node
     visits: np.ndarray  # [B, N] int64, the node's own evaluation included
-    values: np.ndarray  # [B, N], that evaluation
+    values: np.ndarray  # [B, N], the model's value of the node
     value_sums: np.ndarray  # [B, N]
-    bounds: np.ndarray  # [B, 2], the lowest and highest action value seen
+    bounds: np.ndarray  # [B, 2], the lowest and highest Q-value seen, for min-max normalisation
 
 
 def new_tree(priors: np.ndarray, values: np.ndarray, nodes: int) -> Tree:
@@ -47,13 +47,13 @@ def new_tree(priors: np.ndarray, values: np.ndarray, nodes: int) -> Tree:
 
 
 def root_visits(tree: Tree) -> np.ndarray:
-    """`[B, A]`: the simulations that began with each action."""
+    """`[B, A]`: the visit count of each action at the roots."""
     first = tree.children[:, 0]
     return np.where(first == UNVISITED, 0, np.take_along_axis(tree.visits, first, axis=1))
 
 
 def root_action_values(tree: Tree) -> np.ndarray:
-    """`[B, A]`. An untried action is taken to be worth the root's mean, as `select` takes it."""
+    """`[B, A]` Q-values. As in `select`, an unvisited action gets the root's mean value."""
     means, first = tree.value_sums / tree.visits, tree.children[:, 0]
     tried = np.take_along_axis(tree.rewards + tree.discounts * means, first, axis=1)
     return np.where(first == UNVISITED, means[:, :1], tried)
@@ -71,7 +71,7 @@ def edges(tree: Tree) -> tuple[np.ndarray, np.ndarray]:
 def select(
     tree: Tree, leaf: int, c_init: float, c_base: float, min_value_range: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Follow pUCT to an untried action and attach `leaf` there. Returns parents and actions."""
+    """Follow pUCT to an unvisited action and attach `leaf` there. Returns parents and actions."""
     children, priors, parents, rewards, discounts, visits, _, value_sums, bounds = tree
     rows, _, num_actions = children.shape
     actions = np.zeros(rows, np.int64)
@@ -81,12 +81,12 @@ def select(
         while node != UNVISITED:
             count = visits[b, node]
             mean = value_sums[b, node] / count
-            curiosity = math.sqrt(count) * (c_init + math.log((count + c_base + 1) / c_base))
+            exploration = math.sqrt(count) * (c_init + math.log((count + c_base + 1) / c_base))
             best = -math.inf
             for a in range(num_actions):
                 child = children[b, node, a]
-                # An untried action is taken to be worth its parent's mean.
-                score = curiosity * priors[b, node, a]
+                # The Q-value of an unvisited action is its parent's mean value.
+                score = exploration * priors[b, node, a]
                 if child != UNVISITED:
                     n = visits[b, child]
                     q = rewards[b, child] + discounts[b, child] * value_sums[b, child] / n
@@ -127,11 +127,14 @@ def back_up(
 
 
 @compiled
-def most_visited_lines(tree: Tree, first: np.ndarray) -> np.ndarray:
-    """`[B, N]` actions: `first`, on down, then UNVISITED. The higher prior wins a tie."""
+def principal_variations(tree: Tree, first: np.ndarray) -> np.ndarray:
+    """`[B, N]` actions: `first`, then the most visited one at each depth, padded with UNVISITED.
+
+    The higher prior wins a tie.
+    """
     children, priors, visits = tree.children, tree.priors, tree.visits
     rows, nodes, num_actions = children.shape
-    lines = np.full((rows, nodes), UNVISITED, np.int64)
+    paths = np.full((rows, nodes), UNVISITED, np.int64)
     for b in range(rows):
         node, depth = 0, 0
         while visits[b, node] > 1:
@@ -139,9 +142,9 @@ def most_visited_lines(tree: Tree, first: np.ndarray) -> np.ndarray:
             for a in range(num_actions):
                 child = children[b, node, a]
                 if child != UNVISITED and (visits[b, child], priors[b, node, a]) > best:
-                    best, lines[b, depth] = (visits[b, child], priors[b, node, a]), a
+                    best, paths[b, depth] = (visits[b, child], priors[b, node, a]), a
             if depth == 0:
-                lines[b, 0] = first[b]
-            node = children[b, node, lines[b, depth]]
+                paths[b, 0] = first[b]
+            node = children[b, node, paths[b, depth]]
             depth += 1
-    return lines
+    return paths

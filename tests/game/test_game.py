@@ -98,9 +98,11 @@ def test_actions_are_drawn_with_the_logged_probabilities():
             return Decision(np.array([[0.75, 0.25, 0, 0, 0, 0]]))
 
     (log,) = Player(Biased(), max_steps=700)([Plan(0, Start(0, 1, "v4"), epsilon=0.3)])
-    chances = [0.7 * 0.75 + 0.05, 0.7 * 0.25 + 0.05, 0.05, 0.05, 0.05, 0.05]
-    assert log.behaviour_logprobs == pytest.approx([math.log(chances[a]) for a in log.actions])
-    assert np.bincount(log.actions) / len(log) == pytest.approx(chances, abs=0.05)
+    probabilities = [0.7 * 0.75 + 0.05, 0.7 * 0.25 + 0.05, 0.05, 0.05, 0.05, 0.05]
+    assert log.behaviour_logprobs == pytest.approx(
+        [math.log(probabilities[a]) for a in log.actions]
+    )
+    assert np.bincount(log.actions) / len(log) == pytest.approx(probabilities, abs=0.05)
 
 
 @given(st.integers(0, 2**31 - 1))

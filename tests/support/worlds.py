@@ -1,4 +1,4 @@
-"""Small games to search in, whose best lines can be enumerated."""
+"""Small games to search in, whose best action sequences can be enumerated."""
 
 import functools
 import itertools

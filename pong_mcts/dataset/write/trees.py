@@ -1,4 +1,4 @@
-"""`search_tree`: the whole tree behind a row, from searching again."""
+"""`search_tree`: the full search tree of a row, recomputed by running the search again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,10 +36,11 @@ class SearchTree:
         parents, actions: int64 `[N]`, the edge into each node; -1 at the root.
         visits: int64 `[N]`, the node's own evaluation included.
         values: `[N]`, the mean of the node's own value and the returns backed up through it.
-        rewards, discounts: `[N]`, predicted for that edge. An action's value is
+        rewards, discounts: `[N]`, predicted for that edge. An action's Q-value is
             `rewards + discounts * values`.
         priors: `[N, 6]` probabilities.
-        hidden_states: float32 `[N, 64, 6, 6]`. The root's is the row's; the others are imagined.
+        hidden_states: float32 `[N, 64, 6, 6]`. The root's encodes the row's frames, and the
+            dynamics network predicts the others.
         visit_counts: int64 `[6]`, of the root's actions.
     """
 
@@ -107,10 +108,10 @@ def search_tree(
     trees: dict[int, SearchTree] = {}
     for log, rows, agent in jobs:
         seen = islice(replay(log), int(steps.flat[rows].max()) + 1)
-        courts = np.stack([frame[COURT].copy() for frame, _ in seen])
+        cropped = np.stack([frame[COURT].copy() for frame, _ in seen])
         size = max(1, _NODES_AT_ONCE // (1 + agent.settings.simulations))
         for part in np.split(rows, range(size, len(rows), size)):
-            stacks = stacks_at(courts, steps.flat[part].astype(np.int64))
+            stacks = stacks_at(cropped, steps.flat[part].astype(np.int64))
             trees.update(zip(part.tolist(), _trees(agent, stacks), strict=True))
     return [trees[row] for row in range(ids.size)] if ids.ndim else trees[0]
 
