@@ -1,7 +1,9 @@
 """Folders of flat arrays in the cache: built once, checked on opening, rebuilt if damaged."""
 
 import json
+import mmap
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,15 +16,15 @@ from pong_mcts.runtime.cache import cache_dir, remembered_sha256, writable
 from pong_mcts.runtime.files import sha256_file, staged_folder, write_json
 from pong_mcts.runtime.progress import say
 
-# Stores are only a cache, so a new layout takes a new number and no migration.
-_STORES = "frames-2"
+# Stores are only a cache. A new layout, or a stricter check of their values, takes a new number.
+_STORES = "frames-3"
 _INDEX = "index.json"
 
 Chunks = Iterable[Mapping[str, np.ndarray]]
 
 
 def ensure_arrays(name: str, make_chunks: Callable[[], Chunks]) -> Path:
-    """The folder `name` in the cache, filled if need be: each array's chunks end to end."""
+    """The folder `name` in the cache, filled if necessary with each array's chunks, joined."""
     root = cache_dir() / _STORES
     if _is_whole(root / name):
         return root / name
@@ -47,6 +49,15 @@ def map_arrays(folder: Path) -> dict[str, np.ndarray]:
         else np.frombuffer(b"", np.uint8)
         for path in folder.glob("[!.]*.bin")
     }
+
+
+def release_pages(array: np.ndarray) -> None:
+    """Take a mapped array's pages out of this process's resident memory. It stays readable."""
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    if isinstance(base, mmap.mmap) and sys.platform != "win32":  # Windows has no `madvise`.
+        base.madvise(mmap.MADV_DONTNEED)
 
 
 def _write(folder: Path, chunks: Chunks) -> None:

@@ -16,7 +16,7 @@ from pong_mcts.spec import COURT_SHAPE, FRAME_SHAPE, HIDDEN_SHAPE, NUM_ACTIONS, 
 
 DISCOUNT = 0.99
 
-# The type and one step's shape of each column that batching reads, the observation aside.
+# The type and one step's shape of each column that batching reads, except the observation.
 COLUMNS: dict[str, tuple[type[np.generic], tuple[int, ...]]] = {
     "action": (np.int64, ()),
     "reward": (np.float32, ()),
@@ -50,11 +50,13 @@ class Batch(TensorMapping):
         actions: int64 `[B, T]`. Unlike `labels.target_ids`, it covers burn-in.
         hidden_states: float32 `[B, T, 64, 6, 6]`.
         visit_counts, root_values: int32 `[B, T, A]` and float32 `[B, T]`, from the search.
-        search_paths: int8 `[B, T, 8]`, the start of the search's line, and -1 past its end.
+        search_paths: int8 `[B, T, 8]`, the search's principal variation, and -1 past its end.
         returns_to_go: float32 `[B, T]`, the undiscounted rest of the game, the step's own reward
             included. A collate function knows it only of sequences that all end their games.
         timesteps: int64 `[B, T]`, each step's index in its game.
-        columns: The further columns that the loader was asked for, each `[B, T, ...]`.
+        columns: The extra columns that the loader was asked for, each `[B, T, ...]`.
+        points: bool `[B, T]`, true where the step ended a rally, even if the rewards were shaped.
+            `None` without rewards, or if they were shaped and the frames do not show the score.
     """
 
     observations: Tensor
@@ -72,10 +74,11 @@ class Batch(TensorMapping):
     returns_to_go: Tensor | None = None
     timesteps: Tensor | None = None
     columns: dict[str, Tensor] = field(default_factory=dict)
+    points: Tensor | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.observations, Tensor | np.ndarray):
-            return  # Accelerate sends a batch's outline ahead of it.
+            return  # Accelerate first sends a batch that holds only shapes and types.
         if isinstance(self.labels, dict):
             self.labels = labels_from(self.labels)
         shape = self.observations.shape
@@ -108,11 +111,11 @@ def assemble(
     labelled: np.ndarray,
     further: Mapping[str, np.ndarray] | None = None,
 ) -> Batch:
-    """Work out the labels and wrap everything as tensors.
+    """Compute the labels and wrap everything as tensors.
 
     Args:
         columns: `[B, T, ...]`, zero on padding: any of `COLUMNS`, with `score` for the
-            discounted return-to-go, `return_to_go`, and `advantage` if that is already known.
+            discounted return-to-go, `return_to_go`, `point`, and `advantage` if it is known.
         lengths: `[B]`.
         labelled: `[B, T]` bool, false on padding and burn-in.
     """
@@ -158,4 +161,5 @@ def assemble(
         returns_to_go=whole("return_to_go"),
         timesteps=whole("step"),
         columns={name: torch.from_numpy(values) for name, values in (further or {}).items()},
+        points=whole("point"),
     )

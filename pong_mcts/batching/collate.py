@@ -7,7 +7,9 @@ import numpy as np
 import torch
 
 from pong_mcts.batching.batch import DISCOUNT, Batch, assemble
-from pong_mcts.batching.rows import Rows, read_rows
+from pong_mcts.batching.points import points_or_rewards
+from pong_mcts.batching.rows import Rows, is_columns, read_rows
+from pong_mcts.dataset.points import find_points, points_of_single_steps, scoreboard_hashes
 from pong_mcts.errors import DataError, check_fraction
 from pong_mcts.ops.returns import returns_to_go
 
@@ -20,7 +22,10 @@ def collate_steps(rows: Rows) -> Batch:
     columns = {name: column[:, None].copy() for name, column in read_rows(rows).items()}
     frames = torch.from_numpy(columns.pop("observation"))
     if "reward" in columns:
-        columns["score"] = columns["reward"]
+        rewards = columns["score"] = columns["reward"]
+        found = points_of_single_steps(rewards[:, 0], frames[:, 0].numpy())
+        if (points := points_or_rewards(found, rewards[:, 0])) is not None:
+            columns["point"] = points[:, None]
     count = len(frames)
     return assemble(
         frames[:, :, None], columns, np.ones(count, np.int64), np.ones((count, 1), bool)
@@ -38,14 +43,24 @@ def collate_sequences(
     """
     check_not_empty(sequences)
     check_fraction("discount", discount)
-    if isinstance(sequences, Mapping):
+    if is_columns(sequences):
         raise DataError("Got one sequence where a list of them belongs. Pass `[sequence]`.")
     read = [read_rows(sequence) for sequence in sequences]
     for index, columns in enumerate(read):
         check_one_game(columns, f"Sequence {index}")
         if "reward" in columns:
-            columns["score"] = returns_to_go(columns["reward"], discount, stop_at_points)
+            add_points(columns, stop_at_points)
+            stops = columns["point"] if stop_at_points else None
+            columns["score"] = returns_to_go(columns["reward"], discount, stops)
     return pad_and_assemble(read)
+
+
+def add_points(columns: dict[str, np.ndarray], stop_at_points: bool = False) -> None:
+    """Add the column `point` to one sequence that has rewards, if its points can be found."""
+    frames, rewards = columns["observation"], columns["reward"]
+    found = find_points(rewards, scoreboard_hashes(frames), frames.__getitem__)
+    if (points := points_or_rewards(found, rewards, stop_at_points)) is not None:
+        columns["point"] = points
 
 
 def check_not_empty(items: Any) -> None:
@@ -54,7 +69,7 @@ def check_not_empty(items: Any) -> None:
 
 
 def check_one_game(columns: Mapping[str, np.ndarray], what: str) -> None:
-    """Refuse rows that are not one stretch of one game, as far as their columns can tell."""
+    """Refuse rows that are not consecutive steps of one game, as far as their columns can tell."""
     if "episode_id" in columns and len(games := np.unique(columns["episode_id"])) > 1:
         raise DataError(
             f"{what} mixes the games (episode ids) {games[:5].tolist()}. "
@@ -74,6 +89,8 @@ def pad_and_assemble(sequences: Sequence[Mapping[str, np.ndarray]]) -> Batch:
     """A batch from each sequence's columns. A `labelled` column marks what is not burn-in."""
     lengths = np.array([len(columns["action"]) for columns in sequences], np.int64)
     padded = {}
+    if not all("point" in columns for columns in sequences):
+        sequences = [{k: v for k, v in columns.items() if k != "point"} for columns in sequences]
     for columns in sequences:
         if odd := columns.keys() ^ sequences[0].keys():
             raise DataError(f"Only some of the sequences have {sorted(odd)}.")

@@ -7,6 +7,7 @@ import datasets
 import numpy as np
 
 from pong_mcts.batching.frame_store import FrameStore
+from pong_mcts.batching.rows import episode_ids, from_arrow, to_frame, to_numbers
 from pong_mcts.batching.sources import OpenRows
 from pong_mcts.dataset.source import Source, find_source
 from pong_mcts.errors import DataError, UsageError
@@ -18,10 +19,10 @@ FinalFrames: TypeAlias = StrPath | datasets.Dataset | None
 def final_frames_of(
     store: FrameStore, rows: OpenRows, given: FinalFrames | Sequence[FinalFrames]
 ) -> dict[int, object]:
-    """Those that are known, by episode id.
+    """The final frames that are known, by episode id.
 
     Args:
-        given: What the user named for each source that is no dataset's folder.
+        given: The argument `final_frames`, for sources that are a loaded `Dataset`.
     """
     origins = rows.origins
     named = (
@@ -54,8 +55,15 @@ def _games(where: object) -> Iterator[tuple[int, object, int | None, np.ndarray 
     if isinstance(where, datasets.Dataset):
         if not {"episode_id", "final_frame"} <= set(where.column_names):
             raise UsageError("As a Dataset, final_frames needs 'episode_id' and 'final_frame'.")
-        for row in where.with_format("arrow")[:].to_pylist():
-            yield row["episode_id"], row["final_frame"], row.get("length"), None
+        if not len(where):
+            return
+        table = where.with_format("arrow")[:]
+        frames, lengths = from_arrow("final_frame", table["final_frame"]), [None] * len(table)
+        if "length" in table.column_names:
+            lengths = to_numbers("length", from_arrow("length", table["length"])).tolist()
+        for episode, frame, length in zip(episode_ids(table), frames, lengths, strict=True):
+            to_frame(frame, "final_frame")  # Refuses a bad one now, and not in mid-epoch.
+            yield int(episode), frame, length, None
     elif where is not None:
         for log in (where if isinstance(where, Source) else find_source(where)).logs():  # type: ignore[arg-type]
             yield log.plan.episode_id, log.final_frame, len(log), log.actions

@@ -2,27 +2,23 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from pong_mcts.batching import frame_codec
-from pong_mcts.batching.array_cache import ensure_arrays, map_arrays
+from pong_mcts.batching.array_cache import ensure_arrays, map_arrays, release_pages
 from pong_mcts.batching.batch import COLUMNS
 from pong_mcts.batching.collate import check_one_game
-from pong_mcts.batching.rows import to_column, to_frame, to_numbers
+from pong_mcts.batching.points import points_or_rewards
+from pong_mcts.batching.store_chunks import extra_column_chunks, frame_chunks, hidden_state_chunks
 from pong_mcts.batching.tables import Tables
 from pong_mcts.batching.windows import game_bounds
-from pong_mcts.dataset.schema import to_numpy
+from pong_mcts.dataset.points import find_points
 from pong_mcts.errors import DataError, check_choice
-from pong_mcts.ops.png import decode_pngs
-from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.spec import FRAME_SHAPE
 
 _CODE = {"background": np.uint64, "ends": np.int64, "places": np.uint16, "words": np.uint64}
@@ -56,10 +52,10 @@ class FrameStore:
 
         small = [name for name in COLUMNS if name in tables.columns and name != "hidden_state"]
         self.key, self._rows = tables.key(["observation", *small]), tables.rows
-        self.folders = [ensure_arrays(self.key, lambda: _frame_chunks(tables, small))]
-        if hidden_states:  # Apart, because they are six times the size of all the rest.
+        self.folders = [ensure_arrays(self.key, lambda: frame_chunks(tables, small))]
+        if hidden_states:  # Stored separately, because they are six times the size of all the rest.
             key = f"{tables.key(['hidden_state'])}-hidden"
-            self.folders.append(ensure_arrays(key, lambda: _hidden_chunks(tables)))
+            self.folders.append(ensure_arrays(key, lambda: hidden_state_chunks(tables)))
         self._decode = frame_codec.Decoder()
         self._further: dict[str, Path | None] = {}
         for name in further:
@@ -68,7 +64,7 @@ class FrameStore:
                 continue
             kind = str(next(tables.read([name]))[name].type)
             key = hashlib.sha256(repr((tables.key([name]), name, kind)).encode()).hexdigest()
-            chunks = partial(_further_chunks, tables, name)
+            chunks = partial(extra_column_chunks, tables, name)
             self._further[name] = ensure_arrays(f"{key}-column", chunks)
 
         ids = self.columns.get("episode_id", np.zeros(tables.rows, np.int64))
@@ -93,7 +89,7 @@ class FrameStore:
 
     @cached_property
     def further(self) -> dict[str, np.ndarray]:
-        """The further columns that were asked for, each `[rows, ...]`."""
+        """The extra columns that were asked for, each `[rows, ...]`."""
         found = {}
         for name, folder in self._further.items():
             if folder is None:
@@ -108,6 +104,28 @@ class FrameStore:
         """Whether each of `rows` is terminated or truncated; false if the data does not say."""
         flags = [self.columns[n][rows] for n in ("terminated", "truncated") if n in self.columns]
         return np.any([np.zeros(np.shape(rows), bool), *flags], axis=0)
+
+    def points(self, bounds: np.ndarray, stop_at_points: bool) -> np.ndarray | None:
+        """bool `[rows]`: the steps of the games in `bounds` that ended a rally, if it is known."""
+        rewards, boards = self.columns["reward"], self._bytes["scoreboards"].view(np.uint64)
+        points = np.zeros(len(rewards), bool)
+        for first, end in bounds:
+            found = find_points(
+                rewards[first:end], boards[first:end], partial(self._frames_after, first)
+            )
+            if (found := points_or_rewards(found, rewards[first:end], stop_at_points)) is None:
+                return None
+            points[first:end] = found
+        return points
+
+    def _frames_after(self, first: int, offsets: np.ndarray) -> np.ndarray:
+        return self.frames(first + offsets)
+
+    def release_memory(self) -> None:
+        """Call after a read: gigabytes of hidden states would otherwise end up resident."""
+        for columns in (self.columns, self.further):
+            if "hidden_state" in columns:
+                release_pages(columns["hidden_state"])
 
     def frames(self, rows: np.ndarray, cropped: bool = False) -> np.ndarray:
         """uint8 `[*rows.shape, 96, 96, 3]`, or `[*rows.shape, 72, 96]` if `cropped`.
@@ -127,57 +145,3 @@ class FrameStore:
     def __getstate__(self) -> dict[str, Any]:
         mapped = "_bytes", "columns", "further"
         return {name: value for name, value in vars(self).items() if name not in mapped}
-
-
-def _frame_chunks(tables: Tables, columns: list[str]) -> Iterator[dict[str, np.ndarray]]:
-    # Frames from far enough apart that the score has moved on between them.
-    sample = [_frames(table.slice(0, 1)) for table in islice(tables.read(["observation"]), 65)]
-    background = frame_codec.background_of(np.concatenate(sample))
-    yield {"background": background}
-    total = 0
-    with progress_bar("Frame store", tables.rows, "frame") as bar:
-        for table in tables.read(["observation", *columns]):
-            counts, places, words = frame_codec.encode(_frames(table), background)
-            ends = total + counts.cumsum(dtype=np.int64)
-            total = ends[-1]
-            yield {"ends": ends, "places": places, "words": words}
-            yield {name: to_column(name, _values(table, name)) for name in columns}
-            bar.update(len(table))
-
-
-def _hidden_chunks(tables: Tables) -> Iterator[dict[str, np.ndarray]]:
-    with progress_bar("Hidden states", tables.rows, "row") as bar:
-        for table in tables.read(["hidden_state"]):
-            yield {"hidden_state": to_column("hidden_state", to_numpy(table["hidden_state"]))}
-            bar.update(len(table))
-
-
-def _further_chunks(tables: Tables, name: str) -> Iterator[dict[str, np.ndarray]]:
-    form = None
-    for table in tables.read([name]):
-        values = _values(table, name)
-        values = to_column(name, values) if name in COLUMNS else to_numbers(name, values)
-        found = json.dumps([values.dtype.str, values.shape[1:]])
-        if form is None:
-            yield {"form": np.frombuffer((form := found).encode(), np.uint8)}
-        if found != form:
-            raise DataError(f"{name!r} must hold numbers, of one type and shape in every row.")
-        yield {"values": values}
-
-
-def _values(table: pa.Table, name: str) -> np.ndarray:
-    """NumPy would turn what is missing into NaN."""
-    inner = table[name]
-    while not inner.null_count and hasattr(inner.type, "value_field"):
-        inner = pc.list_flatten(inner)
-    if inner.null_count:
-        raise DataError(f"The column {name!r} has missing values. Fill them in first.")
-    return to_numpy(table[name])
-
-
-def _frames(table: pa.Table) -> np.ndarray:
-    column = table["observation"]
-    values = column.to_pylist() if pa.types.is_struct(column.type) else to_numpy(column)
-    if all(isinstance(value, dict) and value.get("bytes") for value in values):
-        return decode_pngs([value["bytes"] for value in values])
-    return np.ascontiguousarray(np.stack([to_frame(value) for value in values]))

@@ -4,20 +4,24 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 from PIL import Image
 
 from pong_mcts.batching.batch import COLUMNS
+from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.errors import DataError
 from pong_mcts.ops.png import decode_png, image_to_frame
 from pong_mcts.spec import FRAME_SHAPE, NUM_ACTIONS, SEARCH_PATH_STEPS
 
-# A list of rows, a slice of a dataset (a dict of columns), or a small dataset.
+# A list of rows, a slice of a dataset (a dict or a table of columns), or a small dataset.
 Rows = Iterable[Mapping[str, Any]] | Mapping[str, Any]
 
+_READ = {"observation", *COLUMNS}
 _CHANNELS_FIRST = (FRAME_SHAPE[2], *FRAME_SHAPE[:2])
 
 
-def to_frame(value: Any) -> np.ndarray:
+def to_frame(value: Any, name: str = "observation") -> np.ndarray:
     """uint8 `[96, 96, 3]` from an image, PNG bytes, or an array with channels first or last."""
     if isinstance(value, Mapping):
         value = value.get("bytes")
@@ -25,7 +29,7 @@ def to_frame(value: Any) -> np.ndarray:
         return decode_png(value)
     if isinstance(value, Image.Image):
         return image_to_frame(value)
-    frame = to_numbers("observation", value)
+    frame = to_numbers(name, value)
     if frame.shape == _CHANNELS_FIRST:
         frame = frame.transpose(1, 2, 0)
     if frame.shape != FRAME_SHAPE:
@@ -44,10 +48,10 @@ def to_frame(value: Any) -> np.ndarray:
 def to_column(name: str, values: Any) -> np.ndarray:
     """`[steps, ...]` of the type that `COLUMNS` gives, from one value a step."""
     dtype, shape = COLUMNS[name]
-    found = _lines(values) if name == "search_path" else to_numbers(name, values)
+    found = _search_paths(values) if name == "search_path" else to_numbers(name, values)
     if found.shape[1:] != shape or found.ndim == 0:
         raise DataError(f"A row's {name!r} has shape {found.shape[1:]}, expected {shape}.")
-    column = found.astype(dtype, copy=False) if dtype is np.float32 else _cast(found, dtype)
+    column = _cast(found, dtype)
     if column is None:
         raise DataError(f"{name!r} holds values that {dtype.__name__} cannot hold.")
     if name == "action" and len(wrong := column[(column < 0) | (column >= NUM_ACTIONS)]):
@@ -55,10 +59,43 @@ def to_column(name: str, values: Any) -> np.ndarray:
     return column
 
 
+def from_arrow(name: str, column: pa.ChunkedArray) -> Any:
+    """One value a row. Nulls are refused here, because NumPy may turn them into numbers."""
+    inner = column.combine_chunks()
+    inner = inner.storage if isinstance(inner, pa.ExtensionArray) else inner
+    while not inner.null_count and hasattr(inner.type, "value_field"):
+        inner = inner.flatten()
+    if inner.null_count:
+        raise missing_values(name)
+    return column.to_pylist() if pa.types.is_struct(column.type) else to_numpy(column)
+
+
+def episode_ids(table: pa.Table) -> np.ndarray:
+    return to_column("episode_id", from_arrow("episode_id", table["episode_id"]))
+
+
+def missing_values(name: str, found: str = "null") -> DataError:
+    return DataError(
+        f"The column {name!r} has missing values ({found}), but must hold finite numbers. "
+        "Fill them in, or remove the column."
+    )
+
+
+def is_columns(rows: Any) -> bool:
+    """Whether `rows` is a slice of a dataset in any format, and not a list of rows."""
+    return isinstance(rows, Mapping | pa.Table | pd.DataFrame)
+
+
+def as_row(row: Any) -> Any:
+    """A dict of values. In the formats `arrow` and `pandas`, a row is a table of one row."""
+    if isinstance(row, pa.Table | pd.DataFrame) and len(row) == 1:
+        return {name: None if cells is None else cells[0] for name, cells in _as_dict(row).items()}
+    return row
+
+
 def read_rows(rows: Rows) -> dict[str, np.ndarray]:
     """`observation` and the `COLUMNS` that `rows` have, each as `[steps, ...]`."""
-    if not isinstance(rows, Mapping):
-        rows = _by_column(list(rows))
+    rows = _as_dict(rows) if is_columns(rows) else _by_column(list(rows))
     for name in ("observation", "action"):
         if name not in rows:
             raise DataError(f"The rows have no {name!r} column; they have {list(rows)}.")
@@ -74,9 +111,20 @@ def read_rows(rows: Rows) -> dict[str, np.ndarray]:
     return columns
 
 
+def _as_dict(rows: Any) -> Mapping[str, Any]:
+    if isinstance(rows, Mapping):
+        return rows
+    if len(rows) == 0:
+        raise DataError("A sequence is empty: it has no rows.")
+    if isinstance(rows, pa.Table):
+        return {n: from_arrow(n, rows[n]) if n in _READ else None for n in rows.column_names}
+    return {name: list(rows[name]) for name in rows.columns}
+
+
 def _by_column(rows: list[Any]) -> dict[str, list[Any]]:
     if not rows:
         raise DataError("A sequence is empty: it has no rows.")
+    rows = [as_row(row) for row in rows]
     for row in rows:
         if not isinstance(row, Mapping):
             raise DataError(
@@ -88,31 +136,53 @@ def _by_column(rows: list[Any]) -> dict[str, list[Any]]:
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
-def _lines(values: Any) -> np.ndarray:
-    """Lines of any length, cut or padded with -1 to one."""
-    lines = np.full((len(values), SEARCH_PATH_STEPS), -1.0)
-    for row, value in zip(lines, values, strict=True):
-        line = to_numbers("search_path", value)
-        if line.ndim != 1 or not ((line >= -1) & (line < NUM_ACTIONS)).all():
-            raise DataError(f"A row's 'search_path' must be a list of actions, got {value!r:.80}.")
-        row[: len(line)] = line[:SEARCH_PATH_STEPS]
-    return lines
+def _search_paths(values: Any) -> np.ndarray:
+    """Lists of actions of any length, each cut or padded with -1 to `SEARCH_PATH_STEPS`."""
+    paths = np.full((len(values), SEARCH_PATH_STEPS), -1.0)
+    found = [_to_array("search_path", value) for value in values]
+    for row, path in zip(paths, found, strict=True):
+        if path.ndim != 1:
+            to_numbers("search_path", path)  # A null may have become one NaN.
+            raise DataError(f"A row's 'search_path' must be a list of actions, got {path!r:.80}.")
+        row[: len(path)] = path[:SEARCH_PATH_STEPS]
+    actions = to_numbers("search_path", np.concatenate(found))
+    if len(wrong := actions[(actions < -1) | (actions >= NUM_ACTIONS)]):
+        raise DataError(f"A row's 'search_path' must be a list of actions, but holds {wrong[0]}.")
+    return paths
 
 
 def to_numbers(name: str, value: Any) -> np.ndarray:
+    """`value` as an array of finite numbers or booleans."""
+    array = _to_array(name, value)
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise missing_values(name, "null or NaN" if np.isnan(array).any() else "infinity")
+    return array
+
+
+def _to_array(name: str, value: Any) -> np.ndarray:
+    if value is None or value is pd.NA or np.ma.is_masked(value):
+        raise missing_values(name)
     try:
         array = np.asarray(value)
-        if array.dtype == object and array.ndim:  # Arrow's lists come as arrays of arrays.
-            array = np.stack([to_numbers(name, part) for part in array])
-    except (TypeError, ValueError):
-        array = np.asarray(None)
+    except TypeError:
+        array = np.asarray("")
+    except ValueError:  # Its parts differ in shape, perhaps because one is null.
+        array = np.fromiter(value, object)
+    if array.dtype == object and array.ndim and len(array):  # Arrow gives lists as such arrays.
+        parts = [_to_array(name, part) for part in array]
+        if len({part.shape for part in parts}) == 1:
+            return np.stack(parts)
+        for part in parts:  # A null list may have become one NaN.
+            to_numbers(name, part)
     if array.dtype.kind not in "biuf":
         raise DataError(f"{name!r} must hold numbers, of one shape in every row.")
     return array
 
 
 def _cast(array: np.ndarray, dtype: type[np.generic]) -> np.ndarray | None:
-    """`array` as `dtype`, or `None` if that would change a value."""
-    with np.errstate(invalid="ignore"):
+    """`array` as `dtype`, or `None` if that would change a value by more than rounding a float."""
+    with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(dtype, copy=False)
-    return cast if cast is array or (cast == array).all() else None
+    if cast is array:
+        return cast
+    return cast if (np.isfinite(cast) if dtype is np.float32 else cast == array).all() else None

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pong_mcts.batching.rows import episode_ids
 from pong_mcts.dataset.manifest import damaged
 from pong_mcts.dataset.tasks import Task
 from pong_mcts.errors import DataError, UsageError
@@ -20,7 +21,7 @@ _ROWS = 256
 
 
 class Tables(Protocol):
-    """Rows in the order of their games."""
+    """Rows, game after game."""
 
     columns: list[str]
     rows: int
@@ -63,7 +64,7 @@ class ParquetTables:
 
 
 class NumberedTables:
-    """`tables` with the columns `episode_id` and `step`, from each game's length by its id."""
+    """`tables` with the columns `episode_id` and `step`, made from the games' `lengths`."""
 
     def __init__(self, tables: Tables, lengths: Mapping[int, int]) -> None:
         if sum(lengths.values()) != tables.rows:
@@ -109,7 +110,7 @@ class JoinedTables:
         for number, part in enumerate(self._parts):
             for table in part.read(columns):
                 if self.ids_apart and "episode_id" in columns:
-                    ids = table["episode_id"].to_numpy().astype(np.int64)
+                    ids = episode_ids(table)
                     if not ((ids >= 0) & (ids < IDS_APART)).all():
                         raise DataError(
                             f"To be joined, episode ids must be 0 to {IDS_APART - 1:,}."
@@ -123,7 +124,7 @@ class JoinedTables:
 
 
 class ChosenTables:
-    """Some games of `tables`, from each one's length by its id."""
+    """Some games of `tables`. `lengths` maps their episode ids to their lengths."""
 
     def __init__(self, tables: Tables, lengths: Mapping[int, int]) -> None:
         self._tables, self._ids = tables, list(lengths)
@@ -132,11 +133,11 @@ class ChosenTables:
     def read(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         left = self.rows
         for table in self._tables.read(list(dict.fromkeys([*columns, "episode_id"]))):
-            if len(table := table.filter(np.isin(table["episode_id"].to_numpy(), self._ids))):
+            if len(table := table.filter(np.isin(episode_ids(table), self._ids))):
                 yield table.select(list(columns))
             if not (left := left - len(table)):
                 return
-        raise DataError("The data's rows are not those that its logs promise. Run `verify` on it.")
+        raise DataError("The data's rows do not match its game logs. Run `verify` on it.")
 
     def key(self, columns: Sequence[str]) -> str:
         return digest([self._tables.key(columns), self._ids])
@@ -150,7 +151,7 @@ class WidenedTables:
         self.columns = [*tables.columns, *columns]
 
     def _holder(self, columns: Sequence[str]) -> Tables:
-        """The frame store reads each further column alone."""
+        """The tables that hold `columns`. The frame store reads each extra column alone."""
         return self._more if columns[0] in self._added else self._tables
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.Table]:

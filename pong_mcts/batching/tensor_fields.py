@@ -11,6 +11,11 @@ from torch import Tensor
 Kind = TypeVar("Kind", bound=type)
 
 
+def is_mps() -> bool:
+    """Whether the accelerator is Apple's, which shares the CPU's memory and cannot pin it."""
+    return torch.backends.mps.is_available()
+
+
 @dataclass(eq=False)
 class TensorFields:
     """A dataclass whose tensors can be moved, pinned and compared together."""
@@ -26,7 +31,9 @@ class TensorFields:
         return self._map(lambda tensor: tensor.to(target, non_blocking=non_blocking))
 
     def pin_memory(self) -> Self:
-        """A pinned copy. `DataLoader(pin_memory=True)` calls this."""
+        """A pinned copy. `DataLoader(pin_memory=True)` calls this. On MPS it is not pinned."""
+        if is_mps():
+            return self
         return self._map(lambda tensor: tensor.contiguous().pin_memory())
 
     def __eq__(self, other: object) -> bool:

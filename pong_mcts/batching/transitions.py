@@ -39,9 +39,9 @@ class Transitions(TensorMapping):
             game's end and, with `stop_at_points`, at a point.
         discounts: float32 `[B]`. It is 0 after termination and after such a point, and not after
             truncation.
-        terminated, truncated: bool `[B]`, whether the game ended so within those steps.
-        episode_ids, steps: int64 `[B]`, where the first of them is.
-        columns: The further columns that were asked for, each `[B, ...]`, of that first step.
+        terminated, truncated: bool `[B]`, whether the game ended that way within those steps.
+        episode_ids, steps: int64 `[B]`, the game and the step of `observations`.
+        columns: The extra columns that were asked for, each `[B, ...]`, of that first step.
     """
 
     observations: Tensor
@@ -75,13 +75,14 @@ class _StepReader:
         stop_at_points: bool,
         cropped: bool,
     ) -> None:
-        self.store, self._ids, self._stop = store, np.array(ids), stop_at_points
+        self.store, self._ids = store, np.array(ids)
+        self._points = store.points(bounds, stop_at_points=True) if stop_at_points else None
         self._ages, self._ahead = np.arange(1 - frame_stack, 1), np.arange(n_step)
         self._discount, (self._starts, self._ends) = float(discount), bounds.T
         self._cropped = cropped
         flags = store.columns.get("terminated")
         self._terminated = np.zeros(len(ids), bool) if flags is None else flags[self._ends - 1]
-        # Rows that stop short of their game's end are not followed by its final frame.
+        # If a game's last rows are missing, its final frame does not follow the rows that remain.
         ended = store.ends_its_game(self._ends - 1).tolist()
         self._finals = [
             final_frames.get(i) if end else None for i, end in zip(ids, ended, strict=True)
@@ -92,7 +93,7 @@ class _StepReader:
         if unknown.any():
             say(
                 f"{unknown.sum()} of {len(ids)} games have no final frame (see `final_frames`). "
-                "After termination it is blank. Otherwise the game's last step is left out."
+                "Terminated games get a blank one, and the others lose their last step."
             )
 
     def __len__(self) -> int:
@@ -105,7 +106,7 @@ class _StepReader:
 
         span = rows[:, None] + self._ahead
         taken, rewards = span < stops[:, None], columns["reward"].take(span, mode="clip")
-        points = (rewards != 0) & taken & self._stop
+        points = taken & (self._points is not None and self._points.take(span, mode="clip"))
         taken &= points.cumsum(axis=1) - points == 0
         counts = taken.sum(axis=1)
         over = rows + counts == stops
@@ -120,9 +121,11 @@ class _StepReader:
         frames = self.store.frames(np.where(final, -1, shown), self._cropped)
         for b in np.flatnonzero(final[:, -1]):
             if (frame := self._finals[games[b]]) is not None:
-                frames[b, -1] = to_frame(frame)[COURT if self._cropped else ...]
+                frames[b, -1] = to_frame(frame, "final_frame")[COURT if self._cropped else ...]
 
         stack, tensor = len(self._ages), torch.from_numpy
+        further = {name: tensor(values[rows]) for name, values in self.store.further.items()}
+        self.store.release_memory()
         return Transitions(
             observations=tensor(frames[:, :stack]),
             next_observations=tensor(frames[:, -stack:]),
@@ -133,7 +136,7 @@ class _StepReader:
             truncated=tensor(over & ~terminated),
             episode_ids=tensor(self._ids[games]),
             steps=tensor(columns["step"][rows] if "step" in columns else rows - starts),
-            columns={name: tensor(values[rows]) for name, values in self.store.further.items()},
+            columns=further,
         )
 
 
@@ -162,13 +165,14 @@ def make_transitions(
     revision: str | None = None,
     cropped: bool = False,
 ) -> Loader[Transitions]:
-    """Batches of `Transitions`. A pass gives each step once, a game's last too.
+    """Batches of `Transitions`. An epoch gives each step once, including a game's last.
 
     The arguments that `make_loader` also has mean the same here.
 
     Args:
         n_step: Steps from an observation to its next one.
         stop_at_points: Treat a point as the end of an episode, as the expert's values do.
+            Points are read from the frames, so the rewards may be shaped.
         final_frames: For a `datasets.Dataset`, whose rows lack the frame after a game's last
             step: the folder or Hub id that it came from, or its config `episodes`. For a list of
             sources, a list with an entry each.

@@ -31,16 +31,19 @@ class WindowReader:
         self.store, self._index = store, WindowIndex(bounds, window, stride)
         self._burn_in, self._steps, self._stack = burn_in, burn_in + window, frame_stack
         self._frames = partial(store.frames, cropped=cropped)
-        self._sums: dict[str, np.ndarray] = {}
+        self._derived: dict[str, np.ndarray] = {}
         if (rewards := store.columns.get("reward")) is not None:
             scores, rest = np.zeros((2, len(rewards)), np.float32)
+            points = store.points(bounds, stop_at_points)
             for first, end in bounds:
-                scores[first:end] = returns_to_go(rewards[first:end], discount, stop_at_points)
+                stops = points[first:end] if stop_at_points and points is not None else None
+                scores[first:end] = returns_to_go(rewards[first:end], discount, stops)
                 rest[first:end] = rewards[first:end][::-1].cumsum()[::-1]
-            self._sums = {"score": scores, "return_to_go": rest}
+            self._derived = {"score": scores, "return_to_go": rest}
+            self._derived |= {} if points is None else {"point": points}
             ended = store.ends_its_game(bounds[:, 1] - 1)
             if {"terminated", "truncated"} <= store.columns.keys() and not ended.all():
-                say(f"{(~ended).sum()} game(s) stop short of their end, and so do their returns.")
+                say(f"{(~ended).sum()} game(s) stop short of their end, so returns are partial.")
 
     def __len__(self) -> int:
         return len(self._index)
@@ -51,7 +54,7 @@ class WindowReader:
         rows = begins + np.arange(self._steps)
         padding = rows >= ends
         reach = np.maximum(begins + np.arange(1 - self._stack, self._steps), starts)
-        if padding.any():  # A stack of padding is blank, so it cannot share its neighbour's frames.
+        if padding.any():  # Padded steps are zeros, so their stacks cannot overlap in memory.
             shown = np.lib.stride_tricks.sliding_window_view(reach, self._stack, axis=1)
             stacks = torch.from_numpy(self._frames(np.where(padding[..., None], -1, shown)))
         else:
@@ -64,6 +67,9 @@ class WindowReader:
                 column[padding] = 0
             return taken
 
-        columns, labelled = take(self.store.columns | self._sums), (rows >= firsts) & ~padding
+        columns = take(self.store.columns | self._derived)
+        labelled = (rows >= firsts) & ~padding
         columns.setdefault("step", np.where(padding, 0, rows - starts))
-        return assemble(stacks, columns, (ends - begins)[:, 0], labelled, take(self.store.further))
+        further = take(self.store.further)
+        self.store.release_memory()
+        return assemble(stacks, columns, (ends - begins)[:, 0], labelled, further)

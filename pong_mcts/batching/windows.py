@@ -1,14 +1,17 @@
 """Cutting games into windows: by row numbers for the loader, and over a user's dataset."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby, islice
 from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import torch.utils.data
 
 from pong_mcts.batching.collate import SAME_ID
+from pong_mcts.batching.rows import as_row, episode_ids, from_arrow, to_column
 from pong_mcts.errors import DataError, check_count
 
 MAX_WINDOW = 100_000
@@ -27,7 +30,7 @@ def game_bounds(episode_ids: np.ndarray) -> np.ndarray:
 
 def _scattered(episode: int) -> DataError:
     return DataError(
-        f"The episode id {episode} comes in more than one place. {SAME_ID} "
+        f"The episode id {episode} appears in more than one place. {SAME_ID} "
         "Or the rows are mixed up: make windows before any shuffling."
     )
 
@@ -36,7 +39,7 @@ def check_has_games(columns: Any) -> None:
     if "episode_id" not in columns or "observation" not in columns:
         raise DataError(
             "Windows need the columns 'observation' and 'episode_id', but this data has "
-            f"{list(columns)}. Use a config that has a row a step. For one without ids, give "
+            f"{list(columns)}. Use a config with one row per step. For one without ids, give "
             "`make_loader` the dataset's folder and the config's name."
         )
 
@@ -69,15 +72,17 @@ class WindowIndex:
 class _Windows(torch.utils.data.Dataset[Any]):
     def __init__(self, dataset: datasets.Dataset, length: int) -> None:
         check_has_games(dataset.column_names)
-        ids = dataset.select_columns("episode_id").with_format("arrow")[:]["episode_id"]
-        self._dataset, self._index = dataset, WindowIndex(game_bounds(ids.to_numpy()), length)
+        table = dataset.select_columns("episode_id").with_format("arrow")[:]
+        bounds = game_bounds(episode_ids(table) if len(table) else np.empty(0))
+        self._dataset, self._index = dataset, WindowIndex(bounds, length)
 
     def __len__(self) -> int:
         return len(self._index)
 
     def __getitem__(self, number: int) -> Any:
         _, first, end = self._index.locate(range(len(self))[number])
-        return self._dataset[int(first) : int(end)]
+        with _naming_nulls(self._dataset):
+            return self._dataset[int(first) : int(end)]
 
 
 class _StreamedWindows(torch.utils.data.IterableDataset[Any]):
@@ -87,17 +92,33 @@ class _StreamedWindows(torch.utils.data.IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[list[Any]]:
         def game(row: Any) -> int:
+            row = as_row(row)
             check_has_games(row)
-            return int(row["episode_id"])
+            return int(to_column("episode_id", [row["episode_id"]])[0])
 
         # A stream gives each worker its own shards, and a shard holds whole games.
         seen = set()
-        for episode, rows in groupby(self._dataset, game):
-            if episode in seen:
-                raise _scattered(episode)
-            seen.add(episode)
-            while window := list(islice(rows, self._length)):
-                yield window
+        with _naming_nulls(self._dataset):
+            for episode, rows in groupby(self._dataset, game):
+                if episode in seen:
+                    raise _scattered(episode)
+                seen.add(episode)
+                while window := list(islice(rows, self._length)):
+                    yield window
+
+
+@contextmanager
+def _naming_nulls(dataset: Any) -> Iterator[None]:
+    """`datasets` cannot format an `Array3D` with a null inside, and its error names no column."""
+    try:
+        yield
+    except ValueError as error:
+        if not isinstance(error, DataError):
+            for table in dataset.with_format("arrow").iter(256):
+                for field in table.schema:
+                    if isinstance(field.type, pa.ExtensionType):
+                        from_arrow(field.name, table[field.name])
+        raise
 
 
 def windows(

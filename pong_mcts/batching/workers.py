@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import torch.utils.data
 
+from pong_mcts.batching.tensor_fields import is_mps
 from pong_mcts.errors import check_choice, check_count, warn_ignored
 from pong_mcts.runtime.processes import MAX_WORKERS
 
@@ -40,9 +41,11 @@ class Workers:
 
     def batches(self, read: Read, jobs: Iterable[np.ndarray]) -> Iterator[Any]:
         """`read` of each job, in order."""
-        pin = self.pin and torch.accelerator.is_available()
+        pin = self.pin and torch.accelerator.is_available() and not is_mps()
         if self.pin and not pin:
-            warnings.warn("pin_memory has no effect without an accelerator.", stacklevel=2)
+            warnings.warn(
+                "pin_memory has no effect without an accelerator, or on MPS.", stacklevel=2
+            )
 
         def finish(batch: Any) -> Any:
             return batch.pin_memory() if pin else batch

@@ -1,6 +1,6 @@
 """Returns and advantages along a trajectory."""
 
-from itertools import accumulate
+from itertools import accumulate, islice
 
 import numpy as np
 
@@ -57,15 +57,20 @@ def retrace(
     return values + np.pad(discounted_sums(errors, traces * discounts), ((0, 1), (0, 0)))
 
 
-def returns_to_go(rewards: np.ndarray, discount: float, stop_at_points: bool = False) -> np.ndarray:
+def returns_to_go(
+    rewards: np.ndarray, discount: float, stops: np.ndarray | None = None
+) -> np.ndarray:
     """float32 `[T]`: the discounted sum of `rewards` `[T]` from each step to the last.
 
     Args:
-        stop_at_points: Count only up to the next reward, as the expert's values do.
+        stops: bool `[T]`. A sum ends with the first of these steps that it reaches.
     """
 
-    def step_back(following: float, reward: float) -> float:
-        return reward if stop_at_points and reward else reward + discount * following
+    def step_back(following: float, step: tuple[float, bool]) -> float:
+        reward, stop = step
+        return reward if stop else reward + discount * following
 
-    backwards = accumulate(rewards[::-1].tolist(), step_back)
+    stops = np.zeros(len(rewards), bool) if stops is None else stops
+    steps = zip(rewards[::-1].tolist(), stops[::-1].tolist(), strict=True)
+    backwards = islice(accumulate(steps, step_back, initial=0.0), 1, None)
     return np.fromiter(backwards, np.float32, len(rewards))[::-1]

@@ -52,6 +52,7 @@ class _Queued(BaseModel):
     def from_record_data(cls, record: RecordData, split: str = "train") -> Self:
         if not isinstance(record, RecordData):
             raise UsageError(f"The queue holds `RecordData`, got {type(record).__name__}.")
+        record.check_values()
         try:
             document = cls(**{name: getattr(record, name) for name in _FIELDS}, split=split)
             size = len(bson.encode(document._stored()))

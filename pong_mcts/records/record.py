@@ -1,7 +1,8 @@
-"""`RecordData`: a stretch of play as a conversation, in AgentCPM's form."""
+"""`RecordData`: consecutive steps as a conversation, in AgentCPM's form."""
 
 import base64
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,12 +11,13 @@ import numpy as np
 
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.collate import (
+    add_points,
     check_not_empty,
     check_one_game,
     collate_sequences,
     pad_and_assemble,
 )
-from pong_mcts.batching.rows import Rows, read_rows
+from pong_mcts.batching.rows import Rows, read_rows, to_numbers
 from pong_mcts.errors import DataError
 from pong_mcts.ops.png import encode_png
 from pong_mcts.spec import ACTION_NAMES
@@ -61,6 +63,21 @@ class RecordData:
                 setattr(self, name, {int(k): v for k, v in (getattr(self, name) or {}).items()})
             except (AttributeError, TypeError, ValueError):
                 raise DataError(f"A record's {name} must be a dict keyed by index.") from None
+        self.check_values()
+
+    def check_values(self) -> None:
+        """Refuse a null, NaN or infinity. Only `reward` and `step` may be `None`, for unknown."""
+        for name in _DICTS:
+            for value in getattr(self, name).values():
+                if not (isinstance(value, int | float) and math.isfinite(value)):
+                    to_numbers(name, value)
+        for name in ("reward", "step"):
+            if (value := getattr(self, name)) is not None:
+                to_numbers(name, value)
+        for message in self.messages if isinstance(self.messages, list) else ():
+            for name in _EXTRAS if isinstance(message, Mapping) else ():
+                if name in message:
+                    to_numbers(name, message[name])
 
     @classmethod
     def from_window(cls, rows: Rows, **options: Any) -> "RecordData":
@@ -95,12 +112,15 @@ class RecordData:
         return records
 
     def to_json(self) -> str:
+        self.check_values()
         return json.dumps(asdict(self))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "RecordData":
         try:
             return cls(**json.loads(text))
+        except DataError:
+            raise
         except (TypeError, ValueError) as error:
             raise DataError(f"This is not a record's JSON: {error}") from None
 
@@ -117,6 +137,8 @@ def collate_records(records: Sequence[RecordData | Mapping[str, Any]]) -> Batch:
             reason = error if isinstance(error, DataError) else repr(error)
             raise DataError(f"Record {index} is malformed: {reason}") from None
         check_one_game(read[-1], f"Record {index}")
+        if "reward" in read[-1]:
+            add_points(read[-1])
         totals.append(record.reward)
     batch = pad_and_assemble(read)
     batch.labels.rewards = [] if None in totals else [float(total or 0) for total in totals]
@@ -147,6 +169,7 @@ def _exchange(batch: Batch, b: int, t: int) -> list[dict[str, Any]]:
 
 
 def _columns(record: RecordData) -> dict[str, np.ndarray]:
+    record.check_values()  # It may have been changed since it was made.
     replies = [i for i, message in enumerate(record.messages) if message["role"] == "assistant"]
     columns = read_rows([_row(record.messages, i) for i in replies])
     labelled = {key for name in _DICTS for key in getattr(record, name)}

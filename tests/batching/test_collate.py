@@ -158,7 +158,7 @@ def test_moving_and_pinning_reach_every_tensor_and_keep_the_types(rows, monkeypa
     for moved in (batch.to("meta"), pin_memory(batch)):
         assert (type(moved), type(moved.labels)) == (pong_mcts.Batch, DataLabels)
         tensors = [v for v in (*vars(moved).values(), *moved.labels.values()) if torch.is_tensor(v)]
-        assert len(tensors) == 17 and all(tensor.is_meta for tensor in tensors)
+        assert len(tensors) == 18 and all(tensor.is_meta for tensor in tensors)
     assert type(pin_memory(batch.labels)) is DataLabels
     assert batch.observations.is_cpu
 

@@ -188,8 +188,8 @@ from pong_mcts.batching import frame_store as store
 open(f"{sys.argv[2]}/{os.getpid()}.ready", "w").close()
 while sum(name.endswith("ready") for name in os.listdir(sys.argv[2])) < 2:
     time.sleep(0.01)
-build = store._frame_chunks
-store._frame_chunks = lambda *args: print("built") or build(*args)
+build = store.frame_chunks
+store.frame_chunks = lambda *args: print("built") or build(*args)
 batch = next(iter(make_loader(sys.argv[1], config="light", batch_size=8, window=8)))
 print(zlib.crc32(batch.observations.numpy().tobytes()))
 """
@@ -230,3 +230,12 @@ def test_rows_out_of_order_are_refused(noise):
         make_loader(noise[0].select([1, 2, 4]), batch_size=1, window=2)
     with pytest.raises(DataError, match="mixed up"):
         make_loader(noise[0].shuffle(seed=0), batch_size=1, window=2)
+
+
+def test_pinning_is_skipped_on_apples_accelerator(noise, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda _: pytest.fail("MPS raises here."))
+    with pytest.warns(UserWarning, match="MPS"):
+        batch = next(iter(make_loader(noise[0], batch_size=2, window=2, pin_memory=True)))
+    assert batch.pin_memory() == next(iter(make_loader(noise[0], batch_size=2, window=2)))

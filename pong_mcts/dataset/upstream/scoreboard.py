@@ -8,17 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pong_mcts.dataset.points import BOARD_ROWS, COURT_ROWS, RESET_COLOUR, locate_ball
 from pong_mcts.game.emulator import scoreboard_frames
 from pong_mcts.spec import COURT_COLOUR
 
 _WINNING_SCORE = 21
 _SCORES = _WINNING_SCORE + 1
-_BOARD_ROWS, _SIDES = slice(0, 11), (slice(6, 48), slice(48, 90))  # The opponent's, then ours.
+_SIDES = slice(6, 48), slice(48, 90)  # The opponent's score, then the player's.
 _MAX_MISFIT = 6.0  # The root of the mean squared difference from the nearest score, in levels.
 
-_COURT_ROWS = slice(17, 88)
-_BACKGROUND = np.array(COURT_COLOUR, np.int16)
-_FIRST_FRAME_BACKGROUND = np.array([109, 118, 43])  # The console's colours just after a reset.
 _OPPONENT_COLUMNS = slice(9, 12)
 _CENTRE, _MIDDLE_HALF_WIDTH, _GOAL_DISTANCE = 48.0, 16, 33
 
@@ -70,7 +68,7 @@ def find_games(slices: Iterable[np.ndarray]) -> list[Game]:
 def _templates(side: int) -> np.ndarray:
     """A side's scores, flattened; then each score mixed with the one before, as it first shows."""
     frames = np.concatenate(scoreboard_frames(_SCORES))
-    return frames[:, _BOARD_ROWS, _SIDES[side]].reshape(len(frames), -1).astype(np.float64)
+    return frames[:, BOARD_ROWS, _SIDES[side]].reshape(len(frames), -1).astype(np.float64)
 
 
 def _misfits(found: np.ndarray, side: int) -> np.ndarray:
@@ -94,24 +92,22 @@ def _scores(matches: np.ndarray, side: int) -> list[int]:
 
 
 def _look(frames: np.ndarray, first_row: int) -> _Sightings:
-    court_row = np.median(frames[:, _COURT_ROWS.start], axis=1)
-    reset = (abs(court_row - _FIRST_FRAME_BACKGROUND) < 8).all(axis=1)
+    court_row = np.median(frames[:, COURT_ROWS.start], axis=1)
+    reset = (abs(court_row - RESET_COLOUR) < 8).all(axis=1)
     matches = np.zeros((len(frames), 2), int)
     for side, columns in enumerate(_SIDES):
-        found = frames[:, _BOARD_ROWS, columns].reshape(len(frames), -1)
+        found = frames[:, BOARD_ROWS, columns].reshape(len(frames), -1)
         misfits = _misfits(found.astype(np.float64), side)
         misfits[reset, 0] = -1
         if (odd := misfits.min(axis=1) > _MAX_MISFIT**2).any():
             raise UnreadableError(f"row {first_row + odd.argmax()} shows no score that Pong has")
         matches[:, side] = misfits.argmin(axis=1)
 
-    # Only the ball differs from the court more in blue than in red and in green.
-    red, green, blue = np.moveaxis(frames[:, _COURT_ROWS].astype(np.int16) - _BACKGROUND, -1, 0)
-    weights = np.where((blue > 8) & (blue > red) & (blue > green), blue, 0).sum(axis=1)
-    with np.errstate(invalid="ignore"):
-        ball = weights @ (np.arange(weights.shape[1]) + 0.5) / weights.sum(axis=1) - _CENTRE
+    ball = locate_ball(frames)[0] - _CENTRE
     ball[reset] = np.nan
-    opponent = (red[:, :, _OPPONENT_COLUMNS] > 8).any(axis=(1, 2)) & ~reset
+    opponent = (frames[:, COURT_ROWS, _OPPONENT_COLUMNS, 0] > COURT_COLOUR[0] + 8).any(
+        axis=(1, 2)
+    ) & ~reset
     return _Sightings(matches, ball, np.isnan(ball) & ~opponent)
 
 

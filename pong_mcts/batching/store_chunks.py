@@ -1,0 +1,72 @@
+"""The arrays of a frame store, made a chunk of rows at a time. Every value is checked here."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+
+from pong_mcts.batching import frame_codec
+from pong_mcts.batching.batch import COLUMNS
+from pong_mcts.batching.rows import from_arrow, to_column, to_frame, to_numbers
+from pong_mcts.batching.tables import Tables
+from pong_mcts.dataset.points import scoreboard_hashes
+from pong_mcts.errors import DataError
+from pong_mcts.ops.png import decode_pngs
+from pong_mcts.runtime.progress import progress_bar
+
+Chunk = dict[str, np.ndarray]
+
+
+def frame_chunks(tables: Tables, columns: list[str]) -> Iterator[Chunk]:
+    """The encoded frames, each one's scoreboard, and `columns`."""
+    # Frames from far enough apart that the score has changed between them.
+    sample = [_frames(table.slice(0, 1)) for table in islice(tables.read(["observation"]), 65)]
+    background = frame_codec.background_of(np.concatenate(sample))
+    yield {"background": background}
+    total = 0
+    with progress_bar("Frame store", tables.rows, "frame") as bar:
+        for table in tables.read(["observation", *columns]):
+            frames = _frames(table)
+            counts, places, words = frame_codec.encode(frames, background)
+            ends = total + counts.cumsum(dtype=np.int64)
+            total = ends[-1]
+            yield {"ends": ends, "places": places, "words": words}
+            yield {"scoreboards": scoreboard_hashes(frames)}
+            yield {name: _values(table, name) for name in columns}
+            bar.update(len(table))
+
+
+def hidden_state_chunks(tables: Tables) -> Iterator[Chunk]:
+    with progress_bar("Storing hidden states", tables.rows, "row") as bar:
+        for table in tables.read(["hidden_state"]):
+            yield {"hidden_state": _values(table, "hidden_state")}
+            bar.update(len(table))
+
+
+def extra_column_chunks(tables: Tables, name: str) -> Iterator[Chunk]:
+    """One column of any type and shape: `form`, which records those, and its `values`."""
+    form = None
+    with progress_bar(f"Storing {name}", tables.rows, "row", delay=1) as bar:
+        for table in tables.read([name]):
+            values = _values(table, name)
+            found = json.dumps([values.dtype.str, values.shape[1:]])
+            if form is None:
+                yield {"form": np.frombuffer((form := found).encode(), np.uint8)}
+            if found != form:
+                raise DataError(f"{name!r} must hold numbers, of one type and shape in every row.")
+            yield {"values": values}
+            bar.update(len(table))
+
+
+def _values(table: pa.Table, name: str) -> np.ndarray:
+    values = from_arrow(name, table[name])
+    return to_column(name, values) if name in COLUMNS else to_numbers(name, values)
+
+
+def _frames(table: pa.Table) -> np.ndarray:
+    values = from_arrow("observation", table["observation"])
+    if all(isinstance(value, dict) and value.get("bytes") for value in values):
+        return decode_pngs([value["bytes"] for value in values])
+    return np.ascontiguousarray(np.stack([to_frame(value) for value in values]))
