@@ -1,4 +1,4 @@
-"""The cache: where it is, what it holds, and what stands in for it when it is read-only."""
+"""The cache: its location, its contents, and a temporary replacement when it is read-only."""
 
 import atexit
 import hashlib
@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from pong_mcts.errors import UsageError
-from pong_mcts.runtime.files import sha256_file, write_atomically
+from pong_mcts.runtime.files import (
+    check_writable,
+    delete_unless_open,
+    sha256_file,
+    write_atomically,
+)
 from pong_mcts.runtime.progress import say
 
 # The cache may share its folder with a user's files, so only these are ever counted or deleted.
@@ -31,21 +36,20 @@ def cache_dir() -> Path:
 
 
 def writable(folder: Path, variable: str = "PONG_MCTS_CACHE") -> Path:
-    """`folder`; or, if it cannot be written, one that lasts until this process ends.
+    """Return `folder` if it can be written, or else a temporary folder for this process.
 
     Args:
         variable: The environment variable that moves `folder`.
     """
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        check_writable(folder)
     except OSError as error:
-        return _stand_in(folder, variable, str(error.strerror))
+        return _temporary_folder(folder, variable, str(error.strerror))
     return folder
 
 
 @cache
-def _stand_in(folder: Path, variable: str, reason: str) -> Path:
+def _temporary_folder(folder: Path, variable: str, reason: str) -> Path:
     trouble = f"The cache {folder} cannot be written ({reason})"
     try:
         temporary = Path(tempfile.mkdtemp(prefix="pong-mcts-"))
@@ -59,23 +63,24 @@ def _stand_in(folder: Path, variable: str, reason: str) -> Path:
 
 
 def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A fork must not take it away from its parent.
+    if os.getpid() == owner:  # A forked child must not delete the folder of its parent.
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def remembered_sha256(path: Path) -> str:
-    """`sha256_file`, read again only if the file has changed since it was last hashed."""
+    """Like `sha256_file`, but read the file only if it has changed since it was last hashed."""
     stat = path.stat()
     stamp = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} "
     memo = cache_dir() / "hashes" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
     with suppress(OSError, ValueError):
-        remembered = memo.read_text()
+        remembered = memo.read_text(encoding="ascii")
         if remembered.startswith(stamp) and len(remembered) == len(stamp) + 64:
             return remembered[-64:]
     digest = sha256_file(path)
-    # File times are coarse: a second write right after the first may leave them as they are.
-    if time.time() - stat.st_ctime > 2:
-        with suppress(OSError):  # It only saves time.
+    # File times are coarse, so a second write right after the first may not change them.
+    # On Windows `st_ctime` is the time of creation, and only `st_mtime` shows a recent write.
+    if all(abs(time.time() - changed) > 2 for changed in (stat.st_ctime, stat.st_mtime)):
+        with suppress(OSError):  # The stored hash only saves time.
             write_atomically(memo, (stamp + digest).encode())
     return digest
 
@@ -83,7 +88,7 @@ def remembered_sha256(path: Path) -> str:
 def cache_report(clear: bool = False) -> dict[str, Any]:
     """The cache's folder and the bytes of each part, after deleting them if `clear` is set.
 
-    What another process is building is left alone.
+    An entry is kept if another process is building it or, on Windows, has one of its files open.
     """
     root, freed = cache_dir(), 0
     parts = dict.fromkeys(_PARTS.values(), 0)
@@ -106,10 +111,9 @@ def _bytes_in(entry: Path) -> int:
 
 
 def _delete(entry: Path) -> bool:
-    if not entry.is_dir() or entry.is_symlink():
-        entry.unlink(missing_ok=True)
-        return True
-    builder = entry.with_name(entry.name.lstrip(".").partition(".")[0] + ".lock")
-    with suppress(Timeout), FileLock(builder, timeout=0):
-        shutil.rmtree(entry)
-    return not entry.exists()
+    lock = entry.with_name(entry.name.lstrip(".").partition(".")[0] + ".lock")
+    with suppress(Timeout), FileLock(lock, timeout=0) if entry.is_dir() else nullcontext():
+        if delete_unless_open(entry):
+            return True
+    say(f"{entry} is in use, so it is kept. Clear the cache again when its program has ended.")
+    return False

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,9 +20,12 @@ from pong_mcts.errors import PongError, UsageError, WriteError
 StrPath = str | os.PathLike[str]
 
 _LOCK = ".lock"
-_MAX_NAME = 230  # Bytes. File systems allow 255, and hidden names add to a user's.
-# What file managers leave in a folder that its owner still calls empty.
-_LITTER = ".*.partial", ".DS_Store", "._*", "Thumbs.db", "desktop.ini"
+_MAX_NAME = 230  # In bytes. File systems allow 255, and a hidden name is longer than the user's.
+# A folder that holds only scratch files and the files of a file manager counts as empty.
+_IGNORED = ".*.partial", ".DS_Store", "._*", "Thumbs.db", "desktop.ini"
+_SCRATCH_FOLDERS = ".*partial", ".*unfinished"
+_ACCESS_DENIED, _SHARING_VIOLATION = 5, 32  # The errors of Windows for a file that is open.
+_RENAME_SECONDS = 5.0
 
 
 def sha256_file(path: StrPath) -> str:
@@ -42,6 +45,55 @@ def _scratch_beside(path: Path) -> Path:
     return _hidden(path, f"{uuid.uuid4().hex[:8]}.partial")
 
 
+def check_writable(folder: Path) -> None:
+    """Create `folder` if it is missing, and raise `OSError` if no file can be written in it.
+
+    `tempfile` cannot do this: on Windows it takes a refusal for a name clash, and keeps retrying.
+    """
+    probe = _scratch_beside(folder / "probe")
+    probe.touch(exist_ok=False)
+    probe.unlink(missing_ok=True)
+
+
+def move(source: Path, target: Path) -> None:
+    """`os.replace`, which waits a few seconds if either path is open in another program.
+
+    Windows refuses to move or replace an open file, and virus scanners briefly open new ones.
+    """
+    deadline = time.monotonic() + _RENAME_SECONDS
+    while True:
+        try:
+            return os.replace(source, target)
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in (_ACCESS_DENIED, _SHARING_VIOLATION):
+                raise
+            if time.monotonic() > deadline:
+                raise WriteError(
+                    error.errno,
+                    f"{target} cannot be written, because it is read-only or open in another "
+                    "program. Close that program, and run the command again.",
+                ) from None
+        time.sleep(0.05)
+
+
+def delete_unless_open(path: Path) -> bool:
+    """Delete a file or a folder, and return whether it is gone.
+
+    Windows cannot delete a file that is open or memory-mapped. A folder that holds one is left
+    whole, because the program that uses it may still need its other files.
+    """
+    is_folder = path.is_dir() and not path.is_symlink()
+    try:
+        for file in filter(Path.is_file, path.rglob("*") if is_folder else ()):
+            file.replace(file)  # This changes nothing, but fails where deleting would.
+        shutil.rmtree(path) if is_folder else path.unlink(missing_ok=True)
+    except PermissionError as error:
+        if getattr(error, "winerror", None) != _SHARING_VIOLATION:
+            raise
+        return False
+    return True
+
+
 @contextmanager
 def staged_file(path: Path) -> Iterator[BinaryIO]:
     """Yield a scratch file that becomes `path` if the block succeeds."""
@@ -51,20 +103,20 @@ def staged_file(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(scratch, path)
+        move(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
 @contextmanager
 def _workspace(path: Path) -> Iterator[Path]:
-    """A free name to make `path` under. What a killed process left there is cleared first."""
+    """Yield a scratch path for making `path`, after deleting what a killed process left there."""
     folder = _hidden(path, "partial")
     with sole_writer(folder, f"Another process is writing {path}."):
         try:
             pattern = glob.escape(_hidden(path, "").name) + "[0-9a-f]" * 8 + ".partial"
             for leftover in (folder / "new", *path.parent.glob(pattern)):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+                delete_unless_open(leftover)
             yield folder / "new"
         finally:
             shutil.rmtree(folder, ignore_errors=True)
@@ -72,20 +124,20 @@ def _workspace(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
-    """As `staged_file`, but a file that is at `path`, or comes there meanwhile, is not replaced."""
+    """Like `staged_file`, but never replace a file, even one that appears during the block."""
     check_new_file(path)
     with _workspace(path) as scratch:
         with staged_file(scratch) as file:
             yield file
         try:
             os.link(scratch, path)  # Unlike a rename, it fails if the name is taken.
-        except OSError:  # It is taken, or this file system has no links.
+        except OSError:  # The name is taken, or this file system has no hard links.
             check_new_file(path)
-            scratch.rename(path)
+            move(scratch, path)
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Give `path` all of `data`, or leave it as it was."""
+    """Write all of `data` to `path`, or leave `path` as it was."""
     with staged_file(path) as file:
         file.write(data)
 
@@ -96,7 +148,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def check_new_file(path: Path) -> None:
     if os.path.lexists(path):
-        if _hidden(path, "partial").exists():  # Its writer may have been killed as it tidied up.
+        if _hidden(path, "partial").exists():  # Its writer may have been killed while cleaning up.
             with suppress(PongError), _workspace(path):
                 pass
         raise UsageError(f"{path} already exists. Choose another name, or delete it first.")
@@ -111,26 +163,29 @@ def first_free(stem: str, suffix: str = "") -> Path:
 def check_free(
     folder: Path, way_out: str = "Choose a new or empty folder.", ignoring: str = _LOCK
 ) -> None:
-    """Refuse an output folder that holds anything but what a killed run left half written."""
+    """Refuse an output folder that is not empty. Scratch files of a killed run do not count."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file, not a folder. Choose a new or empty folder.")
     entries = folder.iterdir() if folder.is_dir() else ()
-    if not all(any(map(entry.match, _LITTER)) or entry.name == ignoring for entry in entries):
+    if not all(any(map(entry.match, _IGNORED)) or entry.name == ignoring for entry in entries):
         raise UsageError(f"The output folder {folder} is not empty. {way_out}")
 
 
 def unfinished_folder(folder: Path) -> Path:
-    """Where work for `folder` waits: beside a new one, or inside one that exists."""
+    """Where unfinished work for `folder` is kept: inside it if it exists, or else beside it."""
     beside = _hidden(folder.resolve(), "unfinished") if folder.resolve().name else folder
     return folder / ".unfinished" if folder.is_dir() and not beside.exists() else beside
 
 
 @contextmanager
 def sole_writer(folder: Path, refusal: str) -> Iterator[None]:
-    """Hold `folder`'s lock, which a crash frees, and clear away what a crash left half written."""
+    """Lock `folder`, and delete the scratch files that a crash left there. A crash frees the lock.
+
+    Args:
+        refusal: The first sentence of the error, if another process holds the lock.
+    """
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        check_writable(folder)
         lock = FileLock(folder / _LOCK).acquire(timeout=0)
     except Timeout:
         raise UsageError(f"{refusal} Wait for it, or choose another place.") from None
@@ -139,19 +194,25 @@ def sole_writer(folder: Path, refusal: str) -> Iterator[None]:
         raise WriteError(
             error.errno, f"{where} cannot be written ({error.strerror}). Choose another place."
         ) from None
-    with lock:
-        for scratch in folder.glob(".*.????????.partial"):
-            if scratch.is_file():
-                scratch.unlink()
-        yield
+    try:
+        with lock:
+            for scratch in filter(Path.is_file, folder.glob(".*.????????.partial")):
+                delete_unless_open(scratch)
+            yield
+    finally:
+        # The block may delete its scratch folder. Windows keeps that folder until the lock is
+        # released, which deletes the lock file.
+        if any(map(folder.match, _SCRATCH_FOLDERS)):
+            with suppress(OSError):
+                folder.rmdir()
 
 
 @contextmanager
 def staged_folder(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder whose contents become `folder`'s if the block succeeds.
 
-    A new folder appears in one rename. An empty one may be a mount or a shell's working folder,
-    so it stays, and the entries move into it.
+    A new folder appears in one rename. An existing empty folder may be a mount point or a shell's
+    working directory, so it is kept, and the entries are moved into it.
     """
     existed = folder.is_dir()
     with _workspace(folder / "contents" if existed else folder) as scratch:
@@ -159,6 +220,6 @@ def staged_folder(folder: Path) -> Iterator[Path]:
         yield scratch
         check_free(folder)
         if not existed:
-            scratch.rename(folder)
+            move(scratch, folder)
         for entry in list(scratch.iterdir()) if existed else ():
-            entry.rename(folder / entry.name)
+            move(entry, folder / entry.name)

@@ -1,7 +1,7 @@
 """Worker processes that keep state between calls and end with their parent.
 
-They are plain subprocesses, not `multiprocessing` ones: those import the user's script again,
-which breaks any script without a `__main__` guard, and they outlive a killed parent.
+They are plain subprocesses. Those of `multiprocessing` import the user's script again, which
+breaks any script without a `__main__` guard, and they keep running when their parent is killed.
 """
 
 import os
@@ -12,10 +12,10 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from queue import SimpleQueue
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from queue import Empty, SimpleQueue
+from typing import IO, Any, Protocol, TypeVar, runtime_checkable
 
 import cloudpickle
 
@@ -25,19 +25,19 @@ Result = TypeVar("Result")
 Factory = Callable[..., Callable[..., Result]]
 
 MAX_WORKERS = 256
-PARENT = os.getppid()  # Read early: importing torch takes long enough for it to die meanwhile.
-_ALONE = "With workers=1 it stays in this process."
+PARENT = os.getppid()  # Read early, because the parent may die while torch is being imported.
+_USE_ONE_WORKER = "With workers=1 the work stays in this process."
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 def default_workers() -> int:
-    """A worker for each core, up to four: each can take 400 MB."""
+    """One worker for each core, but at most four, because each can take 400 MB of memory."""
     affinity = getattr(os, "sched_getaffinity", None)
     return min(4, len(affinity(0)) if affinity else os.cpu_count() or 1)
 
 
 def is_later_rank() -> bool:
-    """Whether `torchrun` started this process, and not as its first."""
+    """Whether `torchrun` started this process with a rank other than 0."""
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
 
 
@@ -62,24 +62,24 @@ class Remote:
     def submit(self, *args: Any) -> None:
         """Start a call, without waiting for it."""
         call = pack((self._setup, args))
-        with suppress(BrokenPipeError):  # `result` reports a dead worker.
-            pickle.dump(call, self._calls)
-            self._calls.flush()
+        _send(call, self._calls)  # If the worker is dead, `result` reports it.
         self._setup = None
 
     def result(self) -> Any:
-        """Wait for the call that was submitted, and raise what it raised."""
+        """Wait for the submitted call, and return its result or raise its error."""
         try:
             value = pickle.load(self._results)
         except (EOFError, pickle.UnpicklingError):
-            raise WorkerDied(f"A worker process died: {self._ending()}.") from None
+            raise WorkerDied(f"A worker process died: {self._cause_of_death()}.") from None
         return unwrap(value)
 
-    def _ending(self) -> str:
+    def _cause_of_death(self) -> str:
         try:
             status = self._process.wait(5)
         except subprocess.TimeoutExpired:
             return "it stopped answering"
+        if status >= 0xC0000000:  # Windows reports a crash with such a code.
+            return f"it crashed with the Windows status 0x{status:X}"
         if status >= 0:
             return f"it exited with status {status}"
         if status == -9:
@@ -96,8 +96,16 @@ class Remote:
         self._process.kill()
         self._process.wait()
         for pipe in (self._calls, self._results):
-            with suppress(BrokenPipeError):
+            with suppress(OSError):  # See `_send`.
                 pipe.close()
+
+
+def _send(value: object, pipe: IO[bytes]) -> None:
+    """Write to another process, unless it has died."""
+    data = pickle.dumps(value)
+    with suppress(OSError):  # A closed pipe gives EPIPE, but EINVAL on Windows.
+        pipe.write(data)
+        pipe.flush()
 
 
 @runtime_checkable
@@ -112,7 +120,10 @@ class Cluster(Protocol):
 def run_jobs(
     factory: Factory[Result], args: tuple[Any, ...], jobs: Sequence[Any], workers: int | Cluster
 ) -> Generator[Result, None, None]:
-    """Yield `factory(*args)(job)` for each job, as they finish. One worker is this process."""
+    """Yield `factory(*args)(job)` for each job, in the order in which they finish.
+
+    With one worker, the jobs run in this process.
+    """
     if isinstance(workers, Cluster):
         yield from workers.run(factory, args, jobs)
         return
@@ -120,7 +131,7 @@ def run_jobs(
     workers = min(workers, len(jobs))
     if workers <= 1:
         work = factory(*args)
-        for job in jobs:  # Not `map`, which would take a StopIteration from `work` for the end.
+        for job in jobs:  # `map` would mistake a StopIteration in `work` for the last job.
             yield work(job)
         return
 
@@ -135,22 +146,32 @@ def run_jobs(
             idle.put(remote)
 
     with ExitStack() as stack:
-        # Unwound in reverse: killing the workers frees the threads that wait on them.
+        # The stack unwinds in reverse, so killing the workers frees the threads that wait on them.
         threads = ThreadPoolExecutor(workers)
         stack.callback(threads.shutdown, cancel_futures=True)
         for _ in range(workers):
             idle.put(stack.enter_context(Remote(factory, *args)))
-        for future in as_completed([threads.submit(run, job) for job in jobs]):
-            yield future.result()
+        finished: SimpleQueue[Future[Any]] = SimpleQueue()
+        for job in jobs:
+            threads.submit(run, job).add_done_callback(finished.put)
+        for _ in jobs:
+            yield _next_finished(finished).result()
+
+
+def _next_finished(finished: SimpleQueue[Future[Any]]) -> Future[Any]:
+    """Wait in short steps, because on Windows Ctrl-C does not interrupt a wait."""
+    while True:
+        with suppress(Empty):
+            return finished.get(timeout=0.2)
 
 
 def pack(work: object) -> bytes:
-    """For `unpack` in another of our processes. Classes and functions of a script go whole."""
+    """Serialise work for `unpack`, including the code of a script's classes and functions."""
     try:
         return cloudpickle.dumps(work)
     except Exception as error:  # A user's `__reduce__` may raise anything.
         raise UsageError(
-            f"The work cannot be sent to a worker ({summary(error)}). {_ALONE}"
+            f"The work cannot be sent to a worker ({summary(error)}). {_USE_ONE_WORKER}"
         ) from None
 
 
@@ -158,11 +179,13 @@ def unpack(data: bytes) -> Any:
     try:
         return pickle.loads(data)
     except Exception as error:
-        raise UsageError(f"A worker cannot load its work ({summary(error)}). {_ALONE}") from None
+        raise UsageError(
+            f"A worker cannot load its work ({summary(error)}). {_USE_ONE_WORKER}"
+        ) from None
 
 
 def attempt(work: Callable[..., Any], *args: Any) -> Any:
-    """The result, or else an error in a form that can cross to another process."""
+    """Call `work`, and return its result or an error that can be sent to another process."""
     try:
         return work(*args)
     except (PongError, OSError) as error:
@@ -172,18 +195,22 @@ def attempt(work: Callable[..., Any], *args: Any) -> Any:
 
 
 def unwrap(value: Any) -> Any:
-    """Undo `attempt`."""
+    """Return the result that `attempt` gave, or raise its error."""
     if isinstance(value, Exception):
         raise value
     return value
 
 
 def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
-    results = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # A stray print must not land among the results.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
+    # The pipes move off the standard streams, where the work could print among the results or read
+    # the calls. Also, Windows cannot load NumPy while a thread is blocked on standard input.
+    requests, results = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
     calls: SimpleQueue[Any] = SimpleQueue()
-    threading.Thread(target=_listen, args=(calls,), daemon=True).start()
+    threading.Thread(target=_listen, args=(requests, calls), daemon=True).start()
     worker: Any = None
 
     def answer(data: bytes) -> Any:
@@ -194,18 +221,15 @@ def _serve() -> None:
         return worker(*call)
 
     while True:
-        value = attempt(answer, calls.get())
-        with suppress(BrokenPipeError):
-            pickle.dump(value, results)
-            results.flush()
+        _send(attempt(answer, calls.get()), results)
 
 
-def _listen(calls: SimpleQueue[Any]) -> None:
-    """Pass calls on. The pipe closes when the parent dies, which ends this process mid-call."""
+def _listen(requests: IO[bytes], calls: SimpleQueue[Any]) -> None:
+    """Queue the parent's calls. When the parent dies, end this process, even during a call."""
     try:
         while True:
-            calls.put(pickle.load(sys.stdin.buffer))
-    except (EOFError, pickle.UnpicklingError):  # The second, if it died while sending.
+            calls.put(pickle.load(requests))
+    except (EOFError, pickle.UnpicklingError):  # The latter if the parent died while sending.
         pass
     except Exception:
         traceback.print_exc()
