@@ -10,6 +10,7 @@ from .batching.transitions import make_transitions as make_transitions
 from .batching.windows import windows as windows
 from .benchmark.compare import compare as compare
 from .benchmark.grid import run_benchmark as run_benchmark
+from .benchmark.push import push_policy as push_policy
 from .dataset.load import load as load
 from .dataset.tasks import TASKS as TASKS
 from .dataset.upstream.importer import import_file as import_file
@@ -44,6 +45,5 @@ from .train.impala.learner import ImpalaLearner as ImpalaLearner
 from .train.impala.learner import reduce_impala_results as reduce_impala_results
 from .train.impala.loss import Rollouts as Rollouts
 from .train.method import Method as Method
-from .train.push import push_policy as push_policy
 
 __version__: str

@@ -1,24 +1,26 @@
-"""Talking to the Hugging Face Hub, and saying why it refused."""
+"""Reading from and writing to the Hugging Face Hub."""
 
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import huggingface_hub
 import huggingface_hub.constants
 
-from pong_mcts.errors import DataError, HubError, PongError, UsageError, summary
+from pong_mcts.errors import DataError, HubError, PongError, UsageError
 from pong_mcts.runtime.cache import writable
+from pong_mcts.runtime.hub_errors import OFFLINE, explain
 
+# The Hub counts a model's downloads by the requests for this file.
+MODEL_CONFIG = "config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_QUOTA = re.compile(r"quota|storage (limit|space)|limit (reached|exceeded)", re.IGNORECASE)
 
 
 def could_be_hub_id(source: object) -> bool:
-    """`org/name`, unless `org` is a folder here: then it is a mistyped path."""
+    """Whether it looks like `org/name`. If `org` is a local folder, it is a mistyped path."""
     return (
         isinstance(source, str)
         and _HUB_ID.fullmatch(source) is not None
@@ -26,64 +28,53 @@ def could_be_hub_id(source: object) -> bool:
     )
 
 
-def download(
-    repo: str, name: str | None, revision: str | None = None, kind: str = "dataset"
-) -> Path:
-    """One file of a repo, or else all of it, in the Hub's cache."""
+def fetch(repo: str, name: str | None, revision: str | None, kind: str) -> Path:
+    """Like `download`, but it raises the client's own errors. Use it inside `writing_to`."""
     cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
     cache = cache if huggingface_hub.constants.HF_HUB_OFFLINE else writable(cache, "HF_HOME")
     options: dict[str, Any] = {"repo_type": kind, "revision": revision, "cache_dir": cache}
-    try:
-        if name is None:
-            return Path(huggingface_hub.snapshot_download(repo, **options))
-        return Path(huggingface_hub.hf_hub_download(repo, name, **options))
-    except Exception as error:  # The client lets its HTTP library's own errors through.
-        at = f" at revision {revision}" if revision else ""
-        reason = _explain(error, f"read {repo}").replace(huggingface_hub.get_token() or "\0", "***")
-        raise DataError(
-            f"There is no folder {repo}, and {name or 'its files'} could not be fetched from a "
-            f"Hub {kind} of that name{at}. {reason}"
-        ) from None
+    if name is None:
+        return Path(huggingface_hub.snapshot_download(repo, **options))
+    return Path(huggingface_hub.hf_hub_download(repo, name, **options))
 
 
-def _explain(error: BaseException, wish: str) -> str:
-    """Why a request failed, and what to do. The client wraps refusals in other errors.
-
-    Args:
-        wish: What was tried, such as `write org/name`.
-    """
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
-    answers = (getattr(getattr(e, "response", None), "status_code", None) for e in chain)
-    status = next(filter(None, answers), None)
-    said = " ".join(" ".join(str(getattr(e, "server_message", None) or e).split()) for e in chain)
-    if status is None and (found := re.search(r"error (\d{3}): ", said)):  # From the LFS batch.
-        status = int(found[1])
-
-    if status == 429:
-        return "The Hub refused: too many requests. Wait, and run it again."
-    if status in (402, 413, 507) or (status and _QUOTA.search(said)):
-        return (
-            f"The Hub refused: a storage quota or size limit is reached ({said[-200:]}). Free some."
-        )
-    if status == 401:
-        return (
-            "The Hub did not accept the token, or the repo is private or does not exist. "
-            "Check the id, and run `hf auth login` with a current token."
-        )
-    if status == 403:
-        return f"The token has no permission to {wish}. Use one that has."
-    if status == 404:
-        return f"The Hub has no such repo, revision or file, or the token may not {wish}."
-    if status:
-        return f"The Hub answered {status} ({said[-200:]}). Mend that if you can, and run it again."
-    if local := next((e for e in chain if isinstance(e, OSError) and e.filename), None):
-        return f"A file on this machine cannot be used ({summary(local)})."
-    return (
-        f"The Hub could not be reached, or the transfer broke off ({summary(error)}). "
-        "Check the id and the network, and run it again."
+def download(
+    repo: str, name: str | None, revision: str | None = None, kind: str = "dataset"
+) -> Path:
+    """Download the file `name` of a repo into the Hub's cache, or all files if `name` is `None`."""
+    at = f" at revision {revision}" if revision else ""
+    failure = (
+        f"There is no folder {repo}, and {name or 'its files'} could not be fetched from a "
+        f"Hub {kind} of that name{at}."
     )
+    with _reading(repo, failure):
+        path = fetch(repo, name, revision, kind)
+    if kind == "model":
+        with suppress(Exception):  # Loading does not need it, and older repos do not have it.
+            fetch(repo, MODEL_CONFIG, revision, kind)
+    return path
+
+
+def open_stream(url: str) -> IO[bytes]:
+    """Open `hf://datasets/ORG/NAME@REVISION/FILE`, to read it without a download to the cache."""
+    repo = url.removeprefix("hf://datasets/").partition("@")[0]
+    failure = f"{url} could not be streamed."
+    with _reading(repo, failure):
+        file = huggingface_hub.HfFileSystem().open(url)
+    file.read = _reading(repo, failure)(file.read)  # The Hub may refuse any later request too.
+    return file
+
+
+@contextmanager
+def _reading(repo: str, failure: str) -> Iterator[None]:
+    """Turn the client's errors into a `DataError` that starts with the sentence `failure`."""
+    try:
+        yield
+    except PongError:
+        raise
+    except Exception as error:  # The client lets the errors of its HTTP library and of Xet through.
+        reason = explain(error, repo, "read", huggingface_hub.get_token())
+        raise DataError(f"{failure} {reason}") from None
 
 
 def check_repo_id(repo_id: str) -> None:
@@ -98,7 +89,10 @@ def check_repo_id(repo_id: str) -> None:
         raise UsageError(f"Give the repo as org/name or user/name, not as {repo_id!r}.")
 
 
-def find_token() -> str:
+def upload_token() -> str:
+    """The user's token. An upload that cannot even start is refused here, before any long work."""
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        raise HubError(f"{OFFLINE} Unset it to upload, or pass --dry-run.")
     if not (token := huggingface_hub.get_token()):
         raise HubError("There is no Hugging Face token. Run `hf auth login`, or set HF_TOKEN.")
     return token
@@ -112,13 +106,13 @@ def writing_to(repo_id: str, token: str) -> Iterator["huggingface_hub.HfApi"]:
     except PongError:
         raise
     except Exception as error:
-        raise HubError(_explain(error, f"write {repo_id}").replace(token, "***")) from None
+        raise HubError(explain(error, repo_id, "write", token)) from None
 
 
 def open_repo(
     api: "huggingface_hub.HfApi", repo_id: str, kind: str, private: bool
 ) -> tuple[str, str | None, set[str]]:
-    """Make the repo if need be. Returns its URL, its newest commit and its files."""
+    """Create the repo if it is missing, and return its URL, its newest commit and its files."""
     url = api.create_repo(repo_id, repo_type=kind, private=private or None, exist_ok=True)
     repo = api.model_info(repo_id) if kind == "model" else api.dataset_info(repo_id)
     if private and not repo.private:

@@ -1,26 +1,62 @@
-"""A stand-in for the Hub on loopback, with as much of its API as the real clients need here."""
+"""A stand-in for the Hub on loopback, with as much of its API as the real clients need here.
+
+It is also its own Xet storage server. `Hub.environment` points every client at it.
+"""
 
 import base64
 import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import xet
+
 WRITE_TOKEN, READ_TOKEN = "hf_writeSecret123", "hf_readSecret456"
+LARGE = ".parquet", ".safetensors"  # These go through Xet or LFS.
 
 
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.private, self.blobs = {}, {}, {}
-        self.requests, self.uploads, self.commits = 0, [], 0
-        self.uploads_allowed = self.commits_allowed = 10**6
-        self.refusals, self.commit_sizes = [], []
         self.lock = threading.Lock()
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        self.xorbs = {}  # A client remembers which chunks it has uploaded, so these always stay.
+        self.reset()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def reset(self):
+        self.repos, self.private, self.blobs = {}, {}, {}
+        self.requests, self.uploads, self.commits, self.commit_sizes = [], [], 0, []
+        self.uploads_allowed = self.commits_allowed = 10**6
+        self.refusal = None
+
+    def refuse(self, requests, status, message="no", code=None):
+        """Give this answer to every request whose `METHOD /path` contains the pattern."""
+        self.refusal = requests, status, message, code
+
+    def add(self, repo, folder):
+        paths = filter(Path.is_file, folder.rglob("*"))
+        self.repos[repo] = {p.relative_to(folder).as_posix(): p.read_bytes() for p in paths}
+        self.private[repo] = False
+
+    def environment(self, home):
+        return {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(home),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "0",
+            "HF_HUB_OFFLINE": "0",
+            "HF_TOKEN": WRITE_TOKEN,
+            "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms",
+            "HF_XET_DATA_DEFAULT_CAS_ENDPOINT": self.url,
+            "HF_XET_XORB_COMPRESSION_POLICY": "none",
+            "HF_XET_TELEMETRY_ENABLED": "0",
+            "NO_PROXY": "127.0.0.1",
+        }
 
     def sha(self, repo):
         return hashlib.sha1(repr(sorted(self.repos[repo].items())).encode()).hexdigest()
@@ -40,8 +76,13 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def route(self):
-        self.server.requests += 1
+        request = f"{self.command} {unquote(urlsplit(self.path).path)}"
+        self.server.requests.append(request)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.server.refusal and re.search(self.server.refusal[0], request):
+            _, status, message, code = self.server.refusal
+            headers = {"X_Error_Message": message} | ({"X_Error_Code": code} if code else {})
+            return self.reply({"error": message}, status, **headers)
         repo = r"([^/]+/[^/]+?)"
         for pattern, action, writes in [
             (r"/api/repos/create", self.create, True),
@@ -49,6 +90,12 @@ class Handler(BaseHTTPRequestHandler):
             (rf"/api/(?:datasets|models)/{repo}/preupload/main", self.preupload, True),
             (rf"(?:/datasets)?/{repo}\.git/info/lfs/objects/batch", self.lfs_batch, True),
             (r"/blobs/(\w+)", self.put_blob, False),
+            (rf"/api/(?:datasets|models)/{repo}/xet-write-token/\w+", self.xet_token, True),
+            (rf"/api/(?:datasets|models)/{repo}/xet-read-token/\w+", self.xet_token, False),
+            (r"/v1/xorbs/default/(\w+)", self.put_xorb, False),
+            (r"/(?:v1/)?shards", self.put_shard, False),
+            (r"/v1/reconstructions/(\w+)", self.reconstruction, False),
+            (r"/packed/(\w+)", self.packed, False),
             (rf"/api/(?:datasets|models)/{repo}/commit/main", self.commit, True),
             (rf"/api/(?:datasets|models)/{repo}(?:/revision/\w+)?", self.info, False),
             (rf"/api/datasets/{repo}/tree/\w+/?(.*)", self.tree, False),
@@ -78,16 +125,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def preupload(self, repo):
         def mode(path):
-            return "lfs" if path.endswith((".parquet", ".safetensors")) else "regular"
+            return "lfs" if path.endswith(LARGE) else "regular"
 
         paths = [file["path"] for file in json.loads(self.body)["files"]]
         files = [{"path": p, "uploadMode": mode(p), "shouldIgnore": False} for p in paths]
         self.reply({"files": files})
 
     def lfs_batch(self, repo):
-        if self.server.refusals:
-            status, reason = self.server.refusals.pop(0)
-            return self.reply({"error": reason}, status)
         objects = json.loads(self.body)["objects"]
         for item in objects:
             if item["oid"] not in self.server.blobs:
@@ -101,6 +145,30 @@ class Handler(BaseHTTPRequestHandler):
             self.server.uploads.append(oid)
             self.server.blobs[oid] = self.body
         return self.reply({})
+
+    def xet_token(self, repo):
+        url, expiry = self.server.url, int(time.time()) + 3600
+        headers = {"X_Xet_Cas_Url": url, "X_Xet_Access_Token": "xet"}
+        body = {"casUrl": url, "accessToken": "xet", "exp": expiry}
+        self.reply(body, X_Xet_Token_Expiration=expiry, **headers)
+
+    def put_xorb(self, name):
+        self.server.xorbs[name] = self.body
+        self.reply({"was_inserted": True})
+
+    def put_shard(self):
+        for data in xet.files_in(self.body, self.server.xorbs):
+            self.server.blobs[hashlib.sha256(data).hexdigest()] = data
+        self.reply({"result": 1})
+
+    def reconstruction(self, oid):
+        data = self.server.blobs[oid]
+        if int(re.search(r"\d+", self.headers.get("Range", "0"))[0]) >= len(data):
+            return self.reply({}, 416)
+        return self.reply(xet.reconstruction(data, oid, f"{self.server.url}/packed/{oid}"))
+
+    def packed(self, oid):
+        self.reply(b"".join(xet.pack(self.server.blobs[oid])), 206)
 
     def commit(self, repo):
         if self.server.commits >= self.server.commits_allowed:
@@ -146,7 +214,13 @@ class Handler(BaseHTTPRequestHandler):
         data, sha = self.server.repos[repo].get(name), self.server.sha(repo)
         if data is None:
             return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
-        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X_Repo_Commit": sha}
+        oid = hashlib.sha256(data).hexdigest()
+        headers = {"ETag": f'"{oid}"', "X_Repo_Commit": sha}
+        if name.endswith(LARGE):
+            self.server.blobs[oid] = data
+            kind = "datasets" if self.path.startswith("/datasets/") else "models"
+            route = f"{self.server.url}/api/{kind}/{repo}/xet-read-token/{sha}"
+            headers |= {"X_Xet_Hash": oid, "X_Xet_Refresh_Route": route}
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             return self.reply(data[int(span[1]) : int(span[2] or len(data)) + 1], 206, **headers)
         return self.reply(data, **headers)

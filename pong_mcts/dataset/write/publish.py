@@ -17,7 +17,7 @@ from pong_mcts.dataset.write.card import CARD_FILE, project_file, read_card
 from pong_mcts.dataset.write.verify import verify
 from pong_mcts.errors import HubError, UsageError
 from pong_mcts.runtime.files import StrPath
-from pong_mcts.runtime.hub import check_repo_id, download, find_token, open_repo, writing_to
+from pong_mcts.runtime.hub import check_repo_id, fetch, open_repo, upload_token, writing_to
 
 _SCRIPT = "loading_script.py"
 _PER_COMMIT = 90  # The Hub advises fewer than 100 files in a commit.
@@ -42,11 +42,12 @@ def publish(
 ) -> dict[str, Any]:
     """Verify the folder `data`, then upload it.
 
-    Nothing is committed until every file has arrived, and a second try skips those that did.
-    Only the manifest's files, the card and the loading script are sent.
+    Nothing is committed until every large file has been uploaded. Only the files in the manifest,
+    the card and the loading script are sent.
 
     Args:
-        dry_run: Verify and list the files, without token or network.
+        dry_run: Only verify and list the files. This needs no token and no network.
+        private: Create the repo as a private one.
         overwrite: Replace another dataset that the repo already holds.
     """
     check_repo_id(repo_id)
@@ -55,7 +56,7 @@ def publish(
             f"`datasets` refuses a repo named after its {_SCRIPT}. Choose another name."
         )
     source = find_source(Path(data))
-    token = "" if dry_run else find_token()
+    token = "" if dry_run else upload_token()
     verify(data, workers=workers).raise_problems()
     files = {n: source.path(n) for n in (CARD_FILE, MANIFEST_FILE, *source.manifest["files"])}
     files[_SCRIPT] = project_file(_SCRIPT)
@@ -77,23 +78,24 @@ def _upload(
     private: bool,
     overwrite: bool,
 ) -> dict[str, str]:
-    url, head, there = open_repo(api, repo_id, "dataset", private)
-    stale = sorted(name for name in there - files.keys() if _would_interfere(name, repo_id))
+    url, head, existing = open_repo(api, repo_id, "dataset", private)
+    stale = sorted(name for name in existing - files.keys() if _would_interfere(name, repo_id))
     digest = hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
     notice = _NOTICE.format(digest).encode()
 
-    if there and not overwrite:
+    if existing and not overwrite:
         same = unfinished = False
-        if MANIFEST_FILE in there:
+        if MANIFEST_FILE in existing:
+            published = fetch(repo_id, MANIFEST_FILE, head, "dataset").read_bytes()
             with suppress(ValueError):
-                same = json.loads(download(repo_id, MANIFEST_FILE, head).read_bytes()) == manifest
-        elif CARD_FILE in there:
-            unfinished = download(repo_id, CARD_FILE, head).read_bytes() == notice
+                same = json.loads(published) == manifest
+        elif CARD_FILE in existing:
+            unfinished = fetch(repo_id, CARD_FILE, head, "dataset").read_bytes() == notice
         if not unfinished and (stale or not same):
             raise HubError(
                 f"{repo_id} already holds other files. Pass --overwrite to replace them."
             )
-        if same and there >= files.keys():
+        if same and existing >= files.keys():
             return {"url": url, "commit": str(head)}
 
     *adds, card, listing = (
@@ -105,9 +107,9 @@ def _upload(
         changes[first : first + _PER_COMMIT] for first in range(0, len(changes), _PER_COMMIT)
     ]
     commits[-1] += [card, listing]
-    if len(commits) > 1:  # Between them, nobody must take a part of the data for the whole.
+    if len(commits) > 1:  # Between the commits, the repo must not load as a complete dataset.
         commits[0].append(CommitOperationAdd(CARD_FILE, notice))
-        commits[0] += [CommitOperationDelete(MANIFEST_FILE)] * (MANIFEST_FILE in there)
+        commits[0] += [CommitOperationDelete(MANIFEST_FILE)] * (MANIFEST_FILE in existing)
         api.preupload_lfs_files(repo_id, adds, repo_type="dataset")
     for number, operations in enumerate(commits, 1):
         part = f" ({number} of {len(commits)})" * (len(commits) > 1)
@@ -119,6 +121,6 @@ def _upload(
 
 
 def _would_interfere(name: str, repo_id: str) -> bool:
-    """An old shard would be loaded with ours, and `datasets` refuses a repo that has its script."""
+    """Old shards would be loaded with ours, and an old script or info file breaks `datasets`."""
     is_shard = os.path.dirname(name) in CONFIGS and name.endswith(".parquet")
     return is_shard or name in (f"{repo_id.partition('/')[2]}.py", "dataset_infos.json")
