@@ -3,10 +3,13 @@
 import hashlib
 import os
 import sys
+import weakref
+from collections import deque
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ale_py
 import numpy as np
@@ -16,10 +19,11 @@ from pong_mcts.errors import UsageError, summary
 from pong_mcts.game.protocols import PROTOCOLS, Start
 from pong_mcts.game.ram import RAM_FACTS
 from pong_mcts.game.screen import Screens, resize_screen
+from pong_mcts.game.sticky import StickyActions
 from pong_mcts.spec import FRAME_SKIP, MAX_NOOPS, MAX_STEPS, NUM_ACTIONS
 
 _SCORE_ADDRESSES = RAM_FACTS["enemy_score"], RAM_FACTS["player_score"]
-Snapshot = ale_py.ALEState
+_MAX_IDLE_CONSOLES = 64  # Each takes under 1 MB.
 
 
 class Outcome(NamedTuple):
@@ -28,6 +32,16 @@ class Outcome(NamedTuple):
     reward: float
     terminated: bool
     truncated: bool
+
+
+class Snapshot(NamedTuple):
+    """The whole state of a game between two steps. It can be pickled."""
+
+    console: ale_py.ALEState
+    sticky: StickyActions
+    start: Start
+    steps: int
+    screen: np.ndarray | None  # What `Pong.screen` gave, which the console's state does not hold.
 
 
 def emulator_identity() -> dict[str, str]:
@@ -67,8 +81,44 @@ def scoreboard_frames(scores: int) -> tuple[np.ndarray, np.ndarray]:
     return np.stack([*map(resize_screen, screens)]), np.stack([*map(resize_screen, mixed)])
 
 
+class _Consoles:
+    """The emulators for one setting of the console's switches.
+
+    Making an emulator takes as long as hundreds of steps, so those of discarded games are reused.
+    """
+
+    def __init__(self, rom: Path, mode: int, difficulty: int) -> None:
+        self._rom, self._mode, self._difficulty = rom, mode, difficulty
+        self._idle = deque([self._load()], _MAX_IDLE_CONSOLES)
+        self._initial_state = self._idle[0].cloneState()
+
+    def _load(self) -> ale_py.ALEInterface:
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        ale = ale_py.ALEInterface()
+        ale.setFloat("repeat_action_probability", 0)  # `StickyActions` applies them.
+        ale.loadROM(str(self._rom))
+        if self._difficulty or self._mode:
+            ale.setMode(self._mode)
+            ale.setDifficulty(self._difficulty)
+        ale.reset_game()
+        return ale
+
+    def lend(self, game: "Pong") -> ale_py.ALEInterface:
+        """A freshly reset emulator, which returns to the pool when `game` is garbage collected."""
+        try:
+            ale = self._idle.pop()
+        except IndexError:
+            ale = self._load()
+        ale.restoreState(self._initial_state)
+        weakref.finalize(game, self._idle.append, ale)
+        return ale
+
+
+_consoles = cache(_Consoles)
+
+
 class Pong:
-    """A game, from its no-op start to 21 points or `max_steps`.
+    """A game, from its no-op start to 21 points or `max_steps`. It can be copied and pickled.
 
     Args:
         start: The seed, no-ops and protocol.
@@ -77,51 +127,79 @@ class Pong:
     """
 
     def __init__(self, start: Start, *, pixels: bool = True, max_steps: int = MAX_STEPS) -> None:
-        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-        self._ale = ale_py.ALEInterface()
-        self._ale.setInt("random_seed", start.seed)
         protocol = PROTOCOLS[start.protocol]
-        self._ale.setFloat("repeat_action_probability", protocol.repeat_probability)
-        self._ale.loadROM(str(_rom_path()))
-        if protocol.difficulty or protocol.mode:
-            self._ale.setMode(protocol.mode)
-            self._ale.setDifficulty(protocol.difficulty)
+        self._ale = _consoles(_rom_path(), protocol.mode, protocol.difficulty).lend(self)
         self._actions = self._ale.getMinimalActionSet()
+        self._sticky = StickyActions(protocol.repeat_probability, start.seed)
         self._pixels, self._max_steps, self.start = pixels, max_steps, start
-        self.restart(start.noops)
+        self._begin(start.noops)
 
     def restart(self, noops: int) -> None:
         """Begin another game on this emulator. A restarted game cannot be replayed from a log."""
         self._ale.reset_game()
+        self._sticky.previous = 0
+        self._begin(noops)
+
+    def _begin(self, noops: int) -> None:
         for _ in range(noops):
-            self._ale.act(self._actions[0])
+            self._ale.act(self._actions[self._sticky(0)])
         self._screens = Screens(self._ale)
+        self._rewound_to: Snapshot | None = None  # Until the next step draws a screen.
         self.steps = 0
         self.over = False
         self.ram: np.ndarray = self._ale.getRAM()
-        self._digest = hashlib.sha256(self.ram.tobytes())
+        self._digest: Any = hashlib.sha256(self.ram.tobytes())
 
     @property
     def checksum(self) -> str:
         """SHA-256 of the console's RAM at the start and after every step so far."""
-        return self._digest.hexdigest()
+        if self._digest is None:
+            raise UsageError("A game that was rewound or copied has no checksum. Replay it.")
+        return str(self._digest.hexdigest())
 
     def screen(self) -> np.ndarray:
         """uint8 `[210, 160, 3]`: the pixel-wise maximum of the last two frames."""
-        return self._screens.maximum()
+        if self._rewound_to is None:
+            return self._screens.maximum()
+        if self._rewound_to.screen is None:
+            raise UsageError("This snapshot was taken without pixels. Take a step to draw some.")
+        return self._rewound_to.screen.copy()
 
     def observation(self) -> np.ndarray:
         """uint8 `[96, 96, 3]`: what agents see and the dataset stores."""
-        return self._screens.observation()
+        if self._rewound_to is None:
+            return self._screens.observation()
+        return resize_screen(self.screen())
 
-    def snapshot(self) -> Snapshot:
-        """The console's state, without the randomness of sticky actions."""
-        return self._ale.cloneState()
+    def snapshot(self, *, pixels: bool = True) -> Snapshot:
+        """The game's state. Without `pixels` it is far smaller, and has no screen to show."""
+        if not (pixels and self._pixels):
+            screen = None
+        else:
+            screen = self._rewound_to.screen if self._rewound_to else self.screen()
+        sticky = replace(self._sticky)
+        return Snapshot(self._ale.cloneState(), sticky, self.start, self.steps, screen)
 
-    def rewind(self, snapshot: Snapshot) -> None:
-        """Go on from a snapshot of any game. For practice only: such a game cannot be logged."""
-        self._ale.restoreState(snapshot)
-        self.ram, self.steps, self.over = self._ale.getRAM(), 0, False
+    def rewind(self, snapshot: Snapshot, seed: int | None = None) -> None:
+        """Continue from a snapshot of any game, exactly as that game would.
+
+        Args:
+            seed: Draw the sticky actions from here on with this seed, in place of the game's own.
+        """
+        self._ale.restoreState(snapshot.console)
+        sticky = snapshot.sticky
+        self._sticky = replace(sticky) if seed is None else replace(sticky, seed=seed, frame=0)
+        self.start, self.steps, self.ram = snapshot.start, snapshot.steps, self._ale.getRAM()
+        self.over = self._ale.game_over(with_truncation=False) or self.steps >= self._max_steps
+        self._rewound_to, self._digest = snapshot, None
+
+    def __getstate__(self) -> tuple[Snapshot, bool, int]:
+        return self.snapshot(), self._pixels, self._max_steps
+
+    def __setstate__(self, state: tuple[Snapshot, bool, int]) -> None:
+        snapshot, pixels, max_steps = state
+        Pong.__init__(self, snapshot.start, pixels=pixels, max_steps=max_steps)
+        self.rewind(snapshot)
 
     def step(self, action: int) -> Outcome:
         """Repeat `action` for four frames."""
@@ -131,12 +209,13 @@ class Pong:
             raise UsageError(f"An action must be from 0 to {NUM_ACTIONS - 1}, got {action!r}.")
         reward = 0
         for frames_left in reversed(range(FRAME_SKIP)):
-            reward += self._ale.act(self._actions[action])
+            reward += self._ale.act(self._actions[self._sticky(action)])
             if self._pixels and frames_left < 2:
                 self._screens.take(frames_left)
         self.steps += 1
-        self.ram = self._ale.getRAM()
-        self._digest.update(self.ram.tobytes())
+        self.ram, self._rewound_to = self._ale.getRAM(), None
+        if self._digest is not None:
+            self._digest.update(self.ram.tobytes())
         terminated = self._ale.game_over(with_truncation=False)
         truncated = not terminated and self.steps >= self._max_steps
         self.over = terminated or truncated

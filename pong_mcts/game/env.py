@@ -2,6 +2,7 @@
 
 import operator
 from collections import deque
+from pkgutil import resolve_name
 from typing import Any
 
 import gymnasium
@@ -11,13 +12,19 @@ from gymnasium.envs.registration import EnvSpec
 from pong_mcts.errors import UsageError, check_choice, check_count
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.protocols import PROTOCOLS, Start
+from pong_mcts.game.ram import read_ram
+from pong_mcts.game.seek import Trajectory, seek
 from pong_mcts.spec import FRAME_SHAPE, FRAME_SKIP, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS
 
 Info = dict[str, Any]
 
+_ROW_OPTIONS = "episode_id", "step", "source"
+# `dataset/` builds on this layer, so its lookup is found by name, and only by a reset to a row.
+_FIND_ROW = "pong_mcts.dataset.logged_games:find_row"
+
 
 class PongEnv(gymnasium.Env[np.ndarray, Any]):
-    """What `make_env` gives. Each `info` has the game's `seed` and `noops`, which replay it."""
+    """The environment that `make_env` returns."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // FRAME_SKIP}  # noqa: RUF012
 
@@ -27,6 +34,7 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
         frame_stack: int | None = None,
         max_steps: int = MAX_STEPS,
         render_mode: str | None = None,
+        details: bool = False,
     ) -> None:
         check_choice("protocol", protocol, PROTOCOLS)
         check_count("max_steps", max_steps, 1, MAX_STEPS)
@@ -38,27 +46,54 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
         self.observation_space = gymnasium.spaces.Box(0, 255, shape, np.uint8)
         self.action_space = gymnasium.spaces.Discrete(NUM_ACTIONS)
         self.protocol, self.max_steps, self.render_mode = protocol, max_steps, render_mode
-        self._stacked, self._frames = (
-            frame_stack is not None,
-            deque[np.ndarray](maxlen=int(frame_stack or 1)),
-        )
+        self.details = details
+        self._stacked, self._stack_size = frame_stack is not None, int(frame_stack or 1)
+        self._frames = deque[np.ndarray](maxlen=self._stack_size)
         self._game: Pong | None = None
+        self._episode_id: int | None = None  # Set if the game began at a dataset's row.
 
     def reset(
         self, *, seed: int | None = None, options: Info | None = None
     ) -> tuple[np.ndarray, Info]:
-        """Start a game. `seed` is the emulator's, and the option `noops` is drawn if left out."""
+        """Start a new game, or continue from a row of a dataset. `make_env` lists the options."""
         if seed is not None:
             check_count("seed", seed := _as_int(seed), 0)
-        for name in options or ():
-            check_choice("option", name, ["noops"])
+        options = {name: _as_int(value) for name, value in (options or {}).items()}
+        for name in options:
+            check_choice("option", name, ["noops", *_ROW_OPTIONS])
         super().reset(seed=seed)
         drawn, noops = self.np_random.integers([0, 1], [MAX_SEED, MAX_NOOPS + 1]).tolist()
-        seed = drawn if seed is None or seed > MAX_SEED else seed
-        start = Start(seed, _as_int((options or {}).get("noops", noops)), self.protocol)
-        self._game = Pong(start, max_steps=self.max_steps)
-        self._frames.extend([self._game.observation()] * (self._frames.maxlen or 1))
+        if seed is not None and seed > MAX_SEED:
+            seed = drawn
+        if options.keys() & _ROW_OPTIONS:
+            self._reset_to_row(options, seed)
+        else:
+            noops = options.get("noops", noops)
+            start = Start(drawn if seed is None else seed, noops, self.protocol)
+            self._game, self._episode_id = Pong(start, max_steps=self.max_steps), None
+            self._frames.extend([self._game.observation()] * self._stack_size)
         return self._observation(), self._info()
+
+    def _reset_to_row(self, options: Info, seed: int | None) -> None:
+        if "episode_id" not in options or "noops" in options:
+            raise UsageError(
+                f"A reset to a row takes the option `episode_id`, and may take `step` and "
+                f"`source`, but not `noops`. Got {', '.join(options)}."
+            )
+        log, step = resolve_name(_FIND_ROW)(
+            options.get("source"), options["episode_id"], options.get("step", 0)
+        )
+        if step >= self.max_steps:
+            raise UsageError(
+                f"This environment truncates games at max_steps={self.max_steps}, so it cannot "
+                f"start at step {step}. To limit the steps after a reset, leave out `max_steps` "
+                "and use `gymnasium.wrappers.TimeLimit`."
+            )
+        game = Pong(log.plan.start, max_steps=self.max_steps)
+        self._frames.extend(seek(game, Trajectory.of(log), step, self._stack_size))
+        if seed is not None:
+            game.rewind(game.snapshot(), seed)
+        self._game, self._episode_id = game, log.plan.episode_id
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Info]:
         game = self._current_game()
@@ -80,8 +115,14 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
         return np.stack(self._frames) if self._stacked else self._frames[0]
 
     def _info(self) -> Info:
-        start = self._current_game().start
-        return {"seed": start.seed, "noops": start.noops}
+        game = self._current_game()
+        info: Info = {"seed": game.start.seed, "noops": game.start.noops}
+        if self._episode_id is not None:
+            info.update(episode_id=self._episode_id, step=game.steps, protocol=game.start.protocol)
+        if self.details:
+            info["ram"] = game.ram.copy()
+            info |= {name: column.item() for name, column in read_ram(game.ram[None]).items()}
+        return info
 
 
 def _as_int(value: Any) -> Any:
@@ -98,21 +139,30 @@ def make_env(
     frame_stack: int | None = None,
     max_steps: int = MAX_STEPS,
     render_mode: str | None = None,
+    details: bool = False,
 ) -> gymnasium.Env[np.ndarray, Any]:
-    """Pong as the dataset saw it. `gymnasium.make(env.spec)` makes another.
+    """A Gymnasium environment with the dataset's observations. It can be copied and pickled.
 
-    For a row `game` of `episodes`, `reset(seed=game["seed"], options={"noops": game["noops"]})`
-    starts that game, so its actions replay.
+    `reset(seed=S, options={"noops": N})` starts a new game, and draws whichever is left out. Every
+    `info` has both numbers, and so does each row of the config `episodes`.
+
+    `reset(options={"episode_id": E, "step": T, "source": None})` continues from that row of a
+    dataset folder, a Hub id or the bundled release. The game keeps its own protocol, and its
+    recorded actions replay exactly. With a `seed`, other sticky actions are drawn from there on.
+
+    `gymnasium.make(env.spec)` makes another environment with the same arguments.
 
     Args:
         frame_stack: Observe the last frames, `[frame_stack, 96, 96, 3]`, and not one `[96, 96, 3]`.
-        max_steps: Truncate a game here.
+        max_steps: Truncate a game at this step, counted from the game's start.
+        details: Add to `info` the console's `ram`, and the positions and scores that the config
+            `details` reads from it.
     """
-    env = PongEnv(protocol, frame_stack, max_steps, render_mode)
+    env = PongEnv(protocol, frame_stack, max_steps, render_mode, details)
     given = {"protocol": protocol, "max_steps": int(max_steps), "render_mode": render_mode}
     env.spec = EnvSpec(
         f"pong_mcts/Pong-{protocol}-v0",
         entry_point=f"{__name__}:{PongEnv.__name__}",
-        kwargs=given | {"frame_stack": frame_stack and int(frame_stack)},
+        kwargs=given | {"frame_stack": frame_stack and int(frame_stack), "details": bool(details)},
     )
     return env

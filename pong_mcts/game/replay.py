@@ -36,8 +36,13 @@ def _check_ending(log: GameLog, game: Pong, score: float) -> None:
         "final frame": np.array_equal(game.observation(), decode_png(log.final_frame)),
     }
     if differing := [name for name, same in agrees.items() if not same]:
-        raise DataError(
-            f"Game {log.plan.episode_id} does not replay: after {game.steps} of {len(log)} steps "
-            f"the emulator's {differing[0]} differs from the log's. The log is damaged, or was "
-            f"made with an emulator other than {emulator_identity()}."
-        )
+        raise replay_error(log.plan.episode_id, game.steps, len(log), differing[0])
+
+
+def replay_error(episode_id: int, steps: int, length: int, what: str) -> DataError:
+    """The error for a game of `length` steps whose `what` differed from its log after `steps`."""
+    return DataError(
+        f"Game {episode_id} does not replay: after {steps} of {length} steps the emulator's "
+        f"{what} differs from the log's. The log is damaged, or was made with an emulator other "
+        f"than {emulator_identity()}."
+    )
