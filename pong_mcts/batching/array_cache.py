@@ -1,20 +1,22 @@
 """Folders of flat arrays in the cache: built once, checked on opening, rebuilt if damaged."""
 
+import hashlib
 import json
 import mmap
 import shutil
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
-from filelock import FileLock
 
 from pong_mcts.runtime.cache import cache_dir, remembered_sha256, writable
-from pong_mcts.runtime.files import sha256_file, staged_folder, write_json
+from pong_mcts.runtime.files import staged_folder, write_json
 from pong_mcts.runtime.progress import say
+from pong_mcts.runtime.waiting import build_lock, say_if_slow
 
 # Stores are only a cache. A new layout, or a stricter check of their values, takes a new number.
 _STORES = "frames-3"
@@ -29,15 +31,14 @@ def ensure_arrays(name: str, make_chunks: Callable[[], Chunks]) -> Path:
     if _is_whole(root / name):
         return root / name
     folder = writable(root) / name
-    with FileLock(f"{folder}.lock"):
+    with build_lock(folder):
         if _is_whole(folder):  # Another process built it while this one waited.
             return folder
         if folder.exists():
             say(f"The frame store in {folder} is damaged. Building it again.")
             shutil.rmtree(folder)
         with staged_folder(folder) as scratch:
-            _write(scratch, make_chunks())
-            write_json(scratch / _INDEX, {p.name: sha256_file(p) for p in scratch.iterdir()})
+            write_json(scratch / _INDEX, _write(scratch, make_chunks()))
     return folder
 
 
@@ -60,19 +61,24 @@ def release_pages(array: np.ndarray) -> None:
         base.madvise(mmap.MADV_DONTNEED)
 
 
-def _write(folder: Path, chunks: Chunks) -> None:
+def _write(folder: Path, chunks: Chunks) -> dict[str, str]:
+    """Returns each file's SHA-256."""
     files: dict[str, BinaryIO] = {}
+    hashes = defaultdict[str, Any](hashlib.sha256)
     with ExitStack() as stack:
         for chunk in chunks:
             for name, array in chunk.items():
                 if name not in files:
                     files[name] = stack.enter_context(open(folder / f"{name}.bin", "wb"))
-                files[name].write(array.tobytes())
+                files[name].write(data := array.tobytes())
+                hashes[f"{name}.bin"].update(data)
+    return {name: digest.hexdigest() for name, digest in hashes.items()}
 
 
 def _is_whole(folder: Path) -> bool:
     try:
-        found = {path.name: remembered_sha256(path) for path in folder.glob("[!.]*.bin")}
+        with say_if_slow(f"Checking the frame store in {folder} for damage, once."):
+            found = {path.name: remembered_sha256(path) for path in folder.glob("[!.]*.bin")}
         return bool(found) and found == json.loads((folder / _INDEX).read_bytes())
     except (OSError, ValueError):
         return False

@@ -9,6 +9,7 @@ import numpy as np
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.batching.rows import episode_ids, from_arrow, to_frame, to_numbers
 from pong_mcts.batching.sources import OpenRows
+from pong_mcts.batching.tables import LoggedGames
 from pong_mcts.dataset.source import Source, find_source
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.runtime.files import StrPath
@@ -65,7 +66,8 @@ def _games(where: object) -> Iterator[tuple[int, object, int | None, np.ndarray 
             to_frame(frame, "final_frame")  # Refuses a bad one now, and not in mid-epoch.
             yield int(episode), frame, length, None
     elif where is not None:
-        for log in (where if isinstance(where, Source) else find_source(where)).logs():  # type: ignore[arg-type]
+        found = where if isinstance(where, Source | LoggedGames) else find_source(where)  # type: ignore[arg-type]
+        for log in found.logs():
             yield log.plan.episode_id, log.final_frame, len(log), log.actions
 
 

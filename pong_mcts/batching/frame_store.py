@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,13 +15,22 @@ from pong_mcts.batching.batch import COLUMNS
 from pong_mcts.batching.collate import check_one_game
 from pong_mcts.batching.points import points_or_rewards
 from pong_mcts.batching.store_chunks import extra_column_chunks, frame_chunks, hidden_state_chunks
-from pong_mcts.batching.tables import Tables
+from pong_mcts.batching.tables import LoggedGames, Tables
 from pong_mcts.batching.windows import game_bounds
 from pong_mcts.dataset.points import find_points
 from pong_mcts.errors import DataError, check_choice
 from pong_mcts.spec import FRAME_SHAPE
 
 _CODE = {"background": np.uint64, "ends": np.int64, "places": np.uint16, "words": np.uint64}
+
+
+def store_key(tables: Tables | LoggedGames) -> str:
+    return tables.key(["observation", *_small_columns(tables)])
+
+
+def _small_columns(tables: Tables | LoggedGames) -> list[str]:
+    """The columns that are always stored beside the frames."""
+    return [name for name in COLUMNS if name in tables.columns and name != "hidden_state"]
 
 
 class FrameStore:
@@ -34,7 +43,7 @@ class FrameStore:
     """
 
     def __init__(
-        self, tables: Tables, hidden_states: bool = False, further: Sequence[str] = ()
+        self, tables: Tables | LoggedGames, hidden_states: bool = False, further: Sequence[str] = ()
     ) -> None:
         if "action" not in tables.columns:
             raise DataError(f"This data has no 'action' column; it has {tables.columns}.")
@@ -50,21 +59,21 @@ class FrameStore:
         if not tables.rows:
             raise DataError("The dataset is empty: it has no rows.")
 
-        small = [name for name in COLUMNS if name in tables.columns and name != "hidden_state"]
-        self.key, self._rows = tables.key(["observation", *small]), tables.rows
+        small, self.key, self._rows = _small_columns(tables), store_key(tables), tables.rows
+        files = cast(Tables, tables)  # `LoggedGames` has only small columns, so it is never read.
         self.folders = [ensure_arrays(self.key, lambda: frame_chunks(tables, small))]
         if hidden_states:  # Stored separately, because they are six times the size of all the rest.
             key = f"{tables.key(['hidden_state'])}-hidden"
-            self.folders.append(ensure_arrays(key, lambda: hidden_state_chunks(tables)))
+            self.folders.append(ensure_arrays(key, lambda: hidden_state_chunks(files)))
         self._decode = frame_codec.Decoder()
         self._further: dict[str, Path | None] = {}
         for name in further:
             if name in small:
                 self._further[name] = None
                 continue
-            kind = str(next(tables.read([name]))[name].type)
+            kind = str(next(files.read([name]))[name].type)
             key = hashlib.sha256(repr((tables.key([name]), name, kind)).encode()).hexdigest()
-            chunks = partial(extra_column_chunks, tables, name)
+            chunks = partial(extra_column_chunks, files, name)
             self._further[name] = ensure_arrays(f"{key}-column", chunks)
 
         ids = self.columns.get("episode_id", np.zeros(tables.rows, np.int64))

@@ -1,8 +1,8 @@
-"""`make_loader`, and the `Loader` that makes passes over windows or transitions."""
+"""`make_loader`, and the `Loader` that iterates over windows or transitions."""
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from pong_mcts.batching.batch import DISCOUNT, Batch
-from pong_mcts.batching.frame_store import FrameStore
+from pong_mcts.batching.frame_store import FrameStore, store_key
 from pong_mcts.batching.sources import (
     CONFIG,
     SPLIT,
@@ -24,16 +24,18 @@ from pong_mcts.batching.task_rows import open_task
 from pong_mcts.batching.window_reader import WindowReader
 from pong_mcts.batching.windows import MAX_WINDOW
 from pong_mcts.batching.workers import Workers
+from pong_mcts.dataset.source import check_build_workers
 from pong_mcts.errors import UsageError, check_count, check_fraction
 from pong_mcts.spec import FRAME_SHAPE
 
 MAX_BATCH_BYTES = 8 * 2**30
+_REPLAYED = "replayed-"  # Starts the hash of data that was replayed from logs, not read from files.
 
 Made = TypeVar("Made", covariant=True)
 
 
 class Reader(Protocol[Made]):
-    """Numbered windows or steps, and the way from some numbers to a batch."""
+    """Numbered windows or steps. Calling it with some numbers gives their batch."""
 
     store: FrameStore
 
@@ -43,10 +45,11 @@ class Reader(Protocol[Made]):
 
 
 class Loader(Generic[Made]):
-    """Batches, pass after pass. Each `iter` is a pass, in an order set by the seed and its number.
+    """Each `iter` is an epoch of batches, in an order set by the seed and the epoch's number.
 
     Args:
-        identity: What else a saved state must agree with.
+        identity: Further settings that a saved state must match.
+        from_files: `OpenRows.from_files`.
 
     Attributes:
         episode_ids: The games that it covers.
@@ -66,6 +69,7 @@ class Loader(Generic[Made]):
         drop_last: bool,
         rank: int | None,
         world_size: int | None,
+        from_files: Callable[[], OpenRows] | None = None,
     ) -> None:
         if (rank is None) != (world_size is None):
             raise UsageError("Give both rank and world_size, or neither.")
@@ -76,15 +80,29 @@ class Loader(Generic[Made]):
             self._place = int(rank), int(world_size)
         self.store, self.episode_ids, self.batch_size = reader.store, episode_ids, int(batch_size)
         self._reader, self._workers, self._drop_last = reader, workers, bool(drop_last)
+        self._from_files = from_files
         self._settings: dict[str, Any] = {
-            "data": hashlib.sha256(repr((reader.store.key, episode_ids)).encode()).hexdigest(),
+            "data": (_REPLAYED if from_files else "") + self._data_hash(reader.store.key),
             "batch_size": int(batch_size),
             **{name: int(value) for name, value in identity.items()},
             "shuffle": bool(shuffle),
             "seed": int(seed),
         }
-        self._pass, self._taken, self._started = 0, 0, False
+        self._epoch, self._taken, self._started = 0, 0, False
         self._cuts()
+
+    def _data_hash(self, key: str) -> str:
+        return hashlib.sha256(repr((key, self.episode_ids)).encode()).hexdigest()
+
+    def has_data(self, saved: object) -> bool:
+        """Whether `saved`, the entry `data` of a state dict, stands for this loader's data.
+
+        Release 0.3.0 knew a bundled task by the Parquet files that it built. To check such a hash,
+        those files are built again if the cache no longer has them.
+        """
+        if self._from_files and isinstance(saved, str) and not saved.startswith(_REPLAYED):
+            return saved == self._data_hash(store_key(self._from_files().tables))
+        return bool(saved == self._settings["data"])
 
     def _rank_and_size(self) -> tuple[int, int]:
         """Looked up late: Lightning and others set up their ranks after the loader is made."""
@@ -94,7 +112,7 @@ class Loader(Generic[Made]):
         return self._place or (0, 1)
 
     def _cuts(self) -> np.ndarray:
-        """Where this rank's share of a pass is cut into batches. All ranks get equally many."""
+        """Where this rank's share of an epoch is cut into batches. All ranks get equally many."""
         (rank, ranks), size, total = self._rank_and_size(), self.batch_size, len(self._reader)
         if self._drop_last and total >= size * ranks:
             return np.arange(total // (size * ranks) + 1) * size
@@ -117,17 +135,17 @@ class Loader(Generic[Made]):
         return len(self._cuts()) - 1
 
     def __iter__(self) -> Iterator[Made]:
-        # A generator, so that a pass begins at its first batch: Lightning calls `iter` early.
+        # A generator, so that an epoch begins at its first batch: Lightning calls `iter` early.
         if self._started:
-            self._pass, self._taken = self._pass + 1, 0
-        self._started, pass_ = True, self._pass
+            self._epoch, self._taken = self._epoch + 1, 0
+        self._started, epoch = True, self._epoch
         order, (rank, ranks) = np.arange(len(self._reader)), self._rank_and_size()
         if self._settings["shuffle"]:
-            np.random.default_rng([self._settings["seed"], pass_]).shuffle(order)
+            np.random.default_rng([self._settings["seed"], epoch]).shuffle(order)
         order = order[rank::ranks]
         jobs = (order[first:end] for first, end in pairwise(self._cuts()[self._taken :]))
         for batch in self._workers.batches(self._reader, jobs):
-            self._taken += pass_ == self._pass
+            self._taken += epoch == self._epoch
             yield batch
 
     @property
@@ -136,28 +154,29 @@ class Loader(Generic[Made]):
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next `iter` pass number `epoch`. A place restored in that pass is kept."""
+        """Make the next `iter` that epoch. A position that was restored within it is kept."""
         check_count("epoch", epoch, 0)
-        if self._started or epoch != self._pass:
-            self._pass, self._taken, self._started = int(epoch), 0, False
+        if self._started or epoch != self._epoch:
+            self._epoch, self._taken, self._started = int(epoch), 0, False
 
     def seek(self, batches: int) -> None:
-        """Make the next `iter` go on after this many batches, counted over all passes."""
+        """Make the next `iter` continue after this many batches, counted over all epochs."""
         check_count("batches", batches, 0)
-        self._pass, self._taken = divmod(int(batches), len(self))
+        self._epoch, self._taken = divmod(int(batches), len(self))
         self._started = False
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as plain JSON types."""
-        state = {"batches": self._pass * len(self) + self._taken, **self._settings}
+        state = {"batches": self._epoch * len(self) + self._taken, **self._settings}
         state["world_size"] = self._rank_and_size()[1]
         return state | ({"drop_last": True} if self._drop_last else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next `iter` give the rest of the saved pass. Workers may differ in number."""
+        """Make the next `iter` give the rest of the saved epoch. Workers may differ in number."""
         own = self.state_dict()
         names = [name for name in (*own, "drop_last") if name != "batches"]
-        if odd := dict.fromkeys(name for name in names if state.get(name) != own.get(name)):
+        odd = dict.fromkeys(name for name in names if state.get(name) != own.get(name))
+        if odd and not (list(odd) == ["data"] and self.has_data(state.get("data"))):
             hint = " If the same games were built again, use `seek(state['batches'])`."
             raise UsageError(
                 f"The saved state is from a loader with another {', '.join(odd)}."
@@ -186,11 +205,13 @@ def find_rows(
     columns: list[str],
     revision: str | None,
     episodes: list[int] | None,
+    build_workers: int | None,
 ) -> OpenRows:
-    """The rows that a loader's arguments name, with the further `columns`."""
+    """The rows that a loader's arguments name, with the extra `columns`."""
+    check_build_workers(build_workers)
     if task is not None:
-        return open_task(task, source, config, split, columns, revision)
-    return open_rows(source, config, split, columns, revision, episodes)
+        return open_task(task, source, config, split, columns, revision, episodes, build_workers)
+    return open_rows(source, config, split, columns, revision, episodes, build_workers)
 
 
 def make_loader(
@@ -219,27 +240,32 @@ def make_loader(
     multiprocessing_context: str | None = None,
     revision: str | None = None,
     cropped: bool = False,
+    build_workers: int | None = None,
 ) -> Loader[Batch]:
-    """Batches of windows that stay inside a game. By default a pass covers each step once.
+    """Batches of windows that stay inside a game. By default an epoch covers each step once.
 
     Args:
         source: A dataset folder, a Hub id, an unshuffled `datasets.Dataset`, or `None` for the
             bundled release. Or a list of those and of `(source, config)` pairs, as one: the ids
             of entry `n` are raised by `n` million.
-        task: A benchmark task's name, for its games and only the columns that it offers.
+        task: A benchmark task's name, for its games and only the columns that it offers. Its
+            splits are `train` and `validation`.
         window: Labelled steps in a window. A game's last window is padded.
         frame_stack: Frames at each step. They reach back before the window, not before the game.
         episodes: The ids of the games to use; all if left out.
-        columns: Further columns of numbers, your own too, for `batch.columns`.
+        columns: Extra columns of numbers, including your own, for `batch.columns`.
         num_workers: Threads that read ahead; processes, with a `multiprocessing_context`.
         burn_in: Up to this many earlier steps come first, without labels: `T = burn_in + window`.
         stride: Steps from one window's start to the next; `window` if left out.
-        discount, stop_at_points: For the scores, which count to the end of the game.
+        discount, stop_at_points: For `labels.scores`, which are summed to the end of the game,
+            or to the next point. Points are read from the frames, so the rewards may be shaped.
         drop_last: Leave out what does not fill a batch on every rank.
         rank, world_size: This process's share; from `torch.distributed` if that is set up.
         revision: A branch, tag or commit of a Hub id.
         cropped: Give each frame as the uint8 `[72, 96]` crop that the bundled networks read: one
             colour channel of the playing area. It is a quarter of the size, and faster to load.
+        build_workers: Processes that replay the bundled release's games on first use; one for
+            each core, up to four, if left out.
     """
     check_count("batch_size", batch_size)
     check_count("window", window, 1, MAX_WINDOW)
@@ -252,7 +278,7 @@ def make_loader(
 
     episodes = as_ids(episodes)
     wanted = further + ["hidden_state"] * bool(hidden_states)
-    rows = find_rows(source, config, split, task, wanted, revision, episodes)
+    rows = find_rows(source, config, split, task, wanted, revision, episodes, build_workers)
     store = FrameStore(rows.tables, hidden_states, further)
     ids, bounds = select_games(store, episodes)
     reader = WindowReader(
@@ -278,4 +304,5 @@ def make_loader(
         drop_last=drop_last,
         rank=rank,
         world_size=world_size,
+        from_files=rows.from_files,
     )

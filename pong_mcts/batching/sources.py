@@ -1,7 +1,7 @@
-"""From what a user names as a source to its rows, and to the games chosen from them."""
+"""Opening the rows of a loader's `source`, and choosing games from them."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
@@ -14,6 +14,7 @@ from pong_mcts.batching.tables import (
     ChosenTables,
     DatasetTables,
     JoinedTables,
+    LoggedGames,
     NumberedTables,
     ParquetTables,
     Tables,
@@ -33,7 +34,7 @@ Sources: TypeAlias = One | Sequence[One | tuple[StrPath | None, str]]
 
 
 class _Default(str):
-    """An argument's default, which can be told from the same text given on purpose."""
+    """An argument's default, which can be told apart from the same text passed explicitly."""
 
 
 CONFIG: str = _Default("default")
@@ -45,12 +46,14 @@ class OpenRows:
     """Rows, and the dataset that each part of them came from; `None` for a loaded one.
 
     Attributes:
-        ids_apart: What each further part's episode ids were raised by.
+        ids_apart: How much each part's episode ids were raised over those of the part before.
+        from_files: For `LoggedGames`, opens the same rows as Parquet files, building those.
     """
 
-    tables: Tables
-    origins: list[Source | None]
+    tables: Tables | LoggedGames
+    origins: list[Source | LoggedGames | None]
     ids_apart: int = IDS_APART
+    from_files: "Callable[[], OpenRows] | None" = None
 
 
 def is_pair(source: object) -> bool:
@@ -70,24 +73,26 @@ def open_rows(
     columns: Sequence[str],
     revision: str | None = None,
     episodes: list[int] | None = None,
+    workers: int | None = None,
 ) -> OpenRows:
     """The rows that a loader's arguments name. They may hold more games than `episodes`."""
     if is_pair(source) and config is CONFIG:
         source, config = cast(tuple[StrPath, str], source)
     if not isinstance(source, list | tuple):
-        return _open_one(source, config, split, columns, revision, episodes)
+        tables, origin = _open_one(source, config, split, columns, revision, episodes, workers)
+        return OpenRows(tables, [origin])
     if not source:
         raise UsageError("The list of sources is empty.")
     parts = []
     for entry in source:
         item, named = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, config)
-        parts.append(_open_one(item, named, split, columns, revision))
-    tables = JoinedTables([part.tables for part in parts])
+        parts.append(_open_one(item, named, split, columns, revision, None, workers))
+    tables = JoinedTables([part for part, _ in parts])
     check_has_games(tables.columns)
-    some = {name for part in parts for name in part.tables.columns}
+    some = {name for part, _ in parts for name in part.columns}
     if dropped := sorted(some - {*tables.columns, "hidden_state"}):
         say(f"Only some of the sources have {', '.join(dropped)}, so the batches will not.")
-    return OpenRows(tables, [part.origins[0] for part in parts])
+    return OpenRows(tables, [origin for _, origin in parts])
 
 
 def _open_one(
@@ -96,14 +101,15 @@ def _open_one(
     split: str,
     columns: Sequence[str],
     revision: str | None,
-    episodes: list[int] | None = None,
-) -> OpenRows:
+    episodes: list[int] | None,
+    workers: int | None,
+) -> tuple[Tables, Source | None]:
     if isinstance(source, datasets.Dataset):
         _check_agrees("config", config, source.info.config_name, CONFIG)
         _check_agrees("split", split, source.split and str(source.split), SPLIT)
         _check_agrees("revision", revision, None, None)
         check_has_games(source.column_names)
-        return OpenRows(DatasetTables(source), [None])
+        return DatasetTables(source), None
     if not (source is None or isinstance(source, str | os.PathLike)):
         raise UsageError(
             "source must be a dataset folder, a Hub id, one unstreamed split or a list of those; "
@@ -112,15 +118,15 @@ def _open_one(
     if config == DETAILS:  # Another config has the frames and actions of its rows.
         has_light = source is None or "light" in find_source(source, revision).manifest["configs"]
         config = "light" if has_light and "hidden_state" not in columns else "default"
-    if (
-        source is None and "hidden_state" not in columns
-    ):  # Or it would build gigabytes that go unread.
+    if source is None and "hidden_state" not in columns:  # Do not build what is never read.
         config = without_hidden_states(config)
-    found = open_source(source, config, split, revision, episodes)
+    found = open_source(source, config, split, revision, episodes, workers)
     tables: Tables = parquet_tables(found, config, split)
     details = [c for c in CONFIGS[DETAILS].only or () if c in columns and c not in tables.columns]
     if details and config in ("default", "light"):
-        beside = open_source(None, DETAILS, split, None, episodes) if source is None else found
+        beside = found
+        if source is None:
+            beside = open_source(None, DETAILS, split, None, episodes, workers)
         if DETAILS not in beside.manifest["configs"]:
             raise DataError(
                 f"{details[0]} is a column of the config `details`, which {found.name} lacks. "
@@ -140,7 +146,7 @@ def _open_one(
         say("This data's game boundaries are unknown, so windows and stacks may cross games.")
     else:
         tables = NumberedTables(tables, logged_lengths(found, config, split))
-    return OpenRows(tables, [found])
+    return tables, found
 
 
 def parquet_tables(source: Source, config: str, split: str) -> ParquetTables:

@@ -14,7 +14,10 @@ from pong_mcts.batching.rows import episode_ids
 from pong_mcts.dataset.manifest import damaged
 from pong_mcts.dataset.tasks import Task
 from pong_mcts.errors import DataError, UsageError
+from pong_mcts.game.log import GameLog
 from pong_mcts.runtime.cache import remembered_sha256
+from pong_mcts.runtime.progress import progress_bar
+from pong_mcts.runtime.waiting import PATIENCE
 
 IDS_APART = 1_000_000
 _ROWS = 256
@@ -60,7 +63,8 @@ class ParquetTables:
                 raise damaged(path, error) from None
 
     def key(self, columns: Sequence[str]) -> str:
-        return hashlib.sha256("".join(map(remembered_sha256, self._paths)).encode()).hexdigest()
+        paths = progress_bar("Hashing the data", None, "file", iterable=self._paths, delay=PATIENCE)
+        return hashlib.sha256("".join(map(remembered_sha256, paths)).encode()).hexdigest()
 
 
 class NumberedTables:
@@ -102,14 +106,14 @@ class JoinedTables:
     def __init__(self, parts: Sequence[Tables], task: Task | None = None) -> None:
         self._parts, self.rows = parts, sum(part.rows for part in parts)
         self._task_hash = [task.hash] if task else []
-        self.ids_apart = 0 if task else IDS_APART
+        self._renumbers = task is None
         offered = task.columns if task else parts[0].columns
         self.columns = [c for c in offered if all(c in part.columns for part in parts)]
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         for number, part in enumerate(self._parts):
             for table in part.read(columns):
-                if self.ids_apart and "episode_id" in columns:
+                if self._renumbers and "episode_id" in columns:
                     ids = episode_ids(table)
                     if not ((ids >= 0) & (ids < IDS_APART)).all():
                         raise DataError(
@@ -161,6 +165,22 @@ class WidenedTables:
         return self._holder(columns).key(columns)
 
 
+class LoggedGames:
+    """A task's games as logs alone. The frame store replays them on `workers` processes."""
+
+    name = "The bundled release"
+
+    def __init__(self, task: Task, logs: Sequence[GameLog], workers: int | None) -> None:
+        self._logs, self.workers, self.rows = logs, workers, sum(map(len, logs))
+        self.columns = [column for column in task.columns if column != "hidden_state"]
+
+    def logs(self) -> list[GameLog]:
+        return list(self._logs)
+
+    def key(self, columns: Sequence[str]) -> str:
+        return digest([list(columns), *((log.plan.episode_id, log.checksum) for log in self._logs)])
+
+
 def digest(parts: list[object]) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -181,7 +201,9 @@ class DatasetTables:
 
     def key(self, columns: Sequence[str]) -> str:
         total = hashlib.sha256(repr(list(columns)).encode())
-        for table in self.read(columns):
-            for batch in table.to_batches():
-                total.update(batch.serialize())
+        with progress_bar("Hashing the data", self.rows, "row", delay=PATIENCE) as bar:
+            for table in self.read(columns):
+                for batch in table.to_batches():
+                    total.update(batch.serialize())
+                bar.update(len(table))
         return total.hexdigest()

@@ -1,15 +1,14 @@
 """A task's rows. What it withholds is never read, so no batch and no store can show it."""
 
-import os
 from collections.abc import Sequence
+from functools import partial
 
-from pong_mcts.batching.sources import CONFIG, SPLIT, OpenRows, Sources, parquet_tables
-from pong_mcts.batching.tables import ChosenTables, JoinedTables
-from pong_mcts.dataset.configs import games_of, without_hidden_states
-from pong_mcts.dataset.source import Source, open_source
-from pong_mcts.dataset.tasks import find_task
-from pong_mcts.errors import DataError, UsageError
-from pong_mcts.game.log import GameLog
+from pong_mcts.batching.sources import CONFIG, OpenRows, Sources, parquet_tables
+from pong_mcts.batching.tables import ChosenTables, JoinedTables, LoggedGames
+from pong_mcts.dataset.source import refuse_revision
+from pong_mcts.dataset.task_parts import open_task_parts
+from pong_mcts.dataset.tasks import find_task, refuse_config
+from pong_mcts.errors import UsageError
 
 
 def open_task(
@@ -19,34 +18,33 @@ def open_task(
     split: str,
     columns: Sequence[str],
     revision: str | None,
+    episodes: Sequence[int] | None,
+    workers: int | None,
 ) -> OpenRows:
-    """The rows of the task `name`, with the further `columns`, from the release or a copy of it."""
+    """The rows of the task `name`, with the extra `columns`, from the release or a copy of it."""
     task = find_task(name, columns, "The loader")
-    if config is not CONFIG or split != SPLIT:
-        raise UsageError("A task names its own games. Leave out `config` and `split`.")
-    if not (source is None or isinstance(source, str | os.PathLike)):
-        raise UsageError(
-            "A task's games are checked against their logs, so its source must be one dataset "
-            "folder or Hub id, or else left out."
-        )
-    parts, origins = [], list[Source | None]()
-    for whole, logs in task.logs.items():
-        choices = [whole] if "hidden_state" in columns else [without_hidden_states(whole), whole]
-        lengths = {log.plan.episode_id: len(log) for log in logs}
-        found = open_source(source, choices[0], "train", revision, list(lengths))
-        config = next((c for c in choices if c in found.manifest["configs"]), "")
-        if not config or not _holds(found, config, logs):
-            raise DataError(
-                f"{found.name} does not hold the games of the task {name}: {len(logs)} "
-                f"of the release's `{choices[0]}`. Leave out the source, or use "
-                "a folder from `pong-mcts build --config all`."
-            )
-        parts.append(ChosenTables(parquet_tables(found, config, "train"), lengths))
-        origins.append(found)
-    return OpenRows(JoinedTables(parts, task), origins, ids_apart=0)
+    refuse_config(None if config is CONFIG else config)
+    logs = [log for games in task.logs_of(split).values() for log in games]
+    ids = [log.plan.episode_id for log in logs]
+    if unknown := sorted(set(episodes or ()) - set(ids)):
+        raise UsageError(f"Unknown episode ids {unknown[:10]}. The task's {split} games are {ids}.")
+    hidden_states = "hidden_state" in columns
+    from_files = partial(_from_files, name, split, source, revision, workers, hidden_states)
+    if source is not None or hidden_states:
+        return from_files()
+    refuse_revision(revision, "the bundled release")
+    games = LoggedGames(task, logs, workers)
+    return OpenRows(games, [games], from_files=from_files)
 
 
-def _holds(source: Source, config: str, logs: Sequence[GameLog]) -> bool:
-    there = games_of(config, source.logs()).get("train", [])
-    known = {(log.plan.episode_id, log.checksum) for log in there}
-    return all((log.plan.episode_id, log.checksum) in known for log in logs)
+def _from_files(
+    name: str,
+    split: str,
+    source: Sources,
+    revision: str | None,
+    workers: int | None,
+    hidden_states: bool,
+) -> OpenRows:
+    parts = open_task_parts(name, split, source, revision, workers, hidden_states=hidden_states)
+    tables = [ChosenTables(parquet_tables(p.source, p.config, p.split), p.lengths) for p in parts]
+    return OpenRows(JoinedTables(tables, find_task(name)), [p.source for p in parts], ids_apart=0)

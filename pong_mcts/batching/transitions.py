@@ -164,6 +164,7 @@ def make_transitions(
     multiprocessing_context: str | None = None,
     revision: str | None = None,
     cropped: bool = False,
+    build_workers: int | None = None,
 ) -> Loader[Transitions]:
     """Batches of `Transitions`. An epoch gives each step once, including a game's last.
 
@@ -185,7 +186,7 @@ def make_transitions(
     workers, further = Workers(num_workers, pin_memory, multiprocessing_context), as_names(columns)
 
     episodes = as_ids(episodes)
-    rows = find_rows(source, config, split, task, further, revision, episodes)
+    rows = find_rows(source, config, split, task, further, revision, episodes, build_workers)
     if "reward" not in rows.tables.columns:
         raise DataError(
             f"Transitions need the column 'reward'; this data has {rows.tables.columns}."
@@ -215,4 +216,5 @@ def make_transitions(
         drop_last=drop_last,
         rank=rank,
         world_size=world_size,
+        from_files=rows.from_files,
     )

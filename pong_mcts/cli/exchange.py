@@ -1,4 +1,4 @@
-"""The commands that bring data in and take it elsewhere."""
+"""The commands that import, export, view and publish data."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +7,7 @@ from typer import Argument, Option, Typer
 
 from pong_mcts.cli import options as o
 from pong_mcts.cli.output import dataset_text, exported_text, published_text, show, viewed_text
+from pong_mcts.errors import UsageError
 
 app = Typer(rich_markup_mode=None)
 
@@ -30,20 +31,46 @@ def import_(
 
 @app.command()
 def export(
-    data: Annotated[str, Argument(help="A dataset folder or a Hub id.")],
-    out: Annotated[Path, Argument(help="A new file; for Minari, a new or empty folder.")],
+    data: Annotated[
+        str, Argument(help="A dataset folder or a Hub id. With --task it may be left out.")
+    ],
+    out: Annotated[
+        Path | None,
+        Argument(help="A new file; for Minari, a new or empty folder.", show_default=False),
+    ] = None,
     format: Annotated[str, Option(help="safetensors or minari.")] = "safetensors",
     config: Config = None,
-    split: Annotated[str | None, Option(help="Only this split.", show_default="all")] = None,
+    task: Annotated[
+        str | None, Option(help="A benchmark task: its games, with only the columns it offers.")
+    ] = None,
+    split: Annotated[
+        str | None, Option(help="Only this split.", show_default="all; for a task, train")
+    ] = None,
     dataset_id: Annotated[
         str | None, Option(help="For Minari: [namespace/]name-v0.", show_default="from OUT")
     ] = None,
+    author: Annotated[str | None, Option(help="For Minari: who made the data.")] = None,
     as_json: o.Json = False,
 ) -> None:
-    """Write a dataset in OpenDILab's layout, or for Minari."""
+    """Write a dataset or a task as one safetensors file, or for Minari.
+
+    `export DATA OUT` reads a dataset. `export OUT --task NAME` reads the bundled release.
+    """
     from pong_mcts.dataset.write.export import export
 
-    result = export(data, out, format, config=config, split=split, dataset_id=dataset_id)
+    if out is None and task is None:
+        raise UsageError("Give both DATA and OUT, or OUT alone with --task.")
+    source, target = (None, Path(data)) if out is None else (data, out)
+    result = export(
+        source,
+        target,
+        format,
+        config=config,
+        split=split,
+        dataset_id=dataset_id,
+        task=task,
+        author=author,
+    )
     show(result, as_json, exported_text)
 
 

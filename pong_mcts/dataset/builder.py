@@ -9,7 +9,7 @@ from typing import Any
 import datasets
 
 from pong_mcts.dataset import schema
-from pong_mcts.dataset.bundled import bundled_players, held_games, logs_files
+from pong_mcts.dataset.bundled import bundled_players, held_games, logs_files, say_what_is_left_out
 from pong_mcts.dataset.configs import CONFIGS, EPISODES, games_of
 from pong_mcts.dataset.upstream.games import RecordedGames
 from pong_mcts.dataset.upstream.recording import open_recording
@@ -73,6 +73,8 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
         logs = held_games(read_logs(config.logs_path), [config.name])
         if config.episodes is not None:
             check_count("episodes", config.episodes, 1, len(logs))
+            if config.logs is None:
+                say_what_is_left_out([config.name], logs[: config.episodes])
         return logs[: config.episodes]
 
     @cached_property

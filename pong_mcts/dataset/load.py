@@ -13,21 +13,31 @@ from datasets.exceptions import DatasetGenerationError
 from huggingface_hub import HfFileSystem
 
 from pong_mcts.dataset.manifest import damaged
-from pong_mcts.dataset.source import open_source
+from pong_mcts.dataset.source import Source, check_build_workers, open_source
+from pong_mcts.dataset.task_parts import open_whole_task
+from pong_mcts.dataset.tasks import refuse_config
 from pong_mcts.errors import DataError
 from pong_mcts.runtime.cache import remembered_sha256, writable
 from pong_mcts.runtime.files import StrPath
+from pong_mcts.runtime.progress import progress_bar
+from pong_mcts.runtime.waiting import PATIENCE
 
 _HUB = "hf://"
 
 
 @dataclass
 class _Files(datasets.BuilderConfig):
-    """One split's shards, and a hash of their contents."""
+    """One split's shards, and a hash of what is read from them.
+
+    Attributes:
+        columns, episodes: Read only these columns and games; all of them if left out.
+    """
 
     split: str = "train"
     shards: tuple[str, ...] = ()
     digest: str = ""
+    columns: list[str] | None = None
+    episodes: list[int] | None = None
 
     def create_config_id(self, config_kwargs: dict[str, Any], custom_features: Any = None) -> str:
         return f"{self.name}-{self.split}-{self.digest[:32]}"
@@ -50,7 +60,9 @@ class _Shards(datasets.ArrowBasedBuilder):
                 schema = pq.read_schema(stream)
         except pa.ArrowException as error:
             raise damaged(Path(first), error) from None
-        return datasets.DatasetInfo(features=datasets.Features.from_arrow_schema(schema))
+        features = datasets.Features.from_arrow_schema(schema)
+        kept = {name: features[name] for name in self.config.columns or features}
+        return datasets.DatasetInfo(features=datasets.Features(kept))
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
         return [datasets.SplitGenerator(self.config.split, {"shards": list(self.config.shards)})]
@@ -59,15 +71,32 @@ class _Shards(datasets.ArrowBasedBuilder):
         for number, shard in enumerate(shards):
             try:
                 with _open(shard) as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
-                    for group in range(file.num_row_groups):
-                        table = file.read_row_group(group, use_threads=False)
-                        yield datasets.builder.Key(number, group), table
+                    for index, group in enumerate(self._groups(file)):
+                        table = file.read_row_group(group, self.config.columns, use_threads=False)
+                        yield datasets.builder.Key(number, index), table
             except pa.ArrowException as error:
                 raise damaged(Path(shard), error) from None
+
+    def _groups(self, file: pq.ParquetFile) -> Iterator[int]:
+        """The row groups of the games that are wanted. No row group holds two games."""
+        for group in range(file.num_row_groups):
+            if self.config.episodes is None:
+                yield group
+                continue
+            ids = file.read_row_group(group, ["episode_id"], use_threads=False)["episode_id"]
+            if ids[0].as_py() in self.config.episodes:
+                yield group
 
 
 def _open(shard: str) -> IO[bytes]:
     return HfFileSystem().open(shard) if shard.startswith(_HUB) else pa.OSFile(shard)
+
+
+def _shards(source: Source, config: str, split: str, streaming: bool) -> list[str]:
+    names = source.file_names(config, split)
+    if streaming and source.revision is not None:
+        return [f"{_HUB}datasets/{source.name}@{source.revision}/{name}" for name in names]
+    return [str(source.path(name)) for name in names]
 
 
 def load(
@@ -77,6 +106,8 @@ def load(
     streaming: bool = False,
     *,
     revision: str | None = None,
+    task: str | None = None,
+    build_workers: int | None = None,
 ) -> datasets.Dataset | datasets.IterableDataset:
     """What `datasets.load_dataset` gives, after checking the format version, names and files.
 
@@ -84,14 +115,23 @@ def load(
         source: A dataset folder or a Hub id. If left out, the bundled release: `config` is
             built into the cache on first use.
         revision: A branch, tag or commit of a Hub id.
+        task: A benchmark task's name, in place of `config`: its games, with only the columns that
+            it offers. Its splits are `train` and `validation`.
+        build_workers: Processes that build the release; one for each core, up to four, if left out.
     """
-    found = open_source(source, config, split, revision)
-    names = found.file_names(config, split)
-    if streaming and found.revision is not None:
-        shards = hashes = [f"{_HUB}datasets/{found.name}@{found.revision}/{n}" for n in names]
+    check_build_workers(build_workers)
+    columns = episodes = None
+    if task is None:
+        found = open_source(source, config, split, revision, workers=build_workers)
+        shards = _shards(found, config, split, streaming)
     else:
-        shards = [str(found.path(name)) for name in names]
-        hashes = [remembered_sha256(Path(shard)) for shard in shards]
+        refuse_config(None if config == "default" else config)
+        parts, columns = open_whole_task(task, split, source, revision, build_workers)
+        shards = [s for p in parts for s in _shards(p.source, p.config, p.split, streaming)]
+        config, episodes = f"task-{task}", [episode for part in parts for episode in part.lengths]
+    files = progress_bar("Hashing the data", None, "file", iterable=shards, delay=PATIENCE)
+    hashes = [file if file.startswith(_HUB) else remembered_sha256(Path(file)) for file in files]
+    hashes += [] if task is None else [repr((columns, episodes))]
     try:
         builder = _Shards(
             cache_dir=str(writable(Path(datasets.config.HF_DATASETS_CACHE), "HF_HOME")),
@@ -100,6 +140,8 @@ def load(
             split=split,
             shards=tuple(shards),
             digest=hashlib.sha256("".join(hashes).encode()).hexdigest(),
+            columns=columns,
+            episodes=episodes,
         )
         if streaming:
             return builder.as_streaming_dataset(split)

@@ -8,10 +8,11 @@ from types import ModuleType
 
 from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.dataset.manifest import LOGS_FILE, MANIFEST_FILE, Manifest, read_manifest
-from pong_mcts.errors import DataError, UsageError, check_choice
+from pong_mcts.errors import DataError, UsageError, check_choice, check_count
 from pong_mcts.game.log import GameLog, read_logs
 from pong_mcts.runtime.files import StrPath, unfinished_folder
 from pong_mcts.runtime.hub import could_be_hub_id, download
+from pong_mcts.runtime.processes import MAX_WORKERS
 from pong_mcts.spec import SPLITS
 
 
@@ -39,13 +40,13 @@ class Source:
         return read_logs(self.path(LOGS_FILE)) if LOGS_FILE in self.manifest["files"] else []
 
     def folder(self) -> Path:
-        """The whole dataset, downloaded if need be."""
+        """The whole dataset, downloaded if necessary."""
         if self.revision is None:
             return Path(self.name)
         return download(self.name, None, self.revision)
 
     def path(self, name: str) -> Path:
-        """One of the dataset's files, downloaded if need be."""
+        """One of the dataset's files, downloaded if necessary."""
         if self.revision is not None:
             return download(self.name, name, self.revision)
         path = Path(self.name, name)
@@ -60,23 +61,32 @@ def open_source(
     split: str | None = None,
     revision: str | None = None,
     episodes: Collection[int] | None = None,
+    workers: int | None = None,
 ) -> Source:
     """Find `source`. If it is `None`, build `config` of the release into the cache, once.
 
     Args:
-        episodes: Of the release, only these games need be built.
+        episodes: If the release has to be built, these games are enough.
+        workers: The processes that build it.
     """
     if source is None:
-        _refuse_revision(revision, "the bundled release")
+        refuse_revision(revision, "the bundled release")
         check_choice("config", config, CONFIGS)
         check_choice("split", "train" if split is None else split, SPLITS)
-        source = _release().cached_release(config, split, episodes)
+        source = _release().cached_release(config, split, episodes, workers)
     return find_source(source, revision)
 
 
-def _refuse_revision(revision: str | None, what: object) -> None:
+def check_build_workers(workers: int | None) -> None:
+    if workers is not None:
+        check_count("build_workers", workers, 1, MAX_WORKERS)
+
+
+def refuse_revision(revision: str | None, what: object) -> None:
     if revision is not None:
-        raise UsageError(f"Only a Hub id has revisions, and {what} is none. Leave out `revision`.")
+        raise UsageError(
+            f"Only a Hub id has revisions, and {what} is not one. Leave out `revision`."
+        )
 
 
 def find_source(source: StrPath, revision: str | None = None) -> Source:
@@ -94,12 +104,12 @@ def find_source(source: StrPath, revision: str | None = None) -> Source:
         problem = "is a file, not a dataset folder" if folder.exists() else "does not exist"
         raise DataError(f"{folder} {problem}. `pong-mcts build` and `collect` make a dataset.")
     if not (folder / MANIFEST_FILE).is_file():
-        inner = next(folder.glob(f"[!.]*/{MANIFEST_FILE}"), None)  # As an archive unpacks.
+        inner = next(folder.glob(f"[!.]*/{MANIFEST_FILE}"), None)  # Archives add a folder.
         raise DataError(
             f"{folder} is not a pong-mcts dataset: it has no {MANIFEST_FILE}. "
             + (f"Did you mean {inner.parent}?" if inner else "`pong-mcts build` makes one.")
         )
-    _refuse_revision(revision, folder)
+    refuse_revision(revision, folder)
     return Source(str(folder.resolve()), read_manifest(folder / MANIFEST_FILE))
 
 

@@ -15,6 +15,7 @@ from pong_mcts.dataset.source import Source, open_source
 from pong_mcts.errors import DataError, UsageError, check_choice
 from pong_mcts.ops.png import decode_pngs
 from pong_mcts.runtime.files import StrPath
+from pong_mcts.spec import SEARCH_PATH_STEPS
 
 _FRAMELESS = EPISODES, DETAILS
 
@@ -44,12 +45,15 @@ class StoredGame:
 
 
 def open_steps(
-    source: StrPath | None, config: str | None, episodes: Collection[int] | None = None
+    source: StrPath | None,
+    config: str | None,
+    episodes: Collection[int] | None = None,
+    split: str | None = None,
 ) -> tuple[Source, str]:
-    """A dataset and a config that has frames. No part of the release is built for another."""
+    """A dataset and a config that has frames. Other configs are refused before any building."""
     if source is None:
         check_choice("config", config or "default", [c for c in CONFIGS if c not in _FRAMELESS])
-    found = open_source(source, config or "default", episodes=episodes)
+    found = open_source(source, config or "default", split, episodes=episodes)
     return found, config_of_steps(found, config)
 
 
@@ -69,7 +73,7 @@ def logged_lengths(source: Source, config: str, split: str) -> dict[int, int]:
 
 
 def stored_games(source: Source, config: str) -> dict[int, StoredGame]:
-    """By rising episode id. Where neither rows nor logs have ids, a shard counts as one game."""
+    """In order of episode id. If neither rows nor logs have ids, a shard counts as one game."""
     games: dict[int, StoredGame] = {}
     for split in source.manifest["configs"][config]["splits"]:
         lengths = {}
@@ -107,4 +111,9 @@ def _to_array(column: pa.ChunkedArray) -> np.ndarray:
     if pa.types.is_struct(column.type):
         return decode_pngs([image["bytes"] for image in column.to_pylist()])
     values = to_numpy(column)
+    if pa.types.is_list(column.type):  # `search_path`, cut or padded as it is in a batch.
+        paths = np.full((len(values), SEARCH_PATH_STEPS), -1, np.int8)
+        for row, path in zip(paths, values, strict=True):
+            row[: len(path)] = path[:SEARCH_PATH_STEPS]
+        return paths
     return np.stack(list(values)) if pa.types.is_fixed_size_list(column.type) else values

@@ -1,9 +1,10 @@
-"""The table of the benchmark's tasks. Loaders read it, so it stands beside that of the configs.
+"""The table of the benchmark's tasks. It is here, beside the configs, because loaders read it.
 
 A task's games and columns never change: scores are compared across papers by its name.
 """
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -14,11 +15,11 @@ from pong_mcts.dataset.configs import games_of
 from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.game.log import GameLog, read_logs
 
-_OF_PLAY = (
+_PLAY_COLUMNS = (
     *("observation", "action", "reward", "terminated", "truncated"),
     *("episode_id", "step", "behaviour_logprob"),
 )
-_WITH_SEARCH = (*_OF_PLAY, "hidden_state", "visit_counts", "root_value", "search_path")
+_WITH_SEARCH = (*_PLAY_COLUMNS, "hidden_state", "visit_counts", "root_value", "search_path")
 
 
 @dataclass(frozen=True)
@@ -26,37 +27,72 @@ class Task:
     """A fixed list of the release's games, and the columns of them that a method may read.
 
     Attributes:
-        asks: The question that it puts to a method.
-        takes: For each config, how many of its first training games.
-        only_lost: It leaves out those of them that were won.
+        asks: The question that it asks of a method.
+        takes: For each config, how many of its first training games the task uses.
+        only_lost: Whether it leaves out the games that were won.
     """
 
     asks: str
     takes: Mapping[str, int]
-    columns: tuple[str, ...] = _OF_PLAY
+    columns: tuple[str, ...] = _PLAY_COLUMNS
     only_lost: bool = False
 
     @cached_property
     def logs(self) -> dict[str, list[GameLog]]:
-        """Its games' logs, by config, without a search that it withholds."""
-        found = {}
-        for config, count in self.takes.items():
-            games = games_of(config, _bundled(*logs_files([config])))["train"][:count]
-            found[config] = [
-                log if "visit_counts" in self.columns else replace(log, search=None)
-                for log in games
+        """Its training games' logs, by config, without search results if it withholds them."""
+        return {
+            config: [
+                self._offered(log)
+                for log in _splits(config)["train"][:count]
                 if log.score < 0 or not self.only_lost
             ]
+            for config, count in self.takes.items()
+        }
+
+    @cached_property
+    def validation_logs(self) -> dict[str, list[GameLog]]:
+        """The same for its validation games: a config's first, one for every eight that train.
+
+        `replay` has no validation split. There they are the won games that were played among the
+        task's own, and the lost games that were played later.
+        """
+        found = {}
+        for config, count in self.takes.items():
+            splits = _splits(config)
+            games = splits.get("validation", [])[: math.ceil(count / 8)]
+            if self.only_lost and not games:
+                games = [g for i, g in enumerate(splits["train"]) if (g.score < 0) == (i >= count)]
+            if games:
+                found[config] = [self._offered(log) for log in games]
         return found
+
+    def logs_of(self, split: str) -> dict[str, list[GameLog]]:
+        """`logs` or `validation_logs`, by the split's name."""
+        if split == "train":
+            return self.logs
+        if split == "validation" and self.validation_logs:
+            return self.validation_logs
+        raise UsageError(
+            f"A task names its own games, and this one has no split {split!r}. Choose from: "
+            f"train{', validation' if self.validation_logs else ''}."
+        )
+
+    def _offered(self, log: GameLog) -> GameLog:
+        return log if "visit_counts" in self.columns else replace(log, search=None)
+
+    @property
+    def validation_games(self) -> list[int]:
+        """The episode ids of its validation games, on which no task trains."""
+        return [log.plan.episode_id for logs in self.validation_logs.values() for log in logs]
 
     @property
     def games(self) -> list[int]:
-        """Their episode ids."""
+        """The episode ids of its training games."""
         return [log.plan.episode_id for logs in self.logs.values() for log in logs]
 
     @property
     def hash(self) -> str:
-        """Of the games, by their checksums, and of the columns."""
+        """A hash of the training games' checksums and of the columns."""
         games = [(log.plan.episode_id, log.checksum) for logs in self.logs.values() for log in logs]
         return hashlib.sha256(repr((games, self.columns)).encode()).hexdigest()[:16]
 
@@ -69,7 +105,7 @@ TASKS = {
     "replay": Task(
         "can it pass every game that it was shown?",
         {"replay": 48},
-        (*_OF_PLAY, "created_at_step"),
+        (*_PLAY_COLUMNS, "created_at_step"),
         only_lost=True,
     ),
     "medium-expert": Task(
@@ -83,13 +119,24 @@ def _bundled(path: Path) -> list[GameLog]:
     return read_logs(path)
 
 
+def _splits(config: str) -> dict[str, list[GameLog]]:
+    return games_of(config, _bundled(*logs_files([config])))
+
+
+def refuse_config(config: str | None) -> None:
+    """Refuse a config that was given together with a task."""
+    if config is not None:
+        raise UsageError(f"A task names its own games. Leave out `config`, which is {config!r}.")
+
+
 def find_task(name: str, needed: Sequence[str] = (), who: str = "This") -> Task:
-    """The task `name`, which must offer the columns that `who` has `needed`."""
+    """The task `name`, which must offer the columns `needed`. `who` starts the error message."""
     check_choice("task", name, TASKS)
     if withheld := [column for column in needed if column not in TASKS[name].columns]:
         others = [other for other, task in TASKS.items() if {*needed} <= {*task.columns}]
+        way_out = "No task has all of these columns. Leave out the task, and name a config."
         raise UsageError(
             f"{who} needs {', '.join(withheld)}, which the task {name} withholds. "
-            + (f"Use one of: {', '.join(others)}." if others else "No task offers it all.")
+            + (f"Use one of: {', '.join(others)}." if others else way_out)
         )
     return TASKS[name]

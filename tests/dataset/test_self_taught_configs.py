@@ -44,6 +44,22 @@ def test_build_makes_the_new_configs_only_on_request(monkeypatch):
     assert [log.plan.episode_id for log in logs] == [0, 1, 1000, 1001, 2000, 2001]
 
 
+def test_build_says_what_its_first_games_leave_out(monkeypatch, capsys):
+    monkeypatch.setattr(build_module, "write_dataset", lambda *_: None)
+
+    def said(**options):
+        pong_mcts.build("unused", **options)
+        return capsys.readouterr().err
+
+    few = said(episodes=3)
+    assert "`mixed` is left out" in few and "no validation or test split" in few
+    assert "`Pong-v4-expert-MCTS` has only the first 3 of its 8 games" in few
+    one = said(episodes=1, configs=["mixed"])
+    assert "(epsilon) is 0, and the whole config's is 0 to 0.95" in one
+    assert "mean return is -21.0" in said(episodes=2, configs=["replay"])
+    assert said() == said(episodes=90, configs=["light", "episodes"]) == ""
+
+
 def test_a_bundled_name_yields_to_a_run_of_that_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "medium").mkdir()  # As in a dataset's folder.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pong_mcts.dataset.bundled import Players, bundled_games, bundled_players
+from pong_mcts.dataset.bundled import Players, bundled_games, bundled_players, say_what_is_left_out
 from pong_mcts.dataset.configs import ALL, CONFIGS, EPISODES
 from pong_mcts.dataset.manifest import LOGS_FILE, MANIFEST_FILE, Manifest, weights_files
 from pong_mcts.dataset.write.card import CARD_FILE, render_card
@@ -29,6 +29,7 @@ from pong_mcts.runtime.files import StrPath, sha256_file, write_atomically, writ
 from pong_mcts.runtime.processes import Cluster, run_jobs
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.runtime.ray_cluster import open_workers
+from pong_mcts.runtime.waiting import PATIENCE
 
 
 def build(
@@ -58,6 +59,8 @@ def build(
         check_choice("config", config, [*CONFIGS, ALL])
     chosen = tuple(config for config in CONFIGS if config in configs or ALL in configs)
     logs = bundled_games(chosen, episodes)
+    if episodes is not None:
+        say_what_is_left_out(chosen, logs)
     return write_dataset(Path(out).expanduser(), logs, chosen, bundled_players(), workers, ray)
 
 
@@ -151,13 +154,13 @@ def _write_shards(
 
 def seal(folder: Path, manifest: Manifest) -> None:
     """Add the hashes of the folder's files to `manifest`, and write it and the card."""
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
     manifest["files"] = {
         path.relative_to(folder).as_posix(): {
             "bytes": path.stat().st_size,
             "sha256": sha256_file(path),
         }
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
+        for path in progress_bar("Hashing", None, "file", iterable=paths, delay=PATIENCE)
     }
     (folder / CARD_FILE).write_text(render_card(manifest), encoding="utf-8")
     write_json(folder / MANIFEST_FILE, manifest)

@@ -4,8 +4,6 @@ import hashlib
 from collections.abc import Collection
 from pathlib import Path
 
-from filelock import FileLock
-
 from pong_mcts.dataset.bundled import bundled_games, bundled_players, logs_files
 from pong_mcts.dataset.configs import CONFIGS, games_of
 from pong_mcts.dataset.manifest import MANIFEST_FILE, Manifest
@@ -15,6 +13,7 @@ from pong_mcts.errors import UsageError
 from pong_mcts.runtime.cache import cache_dir, writable
 from pong_mcts.runtime.files import sha256_file
 from pong_mcts.runtime.progress import say
+from pong_mcts.runtime.waiting import build_lock
 from pong_mcts.spec import FORMAT_VERSIONS
 
 
@@ -27,8 +26,16 @@ def describe_release() -> Manifest:
     return manifest
 
 
-def cached_release(config: str, split: str | None, episodes: Collection[int] | None = None) -> Path:
-    """The folder of `config`. Unless all of it is built, only `episodes` or a small split."""
+def cached_release(
+    config: str,
+    split: str | None,
+    episodes: Collection[int] | None = None,
+    workers: int | None = None,
+) -> Path:
+    """A folder that holds `config`, built if necessary.
+
+    If `episodes` or a split other than `train` is asked for, only those games are built.
+    """
     root = cache_dir() / "release"
     key = f"{FORMAT_VERSIONS['dataset']}-{sha256_file(*logs_files([config]))[:16]}"
     if episodes is None and (root / key / config / MANIFEST_FILE).exists():
@@ -50,8 +57,8 @@ def cached_release(config: str, split: str | None, episodes: Collection[int] | N
             return root / key / name
     folder = writable(root) / key / names[0]
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
+    with build_lock(folder):
         if not (folder / MANIFEST_FILE).exists():
             say(f"Building {len(logs)} game(s) of the release's {config!r} into {folder}, once.")
-            write_dataset(folder, logs, (config,), bundled_players())
+            write_dataset(folder, logs, (config,), bundled_players(), workers)
     return folder

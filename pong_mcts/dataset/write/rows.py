@@ -75,7 +75,7 @@ def game_chunks(
     log: GameLog, encoder: "Encoder | None", wanted: Collection[str] = ("hidden_state",)
 ) -> Iterator[Chunk]:
     """Replay a game. The RAM's columns and the encoder's are made only if they are `wanted`."""
-    logged, steps = _logged_columns(log), replay(log, lambda game: (game.observation(), game.ram))
+    logged, steps = logged_columns(log), replay(log, lambda game: (game.observation(), game.ram))
     encode = encoder.new_game(log, wanted) if encoder else None
     for first in range(0, len(log), CHUNK_ROWS):
         seen, outcomes = zip(*islice(steps, CHUNK_ROWS), strict=True)
@@ -100,7 +100,8 @@ def episodes_table(logs: Sequence[GameLog], features: Features) -> pa.Table:
     return pa.Table.from_pylist(rows, features.arrow_schema)
 
 
-def _logged_columns(log: GameLog) -> dict[str, pa.Array]:
+def logged_columns(log: GameLog) -> dict[str, pa.Array]:
+    """The columns that need no replay."""
     columns = {
         "action": pa.array(log.actions),
         "episode_id": pa.array(np.full(len(log), log.plan.episode_id)),

@@ -29,6 +29,7 @@ from pong_mcts.ops.png import decode_png
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.processes import default_workers, run_jobs
 from pong_mcts.runtime.progress import progress_bar, say
+from pong_mcts.runtime.waiting import PATIENCE
 
 # Convolutions round differently on other processors.
 HIDDEN_STATE_TOLERANCE = 1e-3
@@ -110,7 +111,8 @@ def verify(source: StrPath | None = None, *, workers: int | None = None) -> Repo
 
 
 def _check_files(folder: Path, manifest: Manifest) -> Iterator[Problem]:
-    for name, facts in manifest["files"].items():
+    files = manifest["files"].items()
+    for name, facts in progress_bar("Hashing", None, "file", iterable=files, delay=PATIENCE):
         if not (folder / name).is_file():
             yield Problem(name, "the file is missing")
         elif facts != {

@@ -21,6 +21,10 @@ def test_minari_loads_every_game_without_loss(short_games, tmp_path, monkeypatch
         "pong/short/noisy-v0",
     )
 
+    about = dataset.storage.metadata
+    assert about["author"] == {f"Recorded with pong-mcts {pong_mcts.__version__}"}
+    assert about["algorithm_name"].endswith("MCTS agent `expert`; epsilon 0.2")
+    assert about["requirements"][0].startswith("pong-mcts>=") and "author_email" not in about
     assert list(minari.list_local_datasets()) == ["pong/short/noisy-v0"]
     assert minari.namespace.list_local_namespaces() == ["pong", "pong/short"]
     game, rows = dataset[9], pong_mcts.load(short_games, split="test").with_format("numpy")[:]
@@ -37,8 +41,8 @@ def test_minari_loads_every_game_without_loss(short_games, tmp_path, monkeypatch
     env, (started,) = dataset.recover_environment(), dataset.storage.get_episode_metadata([9])
     seen = [env.reset(seed=started["seed"], options=started["options"])[0]]
     np.testing.assert_equal(seen + [env.step(a)[0] for a in game.actions], game.observations)
-    ends = [json.loads((ROOT / f"results/{n}.0.json").read_text()) for n in ("random", "expert")]
-    means = np.array([np.mean(end["returns"]["sticky"]) for end in ends])
+    ends = [ROOT / f"results/baselines/{name}.sticky.0.json" for name in ("random", "expert")]
+    means = np.array([np.mean(json.loads(end.read_text())["returns"]) for end in ends])
     assert minari.get_normalized_score(dataset, means) == pytest.approx([0, 1], abs=1e-3)
 
 
