@@ -63,9 +63,8 @@ def started(*command, log, env=None, **options):
     """A process in a group of its own, with stderr in the file `log`. It ends with the block."""
     with open(log, "ab") as errors:
         options = {"stdout": subprocess.PIPE, "stderr": errors, "text": True} | options
-        process = psutil.Popen(
-            list(map(str, command)), env=os.environ | (env or {}), process_group=0, **options
-        )
+        options |= {} if os.name == "nt" else {"process_group": 0}
+        process = psutil.Popen(list(map(str, command)), env=os.environ | (env or {}), **options)
     with process:
         try:
             yield process
