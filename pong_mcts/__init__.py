@@ -25,5 +25,6 @@ keep_old_paths(
         "dataset.export": "dataset.write.export",
         "dataset.publish": "dataset.write.publish",
         "dataset.verify": "dataset.write.verify",
+        "train.push": "benchmark.push",
     },
 )

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import mmap
-import shutil
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from pong_mcts.runtime.cache import cache_dir, remembered_sha256, writable
-from pong_mcts.runtime.files import staged_folder, write_json
+from pong_mcts.runtime.files import delete_unless_open, staged_folder, write_json
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.waiting import build_lock, say_if_slow
 
@@ -35,8 +34,9 @@ def ensure_arrays(name: str, make_chunks: Callable[[], Chunks]) -> Path:
         if _is_whole(folder):  # Another process built it while this one waited.
             return folder
         if folder.exists():
+            if not delete_unless_open(folder):  # On Windows, a loader may still have it mapped.
+                return ensure_arrays(f"{name}-rebuilt", make_chunks)
             say(f"The frame store in {folder} is damaged. Building it again.")
-            shutil.rmtree(folder)
         with staged_folder(folder) as scratch:
             write_json(scratch / _INDEX, _write(scratch, make_chunks()))
     return folder

@@ -118,10 +118,13 @@ def push(
     dry_run: Annotated[bool, Option("--dry-run", help="List the files; needs no token.")] = False,
     private: Annotated[bool, Option("--private", help="Make the repo private.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the repo's policy.")] = False,
+    license: Annotated[str, Option(help="The Hub's identifier of its licence.")] = "apache-2.0",
     as_json: o.Json = False,
 ) -> None:
     """Upload a trained policy to the Hugging Face Hub, with a card."""
     from pong_mcts.benchmark.push import push_policy
 
-    result = push_policy(run, repo_id, dry_run=dry_run, private=private, overwrite=overwrite)
+    result = push_policy(
+        run, repo_id, dry_run=dry_run, private=private, overwrite=overwrite, license=license
+    )
     show(result, as_json, published_text)

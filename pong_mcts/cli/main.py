@@ -1,5 +1,6 @@
 """`pong-mcts`. Each command imports what it needs when it runs, so `--help` is instant."""
 
+import io
 import re
 import signal
 import sys
@@ -231,6 +232,9 @@ def _report_thread_error(failure: threading.ExceptHookArgs) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        # On Windows a pipe or a file uses the code page, which may lack a path's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     threading.excepthook = _report_thread_error
     # Unwind on a plain `kill` as on Ctrl-C, so that scratch files and workers are cleared away.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -10,7 +10,6 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets.exceptions import DatasetGenerationError
-from huggingface_hub import HfFileSystem
 
 from pong_mcts.dataset.manifest import damaged
 from pong_mcts.dataset.source import Source, check_build_workers, open_source
@@ -19,6 +18,7 @@ from pong_mcts.dataset.tasks import refuse_config
 from pong_mcts.errors import DataError
 from pong_mcts.runtime.cache import remembered_sha256, writable
 from pong_mcts.runtime.files import StrPath
+from pong_mcts.runtime.hub import open_stream
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.runtime.waiting import PATIENCE
 
@@ -89,7 +89,7 @@ class _Shards(datasets.ArrowBasedBuilder):
 
 
 def _open(shard: str) -> IO[bytes]:
-    return HfFileSystem().open(shard) if shard.startswith(_HUB) else pa.OSFile(shard)
+    return open_stream(shard) if shard.startswith(_HUB) else pa.OSFile(shard)
 
 
 def _shards(source: Source, config: str, split: str, streaming: bool) -> list[str]:

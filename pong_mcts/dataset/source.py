@@ -43,7 +43,11 @@ class Source:
         """The whole dataset, downloaded if necessary."""
         if self.revision is None:
             return Path(self.name)
-        return download(self.name, None, self.revision)
+        folder = download(self.name, None, self.revision)
+        # If the Hub refuses or is offline, that is only what was cached. These calls say why.
+        for name in self.manifest["files"]:
+            self.path(name)
+        return folder
 
     def path(self, name: str) -> Path:
         """One of the dataset's files, downloaded if necessary."""

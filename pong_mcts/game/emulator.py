@@ -58,10 +58,19 @@ def _rom_path() -> Path:
 def _find_rom(folder: str | None) -> Path:
     try:
         with redirect_stdout(sys.stderr):  # ale-py announces `folder`, and stdout is for results.
-            return Path(str(roms.get_rom_path("pong")))
+            path = Path(str(roms.get_rom_path("pong")))
     except OSError as error:
         way_out = f"Check ALE_ROMS_DIR, which is {folder}." if folder else "Install ale-py again."
         raise UsageError(f"Pong's ROM cannot be used ({summary(error)}). {way_out}") from None
+    try:
+        if os.name == "nt":
+            str(path).encode("mbcs")
+    except UnicodeError:
+        raise UsageError(
+            f"The emulator cannot open {path}, because the system's code page lacks some of its "
+            "characters. Copy the file to a folder such as C:\\roms, and set ALE_ROMS_DIR to that."
+        ) from None
+    return path
 
 
 def scoreboard_frames(scores: int) -> tuple[np.ndarray, np.ndarray]:
@@ -96,7 +105,7 @@ class _Consoles:
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         ale = ale_py.ALEInterface()
         ale.setFloat("repeat_action_probability", 0)  # `StickyActions` applies them.
-        ale.loadROM(str(self._rom))
+        ale.loadROM(self._rom)  # As a str, a path with accents fails on Windows.
         if self._difficulty or self._mode:
             ale.setMode(self._mode)
             ale.setDifficulty(self._difficulty)

@@ -162,7 +162,7 @@ def seal(folder: Path, manifest: Manifest) -> None:
         }
         for path in progress_bar("Hashing", None, "file", iterable=paths, delay=PATIENCE)
     }
-    (folder / CARD_FILE).write_text(render_card(manifest), encoding="utf-8")
+    (folder / CARD_FILE).write_text(render_card(manifest), encoding="utf-8", newline="\n")
     write_json(folder / MANIFEST_FILE, manifest)
 
 

@@ -14,6 +14,7 @@ from pong_mcts.errors import DataError, UsageError, differences
 from pong_mcts.runtime.files import (
     check_free,
     check_new_file,
+    move,
     sole_writer,
     unfinished_folder,
     write_json,
@@ -76,13 +77,13 @@ class Draft:
             self.check_free()
         write_json(self._sealed, manifest)
         if not self.out.is_dir():
-            self.contents.rename(self.out)
+            move(self.contents, self.out)
         # An empty folder may be a mount or a shell's working folder, so it stays. Without the
         # card `datasets` would guess at the splits, and the manifest says that all has arrived.
         order = {CARD_FILE: -1, MANIFEST_FILE: 1}
         for entry in sorted(self.contents.glob("*"), key=lambda entry: order.get(entry.name, 0)):
             check_new_file(self.out / entry.name)
-            entry.rename(self.out / entry.name)
+            move(entry, self.out / entry.name)
         return manifest
 
     def has_finished_work(self) -> bool:

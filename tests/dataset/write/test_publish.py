@@ -208,6 +208,7 @@ def test_a_refused_look_at_the_repo_is_not_taken_for_another_dataset(client, pub
 
 READERS = {
     "load": "pong_mcts.load(repo, 'light')",
+    "stream": "list(pong_mcts.load(repo, 'light', streaming=True))",
     "make_loader": "pong_mcts.make_loader(repo, batch_size=1, window=1)",
     "make_transitions": "pong_mcts.make_transitions(repo, batch_size=1)",
     "load_agent": "pong_mcts.load_agent(repo)",
@@ -257,6 +258,16 @@ def test_a_refusal_by_the_xet_storage_is_named(client, full_repo, requests, stat
     assert advice_in(error) == advice
 
 
+def test_a_refusal_in_the_middle_of_a_stream_or_of_a_listing_is_named(client, full_repo):
+    client("datasets.opened = pong_mcts.load(repo, 'light', streaming=True)", repo=full_repo)
+    client.hub.refuse("/resolve/", 402, "Used up", "EgressLimitReached")
+    with pytest.raises(DataError, match="download limit"):
+        client("list(datasets.opened)")
+    client.hub.refuse(r"/api/|\.parquet", 429)
+    with pytest.raises(DataError, match="too many"):
+        client(READERS["verify"], repo=full_repo)
+
+
 @pytest.mark.parametrize("reader", READERS)
 def test_offline_mode_is_named(repo, reader, tmp_path, monkeypatch):
     assert huggingface_hub.constants.HF_HUB_OFFLINE  # The tests set HF_HUB_OFFLINE=1.
@@ -274,6 +285,10 @@ def test_offline_mode_reads_the_cache_and_refuses_to_publish(
     assert len(pong_mcts.load(full_repo, "light")) == 8
     with pytest.raises(DataError, match="HF_HUB_OFFLINE"):
         pong_mcts.load(full_repo, "default")
+    with pytest.raises(DataError, match="HF_HUB_OFFLINE"):
+        pong_mcts.load(full_repo, "light", streaming=True)
+    with pytest.raises(DataError, match="HF_HUB_OFFLINE"):
+        pong_mcts.verify(full_repo, workers=1)
     monkeypatch.setattr("pong_mcts.dataset.write.publish.verify", None)  # It must not get that far.
     with pytest.raises(HubError, match=r"HF_HUB_OFFLINE.*--dry-run"):
         pong_mcts.publish(tiny, full_repo)
