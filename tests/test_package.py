@@ -1,10 +1,12 @@
 import ast
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 from oracles import ROOT, run_python
 
 import pong_mcts
@@ -65,6 +67,13 @@ def test_the_tests_mirror_the_package():
         Path("compat"),
         Path("support"),
     }
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="This is not a git checkout.")
+def test_no_tracked_file_is_bytecode_or_has_a_name_that_windows_refuses():
+    names = subprocess.check_output(["git", "ls-files", "-z"], cwd=ROOT, text=True).split("\0")
+    assert "pyproject.toml" in names
+    assert [name for name in names if re.search(r'[<>:"\\|?*]|\.(pyc|nbc|nbi)$', name)] == []
 
 
 def test_every_class_begins_by_saying_what_it_is():
