@@ -22,6 +22,7 @@ from .dataset.write.trees import search_tree as search_tree
 from .dataset.write.verify import verify as verify
 from .errors import PongError as PongError
 from .game.env import make_env as make_env
+from .game.play import Decision as Decision
 from .nets.recurrent import GRU as GRU
 from .nets.recurrent import LSTM as LSTM
 from .nets.recurrent import PytorchLSTM as PytorchLSTM
@@ -37,6 +38,7 @@ from .records.record import RecordData as RecordData
 from .records.record import collate_records as collate_records
 from .report.view import view as view
 from .runtime.ranks import join_ranks as join_ranks
+from .search.own_model import mcts as mcts
 from .train.fit import fit as fit
 from .train.impala.hyperparameters import (
     ImpalaLearnerHyperparameters as ImpalaLearnerHyperparameters,

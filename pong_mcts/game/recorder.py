@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pong_mcts.errors import DataError
+from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import GameLog, Plan, SearchRecord
 from pong_mcts.ops.png import encode_png
@@ -12,6 +12,24 @@ from pong_mcts.spec import FRAME_STACK, MAX_STEPS, NUM_ACTIONS
 
 if TYPE_CHECKING:
     from pong_mcts.search.mcts import SearchResult
+
+
+def sample_action(probabilities: np.ndarray, rng: np.random.Generator) -> int:
+    """Sample from `[A]` probabilities. It takes exactly one number from `rng`."""
+    cumulative = probabilities.cumsum(dtype=np.float64)
+    return int(cumulative.searchsorted(rng.random() * cumulative[-1], side="right"))
+
+
+def search_row(search: "SearchResult", row: int) -> tuple[np.ndarray, float, list[int]]:
+    """One game's visit counts, root value and principal variation, from a batch of searches."""
+    shape = getattr(getattr(search, "visit_counts", None), "shape", None)
+    if shape is None or shape[1:] != (NUM_ACTIONS,) or row >= shape[0]:
+        found = type(search).__name__ if shape is None else f"visit counts of shape {list(shape)}"
+        raise UsageError(
+            f"A `Decision`'s search must be the result of `mcts`, with a row for each game and "
+            f"Pong's {NUM_ACTIONS} actions. Got {found}."
+        )
+    return search.visit_counts[row], search.root_values[row], search.lines[row]
 
 
 class Recorder:
@@ -61,12 +79,10 @@ class Recorder:
         """
         epsilon, policy = self.plan.epsilon, policy.astype(np.float64)
         probabilities = (1 - epsilon) * policy / policy.sum() + epsilon / NUM_ACTIONS
-        cumulative = probabilities.cumsum()
-        action = int(cumulative.searchsorted(self._rng.random() * cumulative[-1], side="right"))
+        action = sample_action(probabilities, self._rng)
         self.chances.append(probabilities[action] if stated else np.nan)
-        if search:
-            result = search.visit_counts[row], search.root_values[row], search.lines[row]
-            self._searches.append(result)
+        if search is not None:
+            self._searches.append(search_row(search, row))
         return action, self._take(action)
 
     def _take(self, action: int) -> float:

@@ -1,0 +1,120 @@
+"""`mcts`: tree search in a user's own model."""
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from pong_mcts.errors import ShapeError, UsageError, check_choice, summary
+from pong_mcts.search.gumbel import GumbelSettings
+from pong_mcts.search.mcts import Expansion, SearchResult, SearchSettings, search
+from pong_mcts.search.states import NodeStates, is_tensor
+
+RULES = {"puct": SearchSettings, "gumbel": GumbelSettings}
+MAX_EDGES = 100_000_000  # In all trees of one call. They take 1.6 GB.
+_SUM_TOLERANCE = 0.02  # A softmax in bfloat16 is this far from summing to 1.
+
+
+def mcts(
+    prior: Any,
+    value: Any,
+    state: Any,
+    recurrent_fn: Callable[[Any, Any], tuple[Any, Any, Any, Any, Any]],
+    *,
+    simulations: int = 50,
+    rule: str = "puct",
+) -> SearchResult:
+    """Search from `B` roots at once, over any number `A` of actions. It uses no randomness.
+
+    The inputs may be NumPy arrays or torch tensors, and no gradients are recorded. The result's
+    `actions` `[B]`, `visit_counts` `[B, A]` and `root_values` `[B]` are NumPy arrays.
+
+    Args:
+        prior: `[B, A]` probabilities (not logits) of the actions at the roots.
+        value: `[B]` value estimates of the roots.
+        state: The model's states at the roots: an array `[B, ...]`, or a tuple or dict of them.
+        recurrent_fn: `recurrent_fn(state, action)` returns `(reward, discount, prior, value,
+            next_state)`, and is called once per simulation. `action` is int64 `[B]`, and is a
+            tensor on the state's device if the state has tensors. `reward` and `discount` are the
+            transition's, `[B]` or one number; a discount of 0 ends the episode. `prior` `[B, A]`
+            and `value` `[B]` are those of `next_state`, which has the shapes of `state`.
+        simulations: The number of nodes added to each tree, from 0 to 10,000.
+        rule: `puct` is MuZero's search, and `gumbel` is Gumbel MuZero's without the noise.
+    """
+    check_choice("rule", rule, RULES)
+    settings = RULES[rule](simulations)
+    if not callable(recurrent_fn):
+        raise UsageError(f"recurrent_fn must be a function, got {recurrent_fn!r:.80}.")
+    priors = _as_floats("prior", prior)
+    if priors.ndim != 2 or not priors.size:
+        raise ShapeError(
+            f"prior has shape {list(priors.shape)}, expected [B, A]. For one root, add a batch "
+            "axis of size 1."
+        )
+    if priors.size * (simulations + 1) > MAX_EDGES:
+        raise UsageError(
+            f"{len(priors):,} trees of {simulations:,} simulations and {priors.shape[1]:,} actions "
+            f"would have over {MAX_EDGES:,} edges. Search from fewer roots at once."
+        )
+    _check_probabilities("prior", priors)
+    values = _as_floats("value", value, priors.shape[:1])
+    torch = sys.modules.get("torch")
+    with torch.no_grad() if torch else nullcontext():
+        states = NodeStates(state, len(priors), simulations + 1)
+
+        def model(parents: np.ndarray, actions: np.ndarray, leaf: int) -> Expansion:
+            if torch and states.device is not None:
+                actions = torch.as_tensor(actions, device=states.device)
+            output = recurrent_fn(states.gather(parents), actions)
+            expansion = _expansion_of(output, priors.shape)
+            states.store(leaf, output[4])
+            return expansion
+
+        return search(priors, values, model, settings)
+
+
+def _expansion_of(output: Any, shape: tuple[int, ...]) -> Expansion:
+    """Check what `recurrent_fn` returned, for priors of `shape`."""
+    if not isinstance(output, tuple | list) or len(output) != 5:
+        found = f"{len(output)} values" if isinstance(output, tuple | list) else f"{output!r:.80}"
+        raise UsageError(
+            f"`recurrent_fn` returned {found}, expected the five values "
+            "(reward, discount, prior, value, next_state)."
+        )
+    expansion = Expansion(
+        reward=_as_floats("`recurrent_fn`'s reward", output[0], shape[:1], or_scalar=True),
+        discount=_as_floats("`recurrent_fn`'s discount", output[1], shape[:1], or_scalar=True),
+        prior=_as_floats("`recurrent_fn`'s prior", output[2], shape),
+        value=_as_floats("`recurrent_fn`'s value", output[3], shape[:1]),
+    )
+    _check_probabilities("`recurrent_fn`'s prior", expansion.prior)
+    return expansion
+
+
+def _as_floats(
+    name: str, given: Any, shape: tuple[int, ...] | None = None, *, or_scalar: bool = False
+) -> np.ndarray:
+    """A new float64 array, so that the compiled search sees one type whatever the model's is."""
+    try:
+        given = given.detach().cpu().double().numpy() if is_tensor(given) else given
+        array = np.array(given, np.float64, order="C")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"{name} is not an array of numbers ({summary(error)}).") from None
+    if shape is not None and array.shape != shape:
+        if array.ndim or not or_scalar:
+            raise ShapeError(f"{name} has shape {list(array.shape)}, expected {list(shape)}.")
+        array = np.full(shape, array)
+    if not np.isfinite(array).all():
+        raise UsageError(f"{name} must be finite, but it holds {array[~np.isfinite(array)][0]}.")
+    return array
+
+
+def _check_probabilities(name: str, priors: np.ndarray) -> None:
+    sums = priors.sum(axis=1)
+    if priors.min() < 0 or np.abs(sums - 1).max() > _SUM_TOLERANCE:
+        raise UsageError(
+            f"{name} must hold probabilities, but its rows sum to {sums.min():.3g} to "
+            f"{sums.max():.3g} and its minimum is {priors.min():.3g}. Apply a softmax to logits."
+        )

@@ -1,0 +1,141 @@
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from worlds import World, roots_of
+
+import pong_mcts
+from pong_mcts import Decision, mcts
+from pong_mcts.errors import UsageError
+from pong_mcts.search.gumbel import GumbelSettings
+from pong_mcts.search.mcts import SearchSettings, search
+
+RULES = {"puct": SearchSettings, "gumbel": GumbelSettings}
+Pair = namedtuple("Pair", "path depth")
+CONTAINERS = {
+    "tuple": (lambda path, depth: (path, depth), lambda state: state),
+    "namedtuple": (Pair, lambda state: (state.path, state.depth)),
+    "nested": (
+        lambda path, depth: {"path": path, "more": [None, {"depth": depth}]},
+        lambda state: (state["path"], state["more"][1]["depth"]),
+    ),
+}
+
+
+@given(
+    st.lists(st.integers(0, 2**31), min_size=1, max_size=3),
+    st.integers(0, 20),
+    st.sampled_from([*RULES]),
+    st.sampled_from([np.asarray, torch.as_tensor]),
+    st.sampled_from([*CONTAINERS]),
+)
+def test_any_kind_of_state_gives_the_plain_search(seeds, simulations, rule, convert, container):
+    """The plain search is held to the papers' rules by the other tests of this folder."""
+    worlds, (pack, unpack) = [World(seed, 4) for seed in seeds], CONTAINERS[container]
+
+    def recurrent_fn(state, action):
+        path, depth = unpack(state)
+        assert type(action) is type(path) and not torch.is_grad_enabled()
+        path[range(len(worlds)), depth] = action  # In place, which must not reach the tree.
+        depth += 1
+        paths = [tuple(row[:n]) for row, n in zip(path.tolist(), depth.tolist(), strict=True)]
+        outputs = zip(*map(World.at, worlds, paths), strict=True)
+        return *(convert(np.array(output)) for output in outputs), pack(path, depth)
+
+    priors, values, model = roots_of(worlds)
+    root = pack(convert(np.zeros((len(worlds), 21), int)), convert(np.zeros(len(worlds), int)))
+    found = mcts(
+        convert(priors), convert(values), root, recurrent_fn, simulations=simulations, rule=rule
+    )
+    np.testing.assert_equal(found, search(priors, values, model, RULES[rule](simulations)))
+    assert not unpack(root)[1].any()
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("actions", [1, 2, 18])
+def test_it_finds_the_best_of_any_number_of_actions(rule, actions):
+    prior, best = np.full((actions, actions), 1 / actions), np.arange(actions)
+
+    def bandit(state, action):
+        return action == state, 0, prior, np.zeros(actions), state
+
+    found = mcts(prior, np.zeros(actions), best, bandit, simulations=400, rule=rule)
+    assert found.actions.tolist() == best.tolist()
+    assert found.visit_counts.shape == prior.shape and (found.visit_counts.sum(1) == 400).all()
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+def test_an_integer_root_does_not_round_the_states_below_it(convert):
+    def walk(state, action):
+        return state, 1, [[1.0]], [0.0], state + 0.5
+
+    # The three returns are 0, 0 + 0.5 and 0 + 0.5 + 1, and the root's own value is 0.
+    assert mcts([[1.0]], [0.0], convert([0]), walk, simulations=3).root_values == [2 / 4]
+
+
+def test_a_network_in_bfloat16_with_gradients_is_read():
+    layer = torch.nn.Linear(3, 3).bfloat16()
+
+    def model(state, action):
+        state = layer(state)
+        return state[:, 0], 0.9, state.softmax(1), state[:, 1], state
+
+    _, _, prior, value, state = model(torch.ones(2, 3).bfloat16(), None)
+    assert mcts(prior, value, state, model, simulations=5).visit_counts.sum() == 10
+
+
+GOOD = {"reward": [0, 0], "discount": 1, "prior": [[0.5] * 2] * 2, "value": [0, 0]}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "outputs", "message"),
+    [
+        ({"rule": "uct"}, {}, "Unknown rule 'uct'"),
+        ({"simulations": -1}, {}, "simulations must be"),
+        ({"prior": [0.5, 0.5]}, {}, r"shape \[2\], expected \[B, A\]"),
+        ({"prior": [[2, -1]] * 2}, {}, "softmax"),
+        ({"prior": np.ones((2, 10**4)), "simulations": 10**4}, {}, "fewer roots"),
+        ({"value": [[0], [0]]}, {}, r"value has shape \[2, 1\], expected \[2\]"),
+        ({"state": {"h": np.zeros(3)}}, {}, r"state\['h'\] has shape \[3\]"),
+        ({"state": ["a", "b"]}, {}, r"state\[0\] is of type str"),
+        ({"recurrent_fn": lambda *_: (1, 2)}, {}, "returned 2 values"),
+        ({}, {"prior": [[0, 0]] * 2}, "`recurrent_fn`'s prior must hold probabilities"),
+        ({}, {"reward": [0, np.nan]}, "reward must be finite"),
+        ({}, {"discount": [1]}, "discount has shape"),
+        ({}, {"state": np.zeros((2, 1))}, r"next state of .*\[2, 1\]"),
+        ({}, {"state": torch.zeros(2)}, "next state of .*tensor"),
+    ],
+)
+def test_mistakes_are_named(arguments, outputs, message):
+    answer = (*(GOOD | {"state": np.zeros(2)} | outputs).values(),)
+    given = {"prior": GOOD["prior"], "value": [0, 0], "state": np.zeros(2)}
+    with pytest.raises(UsageError, match=message):
+        mcts(**given | {"recurrent_fn": lambda *_: answer} | arguments)
+
+
+class Searcher:
+    """It searches a model whose best action depends on the frames."""
+
+    def __init__(self, actions=6):
+        self.actions, self.searches = actions, []
+
+    def act(self, stacks, memories):
+        prior, zeros = np.full((len(stacks), self.actions), 1 / self.actions), np.zeros(len(stacks))
+        best = stacks.sum(axis=(1, 2, 3, 4)) % self.actions
+        found = mcts(prior, zeros, best, lambda s, a: (a == s, 0, prior, zeros, s), simulations=12)
+        self.searches.append(found)
+        return Decision(np.eye(6)[found.actions], search=found)
+
+
+def test_collect_keeps_the_search_of_an_agent_built_on_it(tmp_path):
+    pong_mcts.collect(tmp_path / "a", 1, agent=(agent := Searcher()), max_steps=40, workers=1)
+    rows = pong_mcts.load(tmp_path / "a")
+    assert rows["visit_counts"][:] == [found.visit_counts[0].tolist() for found in agent.searches]
+    assert rows["search_path"][:] == [found.lines[0] for found in agent.searches]
+    assert len({path[0] for path in rows["search_path"]}) > 1
+    assert pong_mcts.verify(tmp_path / "a", workers=1).ok
+    with pytest.raises(UsageError, match=r"6 actions. Got visit counts of shape \[1, 3\]"):
+        pong_mcts.collect(tmp_path / "b", 1, agent=Searcher(3), max_steps=4, workers=1)
