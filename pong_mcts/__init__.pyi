@@ -17,6 +17,7 @@ from .dataset.upstream.importer import import_file as import_file
 from .dataset.write.build import build as build
 from .dataset.write.collect import collect as collect
 from .dataset.write.export import export as export
+from .dataset.write.label import label as label
 from .dataset.write.publish import publish as publish
 from .dataset.write.trees import search_tree as search_tree
 from .dataset.write.verify import verify as verify

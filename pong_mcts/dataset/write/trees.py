@@ -1,6 +1,5 @@
 """`search_tree`: the full search tree of a row, recomputed by running the search again."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import overload
@@ -10,12 +9,13 @@ import torch
 from torch import Tensor
 
 from pong_mcts.agents.expert import Expert
-from pong_mcts.dataset.bundled import bundled_games, bundled_players
-from pong_mcts.dataset.configs import CONFIGS
+from pong_mcts.agents.load import AnyPolicy, load_agent
+from pong_mcts.dataset.bundled import bundled_players
+from pong_mcts.dataset.logged_games import Integers, LoggedGames
 from pong_mcts.dataset.manifest import weights_files
-from pong_mcts.dataset.source import Source, find_source
+from pong_mcts.dataset.source import Source
 from pong_mcts.dataset.write.encoder import Encoder
-from pong_mcts.errors import DataError, UsageError, check_count
+from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.replay import replay
 from pong_mcts.nets.frames import stacks_at
@@ -26,6 +26,7 @@ from pong_mcts.spec import COURT
 
 MAX_NODES = 200_000  # In one call. Their hidden states take 1.8 GB.
 _NODES_AT_ONCE = 8_000
+_WAY_OUT = "`search_tree` can search from its rows with another `agent`, such as `expert`."
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,75 +58,93 @@ class SearchTree:
 
 @overload
 def search_tree(
-    source: StrPath | None, episode_id: int, step: int, simulations: int | None = None
+    source: StrPath | None,
+    episode_id: int,
+    step: int,
+    simulations: int | None = None,
+    *,
+    agent: AnyPolicy | None = None,
 ) -> SearchTree: ...
 
 
 @overload
 def search_tree(
     source: StrPath | None,
-    episode_id: int | Sequence[int] | np.ndarray,
-    step: int | Sequence[int] | np.ndarray,
+    episode_id: Integers,
+    step: Integers,
     simulations: int | None = None,
+    *,
+    agent: AnyPolicy | None = None,
 ) -> SearchTree | list[SearchTree]: ...
 
 
 def search_tree(
     source: StrPath | None,
-    episode_id: int | Sequence[int] | np.ndarray,
-    step: int | Sequence[int] | np.ndarray,
+    episode_id: Integers,
+    step: Integers,
     simulations: int | None = None,
+    *,
+    agent: AnyPolicy | None = None,
 ) -> SearchTree | list[SearchTree]:
-    """Search again from a row. With lists of ids or steps, a list of trees in their order.
+    """Search from a row and return the tree. Lists of ids or steps give a list of trees.
 
-    Each game is replayed once, as far as it is asked for, so ask for many rows in one call.
+    Each game is replayed once, up to its last requested step, so ask for many rows in one call.
 
     Args:
         source: A dataset folder, a Hub id, or `None` for the bundled release, which is not built.
-        simulations: If left out, as many as were recorded, which gives the row's `visit_counts`.
+        simulations: By default, as many as were recorded, which gives the row's `visit_counts`.
+            With `agent`, the default is that agent's own number.
+        agent: The agent that searches, such as `expert` or a run with a world model. By default it
+            is the game's own player, which must have searched.
     """
-    try:
-        ids, steps = np.broadcast_arrays(episode_id, step)
-    except ValueError:
-        raise UsageError("episode_id and step must be numbers, or lists of one length.") from None
-    if ids.ndim > 1 or (ids.size and {ids.dtype.kind, steps.dtype.kind} - {"i", "u"}):
+    games = LoggedGames(source)
+    rows, shape = games.rows(episode_id, step)
+    if len(shape) > 1:
         raise UsageError("episode_id and step must be whole numbers, or flat lists of them.")
-    found = None if source is None else find_source(source)
-    logs = bundled_games(list(CONFIGS)) if found is None else found.logs()
-    games = {log.plan.episode_id: log for log in logs}
-    jobs = []
-    for episode in np.unique(ids).tolist():
-        if episode not in games:
-            cause = f"It has {len(games)} games" if games else "Imported data has no game logs"
-            raise UsageError(f"This data has no logged game {episode}. {cause}.")
-        rows = np.flatnonzero(ids == episode)
-        for asked in (steps.flat[rows].min(), steps.flat[rows].max()):
-            check_count(f"A step of game {episode}", int(asked), 0, len(games[episode]) - 1)
-        jobs.append((games[episode], rows, searcher_of(found, games[episode], simulations)))
-    if sum(len(rows) * (1 + agent.settings.simulations) for _, rows, agent in jobs) > MAX_NODES:
+    places: dict[GameLog, list[int]] = {}
+    for place, row in enumerate(rows):
+        places.setdefault(row.log, []).append(place)
+    if agent is None:
+        searchers = {log: searcher_of(games.source, log, simulations) for log in places}
+    else:
+        searchers = dict.fromkeys(places, _load_searcher(agent, simulations))
+    if sum(1 + searchers[row.log].settings.simulations for row in rows) > MAX_NODES:
         raise UsageError(f"These trees would have over {MAX_NODES:,} nodes. Ask for fewer at once.")
 
     trees: dict[int, SearchTree] = {}
-    for log, rows, agent in jobs:
-        seen = islice(replay(log), int(steps.flat[rows].max()) + 1)
+    for log, searcher in searchers.items():
+        steps = np.array([rows[place].step for place in places[log]])
+        seen = islice(replay(log), steps.max() + 1)
         cropped = np.stack([frame[COURT].copy() for frame, _ in seen])
-        size = max(1, _NODES_AT_ONCE // (1 + agent.settings.simulations))
-        for part in np.split(rows, range(size, len(rows), size)):
-            stacks = stacks_at(cropped, steps.flat[part].astype(np.int64))
-            trees.update(zip(part.tolist(), _trees(agent, stacks), strict=True))
-    return [trees[row] for row in range(ids.size)] if ids.ndim else trees[0]
+        size = max(1, _NODES_AT_ONCE // (1 + searcher.settings.simulations))
+        for first in range(0, len(steps), size):
+            batch = _trees(searcher, stacks_at(cropped, steps[first : first + size]))
+            trees.update(zip(places[log][first : first + size], batch, strict=True))
+    return [trees[place] for place in range(len(rows))] if shape else trees[0]
+
+
+def _load_searcher(agent: AnyPolicy, simulations: int | None) -> Expert:
+    searcher = load_agent(agent, simulations=simulations)
+    if not isinstance(searcher, Expert):
+        raise UsageError(
+            f"The agent {agent!r:.80} has no world model of ours, so it has no search tree. Use "
+            "`expert`, `self-taught`, `medium` or a run that trained a world model."
+        )
+    return searcher
 
 
 def searcher_of(source: Source | None, log: GameLog, simulations: int | None = None) -> Expert:
     """The agent that played `log`, from the bundled weights or else the dataset's."""
     episode, weights = log.plan.episode_id, bundled_players().get(log.agent)
     if log.search is None or not (recorded := log.search.simulations):
-        raise DataError(f"Game {episode} was played with no search, so it has no trees.")
+        raise DataError(f"Game {episode} was played with no search, so it has no trees. {_WAY_OUT}")
     if weights is None and log.agent and source is not None:
         weights = source.path(weights_files(source.logs())[log.agent])
     if weights is None:
         cause = "changed as it learned" if log.created_at_steps is not None else "were not kept"
-        raise DataError(f"Game {episode} has no trees: the weights that played it {cause}.")
+        raise DataError(
+            f"Game {episode} has no trees: the weights that played it {cause}. {_WAY_OUT}"
+        )
     agent = Expert(Encoder(weights, [log]).model)
     return agent.with_simulations(recorded if simulations is None else simulations)
 

@@ -87,10 +87,18 @@ def test_a_row_without_a_tree_is_refused(all_players, row, message):
         pong_mcts.search_tree(all_players, *row)
 
 
-def test_a_game_without_search_has_no_tree(tmp_path):
-    pong_mcts.collect(tmp_path, 1, agent="random", max_steps=3, workers=1)
-    with pytest.raises(DataError, match="no search"):
+def test_a_game_without_search_has_a_tree_only_with_an_agent(tmp_path):
+    pong_mcts.collect(tmp_path, 1, agent="random", max_steps=40, workers=1)
+    with pytest.raises(DataError, match=r"no search.*`agent`"):
         pong_mcts.search_tree(tmp_path, 0, 0)
+    with pytest.raises(UsageError, match="'random' has no world model"):
+        pong_mcts.search_tree(tmp_path, 0, 0, agent="random")
+    stack = rows_of(tmp_path, "light")["observation"][None, 36:]
+    for name, simulations in (("expert", 9), ("medium", None)):
+        tree = pong_mcts.search_tree(tmp_path, 0, 39, simulations, agent=name)
+        search = pong_mcts.load_agent(name, simulations=simulations).act(stack, [None]).search
+        assert tree.visit_counts.tolist() == search.visit_counts[0].tolist()
+        assert tree.values[0] == pytest.approx(search.root_values[0], abs=1e-5)
 
 
 def test_the_loader_reaches_details(all_players, short_games, own_cache, monkeypatch):
