@@ -14,6 +14,7 @@ from .benchmark.push import push_policy as push_policy
 from .dataset.load import load as load
 from .dataset.tasks import TASKS as TASKS
 from .dataset.upstream.importer import import_file as import_file
+from .dataset.write.action_values import true_action_values as true_action_values
 from .dataset.write.build import build as build
 from .dataset.write.collect import collect as collect
 from .dataset.write.export import export as export

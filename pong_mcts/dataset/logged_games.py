@@ -87,6 +87,7 @@ def find_row(source: StrPath | None, episode_id: int, step: int) -> Row:
     """For repeated calls: a folder's logs are read again only if they change, a Hub id's never."""
     if source is not None and not isinstance(source, str | os.PathLike):
         return LoggedGames(source).row(episode_id, step)  # It refuses such a source.
+    source = Path(source) if isinstance(source, os.PathLike) else source  # A Path is hashable.
     version = None
     if source is not None and (file := Path(source).expanduser() / LOGS_FILE).is_file():
         stat = file.stat()
@@ -95,5 +96,5 @@ def find_row(source: StrPath | None, episode_id: int, step: int) -> Row:
 
 
 @lru_cache(maxsize=8)
-def _cached_games(source: StrPath | None, version: object) -> LoggedGames:
+def _cached_games(source: str | Path | None, version: object) -> LoggedGames:
     return LoggedGames(source)
