@@ -7,6 +7,8 @@ import subprocess
 import sys
 from functools import partial
 
+import ale_py
+import gymnasium
 import pytest
 import typer
 from oracles import ROOT, run_python
@@ -77,6 +79,14 @@ def test_the_card_explains_every_column_and_config(short_games):
     names = {name for config in CONFIGS for name in (config, *schema.features(config))}
     assert {name for name in names if f"`{name}`" not in card} == set()
     assert "<!--" not in card
+
+
+def test_the_card_says_which_of_gymnasiums_pongs_are_sticky():
+    gymnasium.register_envs(ale_py)
+    names = "Pong-v0", "Pong-v4", "PongNoFrameskip-v4", "ALE/Pong-v5"
+    sticky = [name for name in names if gymnasium.spec(name).kwargs["repeat_action_probability"]]
+    card = " ".join((ROOT / "dataset_card.md").read_text().split())
+    assert "those two has sticky actions; `{}` and `{}` do.".format(*sticky) in card
 
 
 @pytest.mark.parametrize(

@@ -54,14 +54,15 @@ def say_what_is_left_out(configs: Sequence[str], logs: Sequence[GameLog]) -> Non
         notes = [f"`{config}` has only the first {len(some)} of its {len(all_)} games."]
         if missing := [split for split in whole if split not in part]:
             notes.append(f"It has no {' or '.join(missing)} split.")
-        if epsilon_range(some) != epsilon_range(all_):
+        if (epsilon := epsilon_range(some)) != epsilon_range(all_):
+            noise = "no noise" if epsilon == "0" else "less varied noise"
             notes.append(
-                f"Their noise (epsilon) is {epsilon_range(some)}, and the whole config's is "
-                f"{epsilon_range(all_)}."
+                f"This part has {noise}: its probability of a random action (epsilon) is "
+                f"{epsilon}, and the whole config's is {epsilon_range(all_)}."
             )
         means = [fmean(log.score for log in games) for games in (some, all_)]
         if abs(means[0] - means[1]) > 2:
-            notes.append("Their mean return is {:.1f}, against {:.1f} for all.".format(*means))
+            notes.append("Its mean return is {:.1f}, against {:.1f} for all.".format(*means))
         say(" ".join(notes))
 
 

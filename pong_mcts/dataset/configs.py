@@ -62,7 +62,7 @@ CONFIGS = {
         "games of an agent that wins about half of its points, with every column",
         "medium",
         logs=ASSETS / "medium.parquet",
-        player="the bundled agent `medium`, a point on the self-taught agent's way",
+        player="the bundled agent `medium`, an early checkpoint of the self-taught agent",
         on_request=True,
     ),
     REPLAY: Config(

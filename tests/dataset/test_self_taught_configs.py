@@ -55,7 +55,7 @@ def test_build_says_what_its_first_games_leave_out(monkeypatch, capsys):
     assert "`mixed` is left out" in few and "no validation or test split" in few
     assert "`Pong-v4-expert-MCTS` has only the first 3 of its 8 games" in few
     one = said(episodes=1, configs=["mixed"])
-    assert "(epsilon) is 0, and the whole config's is 0 to 0.95" in one
+    assert "no noise" in one and "(epsilon) is 0, and the whole config's is 0 to 0.95" in one
     assert "mean return is -21.0" in said(episodes=2, configs=["replay"])
     assert said() == said(episodes=90, configs=["light", "episodes"]) == ""
 

@@ -1,1 +1,1 @@
-"""An agent that teaches itself by search, from pixels and rewards alone."""
+"""An agent that teaches itself by search, from its own games and with no teacher."""
