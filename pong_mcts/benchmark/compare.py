@@ -1,27 +1,32 @@
-"""`compare`: runs' scores as one table."""
+"""`compare`: the scores of many runs as one table."""
 
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pong_mcts.benchmark.runs import entry_of, score_run
-from pong_mcts.benchmark.scores import SCORES, Score, Trial, read_score, scores_in
+from pong_mcts.benchmark.finding import Found, LeftOut, find_runs
+from pong_mcts.benchmark.runs import play_trial
+from pong_mcts.benchmark.scores import MAX_RETURN, Score, Trial
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.game.protocols import PROTOCOLS
-from pong_mcts.ops.intervals import Interval, mean_of_runs, stratified_iqm
+from pong_mcts.ops.intervals import (
+    Interval,
+    mean_of_runs,
+    probability_of_improvement,
+    stratified_iqm,
+)
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import say
-from pong_mcts.train.run import RUN_FILE
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One method on one task. Intervals are over seeds and games."""
+    """One method on one task. With one seed, the intervals cover only the choice of games."""
 
     seeds: int
     mean_return: Interval
@@ -33,12 +38,16 @@ class Row:
     """One method.
 
     Attributes:
-        iqm: The interquartile mean of its runs' normalised scores, with a stratified interval over
-            seeds; `None` if it lacks a task.
+        cells: By task.
+        iqm: The interquartile mean of its runs' normalised scores, with equal weight for each
+            task. It is `None` if the method lacks a task, and has no bounds if a task has one seed.
+        improvement: By the other method's name, the probability that a run of this method beats a
+            run of that one on a random task. Only methods that have every task are compared.
     """
 
     cells: dict[str, Cell]
     iqm: Interval | None
+    improvement: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,17 +55,21 @@ class Comparison:
     """Methods' scores on the same games.
 
     Attributes:
-        tasks: Each one's hash, by its name.
+        tasks: Each task's hash, by its name.
+        left_out: The reason for each path that was found and is not in the table.
     """
 
     trial: Trial
     tasks: dict[str, str]
     methods: dict[str, Row]
+    left_out: dict[str, str] = field(default_factory=dict, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON."""
+        """The comparison as plain values, ready for JSON."""
 
         def plain(value: Any) -> Any:
+            if isinstance(value, Interval) and not value.has_bounds:
+                return {"value": value.value, "low": None, "high": None}
             if isinstance(value, Interval | Trial):
                 return value._asdict()
             fields = vars(value) if isinstance(value, Cell | Row | Comparison) else value
@@ -75,123 +88,153 @@ def compare(
 ) -> Comparison:
     """Compare runs that were trained on the same tasks and scored on the same games.
 
-    A run that has no score yet plays the others' games, or else the benchmark's 30 sticky ones, and
-    keeps that score.
+    A run that has no score yet plays the same games as the others, or else the benchmark's 30
+    sticky games, and keeps that score. Every score that is found is checked, and is then either
+    used or named as left out.
 
     Args:
-        runs: Runs' folders, folders from `run_benchmark`, scores' files, or folders of those.
-        tasks: Use only the runs of these.
-        protocol: Use only scores under it; a run without one plays it.
+        runs: Runs, folders from `run_benchmark`, score files, or folders with those at any depth.
+        tasks: Use only the runs on these tasks.
+        protocol: Use only the scores under this protocol. A run that has none plays it.
         partial: Allow methods that lack some of the tasks.
     """
     if protocol is not None:
         check_choice("protocol", protocol, PROTOCOLS)
-    given = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
-    found = {
-        place: [score for score in scores if protocol in (None, score.trial.protocol)]
-        for path in given
-        for place, scores in _scores_at(Path(path).expanduser().resolve())
-    }
-    found = {place: scores for place, scores in found.items() if scores or place.is_dir()}
-    if not found:
-        raise UsageError("There is nothing to compare. Name some runs.")
-    entries = {place: _entry(place, scores) for place, scores in found.items()}
-    if tasks is not None:
-        names = [tasks] if isinstance(tasks, str) else list(tasks)
-        for name in names or [""]:
-            check_choice("task", name, sorted({entry.task for entry in entries.values()}))
-        found = {place: scores for place, scores in found.items() if entries[place].task in names}
-        if gone := {e.method for e in entries.values()} - {entries[p].method for p in found}:
-            say(f"Left out, with no run of those tasks: {', '.join(map(repr, sorted(gone)))}.")
-    _check_tasks([entries[place] for place in found], partial)
-    trial = _shared_trial(found, Trial(protocol or Trial().protocol))
+    paths = [runs] if isinstance(runs, str | os.PathLike) else runs
+    names = None if tasks is None else [tasks] if isinstance(tasks, str) else list(tasks)
+    left_out = LeftOut()
+    try:
+        found = find_runs((Path(path).expanduser() for path in paths), left_out)
+        if protocol is not None:
+            found = _under_protocol(found, protocol, left_out)
+        if not found:
+            raise UsageError("There is nothing to compare. Name some runs or scores.")
+        if names is not None:
+            found = _on_tasks(found, names, left_out)
+        _check_duplicates(found)
+        _check_tasks(found, partial, tasks_named=names is not None)
+        trial = _shared_trial(found, Trial(protocol or Trial().protocol))
+        others = (path for one in found for path, s in one.scores.items() if s.trial != trial)
+        left_out.add(others, "scores of other games than the table's")
+    finally:
+        left_out.report()
     if trial != Trial():
         say(f"These scores are of {trial}. The benchmark's are of {Trial()}.")
-    chosen = []
-    for place, scores in found.items():
-        if not scores:
-            say(f"Scoring {place} on {trial}.")
-        chosen += [s for s in scores if s.trial == trial] or [score_run(place, trial, workers)]
-    table = tabulate(chosen)
-    for method, row in table.methods.items():
-        if row.iqm and len({cell.seeds for cell in row.cells.values()}) > 1:
-            say(f"{method!r} has more seeds on some tasks, so those weigh more in its IQM.")
-    return table
+
+    scores = [score for one in found for score in one.scores.values() if score.trial == trial]
+    unscored = [one.run for one in found if one.run and not one.scores]
+    for run in unscored:  # Refuse a run that cannot be loaded before any games are played.
+        run.agent()
+    for number, run in enumerate(unscored, 1):
+        say(f"Scoring run {number} of {len(unscored)}, {run.folder}, on {trial}.")
+        scores.append(run.keep(trial, play_trial(run.agent(), trial, workers)))
+    return replace(tabulate(scores), left_out=dict(left_out))
 
 
-def _scores_at(path: Path) -> list[tuple[Path, list[Score]]]:
-    """Each run at `path`, with the scores that it has."""
-    if path.is_file():
-        return [(path, [read_score(path)])]
-    if not path.is_dir():
-        raise UsageError(f"{path} does not exist.")
-    if _is_run(path):
-        return [(path, scores_in(path / SCORES))]
-    inner = [p for p in sorted(path.glob("[!.]*")) if _is_run(p) or p.suffix == ".json"]
-    if not inner:
-        raise UsageError(f"{path} holds no runs and no scores.")
-    return [run for place in inner for run in _scores_at(place)]
+def _under_protocol(found: list[Found], protocol: str, left_out: LeftOut) -> list[Found]:
+    for one in found:
+        others = [path for path, score in one.scores.items() if score.trial.protocol != protocol]
+        left_out.add(others, f"not scored under {protocol}")
+        one.scores = {path: score for path, score in one.scores.items() if path not in others}
+    return _without_lost(found, [one for one in found if one.run or one.scores], "that protocol")
 
 
-def _is_run(path: Path) -> bool:
-    return (path / RUN_FILE).is_file() or (path / SCORES).is_dir()
+def _on_tasks(found: list[Found], names: list[str], left_out: LeftOut) -> list[Found]:
+    for name in names or [""]:
+        check_choice("task", name, sorted({one.entry.task for one in found}))
+    for one in found:
+        if one.entry.task not in names:
+            left_out.add(one.scores or [one.place], "other tasks")
+    return _without_lost(found, [one for one in found if one.entry.task in names], "those tasks")
 
 
-def _entry(place: Path, scores: Sequence[Score]) -> Any:
-    if scores:
-        return scores[0]
-    if (found := entry_of(place)) is None:
-        raise UsageError(f"{place} is not a finished run of a task. Train it with `--task`.")
-    return found[0]
+def _without_lost(found: list[Found], kept: list[Found], wanted: str) -> list[Found]:
+    """Return `kept`, after naming the methods that no longer have a row."""
+    if lost := {one.entry.method for one in found} - {one.entry.method for one in kept}:
+        say(f"Left out, with no run of {wanted}: {', '.join(map(repr, sorted(lost)))}.")
+    return kept
 
 
-def _check_tasks(entries: Sequence[Any], partial: bool) -> None:
-    hashes, seen = dict[str, str](), set()
+def _check_duplicates(found: Sequence[Found]) -> None:
+    places: dict[tuple[object, ...], Path] = {}
+    for one in found:
+        run = one.entry.method, one.entry.task, one.entry.seed
+        of_scores = (((*run, score.trial), path) for path, score in one.scores.items())
+        for key, path in [(run, one.place), *of_scores]:
+            if places.setdefault(key, path) != path:
+                raise UsageError(
+                    "Two runs are of {!r} on the task {} with the seed {}".format(*run)
+                    + f": {places[key]} and {path}. Leave one of them out. If they are different "
+                    "methods, give each its own `name` in `run_benchmark`."
+                )
+
+
+def _check_tasks(found: Sequence[Found], partial: bool, tasks_named: bool) -> None:
+    first: dict[str, Found] = {}
     tasks: dict[str, set[str]] = defaultdict(set)
-    for entry in entries:
-        if hashes.setdefault(entry.task, entry.task_hash) != entry.task_hash:
-            raise UsageError(f"The task {entry.task} has other games in some runs: hashes differ.")
-        if (run := (entry.method, entry.task, entry.seed)) in seen:
-            raise UsageError("Two runs are of {!r} on the task {} with the seed {}.".format(*run))
-        seen.add(run)
-        tasks[entry.method].add(entry.task)
-    for method, own in tasks.items():
-        if not partial and (missing := sorted(hashes.keys() - own)):
+    for one in found:
+        if (other := first.setdefault(one.entry.task, one)).entry.task_hash != one.entry.task_hash:
             raise UsageError(
-                f"These runs are of unlike tasks: {method!r} has none of {', '.join(missing)}. "
-                "Name the tasks to compare with --task, or pass --partial."
+                f"The task {one.entry.task} has different games in {other.place} and in "
+                f"{one.place}: the hashes differ. Leave one of them out."
+            )
+        tasks[one.entry.method].add(one.entry.task)
+    for method, own in tasks.items():
+        if not partial and (missing := sorted(first.keys() - own)):
+            advice = "Pass --partial to leave those cells empty"
+            if shared := sorted(set.intersection(*tasks.values())):
+                only = " ".join(f"--task {task}" for task in shared)
+                advice += f", or keep only {', '.join(shared)}" if tasks_named else f", or {only}"
+            raise UsageError(
+                f"These runs are of unlike tasks: {method!r} has no run on {', '.join(missing)}. "
+                f"{advice}."
             )
 
 
-def _shared_trial(found: dict[Path, list[Score]], standard: Trial) -> Trial:
-    """The standard one if all have it, or else the largest that all have."""
-    trials = {place: {score.trial for score in scores} for place, scores in found.items() if scores}
+def _shared_trial(found: Sequence[Found], standard: Trial) -> Trial:
+    """The standard games if every scored run has played them, or else the most that all have."""
+    trials = {one.place: one.trials for one in found if one.scores}
     shared = set.intersection(*trials.values()) if trials else {standard}
     if not shared:
-        lines = [f"  {place}: {'; '.join(map(str, own))}" for place, own in trials.items()]
+        examples = {"; ".join(sorted(map(str, own))): place for place, own in trials.items()}
+        lines = [f"  {place}: {games}" for games, place in examples.items()]
         heading = "These runs were scored under unlike protocols or on unlike games:"
-        raise UsageError(
-            "\n".join([heading, *lines[:10], "Score them alike with `pong-mcts eval`."])
-        )
+        advice = "Choose a protocol with --protocol, or score them alike with `pong-mcts eval`."
+        raise UsageError("\n".join([heading, *lines[:10], advice]))
     return max(shared, key=lambda t: (t == standard, t.protocol == standard.protocol, t[1:], t))
 
 
 def tabulate(scores: Sequence[Score]) -> Comparison:
-    """Of scores of one trial."""
+    """Summarise scores that are all of the same games."""
     trial, hashes = scores[0].trial, {score.task: score.task_hash for score in scores}
-    check_choice("protocol", trial.protocol, PROTOCOLS)
     normalised = PROTOCOLS[trial.protocol].normalised
-    tasks = {name: hashes[name] for name in (*TASKS, *hashes) if name in hashes}
-    grid: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
+    tasks = {name: hashes[name] for name in (*TASKS, *sorted(hashes)) if name in hashes}
+    returns: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
     for score in sorted(scores, key=lambda score: (score.method, score.seed)):
-        grid[score.method][score.task].append(score.returns)
-    methods = {}
-    for method, runs in grid.items():
-        means = {task: mean_of_runs(runs[task]) for task in tasks if task in runs}
-        cells = {
-            task: Cell(len(runs[task]), mean, Interval(*map(normalised, mean)))
-            for task, mean in means.items()
-        }
-        by_task = [[normalised(fmean(returns)) for returns in runs[task]] for task in cells]
-        methods[method] = Row(cells, stratified_iqm(by_task) if len(cells) == len(tasks) else None)
-    return Comparison(trial, tasks, methods)
+        runs = returns[score.method][score.task]
+        if score.returns in runs and len({*score.returns}) > 2:
+            say(
+                f"Seed {score.seed} of {score.method!r} on {score.task} has the same return in "
+                "every game as an earlier seed. Check that the method uses its seed."
+            )
+        runs.append(score.returns)
+    complete = {
+        method: [[normalised(fmean(games)) for games in own[task]] for task in tasks]
+        for method, own in returns.items()
+        if len(own) == len(tasks)
+    }
+
+    def cell(runs: list[list[float]]) -> Cell:
+        mean = mean_of_runs(runs).clipped(-MAX_RETURN, MAX_RETURN)
+        scaled = Interval(*map(normalised, mean if mean.has_bounds else [mean.value]))
+        return Cell(len(runs), mean, scaled)
+
+    def row(method: str) -> Row:
+        cells = {task: cell(returns[method][task]) for task in tasks if task in returns[method]}
+        if (own := complete.get(method)) is None:
+            return Row(cells, None)
+        iqm = stratified_iqm(own).clipped(normalised(-MAX_RETURN), normalised(MAX_RETURN))
+        rivals = (other for other in complete if other != method)
+        return Row(cells, iqm, {o: probability_of_improvement(own, complete[o]) for o in rivals})
+
+    return Comparison(trial, tasks, {method: row(method) for method in returns})

@@ -1,15 +1,21 @@
-"""Scoring the runs that `fit` trained on a task."""
+"""A run that `fit` trained on a task: its name in tables, and its scores."""
 
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from pong_mcts.agents.evaluate import evaluate
-from pong_mcts.agents.load import AnyPolicy
-from pong_mcts.benchmark.scores import Entry, Score, Trial
-from pong_mcts.errors import UsageError
+from pong_mcts.agents.load import AnyPolicy, load_agent
+from pong_mcts.benchmark.scores import SCORES, Entry, Score, Trial, read_score, score_files
+from pong_mcts.errors import CheckpointError, DataError, differences, summary
 from pong_mcts.game.evaluate import Evaluation
+from pong_mcts.nets.checkpoint import MODEL_FILE
+from pong_mcts.runtime.files import sha256_file, write_json
 from pong_mcts.runtime.progress import say
-from pong_mcts.train.run import recorded_run
+from pong_mcts.train.run import RUN_FILE, recorded_run
 
 
 def play_trial(policy: AnyPolicy, trial: Trial, workers: int = 1) -> Evaluation:
@@ -17,30 +23,86 @@ def play_trial(policy: AnyPolicy, trial: Trial, workers: int = 1) -> Evaluation:
     return evaluate(policy, *games, max_steps=trial.max_steps, workers=workers)
 
 
-def entry_of(run: Path) -> tuple[Entry, float] | None:
-    """A finished run's place in the benchmark, and its seconds; `None` if it has no task."""
-    record: dict[str, Any] = recorded_run(run) if run.is_dir() else {}
-    if "label" not in record or not isinstance(results := record.get("results"), dict):
+@dataclass(frozen=True)
+class TaskRun:
+    """A finished run on a task.
+
+    Attributes:
+        method: The name of its method, without settings.
+        label: The name that `fit` gave it. `entry` has the name that `run_benchmark` gave, if any.
+        weights: The SHA-256 of its checkpoint, unless that was deleted.
+    """
+
+    folder: Path
+    entry: Entry
+    method: str
+    label: str
+    seconds: float
+    weights: str | None
+
+    def score(self, trial: Trial, played: Evaluation) -> Score:
+        return Score.of(self.entry, trial, played, self.seconds, weights=self.weights)
+
+    def keep(self, trial: Trial, played: Evaluation) -> Score:
+        """Store the score in the run's folder, if that can be written."""
+        score = self.score(trial, played)
+        try:
+            score.write(trial.file(self.folder))
+        except OSError as error:
+            say(f"The score could not be kept in {self.folder} ({error.strerror}).")
+        return score
+
+    def checked(self, score: Score, path: Path) -> Score:
+        """`score` under this run's name, or an error if it was made by another run."""
+        wanted: dict[str, Any] = dict(self.entry)
+        if score.method == self.label:
+            score = score.model_copy(update={"method": self.entry.method})
+        if score.weights and self.weights:
+            wanted["weights"] = self.weights
+        if odd := differences(dict(score), wanted):
+            raise DataError(
+                f"{path} does not belong to the run in {self.folder}: it has {odd}. "
+                "Move it out of that folder."
+            )
+        return score
+
+    def agent(self, **options: Any) -> AnyPolicy:
+        return load_agent(self.folder, **options)
+
+
+def task_run(folder: Path) -> TaskRun | None:
+    """The run in `folder`, or `None` if there is no finished run on a task."""
+    record: dict[str, Any] = recorded_run(folder) if folder.is_dir() else {}
+    if "label" not in record or not isinstance(record.get("results"), dict):
         return None
-    named = {key: record["settings"][key] for key in ("task", "task_hash", "seed")}
-    return Entry(method=record["label"], **named), results["seconds"]
+    try:
+        settings, seconds = record["settings"], record["results"]["seconds"]
+        name = record.get("name") or _name_in_scores(folder, record["label"], seconds)
+        entry = Entry(method=name, **{key: settings[key] for key in ("task", "task_hash", "seed")})
+        method = settings["method"]
+    except (KeyError, ValidationError) as error:
+        raise CheckpointError(f"{folder / RUN_FILE} is damaged ({summary(error)}).") from None
+    model = folder / MODEL_FILE
+    weights = sha256_file(model) if model.is_file() else None
+    return TaskRun(folder, entry, method, record["label"], seconds, weights)
+
+
+def _name_in_scores(folder: Path, label: str, seconds: float) -> str:
+    """Release 0.3.0 kept `run_benchmark`'s name only in scores, which had no `weights`."""
+    for path in score_files(folder / SCORES):
+        with suppress(DataError):  # Whoever reads the scores themselves reports it.
+            score = read_score(path)
+            if score.method != label and score.weights is None and score.seconds == seconds:
+                return score.method
+    return label
+
+
+def name_run(folder: Path, name: str) -> None:
+    """Make `name` the run's name in tables, whatever games it is scored on later."""
+    if (record := recorded_run(folder)).get("name", record["label"]) != name:
+        write_json(folder / RUN_FILE, record | {"name": name})
 
 
 def keep_score(run: Path, trial: Trial, played: Evaluation) -> Score | None:
-    """If `run` was trained on a task, keep `played` in it for `compare`."""
-    if (found := entry_of(run)) is None:
-        return None
-    score = Score.of(found[0], trial, played, found[1])
-    try:
-        score.write(trial.file(run))
-    except OSError as error:
-        say(f"The score could not be kept in {run} ({error.strerror}).")
-    return score
-
-
-def score_run(run: Path, trial: Trial, workers: int = 1) -> Score:
-    if entry_of(run) is None:
-        raise UsageError(f"{run} is not a finished run of a task. Train it with `--task`.")
-    score = keep_score(run, trial, play_trial(run, trial, workers))
-    assert score is not None
-    return score
+    """If `run` was trained on a task, store `played` in it for `compare`."""
+    return found.keep(trial, played) if (found := task_run(run)) else None

@@ -1,4 +1,4 @@
-"""What each task holds. The table itself is in `dataset`, where the loaders can read it."""
+"""A summary of each task. The tasks are defined in `dataset`, where the loaders can read them."""
 
 from statistics import fmean
 from typing import Any
@@ -7,7 +7,7 @@ from pong_mcts.dataset.tasks import TASKS
 
 
 def describe_tasks() -> dict[str, dict[str, Any]]:
-    """From the bundled logs, so nothing is built."""
+    """Read the bundled game logs, without building any data."""
     described = {}
     for name, task in TASKS.items():
         logs = [log for part in task.logs.values() for log in part]

@@ -1,55 +1,119 @@
-"""A `Comparison` as a table and as a picture. Methods' names are users' text, and stay text."""
+"""A `Comparison` as a table or a plot. Methods' names are users' text, and are always escaped."""
 
 import json
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pong_mcts.benchmark.compare import Comparison
 from pong_mcts.errors import UsageError
 from pong_mcts.ops.intervals import Interval
 from pong_mcts.runtime.files import check_new_file, new_file
+from pong_mcts.spec import VERSION
+from pong_mcts.train.methods import METHODS
 
 _LATEX = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater"}
 _PICTURES = ".png", ".pdf", ".svg"
+_IMPROVEMENT = (
+    "Probability of improvement: how often a run of the row's method beats a run of the column's, "
+    "on a task chosen at random."
+)
+Lines = Sequence[Sequence[str]]
 
 
-def _shown(interval: Interval | None) -> str:
-    return "" if interval is None else "{:.1f} ({:.1f} to {:.1f})".format(*interval)
+class _Shown(NamedTuple):
+    """A normalised score. `star` is `*` if it rests on a task with one seed."""
+
+    interval: Interval
+    star: str
+
+    def __str__(self) -> str:
+        bounds = " ({1:.1f} to {2:.1f})".format(*self.interval) * self.interval.has_bounds
+        return f"{self.interval.value:.1f}{bounds}{self.star}"
 
 
-def _lines(found: Comparison, escape: Callable[[str], str]) -> tuple[list[list[str]], str]:
-    """The table's cells, heading first, and its caption."""
-    lines, lone = [["Method", *found.tasks, "IQM"]], False
-    for method, row in found.methods.items():
-        cells = [row.cells.get(task) for task in found.tasks]
-        lone |= any(cell and cell.seeds == 1 for cell in cells)
-        shown = [_shown(c.normalised_score) + "*" * (c.seeds == 1) if c else "" for c in cells]
-        single = all(cell.seeds == 1 for cell in row.cells.values())  # Nothing to resample.
-        iqm = f"{row.iqm.value:.1f}*" if row.iqm and single else _shown(row.iqm)
-        lines.append([method, *shown, iqm])
-    caption = (
-        f"Normalised scores on {found.trial}: 0 is random play and 100 the expert. Brackets hold "
-        "95% bootstrap intervals: over seeds and games for a task, and over each task's seeds for "
-        "the interquartile mean (IQM)."
+def _columns(found: Comparison) -> list[tuple[str, list[_Shown | None]]]:
+    """Each column's title, and its entry for each method. One task has no IQM column."""
+    rows, columns = found.methods.values(), []
+    for task in found.tasks:
+        cells = (row.cells.get(task) for row in rows)
+        shown = [_Shown(c.normalised_score, "*" * (c.seeds == 1)) if c else None for c in cells]
+        columns.append((_printable(task), shown))
+    if len(columns) > 1:
+        stars = ("*" * any(cell.seeds == 1 for cell in row.cells.values()) for row in rows)
+        shown = [row.iqm and _Shown(row.iqm, star) for row, star in zip(rows, stars, strict=True)]
+        columns.append(("IQM", shown))
+    return columns
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _seed_counts(found: Comparison) -> set[int]:
+    return {cell.seeds for row in found.methods.values() for cell in row.cells.values()}
+
+
+def _caption(found: Comparison) -> str:
+    several, counts = len(found.tasks) > 1, _seed_counts(found)
+    seeds = " to ".join(map(str, sorted({min(counts), max(counts)})))
+    return (
+        f"Normalised scores on {found.trial}, where 0 is random play and 100 the expert. Each is a "
+        f"mean over {seeds} training seed{'s' * (max(counts) > 1)}, with its 95% interval."
+        + " IQM is the interquartile mean over the tasks' runs." * several
+        + (
+            " A star marks a single seed, whose interval covers only the games"
+            + ("; such an IQM has no interval." if several else ".")
+        )
+        * (1 in counts)
     )
-    caption += " A star marks one seed, so at most the games are resampled." * lone
-    plain = [["".join(c if c.isprintable() else " " for c in text) for text in r] for r in lines]
-    return [[*map(escape, line)] for line in plain], escape(caption)
+
+
+def _scores_table(found: Comparison) -> Lines:
+    titles, columns = zip(*_columns(found), strict=True)
+    rows = zip(map(_printable, found.methods), *columns, strict=True)
+    return [["Method", *titles], *([str(entry or "") for entry in row] for row in rows)]
+
+
+def _improvement_table(found: Comparison) -> Lines:
+    """The columns go by the rows' numbers, since names can be long. Empty for one method."""
+    rows = {name: row.improvement for name, row in found.methods.items() if row.improvement}
+    lines = [
+        [f"({n}) {_printable(name)}", *(f"{own[o]:.2f}" if o in own else "" for o in rows)]
+        for n, (name, own) in enumerate(rows.items(), 1)
+    ]
+    return lines and [["Beats", *(f"({n})" for n in range(1, len(rows) + 1))], *lines]
+
+
+def _document(found: Comparison, table: Callable[[Lines], str], text: Callable[[str], str]) -> str:
+    parts = [table(_scores_table(found)), text(_caption(found))]
+    if lines := _improvement_table(found):
+        parts += [table(lines), text(_IMPROVEMENT)]
+    return "\n\n".join(parts)
+
+
+def aligned(lines: Lines) -> str:
+    """A table as plain text."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def as_text(found: Comparison) -> str:
-    lines, caption = _lines(found, str)
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    padded = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-    return "\n".join([*padded, "", textwrap.fill(caption, 100)])
+    return _document(found, aligned, lambda caption: textwrap.fill(caption, 100))
 
 
 def as_markdown(found: Comparison) -> str:
-    (heading, *rows), caption = _lines(found, lambda t: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", t))
-    lines = heading, ["---", *["---:"] * (len(heading) - 1)], *rows
-    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", caption])
+    def escape(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text)
+
+    def table(lines: Lines) -> str:
+        heading, *rows = ([*map(escape, line)] for line in lines)
+        rule = ["---", *["---:"] * (len(heading) - 1)]
+        return "\n".join(f"| {' | '.join(line)} |" for line in (heading, rule, *rows))
+
+    return _document(found, table, escape)
 
 
 def _latex(text: str) -> str:
@@ -59,18 +123,54 @@ def _latex(text: str) -> str:
             return f"{{{sign}}}"
         return rf"\text{_LATEX.get(sign, 'bar')}{{}}" if sign in (*_LATEX, "|") else f"\\{sign}"
 
-    return re.sub(r"[\\~^<>|&%$#_{}\[\]*]", escaped, text)
+    return re.sub(r"[\\~^<>|&%$#_{}\[\]*]", escaped, _printable(text))
+
+
+def _latex_column(column: Iterable[_Shown | None]) -> list[str]:
+    """Each score above its interval, so that seven columns fit on a page."""
+    entries = list(column)
+    best = max((round(entry.interval.value, 1) for entry in entries if entry), default=None)
+
+    def cell(entry: _Shown) -> str:
+        value, low, high = (f"{number:.1f}".replace("-", "$-$") for number in entry.interval)
+        if round(entry.interval.value, 1) == best:
+            value = rf"\textbf{{{value}}}"
+        bounds = rf"\\[-2pt]{{\scriptsize({low}, {high})}}" * entry.interval.has_bounds
+        star = "$^*$" * bool(entry.star)
+        return r"\begin{tabular}[t]{@{}c@{}}" + value + star + bounds + r"\end{tabular}"
+
+    return [cell(entry) if entry else "--" for entry in entries]
 
 
 def as_latex(found: Comparison) -> str:
-    (heading, *rows), caption = _lines(found, _latex)
-    heading_line, *body = (" & ".join(line) + r" \\" for line in (heading, *rows))
+    """A `table` for a paper. It needs the package `booktabs`."""
+    titles, columns = zip(*_columns(found), strict=True)
+    names = [_latex(name) + r"$^\dagger$" * (name not in METHODS) for name in found.methods]
+    if max(map(len, found.methods)) > 14:  # Long names wrap, in the width that the scores leave.
+        width = max(0.16, min(0.5, 0.95 - 0.125 * len(titles)))
+        names = [name.replace("=", r"=\allowbreak{}") for name in names]
+        names = [rf"\parbox[t]{{{width:.2f}\linewidth}}{{\raggedright {n}\strut}}" for n in names]
+    heading = "Method", *map(_latex, titles)
+    rows = zip(names, *map(_latex_column, columns), strict=True)
+    top, *body = (" & ".join(line) + r" \\" for line in (heading, *rows))
+    hashes = ", ".join(rf"{_latex(t)} \texttt{{{_latex(h)}}}" for t, h in found.tasks.items())
+    any_marked = not found.methods.keys() <= METHODS.keys()
+    caption = (
+        f"{_latex(_caption(found))} The best in each column is in bold."
+        + r" $\dagger$ marks a method or settings of our own." * any_marked
+        + f" Made with pong-mcts {VERSION}. Task hashes: {hashes}."
+    )
     return "\n".join(
         [
-            *(r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"),
-            rf"\begin{{tabular}}{{l{'r' * (len(heading) - 1)}}}",
-            *(r"\hline", heading_line, r"\hline", *body, r"\hline"),
-            *(r"\end{tabular}", r"\end{table}"),
+            r"% Needs \usepackage{booktabs}",
+            r"\begin{table}",
+            r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
+            rf"\caption{{{caption}}}",
+            r"\label{tab:pong-mcts}\smallskip",
+            rf"\begin{{tabular}}{{l{'c' * len(titles)}}}",
+            *(r"\toprule", top, r"\midrule", *body, r"\bottomrule"),
+            r"\end{tabular}",
+            r"\end{table}",
         ]
     )
 
@@ -90,27 +190,31 @@ def check_plot_path(path: Path) -> None:
 
 
 def write_plot(path: Path, found: Comparison) -> None:
-    """A panel for each task and one for the IQM, into the new file `path`."""
+    """Draw a panel for each column of the table, into the new file `path`."""
     from matplotlib.figure import Figure
 
     check_plot_path(path)
-    rows = found.methods.values()
-    panels = {
-        task: [row.cells[task].normalised_score if task in row.cells else None for row in rows]
-        for task in found.tasks
-    }
-    panels["interquartile mean"] = [row.iqm for row in rows]
-    figure = Figure((1.6 + 1.7 * len(panels), 1.2 + 0.3 * len(rows)), layout="constrained")
-    every = figure.subplots(1, len(panels), sharex=True, sharey=True)
-    for axes, (title, intervals) in zip(every, panels.items(), strict=True):
-        for y, interval in enumerate(intervals):
-            if interval is not None:
-                axes.plot(interval[1:], [y, y], color=f"C{y}", linewidth=3, alpha=0.5)
-                axes.plot(interval.value, y, "o", color=f"C{y}")
-        axes.set_title(title, fontsize="medium", parse_math=False)
-        axes.grid(axis="x", alpha=0.3)
-    every[0].set_yticks(range(len(rows)), list(found.methods), parse_math=False)
-    every[0].set_ylim(len(rows) - 0.5, -0.5)
-    figure.supxlabel("normalised score, with 95% intervals: 0 is random play, 100 the expert")
+    columns = _columns(found)
+    names = [textwrap.wrap(_printable(name), 28, max_lines=6) for name in found.methods]
+    # The sizes are in inches, and grow with the names so that the panels keep their size.
+    row_height = 0.12 + 0.18 * max(map(len, names))
+    names_width = 0.3 + 0.09 * max(len(line) for name in names for line in name)
+    size = names_width + max(4.2, 1.45 * len(columns)), 1.3 + row_height * len(names)
+    figure = Figure(size, layout="constrained")
+    panels = figure.subplots(1, len(columns), sharex=True, sharey=True, squeeze=False)[0]
+    for panel, (title, column) in zip(panels, columns, strict=True):
+        for y, entry in enumerate(column):
+            if entry is not None:
+                if entry.interval.has_bounds:
+                    panel.hlines(y, *entry.interval[1:], color=f"C{y}", linewidth=3, alpha=0.5)
+                marker = {"marker": "*", "markersize": 9} if entry.star else {"marker": "o"}
+                panel.plot(entry.interval.value, y, color=f"C{y}", **marker)
+        panel.set_title(textwrap.fill(title, 16), fontsize="medium", parse_math=False)
+        panel.grid(axis="x", alpha=0.3)
+    panels[0].set_yticks(range(len(names)), [*map("\n".join, names)], parse_math=False)
+    panels[0].set_ylim(len(names) - 0.5, -0.5)
+    caption = "Normalised score: 0 is random play, 100 the expert.\nBars are 95% intervals."
+    caption += " A star marks a single seed." * (1 in _seed_counts(found))
+    figure.supxlabel(caption, fontsize="medium")
     with new_file(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)

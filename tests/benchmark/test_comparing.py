@@ -1,80 +1,108 @@
+"""`compare` on score files: what it finds, what it refuses, and what it prints."""
+
 import json
 import shutil
 
-import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from scipy import stats
+from matplotlib.figure import Figure
 
 import pong_mcts
-from pong_mcts.benchmark.scores import Score, Trial
+from pong_mcts.benchmark.scores import Trial
 from pong_mcts.errors import DataError, UsageError
-from pong_mcts.ops.intervals import stratified_iqm
-from pong_mcts.report.comparison import as_latex, as_markdown, write_plot
-
-SHORT = {"episodes": 1, "max_steps": 70}
+from pong_mcts.report.comparison import as_latex, as_markdown, as_text, write_plot
 
 
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
 
 
-@settings(max_examples=4)
-@given(st.integers(0, 2**31), st.lists(st.integers(3, 6), min_size=2, max_size=4))
-def test_the_iqm_and_its_interval_are_scipys(seed, counts):
-    rng = np.random.default_rng(seed)
-    scores = [rng.normal(10 * task, 8, count) for task, count in enumerate(counts)]
-
-    def iqm(*tasks, axis=-1):
-        return stats.trim_mean(np.concatenate(tasks, axis), 0.25, axis)
-
-    wanted = stats.bootstrap(scores, iqm, method="percentile", rng=rng).confidence_interval
-    found = stratified_iqm(scores)
-    assert found.value == pytest.approx(iqm(*scores))
-    assert found[1:] == pytest.approx(wanted, abs=0.05 * (wanted.high - wanted.low))
+@pytest.fixture
+def no_plot(monkeypatch):
+    monkeypatch.setattr("pong_mcts.report.comparison.write_plot", lambda *_: None)
 
 
-def write(folder, method="m", task="medium", seed=0, returns=(1, 3), task_hash="h", **trial):
-    path, trial = (
-        folder / f"{len(list(folder.glob('*.json')))}.json",
-        Trial(episodes=len(returns), **trial),
-    )
-    Score(
-        method=method, task=task, task_hash=task_hash, seed=seed, trial=trial, returns=returns
-    ).write(path)
+def write(folder, method="m", task="medium", seed=0, returns=(1, 3), protocol="sticky", **odd):
+    task_hash = pong_mcts.TASKS[task].hash if task in pong_mcts.TASKS else "h"
+    fields = {"format_version": 1, "method": method, "task": task, "task_hash": task_hash}
+    fields |= {"seed": seed, "trial": Trial(protocol, len(returns))._asdict(), "returns": returns}
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{len(list(folder.glob('*.json')))}.json"
+    path.write_text(json.dumps(fields | odd, indent=2))
     return path
 
 
 def test_the_table_holds_normalised_means(tmp_path, cli):
-    for seed, (task, returns) in enumerate(
-        [("medium", -20.13), ("medium", 20.73), ("replay", 0.3), ("replay", 10.515)]
-    ):
-        write(tmp_path, task=task, seed=seed, returns=[returns] * 2)
+    for seed, (task, mean) in enumerate([("medium", -20), ("medium", 20), ("replay", 0)]):
+        write(tmp_path, task=task, seed=seed, returns=[mean] * 2)
+    write(tmp_path, task="replay", returns=[10, 10])
     row = json.loads(cli("compare", tmp_path, "--json")[1])["methods"]["m"]
-    assert row["cells"]["medium"]["normalised_score"] == pytest.approx(
-        {"value": 50, "low": 0, "high": 100}
-    )
-    assert row["iqm"]["value"] == pytest.approx(62.5)
+    assert row["cells"]["medium"]["mean_return"] == {"value": 0, "low": -21, "high": 21}
+    assert row["cells"]["medium"]["normalised_score"]["value"] == pytest.approx(2013 / 40.86)
+    assert row["iqm"]["value"] == pytest.approx(2513 / 40.86)
     assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
     assert "already exists" in cli("compare", tmp_path, "--plot", "comparison.png")[2]
 
 
+def test_an_interval_without_width_is_null_and_is_not_printed(tmp_path):
+    write(tmp_path, returns=[-21, -21])
+    write(tmp_path, task="replay")
+    found = pong_mcts.compare(tmp_path)
+    row = json.loads(json.dumps(found.to_dict(), allow_nan=False))["methods"]["m"]
+    assert row["cells"]["medium"]["mean_return"] == {"value": -21, "low": None, "high": None}
+    assert row["iqm"]["low"] is row["iqm"]["high"] is None
+    assert "m       -2.1*   54.2 (23.1 to 85.3)*  26.0*\n" in as_text(found)
+    assert "nan" not in as_latex(found) and found == pong_mcts.compare(tmp_path)
+
+
+def test_the_probability_of_improvement_is_between_complete_rows(tmp_path):
+    for method, task, mean in [("a", "medium", 5), ("a", "replay", 1), ("c", "replay", 9)]:
+        write(tmp_path, method, task, returns=[mean])
+    for task in ("medium", "replay"):
+        write(tmp_path, "b", task, returns=[1])
+    found = pong_mcts.compare(tmp_path, partial=True)
+    assert [row.improvement for row in found.methods.values()] == [{"b": 0.75}, {"a": 0.25}, {}]
+    assert "| (1) a |  | 0.75 |" in as_markdown(found) and found.methods["c"].iqm is None
+
+
 def test_a_methods_name_stays_text(tmp_path):
     found = pong_mcts.compare(write(tmp_path, "[a|b_c]\n<i> $\\x{$ 5%"))
-    assert r"| \[a\|b\_c\] \<i\> \$\\x{\$ 5% | 54.2 (51.7 to 56.6)\* | 54.2\* |" in as_markdown(
-        found
-    )
+    assert r"| \[a\|b\_c\] \<i\> \$\\x{\$ 5% | 54.2 (23.1 to 85.3)\* |" + "\n" in as_markdown(found)
     assert (
-        r"{[}a\textbar{}b\_c{]} \textless{}i\textgreater{} \$\textbackslash{}x\{\$ 5\% &"
+        r"{[}a\textbar{}b\_c{]} \textless{}i\textgreater{} \$\textbackslash{}x\{\$ 5\%"
         in as_latex(found)
     )
     write_plot(tmp_path / "plot.svg", found)
     assert "<i>" not in (tmp_path / "plot.svg").read_text()
 
 
+def test_latex_is_ready_for_a_paper(tmp_path):
+    for seed in range(3):
+        write(tmp_path, "bc", seed=seed, returns=[-21, -20 - seed % 2])
+        write(tmp_path, "mine", seed=seed, returns=[seed, 4])
+    latex = as_latex(pong_mcts.compare(tmp_path))
+    ours, mine = (line for line in latex.splitlines() if line.startswith(("bc", "mine")))
+    assert r"\dagger" in mine and r"\textbf{55.4}" in mine
+    assert r"\dagger" not in ours and r"\textbf" not in ours and "$-$1.3" in ours
+    facts = "3 training seeds", pong_mcts.TASKS["medium"].hash, pong_mcts.__version__
+    assert all(fact in latex for fact in (*facts, r"\toprule", r"\bottomrule", r"\label{"))
+    assert "IQM" not in latex
+
+
+def test_the_plot_of_one_task_holds_its_caption_and_a_long_name(tmp_path, monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    for name in ("bc", "learning_rate=0.0001 " * 5 + "W" * 40):
+        write(tmp_path, name)
+    write_plot(tmp_path / "plot.png", pong_mcts.compare(tmp_path))
+    (figure,) = figures
+    figure.draw_without_rendering()
+    drawn, (width, height), (panel,) = figure.get_tightbbox(), figure.get_size_inches(), figure.axes
+    assert 0 <= drawn.x0 < drawn.x1 <= width and 0 <= drawn.y0 < drawn.y1 <= height
+    assert panel.get_position().width * width > 2
+
+
+@pytest.mark.parametrize("folder", [".", "run/scores", "a/b/c"])
 @pytest.mark.parametrize(
     ("other", "message"),
     [
@@ -82,126 +110,122 @@ def test_a_methods_name_stays_text(tmp_path):
         ({"seed": 1, "task_hash": "g"}, "hashes differ"),
         ({"seed": 1, "protocol": "v4"}, "unlike protocols"),
         ({"seed": 1, "returns": [1]}, "unlike games"),
-        ({}, "Two runs are of 'm'"),
+        ({}, "Two runs are of 'm'.*0.json and .*1.json"),
     ],
 )
-def test_unlike_runs_are_refused(tmp_path, other, message):
+def test_unlike_runs_are_refused(tmp_path, folder, other, message):
+    write(tmp_path / folder, task="own")
+    write(tmp_path / folder, **{"task": "own"} | other)
     with pytest.raises(UsageError, match=message):
-        pong_mcts.compare([write(tmp_path), write(tmp_path, **other)])
-    if "task" in other:
-        assert pong_mcts.compare(tmp_path, partial=True).methods["n"].iqm is None
+        pong_mcts.compare(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        *({"returns": [1, value]} for value in (22, -22, float("nan"), True, None, "1")),
+        *({"trial": Trial(episodes=2)._asdict() | part} for part in ({"seed": -1}, {"extra": 1})),
+        *({"trial": Trial(episodes=2, max_steps=steps)._asdict()} for steps in (0, 10**6, True)),
+        *({"trial": trial} for trial in ({"episodes": 2}, None, Trial()._asdict())),
+        *({"seed": seed} for seed in (-1, True, 1.5)),
+        {"protocol": "v5"},
+        {"task_hash": "0" * 16},
+        {"method": " "},
+        {"seconds": -1},
+    ],
+    ids=str,
+)
+def test_a_senseless_score_is_refused_even_if_it_would_not_be_used(tmp_path, odd):
+    write(tmp_path / "scores")
+    write(tmp_path / "scores", **{"task": "replay"} | odd)
+    with pytest.raises(DataError, match=r"1\.json"):
+        pong_mcts.compare(tmp_path, tasks="medium")
+
+
+def test_scores_are_found_once_at_any_depth_and_through_links(tmp_path):
+    top = tmp_path / "runs"
+    first = write(top / "a/b/c/d/replay-0/scores")
+    write(top / "a/scores/older", seed=1)
+    write(tmp_path / "elsewhere", seed=2).rename(tmp_path / "elsewhere/LOUD.JSON")
+    for name, target in {"far": "../elsewhere", "loop": ".", "again": "a", "x.json": first}.items():
+        (top / name).symlink_to(target)
+    found = pong_mcts.compare([top, "runs/a/../a", first, top])
+    assert found.methods["m"].cells["medium"].seeds == 3 and found.left_out == {}
+
+
+def test_what_is_not_used_is_named(tmp_path, capsys):
+    write(tmp_path)
+    unused = [
+        write(tmp_path, protocol="v4"),
+        write(tmp_path, returns=[0]),
+        write(tmp_path, "other", protocol="whammy"),
+        write(tmp_path, task="replay"),
+        *(tmp_path / name for name in ("notes.json", "broken.json", "unfinished")),
+    ]
+    unused[-3].write_text("[1]")
+    unused[-2].symlink_to("nowhere")
+    unused[-1].mkdir()
+    (unused[-1] / "run.json").write_text('{"format_version": 1, "settings": {}}')
+    found = pong_mcts.compare(tmp_path, tasks="medium", protocol="sticky")
+    said = capsys.readouterr().err
+    assert found.left_out.keys() == {*map(str, unused)} and "'other'" in said
+    assert all(str(path) in said for path in unused)
+    assert found.methods["m"].cells["medium"].mean_return.value == 2
+    with pytest.raises(UsageError, match="not a finished run"):
+        pong_mcts.compare([tmp_path, "unfinished"])
+
+
+def test_other_tools_files_are_named_and_do_not_stop_the_table(tmp_path):
+    score = write(tmp_path / "scores")
+    others = {
+        "sacred/run.json": '{"status": "COMPLETED"}',
+        "optuna/best.json": '{"trial": 3}',
+        "ray/result.json": '{"loss": 1}\n{"loss": 2}\n',
+        "wandb/summary.json": "",
+        "scores/renamed.txt": score.read_text(),
+        "old.json.bak": score.read_text(),
+    }
+    for name, text in others.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    found = pong_mcts.compare(tmp_path)
+    assert found.left_out.keys() == {str(tmp_path / name) for name in others}
+    assert found.methods["m"].cells["medium"].seeds == 1
+    (tmp_path / "scores/cut.json").touch()
+    with pytest.raises(DataError, match=r"cut\.json is damaged"):
+        pong_mcts.compare(tmp_path)
+
+
+def test_unlikely_returns_are_pointed_out(tmp_path, capsys):
+    for seed, last in enumerate([9, 9, 0.5]):
+        write(tmp_path, seed=seed, returns=[1, 5, last])
+    pong_mcts.compare(tmp_path)
+    said = capsys.readouterr().err
+    assert "Seed 1 of 'm' on medium has the same return" in said
+    assert "2.json has returns that are not whole" in said and "Seed 2" not in said
 
 
 def test_a_score_as_an_editor_saves_it_and_a_newer_one(tmp_path):
     path = write(tmp_path)
     text, before = path.read_text(), pong_mcts.compare(path)
     (tmp_path / "._0.json").write_bytes(b"\0\5")
+    shutil.copy(path, write(tmp_path / ".ipynb_checkpoints"))
     for encoding in ("utf-8-sig", "utf-16"):
         path.write_text(text, encoding, newline="\r\n")
         assert pong_mcts.compare(tmp_path) == before
     for changed, message in [(text.replace('n": 1', 'n": 2'), "Upgrade"), (text[:50], "damaged")]:
         path.write_text(changed)
         with pytest.raises(DataError, match=message):
-            pong_mcts.compare(path)
+            pong_mcts.compare(tmp_path)
 
 
-def test_from_the_command_line_to_a_table(small_tasks, cli):
-    for run, words in {"a": ["bc"], "b": ["cql", "--lr", 0.01]}.items():
-        cli(
-            "train",
-            *words,
-            small_tasks,
-            "--task",
-            "replay",
-            "--steps",
-            2,
-            "--batch",
-            8,
-            "--out",
-            run,
-        )
-        result = json.loads(
-            cli("eval", run, "--protocol", "sticky", "--episodes", 1, "--max-steps", 70, "--json")[
-                1
-            ]
-        )
-        assert result["task_hash"] == pong_mcts.TASKS["replay"].hash
-    found = json.loads(cli("compare", "a", "b", "--json")[1])["methods"]
-    assert list(found) == ["bc steps=2 batch=8", "cql steps=2 batch=8 learning_rate=0.01"]
-    assert (
-        found["cql steps=2 batch=8 learning_rate=0.01"]["iqm"]["value"]
-        == result["normalised_score"]
-    )
-    shutil.rmtree("a/scores")  # It plays the games that the other has.
-    assert json.loads(cli("compare", "a", "b", "--json", "--workers", 1)[1])["methods"] == found
-
-
-def test_a_users_method_goes_on_after_a_kill(small_tasks):
-    calls = []
-
-    def mine(task, seed):
-        calls.append((task, seed))
-        if len(calls) == 3:
-            raise KeyboardInterrupt
-        return lambda frame: 2 * seed
-
-    with pytest.raises(KeyboardInterrupt):
-        pong_mcts.run_benchmark(mine, ["medium", "noisy"], 2, out="grid", **SHORT)
-    found = pong_mcts.run_benchmark(mine, ["medium", "noisy"], 2, out="grid", **SHORT)
-    assert calls == [("medium", 0), ("noisy", 0), ("medium", 1), ("medium", 1), ("noisy", 1)]
-    wanted = np.mean(
-        [
-            pong_mcts.evaluate(lambda _, a=a: a, 1, "sticky", max_steps=70).mean_return
-            for a in (0, 2)
-        ]
-    )
-    assert found.methods["mine"].cells["noisy"].mean_return.value == wanted
-    assert pong_mcts.compare("grid") == found
-    with pytest.raises(UsageError, match="holds a benchmark with method='mine'"):
-        pong_mcts.run_benchmark(mine, "noisy", 1, out="grid", name="other", **SHORT)
-
-
-def test_our_method_takes_the_tasks_that_suit_it(small_tasks, tmp_path):
-    options = {"source": small_tasks, "workers": 1, "steps": 1, "batch": 4, **SHORT}
-    assert list(pong_mcts.run_benchmark("pc", seeds=1, out="pc", **options).tasks) == [
-        "expert",
-        "expert-small",
-    ]
-    assert pong_mcts.load_agent("pc/expert-0").policy.config.procedure == "search"
-    for method, tasks, message in [
-        ("pc", ["medium"], "withholds"),
-        ("ppo", None, "Unknown method"),
-    ]:
-        with pytest.raises(UsageError, match=message):
-            pong_mcts.run_benchmark(method, tasks, out="never", **options)
-    assert not (tmp_path / "never").exists()
-    with pytest.raises(UsageError, match="holds a benchmark with method='pc steps=1 batch=4'"):
-        pong_mcts.run_benchmark("pc", out="pc", name="pc steps=1 batch=4", lr=0.1, **options)
-
-
-def test_a_task_can_be_picked_out_of_a_wider_grid(tmp_path, cli):
+def test_a_task_can_be_picked_out_of_a_wider_grid(tmp_path, cli, no_plot):
     for method, task in [("ours", "medium"), ("ours", "replay"), ("yours", "replay")]:
         write(tmp_path, method, task)
-    assert "--task" in cli("compare", tmp_path)[2]
+    assert "or --task replay." in cli("compare", tmp_path)[2]
+    advice = cli("compare", tmp_path, "--task", "medium", "--task", "replay")[2]
+    assert "--task" not in advice and "--partial" in advice
     found = json.loads(cli("compare", tmp_path, "--task", "replay", "--json")[1])
     assert list(found["tasks"]) == ["replay"] and found["methods"]["yours"]["iqm"]
     assert "Unknown task 'noisy'" in cli("compare", tmp_path, "--task", "noisy")[2]
     assert "of those tasks: 'yours'" in cli("compare", tmp_path, "--task", "medium")[2]
-
-
-def test_an_iqm_over_unequally_many_seeds_says_so(tmp_path, cli):
-    for task in ("medium", "replay"):
-        write(tmp_path, task=task)
-    assert "weigh more" not in cli("compare", tmp_path)[2]
-    write(tmp_path, seed=1)
-    assert "'m' has more seeds on some tasks" in cli("compare", tmp_path)[2]
-
-
-def test_workers_give_the_scores_that_one_process_does():
-    def mine(task, seed):
-        return lambda frame: 2 + seed
-
-    one, two = (
-        pong_mcts.run_benchmark(mine, "noisy", 2, out=f"on-{n}", workers=n, **SHORT) for n in (1, 2)
-    )
-    assert one == two == pong_mcts.compare("on-2")

@@ -11,6 +11,7 @@ from pong_mcts.benchmark.model_card import render_model_card
 from pong_mcts.benchmark.scores import Score, Trial
 from pong_mcts.errors import CheckpointError, HubError, UsageError
 
+HASH = pong_mcts.TASKS["expert"].hash
 PUSH = "pong_mcts.push_policy(run, repo)"
 PLAY = """
 played = [pong_mcts.evaluate(s, 1, max_steps=9).logs[0] for s in (repo, run)]
@@ -28,8 +29,8 @@ def run(tmp_path_factory):
 
 
 def score(returns, protocol="sticky", task="expert", seed=0):
-    trial = Trial(protocol, len(returns))
-    return Score(method="bc", task=task, task_hash="ab", seed=seed, trial=trial, returns=returns)
+    entry = {"method": "bc", "task": task, "task_hash": HASH, "seed": seed}
+    return Score(**entry, trial=Trial(protocol, len(returns)), returns=returns)
 
 
 def test_a_pushed_policy_has_a_card_and_a_config_and_plays_by_its_id(client, run):
@@ -57,7 +58,7 @@ def test_a_pushed_policy_has_a_card_and_a_config_and_plays_by_its_id(client, run
 def test_the_card_has_the_runs_own_scores(client, run, tmp_path):
     run = shutil.copytree(run, tmp_path / "run")
     record = json.loads((run / "run.json").read_text())
-    record["settings"] |= {"task": "expert", "task_hash": "ab"}
+    record["settings"] |= {"task": "expert", "task_hash": HASH}
     (run / "run.json").write_text(json.dumps(record))
     for each in (score([10, 14, 21]), score([-3], "v4"), score([21, 21], seed=5)):
         each.write(each.trial.file(run))
@@ -83,9 +84,9 @@ def test_the_snippet_names_the_users_classes(header, arguments):
 
 def test_a_users_text_stays_text():
     text = "<b>x</b> | [a](b) *c* `d`\n---\n```\n# e {f}"
-    record, scores = json.dumps({"name": text}, indent=2), [score([1], text, text)]
+    record, scores = json.dumps({"name": text}, indent=2), [score([1], task=text)]
     card = ModelCard(render_model_card("a/b", "mit", {"method": text}, record, scores))
-    assert card.data.eval_results[0].dataset_config == text
+    assert card.data.eval_results[0].metric_value == 1
     page = MarkdownIt().enable("table").render(card.text)
     assert "<td>&lt;b&gt;x&lt;/b&gt; | [a](b) *c* `d` --- ``` # e {f}</td>" in page
     assert page.count("<h1>") == 1 and not any(tag in page for tag in ("<b>", "<a ", "<em>"))

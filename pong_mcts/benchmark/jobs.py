@@ -1,0 +1,192 @@
+"""Training and scoring many runs, on local workers or on Ray, for `run_benchmark` and `tune`."""
+
+import tempfile
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from pong_mcts.batching.loader import make_loader
+from pong_mcts.benchmark.runs import name_run, play_trial, task_run
+from pong_mcts.benchmark.scores import Entry, Score, Trial
+from pong_mcts.errors import TrainingError, UsageError, check_count
+from pong_mcts.runtime.files import StrPath, check_free, sole_writer, write_atomically
+from pong_mcts.runtime.processes import Cluster, run_jobs
+from pong_mcts.runtime.progress import progress_bar, say
+from pong_mcts.runtime.ray_cluster import open_workers
+from pong_mcts.spec import MAX_SEED
+from pong_mcts.train.fit import fit
+
+MAX_SEEDS = 100
+# Arguments of `fit` that differ from run to run, or that would make the runs depend on each other.
+_NOT_SETTINGS = {
+    "seed": "Each run has its own seed: give `seeds`.",
+    "task": "Give the task as the second argument.",
+    "config": "The task chooses the data.",
+    "resume": "The same call always goes on from what was finished.",
+    "network": "Every run would go on training the same network. Make a new one in the `network` "
+    "of a subclass of `Method`.",
+}
+
+
+class Play(NamedTuple):
+    """One score to make from a trained policy.
+
+    Attributes:
+        file: Where the score is stored.
+        temperature: If `None`, the policy plays as it was trained to.
+    """
+
+    file: Path
+    temperature: float | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """One training run, in `folder`, and the scores to make from it."""
+
+    entry: Entry
+    folder: Path
+    settings: Mapping[str, Any]
+    plays: list[Play]
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Trains and scores one job at a time. It is sent to each worker.
+
+    Attributes:
+        method: What `fit` takes, or a function `(task, seed)` that returns a policy.
+        keeps_runs: False on another machine, from which only the scores come back.
+    """
+
+    method: Any
+    trial: Trial
+    source: StrPath | None = None
+    device: str | None = None
+    keeps_runs: bool = True
+    _last_network: list[nn.Module] = field(default_factory=list)
+
+    def __call__(self, job: Job) -> tuple[Job, list[Score] | str]:
+        """The job's scores, or the message of the `TrainingError` that stopped it."""
+        if is_function(self.method):
+            return job, [self._score_function(job.entry)]
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = job.folder if self.keeps_runs else Path(scratch)
+            options = {"task": job.entry.task, "seed": job.entry.seed, **job.settings}
+            try:
+                fit(
+                    self.method, self.source, out=folder, device=self.device, resume=True, **options
+                )
+            except TrainingError as error:
+                return job, str(error)
+            name_run(folder, job.entry.method)
+            run = task_run(folder)
+            assert run is not None
+            run = run if self.keeps_runs else replace(run, weights=None)
+            scores = []
+            for _, temperature in job.plays:
+                played = play_trial(run.agent(temperature=temperature), self.trial)
+                scores.append(run.score(self.trial, played))
+            return job, scores
+
+    def _score_function(self, entry: Entry) -> Score:
+        began, policy = time.monotonic(), self.method(entry.task, entry.seed)
+        seconds = round(time.monotonic() - began, 1)
+        if isinstance(policy, nn.Module):
+            if any(policy is last for last in self._last_network):
+                say(
+                    f"{entry.method} returned the same network as for the run before, so its runs "
+                    "are not independent. Make a new network inside the function."
+                )
+            self._last_network[:] = [policy]
+        return Score.of(entry, self.trial, play_trial(policy, self.trial), seconds)
+
+
+def is_function(method: object) -> bool:
+    return callable(method) and not isinstance(method, type)
+
+
+def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that are not `None`. Arguments of `fit` that a job decides are refused."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    for name in sorted(given.keys() & _NOT_SETTINGS.keys()):
+        raise UsageError(f"Leave out `{name}`. {_NOT_SETTINGS[name]}")
+    return given
+
+
+def checked_seeds(seeds: int | Iterable[int], first: int = 0) -> list[int]:
+    """A number of seeds that start at `first`, or the given ones, none of them below `first`."""
+    if not isinstance(seeds, Iterable):
+        check_count("seeds", seeds, 1, MAX_SEEDS)
+        return list(range(first, first + seeds))
+    given = list(seeds)
+    for seed in given:
+        check_count("A seed", seed, first, MAX_SEED)
+    if not given:
+        raise UsageError("There is nothing to run: `seeds` is empty.")
+    if len(distinct := list(dict.fromkeys(map(int, given)))) < len(given):
+        say(f"A seed is given more than once. Running each of {distinct} once.")
+    return distinct
+
+
+@contextmanager
+def claimed(mark: Path, work: str, earlier: Collection[str] = ()) -> Iterator[None]:
+    """Hold the folder of the file `mark`, which must be empty or be marked with the same `work`.
+
+    Args:
+        earlier: What earlier releases wrote for the same work.
+    """
+    out, kind = mark.parent, mark.name.lstrip(".")
+    if not mark.exists():
+        check_free(out)
+    with sole_writer(out, f"Another process is running a {kind} in {out}."):
+        if (before := marked(mark)) is None:
+            write_atomically(mark, work.encode())
+        elif before not in (work, *earlier):
+            raise UsageError(f"{out} holds a {kind} with {before[:200]}. Choose a new folder.")
+        yield
+
+
+def marked(mark: Path) -> str | None:
+    """The work that `claimed` wrote into the file `mark`, if it exists."""
+    return mark.read_text("utf-8", "replace") if mark.exists() else None
+
+
+def run_all(
+    runner: Runner, jobs: Sequence[Job], needed: Sequence[str], workers: int | None, ray: str | None
+) -> dict[Path, str]:
+    """Make each score that has no file yet, and store it as it comes.
+
+    Args:
+        needed: The columns that the method reads.
+
+    Returns:
+        For each job whose training failed, the reason, by the job's folder.
+    """
+    jobs = [replace(job, plays=[p for p in job.plays if not p.file.exists()]) for job in jobs]
+    jobs, failures = [job for job in jobs if job.plays], {}
+    with open_workers(workers, ray if jobs else None) as pool:
+        runner = replace(runner, keeps_runs=not isinstance(pool, Cluster))
+        if runner.keeps_runs and not is_function(runner.method):
+            # Build each task's data once with all cores, and not in a worker while the others wait.
+            for task in {job.entry.task for job in jobs}:
+                states = "hidden_state" in needed
+                make_loader(runner.source, task=task, batch_size=1, window=1, hidden_states=states)
+        with (
+            progress_bar("Runs", len(jobs), "run") as bar,
+            closing(run_jobs(replace, (runner,), jobs, pool)) as finished,
+        ):
+            for job, scores in finished:
+                if isinstance(scores, str):
+                    failures[job.folder] = scores
+                    say(f"The training in {job.folder} failed. {scores}")
+                else:
+                    for play, score in zip(job.plays, scores, strict=True):
+                        score.write(play.file)
+                bar.update()
+    return failures

@@ -1,0 +1,184 @@
+"""`run_benchmark`, and `compare` on real runs."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tracker import SHORT, Tracker, Tracking
+
+import pong_mcts
+from pong_mcts.benchmark.names import name_of
+from pong_mcts.errors import DataError, UsageError
+
+EVAL = "--episodes", 1, "--max-steps", 70, "--workers", 1, "--json"
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
+    monkeypatch.setattr("pong_mcts.report.comparison.write_plot", lambda *_: None)
+
+
+@pytest.fixture
+def benchmark(small_tasks):
+    return partial(pong_mcts.run_benchmark, source=small_tasks, workers=1, **SHORT)
+
+
+def means(found, task="replay"):
+    return {name: row.cells[task].mean_return.value for name, row in found.methods.items()}
+
+
+def test_from_the_command_line_to_a_table(small_tasks, cli):
+    options = "--task", "replay", "--steps", 2, "--batch", 8, "--lr", 0.01
+    cli("train", "cql", small_tasks, *options, "--out", "run")
+    result = json.loads(cli("eval", "run", "--protocol", "sticky", *EVAL)[1])
+    assert result["task_hash"] == pong_mcts.TASKS["replay"].hash
+    ((name, row),) = json.loads(cli("compare", "run", "--json")[1])["methods"].items()
+    assert name == "cql steps=2 batch=8 learning_rate=0.01"
+    assert row["iqm"]["value"] == result["normalised_score"]
+
+
+@pytest.mark.parametrize("release", ["now", "0.3.0"])
+def test_a_run_keeps_its_name_under_any_protocol(benchmark, cli, release):
+    benchmark("bc", "replay", 1, out="grid", name="mine", steps=1, batch=4)
+    if release == "0.3.0":
+        for path in Path("grid").rglob("*.json"):
+            if isinstance(fields := json.loads(path.read_text()), dict):
+                kept = {key: fields[key] for key in fields.keys() - {"name", "weights"}}
+                path.write_text(json.dumps(kept))
+    run = shutil.move("grid/replay-0", "moved")
+    cli("eval", run, "--protocol", "v4", *EVAL)
+    for protocol in ("v4", "sticky"):
+        assert list(pong_mcts.compare(run, protocol=protocol).methods) == ["mine"]
+
+
+def test_another_runs_score_is_refused(benchmark):
+    benchmark("bc", "replay", 2, out="a", name="same", steps=1, batch=4)
+    benchmark("bc", "replay", 1, out="b", name="same", steps=2, batch=4)
+    (own,) = Path("a/replay-0/scores").iterdir()
+    for other, message in [("a/replay-1", "seed=1"), ("b/replay-0", "weights=")]:
+        shutil.copy(Path(other, "scores", own.name), own)
+        for path in ("a/replay-0", own):
+            with pytest.raises(DataError, match=f"does not belong.*{message}"):
+                pong_mcts.compare(path)
+        with pytest.raises(DataError, match="does not belong"):
+            benchmark("bc", "replay", 1, out="a", name="same", steps=1, batch=4)
+
+
+def by_seed(task, seed, sign=1):
+    return Tracker(sign if seed == 0 else -sign)
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "message"),
+    [
+        *(
+            ("bc", {name: 7}, f"Leave out `{name}`")
+            for name in ("seed", "task", "resume", "config")
+        ),
+        ("bc", {"network": Tracker()}, "same network"),
+        ("bc", {"seeds": [0, True]}, "whole number"),
+        ("bc", {"seeds": []}, "empty"),
+        ("bc", {"name": 3}, "`name`"),
+        ("pc", {"tasks": "medium"}, "withholds"),
+        ("ppo", {}, "Unknown method"),
+        (by_seed, {"seed": 7}, "Leave out `seed`"),
+        (by_seed, {"steps": 7}, "functools.partial"),
+        (partial(by_seed, seed=7), {}, "task and seed"),
+        (partial(by_seed, "replay"), {}, "`task` is bound"),
+        (partial(Tracking, steps=1), {}, "class itself"),
+    ],
+)
+def test_what_would_mislabel_a_run_is_refused_before_any_work(method, options, message):
+    with pytest.raises(UsageError, match=message):
+        pong_mcts.run_benchmark(method, out="never", **options)
+    assert not Path("never").exists()
+
+
+def test_each_seed_is_trained_once_on_the_tasks_that_suit_the_method(benchmark):
+    found = benchmark(
+        "pc", seeds=[np.int64(4), 4], out="pc", steps=1, batch=4, seed=None, task=None
+    )
+    assert {
+        task: cell.seeds for task, cell in found.methods["pc steps=1 batch=4"].cells.items()
+    } == {
+        "expert": 1,
+        "expert-small": 1,
+    }
+    settings = json.loads(Path("pc/expert-small-4/run.json").read_text())["settings"]
+    assert (settings["seed"], settings["task"]) == (4, "expert-small")
+    with pytest.raises(UsageError, match="holds a benchmark with method='pc steps=1 batch=4'"):
+        benchmark("pc", out="pc", name="pc steps=1 batch=4", steps=1, batch=4, lr=0.1)
+
+
+def test_a_users_function_goes_on_after_a_kill():
+    calls = []
+
+    def mine(task, seed):
+        calls.append((task, seed))
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return by_seed(task, seed)
+
+    with pytest.raises(KeyboardInterrupt):
+        pong_mcts.run_benchmark(mine, ["medium", "noisy"], 2, out="grid", **SHORT)
+    found = pong_mcts.run_benchmark(mine, ["medium", "noisy"], 2, out="grid", **SHORT)
+    assert calls == [("medium", 0), ("noisy", 0), ("medium", 1), ("medium", 1), ("noisy", 1)]
+    assert means(found, "noisy") == {"mine": -0.5} and pong_mcts.compare("grid") == found
+    with pytest.raises(UsageError, match="holds a benchmark with method='mine'"):
+        pong_mcts.run_benchmark(mine, "noisy", 1, out="grid", name="other", protocol="v4", **SHORT)
+
+
+def test_partials_with_different_settings_are_different_methods():
+    for sign in (1, -1):
+        pong_mcts.run_benchmark(partial(by_seed, sign=sign), "replay", 1, out=f"{sign}", **SHORT)
+    assert means(pong_mcts.compare(".")) == {"by_seed sign=1": 0, "by_seed sign=-1": -1}
+    with pytest.raises(UsageError, match="holds a benchmark"):
+        pong_mcts.run_benchmark(partial(by_seed, sign=2), out="1", name="by_seed sign=2", **SHORT)
+
+
+@pytest.mark.parametrize("name", [None, "mine"])
+def test_a_partials_folder_from_0_3_0_goes_on_under_its_name(name):
+    run = partial(pong_mcts.run_benchmark, partial(by_seed, sign=1), "replay", out="old", **SHORT)
+    run(1, name=(old_name := name or "partial"))
+    Path("old/.benchmark").write_text(f"method={old_name!r}")
+    for _ in range(2):
+        assert means(run(2, name=name)) == {old_name: -0.5}
+
+
+def test_a_partials_name_has_no_address_and_no_set_order():
+    class Plain:
+        def __init__(self):
+            self.depth = 2
+
+    @dataclass
+    class Config:
+        kinds: set
+
+    inner = partial(by_seed, sign=Plain())
+    name = name_of(partial(by_seed, z=Config({"b", "c", "a"}), loss=np.mean, f=inner, o=object()))
+    assert name == (
+        "by_seed f=(by_seed sign=Plain{depth:2}) loss=mean o=object{} z=Config{kinds:{a,b,c}}"
+    )
+    large = [name_of(partial(by_seed, sign=np.eye(2000)[row])) for row in (500, 501, 500)]
+    assert large[0] == large[2] != large[1] and len(large[0]) < 40
+
+
+def test_a_network_that_is_shared_between_seeds_is_pointed_out(capsys):
+    network = Tracker()
+    pong_mcts.run_benchmark(lambda *_: network, "replay", 2, out="grid", episodes=1, max_steps=1)
+    assert "not independent" in capsys.readouterr().err
+
+
+def test_workers_give_each_seed_its_own_score():
+    def mine(task, seed):
+        return Tracker(1 - 2 * seed)
+
+    found = pong_mcts.run_benchmark(mine, "replay", 2, out="grid", workers=2, **SHORT)
+    assert found == pong_mcts.compare("grid")
+    assert [means(pong_mcts.compare(f"grid/replay-{s}"))["mine"] for s in (0, 1)] == [0, -1]
