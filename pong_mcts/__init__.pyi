@@ -11,6 +11,7 @@ from .batching.windows import windows as windows
 from .benchmark.compare import compare as compare
 from .benchmark.grid import run_benchmark as run_benchmark
 from .benchmark.push import push_policy as push_policy
+from .benchmark.tune import tune as tune
 from .dataset.load import load as load
 from .dataset.tasks import TASKS as TASKS
 from .dataset.upstream.importer import import_file as import_file

@@ -1,13 +1,17 @@
 """The benchmark's commands."""
 
+import json
+import sys
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Argument, Context, Option, Typer
 
 from pong_mcts.cli import options as o
-from pong_mcts.cli.output import show, tasks_text
-from pong_mcts.errors import check_choice
+from pong_mcts.cli.output import Result, show, tasks_text
+from pong_mcts.errors import UsageError, check_choice
+from pong_mcts.spec import MAX_STEPS
 
 app = Typer(rich_markup_mode=None)
 
@@ -22,16 +26,17 @@ def tasks(as_json: o.Json = False) -> None:
 
 @app.command()
 def compare(
-    runs: Annotated[list[Path], Argument(help="Runs, scores' files, or folders of either.")],
+    runs: Annotated[list[Path], Argument(help="Runs, score files, or folders that hold them.")],
     task: Annotated[
-        list[str] | None, Option(help="Use only its runs. It may be repeated.", show_default="all")
+        list[str] | None, Option(help="Use only this task; may be repeated.", show_default="all")
     ] = None,
     format: Annotated[str, Option(help="text, markdown, latex or json.")] = "text",
     plot: Annotated[
         Path | None, Option(help="A new .png, .pdf or .svg.", show_default="comparison.png")
     ] = None,
     protocol: Annotated[
-        str | None, Option(help="Use the scores under it.", show_default="what the runs share")
+        str | None,
+        Option(help="Use the scores under this protocol.", show_default="the shared one"),
     ] = None,
     partial: Annotated[bool, Option("--partial", help="Allow methods that lack tasks.")] = False,
     workers: o.Workers = None,
@@ -50,7 +55,94 @@ def compare(
     check_choice("format", format, FORMATS)
     check_plot_path(plot := plot or first_free("comparison", ".png"))
     workers = default_workers() if workers is None else workers
-    found = compare(runs, tasks=task or None, protocol=protocol, partial=partial, workers=workers)
+    with redirect_stdout(sys.stderr):  # A user's code may print.
+        found = compare(
+            runs,
+            tasks=task or None,
+            protocol=protocol,
+            partial=partial,
+            workers=workers,
+        )
     print(FORMATS["json" if as_json else format](found))
     write_plot(plot, found)
     say(f"The plot is in {plot}.")
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def tune(
+    context: Context,
+    method: Annotated[str, Argument(help="A method of `train`.")],
+    task: Annotated[str, Option(help="One of `pong-mcts tasks`.")],
+    over: Annotated[
+        list[str], Option(metavar="NAME=A,B,C", help="A setting's values; may be repeated.")
+    ],
+    out: Annotated[Path, Option(help="A new or empty folder, or that of an earlier tuning.")],
+    seeds: Annotated[int, Option(help="Training seeds for each trial, from 100.")] = 1,
+    source: Annotated[
+        str | None, Option(help="A dataset folder or a Hub id.", show_default="the bundled release")
+    ] = None,
+    protocol: o.Protocol = "sticky",
+    episodes: Annotated[int, Option(help="Games that each policy plays.")] = 12,
+    max_steps: o.MaxSteps = MAX_STEPS,
+    device: Annotated[str, Option(help="A torch device, such as cpu or cuda.")] = "cpu",
+    workers: o.Workers = None,
+    ray: o.Ray = None,
+    as_json: o.Json = False,
+) -> None:
+    """Try every combination of some settings, on seeds and games that are never reported.
+
+    Any other option of `train METHOD`, such as --steps 1000, is fixed for all trials. The same
+    command goes on after an interruption.
+    """
+    from pong_mcts.benchmark.tune import tune
+
+    grid: dict[str, list[Any]] = {}
+    for text in over:
+        name, _, values = text.partition("=")
+        if not (name and values):
+            raise UsageError(f"--over must be like lr=0.001,0.004, got {text!r}.")
+        parsed = _value(f"[{values}]")  # A value may itself be a list, as a schedule is.
+        listed = parsed if isinstance(parsed, list) else map(_value, values.split(","))
+        grid.setdefault(name.strip().replace("-", "_"), []).extend(listed)
+    options = _fixed_settings(context.args)
+    options |= {"out": out, "seeds": seeds, "source": source, "protocol": protocol, "ray": ray}
+    options |= {"episodes": episodes, "max_steps": max_steps, "device": device, "workers": workers}
+    with redirect_stdout(sys.stderr):  # A user's code may print.
+        result = tune(method, task, grid, **options)
+    show(result.to_dict(), as_json, _tuning_text)
+
+
+def _value(text: str) -> Any:
+    """A number, a list, `true` or `false` as such, and anything else as text."""
+    for parse in (json.loads, float):
+        with suppress(ValueError):
+            return parse(text)
+    return text.strip()
+
+
+def _fixed_settings(words: list[str]) -> dict[str, Any]:
+    """Read `--name value`, `--name=value` and `--flag`."""
+    settings: dict[str, Any] = {}
+    waiting = None
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            settings[name := name.replace("-", "_")] = _value(value) if equals else True
+            waiting = None if equals else name
+        elif waiting:
+            settings[waiting], waiting = _value(word), None
+        else:
+            raise UsageError(f"Unexpected argument {word!r}. To name a dataset, use --source.")
+    return settings
+
+
+def _tuning_text(result: Result) -> str:
+    from pong_mcts.report.comparison import aligned
+
+    lines = [[*result["best"], "mean return"]]
+    for trial in result["trials"]:
+        mean = "failed" if trial["error"] else f"{trial['mean_return']:+.2f}"
+        lines.append([*map(str, trial["settings"].values()), mean])
+    best = " ".join(f"{name}={value}" for name, value in result["best"].items())
+    budgets = ", ".join(f"{value:+.2f}" for value in result["by_budget"])
+    return f"{aligned(lines)}\n\nExpected best of 1, 2, ... trials: {budgets}\nBest: {best}"

@@ -1,0 +1,190 @@
+"""`tune`: a grid search over a method's settings, on seeds and games that are never reported."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from itertools import product
+from math import prod
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from pong_mcts.benchmark.finding import TUNING_MARK
+from pong_mcts.benchmark.jobs import (
+    MAX_SEEDS,
+    Job,
+    Play,
+    Runner,
+    checked_seeds,
+    checked_settings,
+    claimed,
+    is_function,
+    run_all,
+)
+from pong_mcts.benchmark.scores import SCORES, Entry, Trial, read_score
+from pong_mcts.dataset.tasks import find_task
+from pong_mcts.errors import TrainingError, UsageError
+from pong_mcts.ops.intervals import expected_best
+from pong_mcts.runtime.files import StrPath, write_json
+from pong_mcts.spec import MAX_STEPS
+from pong_mcts.train.fit import method_of
+from pong_mcts.train.method import Method
+
+# The benchmark trains with seeds below `FIRST_SEED`, and plays the games of seed 0.
+FIRST_SEED, GAMES_SEED, GAMES = MAX_SEEDS, 1000, 12
+MAX_TRIALS = 1000
+
+
+@dataclass(frozen=True)
+class TuningTrial:
+    """One combination of settings. Fields can also be read by name: `trial["returns"]`.
+
+    Attributes:
+        settings: Its value for each name in `over`.
+        returns: The return of each game, one seed after another. Empty if a training failed.
+        runs: The folder of each seed's run. Runs on Ray are not kept.
+        error: Why a training failed, such as a loss that was not finite.
+    """
+
+    settings: dict[str, Any]
+    returns: list[float]
+    mean_return: float | None
+    runs: list[str]
+    error: str | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The result of `tune`.
+
+    Attributes:
+        best: The settings of the trial with the highest mean return, or of the first such trial.
+        trials: In the order of the grid, in which the last name in `over` changes fastest.
+        by_budget: The expected best mean return of 1, 2, ... trials that are chosen at random
+            from those that finished.
+        fixed: The settings that all trials share.
+        seeds, games: The training seeds, and the games that each run played.
+    """
+
+    best: dict[str, Any]
+    trials: list[TuningTrial]
+    by_budget: list[float]
+    method: str
+    task: str
+    fixed: dict[str, Any]
+    seeds: list[int]
+    games: Trial
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain values, ready for JSON."""
+        return json.loads(json.dumps(asdict(self) | {"games": self.games._asdict()}, default=str))
+
+
+def tune(
+    method: str | type[Method],
+    task: str,
+    over: Mapping[str, Iterable[Any]],
+    *,
+    out: StrPath,
+    seeds: int | Iterable[int] = 1,
+    source: StrPath | None = None,
+    protocol: str = "sticky",
+    episodes: int = GAMES,
+    max_steps: int = MAX_STEPS,
+    device: str | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    **settings: Any,
+) -> Tuning:
+    """Train and score every combination of the values in `over`, and return the best.
+
+    It trains with seeds from 100 and plays the games of seed 1000, which the benchmark never
+    reports. `out` keeps every run and score, so a later call does only what is missing, whether it
+    follows an interruption or tries more values. `out/tuning.json` has the latest call's result.
+
+    Args:
+        method: One of ours by name, or a subclass of `Method`.
+        over: The values to try for each setting, such as `{"lr": [0.001, 0.004]}`. Values of
+            `temperature` are played by the same trained policy.
+        seeds: A number of training seeds for each trial, or a list of seeds of 100 or more.
+        source, protocol, episodes, max_steps, device, workers, ray: As for `run_benchmark`.
+        settings: Settings that all trials share, such as `steps`.
+    """
+    if is_function(method):
+        raise UsageError(
+            "A function has no settings to tune. Give a method's name or a subclass of `Method`."
+        )
+    out, games = Path(out).expanduser(), Trial(protocol, episodes, GAMES_SEED, max_steps).checked()
+    settings, seeds = checked_settings(settings), checked_seeds(seeds, FIRST_SEED)
+
+    jobs: dict[Path, Job] = {}
+    trials: dict[str, tuple[dict[str, Any], dict[Path, Path]]] = {}  # Each run's score file.
+    needed: set[str] = set()
+    for point in _grid(over, settings):
+        name, configured = method_of(method, settings | point)  # Refuses a wrong value now.
+        task_hash = find_task(task, configured.needs(), f"The method {name}").hash
+        needed |= {*configured.needs()}
+        training = {key: value for key, value in (settings | point).items() if key != "temperature"}
+        trained = method_of(method, training)[1]
+        files = {}
+        for seed in seeds:
+            folder = out / "runs" / f"{_digest(trained.record())}-{seed}"
+            played = "-".join(map(str, (folder.name, configured.temperature, *games)))
+            files[folder] = out / SCORES / f"{played}.json"
+            entry = Entry(method=trained.label(name), task=task, task_hash=task_hash, seed=seed)
+            job = jobs.setdefault(folder, Job(entry, folder, training, []))
+            play = Play(files[folder], configured.temperature)
+            if play not in job.plays:
+                job.plays.append(play)
+        trials.setdefault(_digest(configured.record()), (point, files))
+
+    with claimed(out / TUNING_MARK, f"method={name!r}, task={task!r}"):
+        runner = Runner(method, games, source, device)
+        failures = run_all(runner, [*jobs.values()], [*needed], workers, ray)
+        results = [_result(point, files, failures) for point, files in trials.values()]
+        if not (finished := [trial for trial in results if trial.returns]):
+            raise TrainingError(f"Every trial failed. {results[0].error}")
+        means = [fmean(trial.returns) for trial in finished]
+        best = dict(finished[means.index(max(means))].settings)
+        tuning = Tuning(best, results, expected_best(means), name, task, settings, seeds, games)
+        write_json(out / "tuning.json", tuning.to_dict())
+    return tuning
+
+
+def _grid(over: Mapping[str, Iterable[Any]], fixed: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Every combination of the values."""
+    if not (isinstance(over, Mapping) and over):
+        raise UsageError(f'`over` must be like {{"lr": [0.001, 0.004]}}, got {over!r:.80}.')
+    checked_settings(dict.fromkeys(over, True))
+    choices = {}
+    for name, values in over.items():
+        if name in fixed:
+            raise UsageError(f"`{name}` is both tuned and fixed. Give it in only one place.")
+        is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+        if not (is_list and (listed := list(values))):
+            raise UsageError(f"`over` needs a list of values for `{name}`, got {values!r:.80}.")
+        choices[name] = [v.item() if isinstance(v, np.generic) else v for v in listed]
+    if (count := prod(map(len, choices.values()))) > MAX_TRIALS:
+        raise UsageError(f"That is {count:,} trials, and the limit is {MAX_TRIALS:,}. Try fewer.")
+    return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+
+
+def _digest(settings: Mapping[str, Any]) -> str:
+    """A short name for a run's folder. It covers the defaults too, since a user's may change."""
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _result(
+    settings: dict[str, Any], files: Mapping[Path, Path], failures: Mapping[Path, str]
+) -> TuningTrial:
+    runs = [*map(str, files)]
+    if error := next(filter(None, map(failures.get, files)), None):
+        return TuningTrial(settings, [], None, runs, error)
+    returns = [value for file in files.values() for value in read_score(file).returns]
+    return TuningTrial(settings, returns, fmean(returns), runs)
