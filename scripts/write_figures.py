@@ -11,7 +11,6 @@ from typing import Any
 from results.pages import ROOT, put_table, table
 from results.self_taught import REPORTED, SIZE
 
-from pong_mcts.benchmark.compare import Row
 from results import baselines_report, benchmark_report, self_taught_report
 
 WAITS = {
@@ -51,18 +50,17 @@ def card_table() -> str:
 
 
 def headlines_table() -> str:
-    def on_replay(row: Row) -> float:
-        return row.cells["replay"].mean_return.value
-
-    methods = benchmark_report.comparison("replay").methods
-    best = max(methods, key=lambda name: on_replay(methods[name]))
+    methods = benchmark_report.comparison().methods
+    iqms = {name: row.iqm.value for name, row in methods.items() if row.iqm}
+    best = max(sorted(iqms.keys() - {"bc"}), key=iqms.__getitem__)
     played = self_taught_report.scored(REPORTED)
     (early, _), (late, _) = min(played), max(played)
     gain = fmean(played[early, SIZE] - played[early, 0])
     rows = [
         (
-            f"{on_replay(methods[best]):+.1f} against {on_replay(methods['bc']):+.1f}",
-            f"the return of `{best}` and of cloning, both trained on lost games alone",
+            f"{iqms['bc']:.1f} and {iqms[best]:.1f}",
+            f"the normalised score (IQM over all six tasks) of cloning, and of `{best}`, the best "
+            "of the other methods",
             "[The benchmark](docs/benchmark.md#results)",
         ),
         (

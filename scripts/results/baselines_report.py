@@ -3,6 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
+from pong_mcts.benchmark.scores import MAX_RETURN
 from pong_mcts.ops.intervals import Interval, mean_of_runs
 from results.pages import table
 from results.plan import BASELINE_PROTOCOLS, GAME_COUNTS, stored
@@ -22,9 +23,8 @@ TITLES = {
 
 
 def mean_return(name: str, protocol: str) -> Interval:
-    return mean_of_runs(
-        [s.returns for s in stored(suite="baselines", name=name, protocol=protocol)]
-    )
+    scores = stored(suite="baselines", name=name, protocol=protocol)
+    return mean_of_runs([score.returns for score in scores]).clipped(-MAX_RETURN, MAX_RETURN)
 
 
 def training_results(name: str) -> list[dict[str, float]]:

@@ -16,8 +16,6 @@ from results.pages import ROOT, table
 from results.plan import HARDER_PROTOCOLS, stored
 
 PAGE = ROOT / "docs/benchmark.md"
-# Every method but `pc` runs on these, so their interquartile means can be compared.
-MAIN_TASKS = "medium", "replay", "medium-expert"
 FURTHER_LOSSES = {
     "bc": "none",
     "pc-states": "the hidden state",
@@ -27,9 +25,8 @@ FURTHER_LOSSES = {
 
 
 @cache
-def comparison(*tasks: str) -> Comparison:
-    """Of those tasks, or else of all."""
-    return tabulate([s for s in stored(suite="benchmark") if s.task in tasks or not tasks])
+def comparison() -> Comparison:
+    return tabulate(stored(suite="benchmark"))
 
 
 def shown(cell: Cell | None) -> str:
@@ -39,7 +36,11 @@ def shown(cell: Cell | None) -> str:
 
 
 def normalised_table() -> str:
-    return as_markdown(comparison(*MAIN_TASKS)).partition("\n\n")[0] + "\n"
+    return as_markdown(comparison()).split("\n\n")[0] + "\n"
+
+
+def improvement_table() -> str:
+    return as_markdown(comparison()).split("\n\n")[2] + "\n"
 
 
 def returns_table() -> str:
@@ -97,10 +98,10 @@ def d3rlpy_table() -> str:
 
 
 def tables() -> list[str]:
-    makers = normalised_table, returns_table, costs_table, states_table, harder_table, d3rlpy_table
-    return [make() for make in makers]
+    results = normalised_table, improvement_table, returns_table
+    return [make() for make in (*results, costs_table, states_table, harder_table, d3rlpy_table)]
 
 
 def draw() -> None:
     (path := PAGE.with_suffix(".png")).unlink(missing_ok=True)
-    write_plot(path, comparison(*MAIN_TASKS))
+    write_plot(path, comparison())
