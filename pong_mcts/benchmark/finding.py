@@ -9,7 +9,8 @@ from pong_mcts.benchmark.runs import TaskRun, task_run
 from pong_mcts.benchmark.scores import SCORES, Entry, NotAScore, Score, Trial, is_ours, read_score
 from pong_mcts.errors import UsageError
 from pong_mcts.nets.checkpoint import MODEL_FILE
-from pong_mcts.runtime.progress import say
+from pong_mcts.runtime.progress import progress_bar, say
+from pong_mcts.runtime.waiting import PATIENCE, say_if_slow
 from pong_mcts.train.run import RUN_FILE
 
 TUNING_MARK = ".tuning"
@@ -62,9 +63,12 @@ def find_runs(paths: Iterable[Path], left_out: LeftOut) -> list[Found]:
     for top in given:
         if not top.exists():
             raise UsageError(f"{top} does not exist.")
-        if not (reached := list(_walk(top.absolute(), set(), left_out))) and not left_out:
+        before = len(left_out)
+        with say_if_slow(f"Looking for runs and scores in {top}."):
+            reached = list(_walk(top.absolute(), set(), left_out))
+        if not reached and len(left_out) == before and str(top.absolute()) not in left_out:
             raise UsageError(f"{top} holds no runs and no scores.")
-        for path in reached:
+        for path in progress_bar("Checking runs", None, "file", iterable=reached, delay=PATIENCE):
             if (real := path.resolve()).is_dir():
                 folders[real] = task_run(real)
             else:

@@ -3,6 +3,7 @@
 import json
 import re
 import textwrap
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from pong_mcts.spec import VERSION
 from pong_mcts.train.methods import METHODS
 
 _LATEX = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater"}
+_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"  # Those that LaTeX has a command for.
 _PICTURES = ".png", ".pdf", ".svg"
 _IMPROVEMENT = (
     "Probability of improvement: how often a run of the row's method beats a run of the column's, "
@@ -123,10 +125,17 @@ def _latex(text: str) -> str:
             return f"{{{sign}}}"
         return rf"\text{_LATEX.get(sign, 'bar')}{{}}" if sign in (*_LATEX, "|") else f"\\{sign}"
 
-    return re.sub(r"[\\~^<>|&%$#_{}\[\]*]", escaped, _printable(text))
+    text = re.sub(r"[\\~^<>|&%$#_{}\[\]*]", escaped, _printable(text))
+    return re.sub(f"[{_GREEK}]", _latex_greek, text)
 
 
-def _latex_column(column: Iterable[_Shown | None]) -> list[str]:
+def _latex_greek(match: re.Match[str]) -> str:
+    """pdfLaTeX stops at a Greek letter, and methods' names often have one."""
+    letter = unicodedata.name(match[0]).split()[-1].lower().replace("lamda", "lambda")
+    return f"$\\{letter.capitalize() if match[0].isupper() else letter}$"
+
+
+def _latex_column(column: Iterable[_Shown | None], size: str) -> list[str]:
     """Each score above its interval, so that seven columns fit on a page."""
     entries = list(column)
     best = max((round(entry.interval.value, 1) for entry in entries if entry), default=None)
@@ -135,11 +144,15 @@ def _latex_column(column: Iterable[_Shown | None]) -> list[str]:
         value, low, high = (f"{number:.1f}".replace("-", "$-$") for number in entry.interval)
         if round(entry.interval.value, 1) == best:
             value = rf"\textbf{{{value}}}"
-        bounds = rf"\\[-2pt]{{\scriptsize({low}, {high})}}" * entry.interval.has_bounds
+        bounds = rf"\\[-2pt]{{\{size}({low},\,{high})}}" * entry.interval.has_bounds
         star = "$^*$" * bool(entry.star)
-        return r"\begin{tabular}[t]{@{}c@{}}" + value + star + bounds + r"\end{tabular}"
+        return _stacked(value + star + bounds)
 
     return [cell(entry) if entry else "--" for entry in entries]
+
+
+def _stacked(lines: str) -> str:
+    return r"\begin{tabular}[t]{@{}c@{}}" + lines + r"\end{tabular}"
 
 
 def as_latex(found: Comparison) -> str:
@@ -150,8 +163,11 @@ def as_latex(found: Comparison) -> str:
         width = max(0.16, min(0.5, 0.95 - 0.125 * len(titles)))
         names = [name.replace("=", r"=\allowbreak{}") for name in names]
         names = [rf"\parbox[t]{{{width:.2f}\linewidth}}{{\raggedright {n}\strut}}" for n in names]
-    heading = "Method", *map(_latex, titles)
-    rows = zip(names, *map(_latex_column, columns), strict=True)
+    heading = ["Method", *map(_latex, titles)]
+    if is_wide := len(titles) > 4:
+        heading = [_stacked(t.replace("-", r"-\\")) if "-" in t else t for t in heading]
+    size = "tiny" if is_wide else "scriptsize"
+    rows = zip(names, *(_latex_column(column, size) for column in columns), strict=True)
     top, *body = (" & ".join(line) + r" \\" for line in (heading, *rows))
     hashes = ", ".join(rf"{_latex(t)} \texttt{{{_latex(h)}}}" for t, h in found.tasks.items())
     any_marked = not found.methods.keys() <= METHODS.keys()
@@ -164,7 +180,7 @@ def as_latex(found: Comparison) -> str:
         [
             r"% Needs \usepackage{booktabs}",
             r"\begin{table}",
-            r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
+            r"\centering\footnotesize\setlength{\tabcolsep}{2.5pt}",
             rf"\caption{{{caption}}}",
             r"\label{tab:pong-mcts}\smallskip",
             rf"\begin{{tabular}}{{l{'c' * len(titles)}}}",

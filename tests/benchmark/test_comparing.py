@@ -72,6 +72,7 @@ def test_a_methods_name_stays_text(tmp_path):
         r"{[}a\textbar{}b\_c{]} \textless{}i\textgreater{} \$\textbackslash{}x\{\$ 5\%"
         in as_latex(found)
     )
+    assert r"TD($\lambda$) $\Delta$" in as_latex(pong_mcts.compare(write(tmp_path, "TD(λ) Δ")))
     write_plot(tmp_path / "plot.svg", found)
     assert "<i>" not in (tmp_path / "plot.svg").read_text()
 
@@ -173,6 +174,14 @@ def test_what_is_not_used_is_named(tmp_path, capsys):
     assert found.methods["m"].cells["medium"].mean_return.value == 2
     with pytest.raises(UsageError, match="not a finished run"):
         pong_mcts.compare([tmp_path, "unfinished"])
+
+
+def test_an_empty_folder_is_refused_wherever_it_is_named(tmp_path):
+    write(tmp_path / "full").with_name("notes.json").write_text("[]")
+    (tmp_path / "empty").mkdir()
+    for paths in (["empty", "full"], ["full", "empty"]):
+        with pytest.raises(UsageError, match="empty holds no runs"):
+            pong_mcts.compare(paths)
 
 
 def test_other_tools_files_are_named_and_do_not_stop_the_table(tmp_path):
