@@ -23,7 +23,7 @@ from pong_mcts.benchmark.names import name_of
 from pong_mcts.benchmark.runs import task_run
 from pong_mcts.benchmark.scores import SCORES, Entry, Score, Trial, read_score, score_files
 from pong_mcts.dataset.tasks import TASKS, find_task
-from pong_mcts.errors import TrainingError, UsageError, differences
+from pong_mcts.errors import DataError, TrainingError, UsageError, differences
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
@@ -96,9 +96,13 @@ def run_benchmark(
 
     earlier = [f"method={name!r}"] if is_function(method) else []
     with claimed(out / _MARK, f"method={own_name!r}", earlier):
-        missing = [job for job in jobs if trial not in _stored(job)]
+        for job in jobs:
+            if trial in _stored(job):
+                job.plays.clear()
+            elif (path := trial.file(job.folder)).exists():
+                raise DataError(f"{path} holds other games than its name says. Rename it.")
         runner = Runner(method, trial, source, device)
-        if failures := run_all(runner, missing, needed, workers, ray):
+        if failures := run_all(runner, jobs, needed, workers, ray):
             folder, reason = next(iter(failures.items()))
             raise TrainingError(f"{len(failures)} of the runs failed, as in {folder}. {reason}")
         return tabulate([_stored(job)[trial] for job in jobs])

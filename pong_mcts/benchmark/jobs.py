@@ -1,22 +1,26 @@
 """Training and scoring many runs, on local workers or on Ray, for `run_benchmark` and `tune`."""
 
+import sys
 import tempfile
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from pong_mcts.batching.loader import make_loader
+from pong_mcts.benchmark.own_code import sent_by_value
 from pong_mcts.benchmark.runs import name_run, play_trial, task_run
 from pong_mcts.benchmark.scores import Entry, Score, Trial
+from pong_mcts.benchmark.worker_output import LabelledLines
 from pong_mcts.errors import TrainingError, UsageError, check_count
 from pong_mcts.runtime.files import StrPath, check_free, sole_writer, write_atomically
 from pong_mcts.runtime.processes import Cluster, run_jobs
-from pong_mcts.runtime.progress import progress_bar, say
+from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ray_cluster import open_workers
 from pong_mcts.spec import MAX_SEED
 from pong_mcts.train.fit import fit
@@ -54,6 +58,9 @@ class Job:
     settings: Mapping[str, Any]
     plays: list[Play]
 
+    def __str__(self) -> str:
+        return f"{self.entry.method} on {self.entry.task}, seed {self.entry.seed}"
+
 
 @dataclass(frozen=True)
 class Runner:
@@ -62,6 +69,7 @@ class Runner:
     Attributes:
         method: What `fit` takes, or a function `(task, seed)` that returns a policy.
         keeps_runs: False on another machine, from which only the scores come back.
+        in_parallel: Whether other workers write to the same terminal.
     """
 
     method: Any
@@ -69,12 +77,21 @@ class Runner:
     source: StrPath | None = None
     device: str | None = None
     keeps_runs: bool = True
+    in_parallel: bool = False
     _last_network: list[nn.Module] = field(default_factory=list)
 
     def __call__(self, job: Job) -> tuple[Job, list[Score] | str]:
         """The job's scores, or the message of the `TrainingError` that stopped it."""
+        if not self.in_parallel:
+            say(f"Training {job}.")
+            return job, self._scores(job)
+        with LabelledLines(sys.stderr, str(job)) as lines, redirect_stderr(lines):
+            say("Training.")
+            return job, self._scores(job)
+
+    def _scores(self, job: Job) -> list[Score] | str:
         if is_function(self.method):
-            return job, [self._score_function(job.entry)]
+            return [self._score_function(job.entry)]
         with tempfile.TemporaryDirectory() as scratch:
             folder = job.folder if self.keeps_runs else Path(scratch)
             options = {"task": job.entry.task, "seed": job.entry.seed, **job.settings}
@@ -83,7 +100,7 @@ class Runner:
                     self.method, self.source, out=folder, device=self.device, resume=True, **options
                 )
             except TrainingError as error:
-                return job, str(error)
+                return str(error)
             name_run(folder, job.entry.method)
             run = task_run(folder)
             assert run is not None
@@ -92,7 +109,7 @@ class Runner:
             for _, temperature in job.plays:
                 played = play_trial(run.agent(temperature=temperature), self.trial)
                 scores.append(run.score(self.trial, played))
-            return job, scores
+            return scores
 
     def _score_function(self, entry: Entry) -> Score:
         began, policy = time.monotonic(), self.method(entry.task, entry.seed)
@@ -168,25 +185,37 @@ def run_all(
     Returns:
         For each job whose training failed, the reason, by the job's folder.
     """
+    total, failures = len(jobs), {}
     jobs = [replace(job, plays=[p for p in job.plays if not p.file.exists()]) for job in jobs]
-    jobs, failures = [job for job in jobs if job.plays], {}
+    jobs = [job for job in jobs if job.plays]
+    if done := total - len(jobs):
+        say(f"{done} of the {total} runs are finished already.")
     with open_workers(workers, ray if jobs else None) as pool:
-        runner = replace(runner, keeps_runs=not isinstance(pool, Cluster))
-        if runner.keeps_runs and not is_function(runner.method):
+        in_parallel = not isinstance(pool, int) or min(pool, len(jobs)) > 1
+        runner = replace(runner, keeps_runs=not isinstance(pool, Cluster), in_parallel=in_parallel)
+        if not runner.keeps_runs:
+            say(f"Sending {len(jobs)} run(s) to Ray. Each is reported when it ends.")
+        elif not is_function(runner.method):
             # Build each task's data once with all cores, and not in a worker while the others wait.
-            for task in {job.entry.task for job in jobs}:
+            for task in dict.fromkeys(job.entry.task for job in jobs):
                 states = "hidden_state" in needed
                 make_loader(runner.source, task=task, batch_size=1, window=1, hidden_states=states)
+        began = time.monotonic()
         with (
-            progress_bar("Runs", len(jobs), "run") as bar,
+            nullcontext() if runner.keeps_runs else sent_by_value(runner.method),
             closing(run_jobs(replace, (runner,), jobs, pool)) as finished,
         ):
-            for job, scores in finished:
+            for count, (job, scores) in enumerate(finished, 1):
                 if isinstance(scores, str):
                     failures[job.folder] = scores
-                    say(f"The training in {job.folder} failed. {scores}")
+                    outcome = f"the training in {job.folder} failed. {scores}"
                 else:
                     for play, score in zip(job.plays, scores, strict=True):
                         score.write(play.file)
-                bar.update()
+                    outcome = (
+                        f"mean return {', '.join(f'{fmean(s.returns):+.1f}' for s in scores)}."
+                    )
+                left = (time.monotonic() - began) / count * (len(jobs) - count)
+                estimate = f" About {left / 60:.0f} min to go." * (left >= 60)
+                say(f"Run {done + count} of {total} ({job}): {outcome}{estimate}")
     return failures

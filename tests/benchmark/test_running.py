@@ -116,7 +116,7 @@ def test_each_seed_is_trained_once_on_the_tasks_that_suit_the_method(benchmark):
         benchmark("pc", out="pc", name="pc steps=1 batch=4", steps=1, batch=4, lr=0.1)
 
 
-def test_a_users_function_goes_on_after_a_kill():
+def test_a_users_function_goes_on_after_a_kill(capsys):
     calls = []
 
     def mine(task, seed):
@@ -129,6 +129,9 @@ def test_a_users_function_goes_on_after_a_kill():
         pong_mcts.run_benchmark(mine, ["medium", "noisy"], 2, out="grid", **SHORT)
     found = pong_mcts.run_benchmark(mine, ["medium", "noisy"], 2, out="grid", **SHORT)
     assert calls == [("medium", 0), ("noisy", 0), ("medium", 1), ("medium", 1), ("noisy", 1)]
+    said = capsys.readouterr().err
+    assert "2 of the 4 runs are finished" in said and "Training mine on noisy, seed 1." in said
+    assert "Run 4 of 4 (mine on noisy, seed 1): mean return -1.0." in said
     assert means(found, "noisy") == {"mine": -0.5} and pong_mcts.compare("grid") == found
     with pytest.raises(UsageError, match="holds a benchmark with method='mine'"):
         pong_mcts.run_benchmark(mine, "noisy", 1, out="grid", name="other", protocol="v4", **SHORT)
@@ -169,16 +172,25 @@ def test_a_partials_name_has_no_address_and_no_set_order():
     assert large[0] == large[2] != large[1] and len(large[0]) < 40
 
 
+def test_a_score_under_the_name_of_other_games_is_not_overwritten():
+    pong_mcts.run_benchmark(by_seed, "replay", 1, out="grid", episodes=1, max_steps=1)
+    Path("grid/replay-0/scores/sticky-1-0-1.json").rename("grid/replay-0/scores/sticky-1-0-2.json")
+    with pytest.raises(DataError, match="other games than its name says"):
+        pong_mcts.run_benchmark(by_seed, "replay", 1, out="grid", episodes=1, max_steps=2)
+
+
 def test_a_network_that_is_shared_between_seeds_is_pointed_out(capsys):
     network = Tracker()
     pong_mcts.run_benchmark(lambda *_: network, "replay", 2, out="grid", episodes=1, max_steps=1)
     assert "not independent" in capsys.readouterr().err
 
 
-def test_workers_give_each_seed_its_own_score():
+def test_workers_give_each_seed_its_own_score(capfd):
     def mine(task, seed):
         return Tracker(1 - 2 * seed)
 
     found = pong_mcts.run_benchmark(mine, "replay", 2, out="grid", workers=2, **SHORT)
+    said = capfd.readouterr().err
+    assert "[mine on replay, seed 1] Training.\n" in said and "\r" not in said
     assert found == pong_mcts.compare("grid")
     assert [means(pong_mcts.compare(f"grid/replay-{s}"))["mine"] for s in (0, 1)] == [0, -1]
