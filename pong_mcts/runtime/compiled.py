@@ -1,15 +1,47 @@
 """Compiling with Numba."""
 
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from numba import njit
+from numba.core import event
 
 from pong_mcts.runtime.files import check_writable
+from pong_mcts.runtime.progress import say
+from pong_mcts.runtime.waiting import PATIENCE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class _CompileNotice(event.Listener):
+    """Says once what the wait is for, when our loops have taken `PATIENCE` seconds to compile.
+
+    Each takes about a second, so only their sum shows that the user is waiting. Numba holds a lock
+    around these events, and sends none for a loop that it loads from its cache.
+    """
+
+    def __init__(self) -> None:
+        self._unfinished = 0  # Compilations nest, because one loop may call another.
+        self._last_event, self._seconds, self._said = 0.0, 0.0, False
+
+    def on_start(self, compiling: event.Event) -> None:
+        now = time.monotonic()
+        self._seconds += now - self._last_event if self._unfinished else 0
+        self._last_event = now
+        if str(compiling.data["dispatcher"].py_func.__module__).startswith("pong_mcts."):
+            self._unfinished += 1 if compiling.is_start else -1
+        if self._unfinished and self._seconds >= PATIENCE and not self._said:
+            self._said = True
+            say("Compiling the CPU kernels with Numba. This takes some seconds on first use.")
+
+    on_end = on_start
+
+
+_NOTICE = _CompileNotice()
+event.register("numba:compile", _NOTICE)
 
 
 def compiled(function: Function, **options: Any) -> Function:
