@@ -9,6 +9,7 @@ import pyarrow as pa
 from PIL import Image
 
 from pong_mcts.batching.batch import COLUMNS
+from pong_mcts.dataset.missing import missing_values, only_finite, refuse_nulls
 from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.errors import DataError
 from pong_mcts.ops.png import decode_png, image_to_frame
@@ -60,25 +61,13 @@ def to_column(name: str, values: Any) -> np.ndarray:
 
 
 def from_arrow(name: str, column: pa.ChunkedArray) -> Any:
-    """One value a row. Nulls are refused here, because NumPy may turn them into numbers."""
-    inner = column.combine_chunks()
-    inner = inner.storage if isinstance(inner, pa.ExtensionArray) else inner
-    while not inner.null_count and hasattr(inner.type, "value_field"):
-        inner = inner.flatten()
-    if inner.null_count:
-        raise missing_values(name)
+    """One value a row. Nulls are refused."""
+    refuse_nulls(name, column)
     return column.to_pylist() if pa.types.is_struct(column.type) else to_numpy(column)
 
 
 def episode_ids(table: pa.Table) -> np.ndarray:
     return to_column("episode_id", from_arrow("episode_id", table["episode_id"]))
-
-
-def missing_values(name: str, found: str = "null") -> DataError:
-    return DataError(
-        f"The column {name!r} has missing values ({found}), but must hold finite numbers. "
-        "Fill them in, or remove the column."
-    )
 
 
 def is_columns(rows: Any) -> bool:
@@ -153,13 +142,12 @@ def _search_paths(values: Any) -> np.ndarray:
 
 def to_numbers(name: str, value: Any) -> np.ndarray:
     """`value` as an array of finite numbers or booleans."""
-    array = _to_array(name, value)
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        raise missing_values(name, "null or NaN" if np.isnan(array).any() else "infinity")
-    return array
+    return only_finite(name, _to_array(name, value))
 
 
 def _to_array(name: str, value: Any) -> np.ndarray:
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":  # Not a masked array.
+        return value
     if value is None or value is pd.NA or np.ma.is_masked(value):
         raise missing_values(name)
     try:

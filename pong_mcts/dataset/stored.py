@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from pong_mcts.dataset.configs import CONFIGS, DETAILS, EPISODES, games_of
 from pong_mcts.dataset.manifest import damaged
+from pong_mcts.dataset.missing import only_finite, refuse_nulls
 from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.dataset.source import Source, open_source
 from pong_mcts.errors import DataError, UsageError, check_choice
@@ -39,7 +40,7 @@ class StoredGame:
             with pq.ParquetFile(self.path) as file:
                 for group in self.groups:
                     table = file.read_row_group(group, columns, use_threads=False)
-                    yield {name: _to_array(table[name]) for name in columns}
+                    yield {name: _to_array(name, table[name]) for name in columns}
         except pa.ArrowException as error:
             raise damaged(self.path, error) from None
 
@@ -99,7 +100,9 @@ def _row_groups(path: Path, unknown_id: int) -> Iterator[tuple[int, int]]:
             for group in range(file.num_row_groups):
                 ids = [unknown_id]
                 if "episode_id" in file.schema_arrow.names:
-                    ids = file.read_row_group(group, ["episode_id"])[0].unique().to_pylist()
+                    column = file.read_row_group(group, ["episode_id"])[0]
+                    refuse_nulls("episode_id", column)
+                    ids = column.unique().to_pylist()
                 if len(ids) != 1:
                     raise damaged(path, "a row group holds several games")
                 yield ids[0], file.metadata.row_group(group).num_rows
@@ -107,13 +110,15 @@ def _row_groups(path: Path, unknown_id: int) -> Iterator[tuple[int, int]]:
         raise damaged(path, error) from None
 
 
-def _to_array(column: pa.ChunkedArray) -> np.ndarray:
+def _to_array(name: str, column: pa.ChunkedArray) -> np.ndarray:
+    refuse_nulls(name, column)
     if pa.types.is_struct(column.type):
-        return decode_pngs([image["bytes"] for image in column.to_pylist()])
+        return decode_pngs([image["bytes"] or b"" for image in column.to_pylist()])
     values = to_numpy(column)
     if pa.types.is_list(column.type):  # `search_path`, cut or padded as it is in a batch.
         paths = np.full((len(values), SEARCH_PATH_STEPS), -1, np.int8)
         for row, path in zip(paths, values, strict=True):
             row[: len(path)] = path[:SEARCH_PATH_STEPS]
         return paths
-    return np.stack(list(values)) if pa.types.is_fixed_size_list(column.type) else values
+    values = np.stack(list(values)) if pa.types.is_fixed_size_list(column.type) else values
+    return only_finite(name, values)

@@ -1,11 +1,13 @@
 """Rows that a user has changed: values that are missing, and rewards that were shaped."""
 
 import dataclasses
+import shutil
 from functools import partial
 
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from oracles import noise_dataset
@@ -90,6 +92,12 @@ def test_a_missing_value_is_refused_by_name(three_rows, name, value, inside):
             call()
 
 
+@pytest.mark.parametrize("name", ["observation", "episode_id", "step"])
+def test_rows_with_a_missing_value_are_not_labelled(three_rows, name):
+    with pytest.raises(DataError, match=f"'{name}' has missing values"):
+        pong_mcts.label(with_value(three_rows, name, None), simulations=1)
+
+
 @pytest.mark.parametrize("values", [[1.0, np.nan, 1.0], [True, None, True], [[1], [None], [1]]])
 def test_an_extra_column_with_a_missing_value_is_refused(three_rows, values):
     rows = datasets.Dataset(three_rows).add_column("weight", values)
@@ -102,6 +110,27 @@ def test_final_frames_with_a_missing_value_are_refused(short_games, three_rows, 
     finals = with_value(pong_mcts.load(short_games, "episodes").with_format("arrow")[:], name, None)
     with pytest.raises(DataError, match=f"'{name}' has missing values"):
         make_transitions(datasets.Dataset(three_rows), batch_size=1, final_frames=finals)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "format"),
+    [
+        ("reward", None, "minari"),
+        ("reward", np.nan, "minari"),
+        ("action", None, "safetensors"),
+        ("episode_id", None, "safetensors"),
+        ("hidden_state", np.nan, "safetensors"),
+    ],
+)
+def test_an_edited_folder_is_not_exported_with_missing_values(
+    short_games, tmp_path, name, value, format
+):
+    folder = shutil.copytree(short_games, tmp_path / "edited")
+    path = folder / "default/test-00000.parquet"
+    pq.write_table(with_value(pq.read_table(path), name, value, inside=True).data.table, path)
+    with pytest.raises(DataError, match=f"'{name}' has missing values"):
+        pong_mcts.export(folder, tmp_path / "out", format, split="test")
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("value", [None, np.nan, -np.inf])

@@ -17,6 +17,7 @@ from pong_mcts.dataset.bundled import bundled_games
 from pong_mcts.dataset.configs import games_of, without_hidden_states
 from pong_mcts.dataset.load import load
 from pong_mcts.dataset.logged_games import check_replayable
+from pong_mcts.dataset.missing import only_finite, refuse_nulls
 from pong_mcts.dataset.source import Source, find_source, info
 from pong_mcts.dataset.stored import config_of_steps
 from pong_mcts.errors import DataError, UsageError, check_count
@@ -137,8 +138,12 @@ def _steps_of(dataset: datasets.Dataset) -> np.ndarray:
             f"Labelling needs rows with the columns {', '.join(needed)}, but this Dataset has "
             f"{len(dataset)} rows of {', '.join(dataset.column_names)}. Give the dataset's folder."
         )
-    columns = dataset.select_columns(["episode_id", "step"]).with_format("numpy")[:]
-    ids, steps = columns["episode_id"], columns["step"]
+    table = dataset.select_columns(list(needed)).with_format("arrow")
+    for part in table.iter(_BATCH_SIZE):
+        for name in needed:
+            refuse_nulls(name, part[name])
+    table = table.select_columns(["episode_id", "step"])[:]
+    ids, steps = (only_finite(name, table[name].to_numpy()) for name in table.column_names)
     follows = np.append(False, (np.diff(ids) == 0) & (np.diff(steps) == 1))
     for row in np.flatnonzero(~follows & (steps != 0))[:1]:
         raise DataError(
