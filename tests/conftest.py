@@ -40,8 +40,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_collection_modifyitems(items):
     """The files that start processes take longest, so none of them should start last."""
-    slow = "test_crashes", "test_ray", "test_queue", "test_publish", "test_ranks", "test_released"
-    items.sort(key=lambda item: item.path.stem not in slow)
+    slow = "test_crashes", "test_ray", "test_queue", "test_publish", "test_ranks", "test_release"
+    items.sort(key=lambda item: not item.path.stem.startswith(slow))
 
 
 def pytest_unconfigure():

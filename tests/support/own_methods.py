@@ -1,0 +1,66 @@
+"""Subclasses of `Method` as users of release 0.3.0 wrote them. The first is from its manual."""
+
+from functools import partial
+
+import torch
+from pydantic import Field
+from torch.nn import functional as F
+
+from pong_mcts.batching.loader import make_loader
+from pong_mcts.ops.losses import Term
+from pong_mcts.train.method import Method
+
+
+class WeightedCloning(Method):
+    CONFIG = "mixed"
+    COLUMNS = ("reward",)
+
+    sharpness: float = Field(2.0, ge=0, description="How much more a won rally counts.")
+
+    def loader(self):
+        return partial(make_loader, batch_size=self.batch, window=1, stop_at_points=True)
+
+    def losses(self, network, batch, step):
+        logits, _ = network(batch.observations)  # [B, 1, 6]
+        surprise = F.cross_entropy(logits[:, 0], batch.actions[:, 0], reduction="none")
+        weights = (self.sharpness * logits.new_tensor(batch.labels.scores)).exp()
+        return {"loss": Term((weights * surprise).mean(), len(batch))}
+
+
+class Rows(torch.nn.Sequential):
+    def __init__(self, width):
+        super().__init__(torch.nn.Linear(384, width), torch.nn.Linear(width, 6))
+
+    def forward(self, stacks):
+        return super().forward(stacks[..., 1].float().mean(3).flatten(1) / 255)
+
+
+class OwnNetwork(Method):
+    ONLY_COURTS = True  # It had no effect outside the package.
+
+    width: int = 4
+
+    def network(self, own):
+        return Rows(self.width)
+
+    def losses(self, network, batch, step):
+        loss = F.cross_entropy(network(batch.observations[:, 0]), batch.actions[:, 0])
+        return {"loss": Term(loss, len(batch))}
+
+
+# The arguments of `fit` for each stored run. Each has three updates.
+RUNS = {
+    "bc": {"method": "bc", "config": "medium"},
+    "pc": {"method": "pc", "task": "expert-small", "line_weight": 0.2},
+    "impala": {"method": "impala", "task": "noisy", "trace": 0.5},
+    "cql": {"method": "cql", "task": "replay", "conservatism": 1},
+    "iql": {"method": "iql", "config": "replay", "sharpness": 3},
+    "dt": {"method": "dt", "task": "medium", "context": 2, "temperature": 1},
+    "muzero": {"method": "muzero", "task": "replay", "simulations": 2},
+    "weighted": {"method": WeightedCloning, "sharpness": 1},
+    "own": {"method": OwnNetwork, "task": "replay", "width": 9},
+}
+SIZES = {"steps": 3, "batch": 8}
+SELF_TAUGHT = {"teacher": "none", "steps": 18, "tables": 2, "segment": 3, "reanalysed": 1}
+SELF_TAUGHT |= {"updates": 1, "batch": 4, "save_every": 1, "simulations": 2}
+BENCHMARK = {"tasks": "replay", "conservatism": 1, "episodes": 2, "max_steps": 5, "workers": 1}

@@ -1,0 +1,27 @@
+"""Running a released version, whose source is taken from git history."""
+
+import shutil
+import subprocess
+
+import pytest
+import torch
+from oracles import ROOT, run_python
+from safetensors.torch import load_file
+
+
+def stored_by(commit, script, folder, *args):
+    """`folder`, after the release at `commit` has run `script` in it."""
+    command = "git", "archive", "-o", folder / "source.tar", commit, "pong_mcts", "dataset_card.md"
+    if subprocess.run(command, cwd=ROOT, capture_output=True).returncode:
+        pytest.skip(f"This checkout's history lacks the release, {commit}.")
+    shutil.unpack_archive(folder / "source.tar", folder)
+    shutil.copy(ROOT / "tests/support/own_methods.py", folder)
+    code = (ROOT / "tests/compat" / script).read_text()
+    run_python(code, *args, cwd=folder, PONG_MCTS_CACHE=str(folder / "cache"), OMP_NUM_THREADS="1")
+    shutil.rmtree(folder / "pong_mcts")
+    return folder
+
+
+def assert_same_weights(run, other, atol=0):
+    found, wanted = (load_file(f"{folder}/model.safetensors") for folder in (run, other))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=atol)
