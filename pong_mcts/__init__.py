@@ -16,6 +16,7 @@ __all__ = [*sorted(set(_exports) - {"DBRecordData", "RecordQueue"}), "__version_
 keep_old_paths(
     __name__,
     {
+        "agents.transformer": "train.methods.dt",
         "batching.queue": "records.queue",
         "batching.records": "records.record",
         "cluster": "runtime",
@@ -26,5 +27,7 @@ keep_old_paths(
         "dataset.publish": "dataset.write.publish",
         "dataset.verify": "dataset.write.verify",
         "train.push": "benchmark.push",
+        "nets.procedure": "train.methods.pc",
+        "nets.transformer": "train.methods.dt",
     },
 )

@@ -50,5 +50,6 @@ from .train.impala.learner import ImpalaLearner as ImpalaLearner
 from .train.impala.learner import reduce_impala_results as reduce_impala_results
 from .train.impala.loss import Rollouts as Rollouts
 from .train.method import Method as Method
+from .train.restore import load_network as load_network
 
 __version__: str

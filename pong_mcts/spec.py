@@ -6,13 +6,13 @@ from typing import Final
 VERSION: Final = "0.3.0"
 
 FRAME_SHAPE: Final = (96, 96, 3)
-# What our networks read. The rows are those between the walls, so that play cannot be tied to the
-# score. Background, ball and each paddle all differ in green, so that one channel loses nothing.
+# The "court" is the cropped frame that our networks read: the rows between the walls, which hides
+# the score. Background, ball and paddles all differ in green, so that one channel loses nothing.
 COURT: Final = ..., slice(16, 88), slice(None), 1  # An index into frames.
 COURT_SHAPE: Final = (72, 96)
 COURT_COLOUR: Final = (144, 72, 17)
 HIDDEN_SHAPE: Final = (64, 6, 6)
-SEARCH_PATH_STEPS: Final = 8  # Of the search's line, in a batch.
+SEARCH_PATH_STEPS: Final = 8  # Of the search's principal variation, in a batch.
 
 ACTION_NAMES: Final = ("NOOP", "FIRE", "RIGHT", "LEFT", "RIGHTFIRE", "LEFTFIRE")
 NUM_ACTIONS: Final = len(ACTION_NAMES)
@@ -27,7 +27,7 @@ MAX_SEED: Final = 2**31 - 1  # The emulator takes a signed 32-bit seed.
 SPLITS: Final = ("train", "validation", "test")
 
 # One version for each kind of stored file. Readers refuse a higher one.
-FORMAT_VERSIONS: Final = {"dataset": 1, "game log": 1, "checkpoint": 1, "record": 1, "score": 1}
+FORMAT_VERSIONS: Final = {"dataset": 1, "game log": 1, "checkpoint": 2, "record": 1, "score": 1}
 
 ASSETS: Final = Path(__file__).parent / "assets"
 EXPERT_WEIGHTS: Final = ASSETS / "expert.safetensors"

@@ -1,5 +1,4 @@
 import json
-import math
 import re
 import shlex
 import shutil
@@ -96,7 +95,8 @@ def test_the_card_says_which_of_gymnasiums_pongs_are_sticky():
         ("train pc", "steps", 4000),
         ("train impala", "steps", "4000; online, 2500000"),
         ("train expert", "steps", f"{UPDATES}; with no teacher, {SelfTaughtSettings().steps}"),
-        ("eval", "temperature", TEMPERATURE),
+        ("eval", "temperature", f"the run's, or {TEMPERATURE}"),
+        ("train cql", "temperature", 0.0),
         (
             "eval",
             "simulations",
@@ -130,19 +130,20 @@ def test_the_result_files_are_those_of_the_planned_runs(monkeypatch):
         assert score.task == "none" or score.task_hash == pong_mcts.TASKS[score.task].hash
 
 
-def test_the_worked_example_is_one_file_and_one_line(short_games, tmp_path):
-    page = ROOT / "docs/architecture.md"
+def test_a_method_joins_the_package_as_one_file_and_one_line(short_games, tmp_path):
     methods = shutil.copytree(ROOT / "pong_mcts", tmp_path / "pong_mcts") / "train/methods"
-    (methods / "weighted.py").write_text(blocks(page, "python")[0])
+    code = blocks(ROOT / "docs/architecture.md", "python")[0]
+    (methods / "q.py").write_text(code[: code.index("pong_mcts.fit")])
     table = (methods / "__init__.py").read_text()
-    (methods / "__init__.py").write_text(table.replace("= {\n", "= {\n" + blocks(page, "text")[0]))
-    command = "train", "weighted", short_games, "--out", "run", "--steps", 2, "--sharpness", 0
-    run_python("import pong_mcts.__main__", *command, "--lr", 0.01, "--batch", 8, cwd=tmp_path)
+    (methods / "__init__.py").write_text(table.replace("= {\n", '= {"q": ("q:QLearning", ""),\n'))
+    program = (
+        "import atexit, pong_mcts; atexit.register(lambda: print(pong_mcts.load_agent('run')))"
+    )
+    command = "train", "q", short_games, "--out", "run", "--steps", 2, "--tau", 0.5, "--batch", 8
+    said = run_python(f"{program}; import pong_mcts.__main__", *command, cwd=tmp_path)
     settings = json.loads((tmp_path / "run/run.json").read_text())["settings"]
-    assert (settings["method"], settings["sharpness"], settings["batch"]) == ("weighted", 0, 8)
-    # Every weight is 1, and a new policy is nearly uniform.
-    first = json.loads((tmp_path / "run/curve.json").read_text())[0]
-    assert first["loss"] == pytest.approx(math.log(6), abs=0.1)
+    assert (settings["method"], settings["tau"], settings["batch"]) == ("q", 0.5, 8)
+    assert "ModuleAgent" in said
 
 
 def test_the_page_for_a_new_method_gives_a_row(small_tasks, tmp_path, monkeypatch):

@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pong_mcts.agents.imagination import Imagination
-from pong_mcts.agents.quick_imagination import QuickImagination, Weights
+from pong_mcts.agents.compiled_rollout import CompiledRollout, Weights
+from pong_mcts.agents.model_rollout import ModelRollout, to_numpy
 from pong_mcts.game.play import Decision
-from pong_mcts.nets.frames import court, skip_background, version_of
-from pong_mcts.nets.world_model import FoldedModel, Latent, WorldModel
+from pong_mcts.nets.fast_paths import contents, is_eager_on_cpu
+from pong_mcts.nets.frames import court
+from pong_mcts.nets.modules import device_of
+from pong_mcts.nets.world_model import FoldedModel, Latent, WorldModel, can_fold
+from pong_mcts.runtime.threads import threads_for
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import SearchResult, SearchSettings, result_of
 from pong_mcts.search.tree import Tree
@@ -24,24 +28,41 @@ SEARCH = SearchSettings(simulations=50, min_value_range=0.03)
 SEARCHES = {"puct": SEARCH, "gumbel": GumbelSettings(simulations=16, min_value_range=0.15)}
 
 
+def _can_compile(model: WorldModel) -> bool:
+    weight = model.write_patterns
+    return is_eager_on_cpu(weight) and weight.dtype == torch.float32 and can_fold(model)
+
+
 class Planner:
-    """Searches quickly in a model on the CPU. Make another after its weights change."""
+    """Searches in a model whose weights stay as they are. Make another after they change.
+
+    Args:
+        fast: Use the folded model and the compiled recurrent function, where they apply.
+    """
 
     @torch.no_grad()
-    def __init__(self, model: WorldModel) -> None:
-        self.model = FoldedModel(model)
-        self._weights = Weights.of(self.model)
+    def __init__(self, model: WorldModel, fast: bool = True) -> None:
+        self.model: WorldModel | FoldedModel = model
+        self._device = device_of(model)
+        self._rollout: partial[Any] = partial(ModelRollout, model)
+        if fast and _can_compile(model):
+            self.model = FoldedModel(model)
+            self._rollout = partial(CompiledRollout, Weights.of(self.model))
+
+    @torch.no_grad()
+    def represent(self, courts: Tensor) -> Latent:
+        return self.model.represent(courts.to(self._device))
 
     @torch.no_grad()
     def grow(self, root: Latent, settings: SearchSettings) -> tuple[Tree, np.ndarray]:
-        """The trees from `root`, of `model.represent`, and the action chosen in each."""
+        """The trees from `root`, which `represent` gave, and the action chosen in each."""
         logits, values = self.model.predict(root)
-        imagination = QuickImagination(self._weights, root, settings.simulations)
-        return settings.grow(logits.softmax(1).numpy(), values.numpy(), imagination)
+        rollout = self._rollout(root, settings.simulations)
+        return settings.grow(to_numpy(logits.softmax(1)), to_numpy(values), rollout)
 
 
 class Expert:
-    """Plays the search's choice; with no simulations, the prior's favourite.
+    """Plays the search's choice. With no simulations, it plays the prior's likeliest action.
 
     Args:
         settings: If left out, those of the search that `model` was trained with.
@@ -52,21 +73,24 @@ class Expert:
     ) -> None:
         self.model, self.sha256 = model.eval(), sha256
         self.settings = SEARCHES[model.config.search] if settings is SEARCH else settings
-        self._planner: tuple[object, Any] = None, None
+        self._cached_planner: tuple[object, Any] = None, None
 
-    @torch.no_grad()
     def grow(self, courts: Tensor) -> tuple[Tree, np.ndarray]:
         """The trees from uint8 `[B, 4, 72, 96]`, and the action chosen in each."""
+        with threads_for([self.model], len(courts)):
+            planner = self._planner()
+            return planner.grow(planner.represent(courts), self.settings)
+
+    def _planner(self) -> Planner:
         model = self.model
-        if model.config.search == "puct":  # Their games were released with this rounding.
-            root = model.represent(courts)
-            logits, values = model.predict(root)
-            imagination = Imagination(model, root, self.settings.simulations)
-            return self.settings.grow(logits.softmax(1).numpy(), values.numpy(), imagination)
-        if self._planner[0] != (version := version_of(model.parameters())):
-            self._planner = version, Planner(skip_background(deepcopy(model)))
-        planner = self._planner[1]
-        return planner.grow(planner.model.represent(courts), self.settings)
+        # The released pUCT games rest on the plain path's floating-point error.
+        if model.config.search == "puct" or not _can_compile(model):
+            return Planner(model, fast=False)
+        if self._cached_planner[0] != (key := (model.config, contents(model.parameters()))):
+            copy = deepcopy(model)
+            copy.encoder.sparse = True
+            self._cached_planner = key, Planner(copy)
+        return self._cached_planner[1]
 
     def with_simulations(self, simulations: int) -> "Expert":
         return Expert(self.model, replace(self.settings, simulations=simulations), self.sha256)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from pong_mcts.errors import UsageError, check_count
-from pong_mcts.game.play import Choice, Decision, as_array
+from pong_mcts.game.play import Choice, Decision, as_array, hook_of
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
 
 
 def keeps_state(policy: object) -> bool:
-    return hasattr(policy, "reset") or hasattr(policy, "observe")
+    return (hook_of(policy, "reset", 0) or hook_of(policy, "observe", 2)) is not None
 
 
 class FunctionAgent:
@@ -28,6 +28,7 @@ class FunctionAgent:
         if frame_stack is not None:
             check_count("frame_stack", frame_stack, 1, FRAME_STACK)
         self.function, self.batched = function, batched
+        self._reset, self._observe = hook_of(function, "reset", 0), hook_of(function, "observe", 2)
         self._frames = -1 if frame_stack is None else slice(-frame_stack, None)
 
     def block_size(self, asked: int | None) -> int | None:
@@ -38,11 +39,12 @@ class FunctionAgent:
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
         observations = np.ascontiguousarray(stacks[:, self._frames])
         if memories[0] is None:
-            getattr(self.function, "reset", lambda: None)()
+            if self._reset is not None:
+                self._reset()
             memories, self._shown = range(len(stacks)), observations.copy()
         self._live = np.array(memories)
         try:
-            if not (self.batched and keeps_state(self.function)):
+            if not self.batched or (self._reset is None and self._observe is None):
                 return self._decide(observations)._replace(memories=memories)
             self._shown[self._live] = observations
             decision = self._decide(self._shown.copy())
@@ -73,10 +75,10 @@ class FunctionAgent:
         )
 
     def observe(self, actions: np.ndarray, rewards: np.ndarray) -> None:
-        if hasattr(self.function, "observe"):
+        if self._observe is not None:
             if self.batched:
                 taken, won = np.zeros(len(self._shown), int), np.zeros(len(self._shown))
                 taken[self._live], won[self._live] = actions, rewards
-                self.function.observe(taken, won)
+                self._observe(taken, won)
             else:
-                self.function.observe(actions.item(), rewards.item())
+                self._observe(actions.item(), rewards.item())

@@ -2,8 +2,7 @@
 
 import operator
 from contextlib import suppress
-from copy import deepcopy
-from numbers import Number
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,9 @@ from torch import Tensor, nn
 from pong_mcts.agents.function import FunctionAgent, keeps_state
 from pong_mcts.agents.policy import check_temperature, probabilities_of
 from pong_mcts.errors import ShapeError, UsageError, summary
-from pong_mcts.game.play import Decision
-from pong_mcts.nets.custom import device_of, evaluating
+from pong_mcts.game.play import Decision, hook_of
+from pong_mcts.nets.custom import outputs_of
+from pong_mcts.nets.modules import device_of, evaluating, scratch_copy, unwrapped
 from pong_mcts.spec import FRAME_SHAPE, FRAME_STACK, NUM_ACTIONS
 
 
@@ -30,16 +30,22 @@ class ModuleAgent(FunctionAgent):
     def __init__(
         self, module: nn.Module, frame_stack: int | None, temperature: float, batched: bool
     ) -> None:
-        super().__init__(module, frame_stack, batched or not keeps_state(module))
+        super().__init__(module, frame_stack, batched or not keeps_state(unwrapped(module)))
+        inner = unwrapped(module)  # `DataParallel` hides its module's methods.
+        self._reset, self._observe = hook_of(inner, "reset", 0), hook_of(inner, "observe", 2)
         check_temperature(temperature)
         self._temperature = temperature
+
+    def at_temperature(self, temperature: float) -> "ModuleAgent":
+        check_temperature(temperature)
+        agent = copy(self)
+        agent._temperature = temperature
+        return agent
 
     def _decide(self, observations: np.ndarray) -> Decision:
         with evaluating(self.function):
             answer = self.function(torch.from_numpy(observations).to(device_of(self.function)))
-        answer, shape = answer[0] if _is_several(answer) else answer, len(observations)
-        if isinstance(answer, torch.distributions.Categorical):
-            answer = answer.logits
+        answer, shape = outputs_of(answer)[0], len(observations)
         if isinstance(answer, Tensor) and answer.is_floating_point():
             if answer.shape != (shape, NUM_ACTIONS) or answer.isnan().any():
                 raise ShapeError(
@@ -50,11 +56,6 @@ class ModuleAgent(FunctionAgent):
         elif self._temperature:
             raise UsageError("This module gives actions, not scores. Leave out `temperature`.")
         return self._read(answer, shape)
-
-
-def _is_several(answer: Any) -> bool:
-    """Such as logits and values, of which only the first plays."""
-    return isinstance(answer, tuple | list) and bool(answer) and not isinstance(answer[0], Number)
 
 
 def is_a_function(module: nn.Module, frame_stack: int | None) -> bool:
@@ -76,7 +77,7 @@ def frames_taken(module: nn.Module) -> int | None:
         except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
             errors.append(f"uint8 {shape} ({summary(error)})")
         else:
-            answer = answer[0] if _is_several(answer) else answer
+            answer = outputs_of(answer)[0]
             if not isinstance(answer, Tensor) or answer.shape in ((1,), (1, NUM_ACTIONS)):
                 return frames
             errors.append(f"uint8 {shape} (it gave the shape {list(answer.shape)})")
@@ -87,9 +88,7 @@ def frames_taken(module: nn.Module) -> int | None:
 
 
 def _on_a_copy(module: nn.Module, observation: Any) -> Any:
-    """So that the trial leaves no trace in its state, or in torch's random stream."""
-    with suppress(RuntimeError, TypeError):
-        module = deepcopy(module)
-    with evaluating(module), torch.random.fork_rng(devices=[]):
-        getattr(module, "reset", lambda: None)()
-        return module(observation)
+    with scratch_copy(unwrapped(module)) as trial:
+        if reset := hook_of(trial, "reset", 0):
+            reset()
+        return trial(observation)

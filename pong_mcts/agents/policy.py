@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from pong_mcts.errors import UsageError
+from pong_mcts.errors import ShapeError, UsageError
 from pong_mcts.game.play import Decision
-from pong_mcts.nets.checkpoint import PolicyNetwork
-from pong_mcts.nets.custom import device_of
+from pong_mcts.nets.modules import device_of
+from pong_mcts.nets.policy import PolicyNetwork
 from pong_mcts.spec import NUM_ACTIONS
 
 # Without sticky actions a greedy player can lose one rally over and over. Sampling breaks that.
@@ -30,7 +30,7 @@ def probabilities_of(scores: torch.Tensor, temperature: float) -> np.ndarray:
 
 
 class PolicyAgent:
-    """Samples the policy at `temperature`; 0 plays its favourite action."""
+    """Samples the policy at `temperature`; 0 plays its likeliest action."""
 
     def __init__(
         self, policy: PolicyNetwork, temperature: float = TEMPERATURE, sha256: str = ""
@@ -38,15 +38,17 @@ class PolicyAgent:
         check_temperature(temperature)
         self.policy, self.temperature, self.sha256 = policy.eval(), temperature, sha256
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
         observations = torch.from_numpy(stacks)[:, None].to(device_of(self.policy))
         logits, memories = self.policy(observations, state=memories)
+        if logits.isnan().any():
+            raise ShapeError("The policy gave NaN for its scores, so it cannot choose an action.")
         return Decision(probabilities_of(logits[:, 0], self.temperature), memories)
 
 
 class RandomAgent:
-    """Every action with the same chance."""
+    """Uniformly random play."""
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
         return Decision(np.full((len(stacks), NUM_ACTIONS), 1 / NUM_ACTIONS))

@@ -53,6 +53,7 @@ class Loader(Generic[Made]):
 
     Attributes:
         episode_ids: The games that it covers.
+        samples: The number of its windows or transitions, over all ranks.
         store: The frame store behind it.
     """
 
@@ -80,7 +81,7 @@ class Loader(Generic[Made]):
             self._place = int(rank), int(world_size)
         self.store, self.episode_ids, self.batch_size = reader.store, episode_ids, int(batch_size)
         self._reader, self._workers, self._drop_last = reader, workers, bool(drop_last)
-        self._from_files = from_files
+        self.samples, self._from_files = len(reader), from_files
         self._settings: dict[str, Any] = {
             "data": (_REPLAYED if from_files else "") + self._data_hash(reader.store.key),
             "batch_size": int(batch_size),

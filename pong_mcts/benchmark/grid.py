@@ -27,7 +27,7 @@ from pong_mcts.errors import DataError, TrainingError, UsageError, differences
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
-from pong_mcts.train.fit import method_of
+from pong_mcts.train.fit import label_of, method_of
 from pong_mcts.train.method import Method
 
 Trainer: TypeAlias = Callable[[str, int], AnyPolicy]
@@ -80,7 +80,7 @@ def run_benchmark(
         workers = 1 if workers is None and ray is None else workers
     else:
         plain_name, configured = method_of(method, settings)  # type: ignore[arg-type]
-        own_name, needed = configured.label(plain_name), configured.needs()
+        own_name, needed = label_of(plain_name, configured, settings), configured.needs()
     name = name or own_name
     suited = [task for task in TASKS if {*needed} <= {*TASKS[task].columns}]
     names = suited or [*TASKS] if tasks is None else [tasks] if isinstance(tasks, str) else tasks

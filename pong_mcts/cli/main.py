@@ -21,7 +21,7 @@ from pong_mcts.cli.output import (
     show,
     verified_text,
 )
-from pong_mcts.cli.policies import find_policy
+from pong_mcts.cli.policies import find_method_class, find_policy
 from pong_mcts.errors import PongError
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
 
@@ -141,7 +141,11 @@ def evaluate(
     protocol: o.Protocol = "v4",
     simulations: o.Simulations = None,
     temperature: Annotated[
-        float | None, Option(help="For a cloned policy; 0 is greedy.", show_default="0.25")
+        float | None,
+        Option(help="The sampling temperature; 0 is greedy.", show_default="the run's, or 0.25"),
+    ] = None,
+    method: Annotated[
+        str | None, Option(metavar="FILE.py:Class", help="The class, for a run of your own method.")
     ] = None,
     frame_stack: o.FrameStack = None,
     block_size: o.BlockSize = None,
@@ -168,6 +172,7 @@ def evaluate(
             simulations=simulations,
             temperature=temperature,
             frame_stack=frame_stack,
+            method=None if method is None else find_method_class(method),
         )
         if workers is None:
             workers = 1 if isinstance(agent, FunctionAgent) else default_workers()

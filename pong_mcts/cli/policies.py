@@ -1,4 +1,4 @@
-"""A policy named on the command line."""
+"""A policy or a method that is named on the command line."""
 
 import os
 import re
@@ -17,8 +17,29 @@ def find_policy(text: str) -> Any:
 
     Any other text is a name, a run or a Hub id, and stays as it is.
     """
-    if os.path.exists(text) or not (found := _CODE.fullmatch(text)):
+    if os.path.exists(text) or not names_code(text):
         return text
+    policy = _imported(text)
+    return policy() if isinstance(policy, type) else policy
+
+
+def find_method_class(text: str) -> Any:
+    """The subclass of `Method` that `FILE.py:Class` or `MODULE:Class` defines."""
+    from pong_mcts.train.method import Method
+
+    kind = _imported(text) if names_code(text) else None
+    if not (isinstance(kind, type) and issubclass(kind, Method)):
+        raise UsageError(f"{text} is not a subclass of `Method`, given as FILE.py:Class.")
+    return kind
+
+
+def names_code(text: str) -> bool:
+    return bool(_CODE.fullmatch(text))
+
+
+def _imported(text: str) -> Any:
+    found = _CODE.fullmatch(text)
+    assert found is not None
     where = found["where"]
     is_file = where.endswith(".py")
     path = Path(where if is_file else "").expanduser().resolve()
@@ -27,7 +48,6 @@ def find_policy(text: str) -> Any:
         module = import_module(path.stem if is_file else where)
         if is_file and Path(module.__file__ or "").resolve() != path:
             raise ImportError(f"the name {path.stem} belongs to another module")
-        policy = getattr(module, found["name"])
+        return getattr(module, found["name"])
     except (AttributeError, ImportError) as error:
         raise UsageError(f"{text} cannot be loaded ({summary(error)}).") from None
-    return policy() if isinstance(policy, type) else policy

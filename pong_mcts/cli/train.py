@@ -1,29 +1,53 @@
-"""`pong-mcts train ...`: a command for each line of the table of methods.
+"""`pong-mcts train ...`: a command for each line of the table of methods, or a `FILE.py:Class`.
 
 Its options are the fields of its settings. Those need torch, so the command is made only when it
 is called.
 """
 
-from collections.abc import Callable
+import json
+import sys
+from contextlib import redirect_stdout, suppress
 from inspect import Parameter, Signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 from typer import Context, Exit, Option, Typer
+from typer.core import TyperGroup
+from typer.main import get_command
 
 from pong_mcts.cli import options as o
 from pong_mcts.cli.output import run_text, show
+from pong_mcts.cli.policies import find_method_class, names_code
 from pong_mcts.runtime.processes import is_later_rank
 from pong_mcts.train.methods import METHODS, find_method
 
 if TYPE_CHECKING:
     from pong_mcts.train.settings import Settings
 
-app = Typer(help="Train a baseline or the expert.", no_args_is_help=True, rich_markup_mode=None)
+_PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+class _Methods(TyperGroup):
+    """Takes `FILE.py:Class` as the name of a command."""
+
+    def get_command(self, context: Any, name: str) -> Any:
+        if not names_code(name):
+            return super().get_command(context, name)
+        single = Typer(add_completion=False)
+        _add_command(single, name)
+        return get_command(single)
+
+
+app = Typer(
+    cls=_Methods,
+    help="Train a baseline, the expert, or your own `Method`, given as FILE.py:Class.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
 
 _SUMMARIES = {name: summary for name, (_, summary) in METHODS.items()}
 _SUMMARIES["expert"] = "A searching agent, with a teacher or by itself. It reads no dataset."
-_FLAGS = {"learning_rate": ("--lr",), "tables": ("--parallel-games", "--tables")}
+_FLAGS = {"learning_rate": ("--lr",), "num_envs": ("--num-envs", "--parallel-games")}
 
 # Each parameter's annotation and default.
 Parameters = dict[str, tuple[Any, Any]]
@@ -32,6 +56,16 @@ _OF_RUNS: Parameters = {
     "device": (Annotated[str, Option(help="A torch device, such as cpu or cuda.")], "cpu"),
     "resume": (Annotated[bool, Option("--resume", help="Go on with the run in --out.")], False),
     "as_json": (o.Json, False),
+}
+_OF_OFFLINE_RUNS: Parameters = {
+    name: (Annotated[kind | None, Option(help=text)], None)
+    for name, kind, text in [
+        ("init", str, "An earlier run to start from."),
+        ("eval_every", int, "Updates between evaluations, on games that the benchmark never uses."),
+        ("eval_episodes", int, "Games in each evaluation; 10 if left out."),
+        ("eval_max_steps", int, "Cut each of those games off after this many steps."),
+        ("checkpoint_every", int, "Updates between checkpoints that are kept."),
+    ]
 }
 _OF_ACTORS: Parameters = {
     "online": (Annotated[bool, Option("--online", help="Learn from its own play.")], False),
@@ -42,6 +76,21 @@ _OF_ACTORS: Parameters = {
         None,
     ),
 }
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _is_container(annotation: Any) -> bool:
+    kinds = {get_origin(kind) or kind for kind in (annotation, *get_args(annotation))}
+    return bool(kinds & {list, tuple, set, dict})
+
+
+def _from_json(text: str) -> Any:
+    with suppress(RecursionError, ValueError):  # The settings then refuse the text, by name.
+        return json.loads(text)
+    return text
 
 
 def _options(
@@ -57,14 +106,27 @@ def _options(
     for name, field in (own | other | own).items():
         if not (kinds := set(get_args(field.annotation) or [field.annotation]) - {type(None)}):
             continue
-        kind = kinds.pop() if kinds in ({int}, {float}, {bool}) else str
-        shown = "" if field.default is None or kind is bool else str(field.default)
+        is_simple = kinds in ({int}, {float}, {bool}) and not _is_container(field.annotation)
+        kind: Any = kinds.pop() if is_simple else str
+        is_hidden = field.default is None or field.is_required() or field.default_factory
+        shown = "" if is_hidden or field.default is False else str(field.default)
         if name in other and name not in own:
             shown = f"{when}, {shown}"
         elif name in other and other[name].default != field.default:
             shown += f"; {when}, {other[name].default}"
-        flags = _FLAGS.get(name, [f"--{name.replace('_', '-')}"])
-        option = Option(*flags, help=field.description, show_default=shown or False)
+        renamed = settings.RENAMED | (variant.RENAMED if variant else {})
+        earlier = [old for old, new in renamed.items() if new == name and old not in own]
+        flags = [*_FLAGS.get(name, [_flag(name)]), *map(_flag, earlier)]
+        if kind is bool and field.default is not False:
+            flags = [f"{flag}/--no-{flag[2:]}" for flag in flags]
+        parser = _from_json if _is_container(field.annotation) else None
+        option = Option(
+            *flags,
+            help=field.description,
+            show_default=shown or False,
+            parser=parser,
+            metavar=parser and "JSON",
+        )
         options[name] = Annotated[kind | None, option], None
     return options
 
@@ -79,10 +141,11 @@ def _parameters(name: str) -> Parameters:
         )
         options = _options(ExpertSettings, SelfTaughtSettings, "with no teacher")
         return {"teacher": (Annotated[str, teacher], "ram")} | options
-    method = find_method(name)
+    method = find_method_class(name) if names_code(name) else find_method(name)
     config = Annotated[str | None, Option(help="The config.", show_default=method.CONFIG)]
     of_data: Parameters = {"data": (o.Data, None), "config": (config, None)}
     of_data["task"] = Annotated[str | None, Option(help="One of `pong-mcts tasks`.")], None
+    of_data |= _OF_OFFLINE_RUNS
     if name != "impala":
         return of_data | _options(method)
     from pong_mcts.train.impala.online import OnlineSettings
@@ -94,11 +157,15 @@ def command_of(name: str) -> Typer:
     def train(out: Path, as_json: bool, data: str | None = None, **options: Any) -> None:
         from pong_mcts.train.fit import fit
 
-        results = fit(name, data, out=out, **options)
+        with redirect_stdout(sys.stderr):  # A user's code may print.
+            results = fit(
+                find_method_class(name) if names_code(name) else name, data, out=out, **options
+            )
         if not is_later_rank():  # Under `torchrun` only the first rank speaks.
             show(results | {"run": str(out)}, as_json, run_text)
 
-    parameters = _parameters(name) | _OF_RUNS
+    with redirect_stdout(sys.stderr):
+        parameters = _parameters(name) | _OF_RUNS
     train.__annotations__ = {key: kind for key, (kind, _) in parameters.items()}
     train.__signature__ = Signature(  # type: ignore[attr-defined]
         [
@@ -107,20 +174,18 @@ def command_of(name: str) -> Typer:
         ]
     )
     command = Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    command.command(help=_SUMMARIES[name])(train)
+    command.command(help=_SUMMARIES.get(name))(train)
     return command
 
 
-def _forward_to(name: str) -> Callable[[Context], None]:
+def _add_command(group: Typer, name: str) -> None:
     def forward(context: Context) -> None:
         if code := command_of(name)(context.args, context.command_path, standalone_mode=False):
             raise Exit(code)
 
-    return forward
+    summary = _SUMMARIES.get(name)
+    group.command(name, help=summary, context_settings=_PASS_ON, add_help_option=False)(forward)
 
 
-for _name, _summary in _SUMMARIES.items():
-    _pass_on = {"allow_extra_args": True, "ignore_unknown_options": True}
-    app.command(_name, help=_summary, context_settings=_pass_on, add_help_option=False)(
-        _forward_to(_name)
-    )
+for _name in _SUMMARIES:
+    _add_command(app, _name)

@@ -1,11 +1,14 @@
 """Playing an agent in several games at once, and logging them."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from inspect import signature
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from pong_mcts.errors import UsageError, check_count
+from pong_mcts.errors import UsageError, check_count, warn_ignored
 from pong_mcts.game.log import GameLog, Plan
 from pong_mcts.game.protocols import Start
 from pong_mcts.game.recorder import Recorder
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
     from pong_mcts.search.mcts import SearchResult
 
 # Each purpose draws from its own stream, so no seed scores an agent on games it was trained on.
-_STREAMS = {"collect": 1, "evaluate": 2, "learn": 4}
+_STREAMS = {"collect": 1, "evaluate": 2, "learn": 4, "validate": 5}
 _BLOCK = 32
 
 
@@ -63,6 +66,19 @@ def draw_starts(count: int, protocol: str, seed: int, purpose: str) -> list[Star
     ]
 
 
+@contextmanager
+def playing(agent: object, games: int, seed: int) -> Iterator[None]:
+    """Seed the global generators and choose torch's threads for `agent`, and then restore both."""
+    # Imported here, since replaying logs needs no torch.
+    from pong_mcts.runtime.seeding import seeded
+    from pong_mcts.runtime.threads import networks_in, threads_for
+
+    networks = networks_in(agent)
+    devices = [weight.device for network in networks for weight in islice(network.parameters(), 1)]
+    with seeded(seed, *devices[:1]), threads_for(networks, games):
+        yield
+
+
 class Player:
     """Plays a block of games side by side, with one call of the agent for each step of all."""
 
@@ -71,7 +87,13 @@ class Player:
         self._agent, self._max_steps = agent, max_steps
 
     def __call__(self, plans: Sequence[Plan]) -> list[GameLog]:
+        """The games' logs. An agent that draws from a global generator finds it seeded."""
+        with playing(self._agent, len(plans), hash(tuple(plan.start.seed for plan in plans))):
+            return self._play(plans)
+
+    def _play(self, plans: Sequence[Plan]) -> list[GameLog]:
         recorders = [Recorder(plan, self._max_steps) for plan in plans]
+        observe = hook_of(self._agent, "observe", 2)
         while live := [recorder for recorder in recorders if not recorder.game.over]:
             stacks = np.array([recorder.frames for recorder in live])
             decision = self._agent.act(stacks, [recorder.memory for recorder in live])
@@ -84,9 +106,23 @@ class Player:
             if decision.memories is not None:
                 for row, recorder in enumerate(live):
                     recorder.memory = decision.memories[row]
-            if observe := getattr(self._agent, "observe", None):
+            if observe is not None:
                 observe(*map(np.array, zip(*steps, strict=True)))
         return [recorder.log(getattr(self._agent, "sha256", "")) for recorder in recorders]
+
+
+def hook_of(policy: object, name: str, arguments: int) -> Callable[..., Any] | None:
+    """`policy`'s method `name`, if it takes that many arguments. A layer by that name is none."""
+    hook = getattr(policy, name, None)
+    if not callable(hook) or hasattr(hook, "state_dict"):
+        return None
+    try:
+        with suppress(ValueError):  # A built-in function may have no signature.
+            signature(hook).bind(*range(arguments))
+    except TypeError:
+        warn_ignored(f"{type(policy).__name__}.{name}", f"it does not take {arguments} arguments")
+        return None
+    return hook
 
 
 def _checked(decision: object, games: int) -> Decision:
@@ -106,7 +142,7 @@ def _checked(decision: object, games: int) -> Decision:
 
 
 def as_array(answer: Any) -> np.ndarray:
-    """From a list, an array, or a tensor on any device. What is no numbers becomes NaN."""
+    """From a list, an array, or a tensor on any device. Anything but numbers becomes NaN."""
     try:
         array = np.asarray(answer.tolist() if hasattr(answer, "detach") else answer)
     except (TypeError, ValueError):
@@ -117,8 +153,8 @@ def as_array(answer: Any) -> np.ndarray:
 def in_blocks(plans: Sequence[Plan], size: int | None = None) -> list[Sequence[Plan]]:
     """Blocks of `size` games; if that is left out, an even number of blocks of at most 32.
 
-    A network's rounding can depend on its batch. Blocks depend on the plans alone, so the games
-    are the same for any number of workers.
+    A network's floating-point error can depend on its batch. Blocks depend on the plans alone, so
+    the games are the same for any number of workers.
     """
     if size is not None:
         check_count("block_size", size, 1, 1024)

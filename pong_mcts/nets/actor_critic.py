@@ -10,13 +10,13 @@ from pong_mcts.nets.policy import Policy, PolicyConfig
 
 
 class ActorCritic(nn.Module):
-    """`policy`, and values from its features.
+    """`policy`, and a value head on its features.
 
-    A user's network has no features to read. Its values are its second output, or else those of
-    a critic of ours beside it.
+    A user's network does not expose its features. Its values are its second output if it has
+    one, and otherwise come from a separate critic of ours.
     """
 
-    def __init__(self, policy: Policy | CustomPolicy) -> None:
+    def __init__(self, policy: Policy | CustomPolicy, sparse_encoder: bool = False) -> None:
         super().__init__()
         self.policy = policy
         if isinstance(policy, Policy):
@@ -24,7 +24,7 @@ class ActorCritic(nn.Module):
             for parameter in self.value_head.parameters():
                 nn.init.zeros_(parameter)
         elif not policy.gives_values:
-            self.critic = Policy(PolicyConfig())
+            self.critic = Policy(PolicyConfig(sparse_encoder=sparse_encoder))
 
     def forward(self, stacks: Tensor, state: Any, resets: Tensor | None) -> tuple[Tensor, Tensor]:
         """Logits and values from uint8 `[T, B, 4, 96, 96, 3]`, or from its `court`."""

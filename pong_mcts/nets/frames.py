@@ -1,54 +1,59 @@
-"""From stacks of frames to a 6x6 map of 64 features, and from that map to a vector."""
+"""The convolutional encoder of frames, and the MLP that reads its 6x6 map of 64 features."""
 
-import os
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_STACK, HIDDEN_SHAPE
+from pong_mcts.errors import ShapeError
+from pong_mcts.nets.fast_paths import contents, has_hooks, is_eager_on_cpu, is_full_precision
+from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_SHAPE, FRAME_STACK, HIDDEN_SHAPE
 
 if TYPE_CHECKING:
     from pong_mcts.nets.sparse import SparseMaps
 
-_BACKGROUND = 72
-_PIECE = 64
+_BACKGROUND = 72  # The green value of the empty court.
+_PIXEL_SCALE = 16  # Pixels, less the background, are divided by this.
+_CHUNK = 64  # Stacks whose float pixels fit in the processor's cache together.
 
 CHANNELS = HIDDEN_SHAPE[0]
 PATTERNS = 8
 
-Network = TypeVar("Network", bound=nn.Module)
-
 
 def court(frames: Tensor | np.ndarray) -> Tensor:
-    """A uint8 `[..., 72, 96]` view of the part of `[..., 96, 96, 3]` that networks read.
+    """Crop frames `[..., 96, 96, 3]` to the view `[..., 72, 96]` that our networks read.
 
-    Courts are returned as they are.
+    Frames that are already cropped are returned as they are.
     """
-    frames = torch.as_tensor(frames)
-    return frames if frames.shape[-2:] == COURT_SHAPE else frames[COURT]
+    frames = frames if isinstance(frames, Tensor) else torch.as_tensor(frames)
+    if frames.shape[-2:] == COURT_SHAPE:
+        return frames
+    if frames.shape[-3:] != FRAME_SHAPE:
+        raise ShapeError(f"Frames must have the shape [..., 96, 96, 3], got {list(frames.shape)}.")
+    return frames[COURT]
 
 
 def stacks_at(courts: np.ndarray, steps: np.ndarray) -> Tensor:
-    """`[n, 4, 72, 96]`, for those `n` steps of a game's `courts`. Its first frame repeats."""
+    """The frame stacks `[n, 4, 72, 96]` at `steps` of one game. Its first frame is repeated."""
     return torch.from_numpy(courts[np.maximum(steps[:, None] + np.arange(1 - FRAME_STACK, 1), 0)])
 
 
 class FrameEncoder(nn.Module):
     """Three strided convolutions, sized for CPUs: three million multiplications a stack.
 
-    Attributes:
-        skips_background: Compute only what differs from a blank court. It is several times as fast
-            on a CPU, but rounds otherwise, so of checkpoints only a task's turn it on.
+    Args:
+        sparse: Compute only the patches that differ from the background. On a CPU this is several
+            times as fast, and equal up to floating-point error.
     """
 
-    skips_background = False
-    _prepared: tuple[object, Any] = None, None
+    sparse = False
+    _cached_layers: tuple[object, Any] = None, None
 
-    def __init__(self, frame_stack: int) -> None:
+    def __init__(self, frame_stack: int, sparse: bool = False) -> None:
         super().__init__()
+        self.sparse = sparse
+        # The first convolution's 3x4 patches do not overlap, which makes it a linear layer.
         self.patches = nn.Linear(frame_stack * 3 * 4, 24)
         self.middle = nn.Conv2d(24, 32, kernel_size=4, stride=2, padding=1)
         self.last = nn.Conv2d(32, CHANNELS, kernel_size=3, stride=2, padding=1)
@@ -58,79 +63,76 @@ class FrameEncoder(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def forward(self, courts: Tensor, patterns: Tensor | None = None) -> Tensor:
-        """uint8 `[..., frame_stack, 72, 96]` to `[B, 36, 64]`: each map's cells, row by row.
+        """Encode uint8 `[..., 4, 72, 96]` as `[B, 36, 64]`: each map's cells, row by row.
 
         Args:
-            patterns: `[P, 36]`. The cells are pooled with these, to `[B, P, 64]`.
+            patterns: `[P, 36]`. If given, the cells are pooled with them, to `[B, P, 64]`.
         """
-        skips = self.skips_background and _can_skip(courts, self.patches.weight)
-        if skips and (found := self._encode_changes(courts)) is not None:
-            return found.whole() if patterns is None else found.pooled(patterns)
-        courts = courts.flatten(0, -4)
-        # In small pieces, so that the widened pixels stay in the processor's cache.
-        pieces = courts.split(_PIECE) if courts.is_cpu else [courts]
-        cells = torch.cat([self._encode(piece) for piece in pieces])
+        if courts.dtype != torch.uint8 or courts.shape[-3:] != (FRAME_STACK, *COURT_SHAPE):
+            raise ShapeError(
+                f"The network reads stacks of {FRAME_STACK} uint8 frames, but got {courts.dtype} "
+                f"{list(courts.shape)} after cropping. Pass frames as the loader gives them."
+            )
+        if not self._may_skip_layers(courts):
+            cells = self._encode_plain(courts.flatten(0, -4))
+        elif self.sparse and (maps := self._encode_sparse(courts)) is not None:
+            return maps.dense() if patterns is None else maps.pooled(patterns)
+        else:
+            chunks = courts.flatten(0, -4).split(_CHUNK)
+            cells = torch.cat([self._encode_dense(chunk) for chunk in chunks])
         return cells if patterns is None else _pooled(cells, patterns)
 
-    def _encode_changes(self, courts: Tensor) -> "SparseMaps | None":
-        from pong_mcts.nets import patches, sparse  # They import Numba, which takes a while.
-
-        if (found := patches.changed_patches(courts, _BACKGROUND)) is None:
-            return None
-        blank, layers = self.patches.bias.relu(), (self.middle, self.last)
-        # A player calls this at every step with the same weights.
-        version = version_of(
-            [self.patches.bias, *self.middle.parameters(), *self.last.parameters()]
+    def _may_skip_layers(self, courts: Tensor) -> bool:
+        """The two fast paths read the layers' weights without calling the layers."""
+        layers = self.patches, self.middle, self.last
+        return (
+            tuple(map(type, layers)) == (nn.Linear, nn.Conv2d, nn.Conv2d)
+            and is_eager_on_cpu(courts, *(layer.weight for layer in layers))
+            and not has_hooks(*layers)
         )
-        if torch.is_grad_enabled():
-            prepared = sparse.prepare(blank, layers)
-        elif (prepared := self._prepared[1]) is None or self._prepared[0] != version:
-            self._prepared = version, (prepared := sparse.prepare(blank, layers))
-        changes = self._first(found[1]) - blank
-        return sparse.convolve(courts.shape[:-3].numel(), found[0], changes, prepared)
 
-    def _first(self, patches: Tensor) -> Tensor:
-        pixels = patches.to(self.patches.weight.dtype).sub_(_BACKGROUND)
-        return nn.functional.linear(pixels, self.patches.weight / 16, self.patches.bias).relu_()
+    def _encode_plain(self, courts: Tensor) -> Tensor:
+        patches = courts.unflatten(3, (24, 4)).unflatten(2, (24, 3)).permute(0, 2, 4, 1, 3, 5)
+        pixels = patches.flatten(3).to(next(self.parameters()).dtype)
+        x = self.patches((pixels - _BACKGROUND) / _PIXEL_SCALE).relu().permute(0, 3, 1, 2)
+        return self.last(self.middle(x).relu()).relu().permute(0, 2, 3, 1).flatten(1, 2)
 
-    def _encode(self, courts: Tensor) -> Tensor:
-        # The first convolution's 3x4 windows do not overlap, which makes it one matrix product.
-        # A window's row moves as one int32, which is four times fewer elements to shuffle.
-        rows = courts.contiguous().view(torch.int32).unflatten(2, (24, 3))
-        windows = rows.permute(0, 2, 4, 1, 3).flatten(3).contiguous().view(torch.uint8)
-        x = self._first(windows.flatten(0, 2))
+    def _encode_dense(self, courts: Tensor) -> Tensor:
+        # Each row of a patch moves as one int32, which is four times fewer elements to permute.
+        rows = courts.clone(memory_format=torch.contiguous_format).view(torch.int32)
+        patches = rows.unflatten(2, (24, 3)).permute(0, 2, 4, 1, 3).flatten(3).contiguous()
+        x = self._first_layer(patches.view(torch.uint8).flatten(0, 2))
         x = x.view(-1, 24, 24, x.shape[1]).permute(0, 3, 1, 2)
         return self.last(self.middle(x).relu_()).relu().permute(0, 2, 3, 1).flatten(1, 2)
 
+    def _encode_sparse(self, courts: Tensor) -> "SparseMaps | None":
+        """`None` if the kernels do not apply, or too many patches differ for them to be faster."""
+        from pong_mcts.nets import patches, sparse  # They import Numba, which takes a while.
 
-def version_of(weights: Iterable[Tensor]) -> object:
-    """Something that differs whenever one of `weights` has changed.
+        if not is_full_precision(self.patches.weight):
+            return None
+        if (changed := patches.changed_patches(courts, _BACKGROUND)) is None:
+            return None
+        background, convolutions = self.patches.bias.relu(), (self.middle, self.last)
+        if torch.is_grad_enabled():
+            layers = sparse.prepare(background, convolutions)
+        else:  # An agent calls this at every step with the same weights.
+            key = contents([background, *self.middle.parameters(), *self.last.parameters()])
+            if self._cached_layers[0] != key:
+                self._cached_layers = key, sparse.prepare(background, convolutions)
+            layers = self._cached_layers[1]
+        indices, pixels = changed
+        changes = self._first_layer(pixels) - background
+        return sparse.convolve(courts.shape[:-3].numel(), indices, changes, layers)
 
-    Tensors that were made under `torch.inference_mode` count no changes, so their sums stand in.
-    """
-    return [(w.data_ptr(), w.sum().item() if w.is_inference() else w._version) for w in weights]
+    def _first_layer(self, patches: Tensor) -> Tensor:
+        weight, bias = self.patches.weight, self.patches.bias
+        pixels = patches.to(weight.dtype).sub_(_BACKGROUND)
+        return nn.functional.linear(pixels, weight / _PIXEL_SCALE, bias).relu_()
 
 
 def _pooled(cells: Tensor, patterns: Tensor) -> Tensor:
-    return torch.bmm(patterns.expand(len(cells), -1, -1), cells)
-
-
-def _can_skip(courts: Tensor, weight: Tensor) -> bool:
-    plain = courts.dtype == torch.uint8 and courts.shape[-2:] == COURT_SHAPE
-    return plain and courts.is_cpu and weight.is_cpu and not torch.is_autocast_enabled("cpu")
-
-
-def wants_plain() -> bool:
-    """Whether the user has turned off the fast paths that change a seed's weights."""
-    return bool(os.environ.get("PONG_MCTS_PLAIN"))
-
-
-def skip_background(network: Network) -> Network:
-    """Turn on `skips_background` in each of its encoders, unless `$PONG_MCTS_PLAIN` is set."""
-    for part in network.modules():
-        if isinstance(part, FrameEncoder):
-            part.skips_background = not wants_plain()
-    return network
+    return torch.bmm(patterns.expand(cells.shape[0], -1, -1), cells)
 
 
 def smooth_patterns() -> Tensor:
@@ -144,8 +146,8 @@ def smooth_patterns() -> Tensor:
 class Readout(nn.Module):
     """A two-layer MLP over the map, pooled with learned spatial patterns.
 
-    The patterns start smooth, so a ball's position is almost linear in what is pooled. That
-    carries over to unseen positions better than a weight for each cell does.
+    The patterns start smooth, so the pooled features are almost linear in the ball's position.
+    That generalises to unseen positions better than a separate weight for each cell does.
     """
 
     def __init__(self, width: int) -> None:
@@ -163,3 +165,11 @@ class Readout(nn.Module):
     def forward(self, cells: Tensor) -> Tensor:
         """`[B, 36, 64]` to `[B, width]`."""
         return self.mlp(_pooled(cells, self.patterns).flatten(1))
+
+
+def read_features(encoder: FrameEncoder, readout: Readout, courts: Tensor) -> Tensor:
+    """`readout(encoder(courts))`. The encoder does the pooling, which spares it the dense map."""
+    stock = type(encoder) is FrameEncoder and type(readout) is Readout
+    if not (stock and is_eager_on_cpu(courts)) or has_hooks(encoder, readout):
+        return readout(encoder(courts))
+    return readout.mlp(encoder(courts, readout.patterns).flatten(1))

@@ -1,7 +1,7 @@
 """One layer-norm LSTM layer over all its steps, with a hand-written first derivative.
 
-It saves autograd's many small nodes, and gives each weight its gradient in one large product. A
-second derivative is taken through the plain formula.
+It avoids autograd's many small nodes, and computes each weight's gradient in one large product.
+Second derivatives and vectorised backward passes go through the plain formula.
 """
 
 from collections.abc import Callable
@@ -10,19 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pong_mcts.nets.fast_paths import autograd_backward, needs_autograd
+
 aten = torch.ops.aten
-
-
-def can_fuse(x: Tensor) -> bool:
-    """Not where torch traces or transforms the formula, or changes its types."""
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return not (
-        traced
-        or not x.is_cpu
-        or torch.is_autocast_enabled("cpu")
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
 
 
 class FusedLayer(torch.autograd.Function):
@@ -38,7 +28,8 @@ class FusedLayer(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         x, h, c, wx, gain_x, shift_x, wh, gain_h, shift_h, bias = tensors
         size, shift = h.shape[1], shift_x + shift_h + bias
-        # tanh(z) is 2 * sigmoid(2z) - 1, so one sigmoid serves all four gates.
+        # tanh(z) is 2 * sigmoid(2z) - 1, so one sigmoid serves all four gates. `candidate`
+        # below is that sigmoid, before it is rescaled to the tanh.
         doubled = torch.cat([bias.new_ones(3 * size), bias.new_full([size], 2)])
         gain_x, gain_h, shift = gain_x * doubled, gain_h * doubled, shift * doubled
         from_x = x @ wx
@@ -46,76 +37,77 @@ class FusedLayer(torch.autograd.Function):
         outputs[0] = h
         for t, step in enumerate(from_x.unbind()):
             from_h = outputs[t] @ wh
-            gates, *of_x = torch.native_layer_norm(step, [4 * size], gain_x, shift, eps)
-            normed, *of_h = torch.native_layer_norm(from_h, [4 * size], gain_h, None, eps)
-            write, keep, show, half = gates.add_(normed).sigmoid_().chunk(4, dim=1)
-            before, c = c, (keep * c).addcmul_(write, half, value=2).sub_(write)
-            squashed = c.tanh()
-            torch.mul(show, squashed, out=outputs[t + 1])
-            steps.append((step, of_x, from_h, of_h, gates, before, squashed))
+            gates, *stats_x = torch.native_layer_norm(step, [4 * size], gain_x, shift, eps)
+            normed, *stats_h = torch.native_layer_norm(from_h, [4 * size], gain_h, None, eps)
+            input_gate, forget_gate, output_gate, candidate = (
+                gates.add_(normed).sigmoid_().chunk(4, dim=1)
+            )
+            c_prev, c = (
+                c,
+                (forget_gate * c).addcmul_(input_gate, candidate, value=2).sub_(input_gate),
+            )
+            tanh_c = c.tanh()
+            torch.mul(output_gate, tanh_c, out=outputs[t + 1])
+            steps.append((step, stats_x, from_h, stats_h, gates, c_prev, tanh_c))
         ctx.save_for_backward(*tensors)
         ctx.plain, ctx.steps, ctx.outputs = plain, steps, outputs
         ctx.scaled = gain_x, gain_h, shift, doubled
         return outputs[1:].clone(), c
 
     @staticmethod
-    def backward(ctx: Any, of_outputs: Tensor, of_c: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_outputs: Tensor, grad_c: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            # As aliases: `h` or `x` may stem from these same weights, through earlier steps.
-            tensors = [tensor.view_as(tensor) for tensor in tensors]
-            wanted = [tensor for tensor in tensors if tensor.requires_grad]
-            found = iter(
-                torch.autograd.grad(
-                    ctx.plain(*tensors), wanted, (of_outputs, of_c), create_graph=True
-                )
-            )
-            return (
-                None,
-                None,
-                *(next(found) if tensor.requires_grad else None for tensor in tensors),
-            )
+        if needs_autograd(grad_outputs, grad_c):
+            return None, None, *autograd_backward(ctx.plain, tensors, grad_outputs, grad_c)
 
         x, h, _, wx, _, _, wh, *_ = tensors
         gain_x, gain_h, shift, doubled = ctx.scaled
-        width, back = [len(shift)], wh.T.contiguous()
-        of_from_x, of_from_h, of_norms = [], [], []
-        of_h, of_gates = torch.zeros_like(h), h.new_empty(len(h), *width)
-        of_write, of_keep, of_show, of_half = of_gates.chunk(4, dim=1)
-        for of_output, saved in zip(of_outputs.unbind()[::-1], ctx.steps[::-1], strict=True):
-            from_x, of_x, from_h, of_state, gates, before, squashed = saved
-            write, keep, show, half = gates.chunk(4, dim=1)
-            torch.mul(of_h.add_(of_output), squashed, out=of_show)
-            of_c = aten.tanh_backward(of_h.mul_(show), squashed).add_(of_c)
-            torch.mul(of_c, before, out=of_keep)
-            twice = of_c * 2
-            torch.mul(twice, write, out=of_half)
-            torch.mul(twice, half, out=of_write).sub_(of_c)
-            of_c, of_sums = of_c.mul_(keep), aten.sigmoid_backward(of_gates, gates)
-            to_x, *of_norm = aten.native_layer_norm_backward(
-                of_sums, from_x, width, *of_x, gain_x, shift, [True, True, True]
+        width, wh_t = [len(shift)], wh.T.contiguous()
+        grad_from_x, grad_from_h, grad_norms = [], [], []
+        grad_h, grad_gates = torch.zeros_like(h), h.new_empty(len(h), *width)
+        grad_input_gate, grad_forget_gate, grad_output_gate, grad_candidate = grad_gates.chunk(
+            4, dim=1
+        )
+        for grad_output, saved in zip(grad_outputs.unbind()[::-1], ctx.steps[::-1], strict=True):
+            from_x, stats_x, from_h, stats_h, gates, c_prev, tanh_c = saved
+            input_gate, forget_gate, output_gate, candidate = gates.chunk(4, dim=1)
+            torch.mul(grad_h.add_(grad_output), tanh_c, out=grad_output_gate)
+            grad_c = aten.tanh_backward(grad_h.mul_(output_gate), tanh_c).add_(grad_c)
+            torch.mul(grad_c, c_prev, out=grad_forget_gate)
+            twice = grad_c * 2
+            torch.mul(twice, input_gate, out=grad_candidate)
+            torch.mul(twice, candidate, out=grad_input_gate).sub_(grad_c)
+            grad_c, grad_sums = grad_c.mul_(forget_gate), aten.sigmoid_backward(grad_gates, gates)
+            grad_projected_x, *grad_norm = aten.native_layer_norm_backward(
+                grad_sums, from_x, width, *stats_x, gain_x, shift, [True, True, True]
             )
-            to_h, of_gain, _ = aten.native_layer_norm_backward(
-                of_sums, from_h, width, *of_state, gain_h, None, [True, True, False]
+            grad_projected_h, grad_gain, _ = aten.native_layer_norm_backward(
+                grad_sums, from_h, width, *stats_h, gain_h, None, [True, True, False]
             )
-            of_h = to_h @ back
-            of_from_x.append(to_x)
-            of_from_h.append(to_h)
-            of_norms += [*of_norm, of_gain]
+            grad_h = grad_projected_h @ wh_t
+            grad_from_x.append(grad_projected_x)
+            grad_from_h.append(grad_projected_h)
+            grad_norms += [*grad_norm, grad_gain]
 
-        to_x, to_h = torch.cat(of_from_x[::-1]), torch.cat(of_from_h[::-1])
-        of_gain_x, of_shift, of_gain_h = (
-            torch.stack(of_norms).unflatten(0, (-1, 3)).sum(0) * doubled
+        grad_projected_x, grad_projected_h = (
+            torch.cat(grad_from_x[::-1]),
+            torch.cat(grad_from_h[::-1]),
         )
-        of_inputs = (to_x @ wx.T).view(x.shape) if x.requires_grad else None
-        of_wx, of_wh = x.flatten(0, 1).T @ to_x, ctx.outputs[:-1].flatten(0, 1).T @ to_h
-        of_weights = (
-            of_wx,
-            of_gain_x,
-            of_shift,
-            of_wh,
-            of_gain_h,
-            of_shift.clone(),
-            of_shift.clone(),
+        grad_gain_x, grad_shift, grad_gain_h = (
+            torch.stack(grad_norms).unflatten(0, (-1, 3)).sum(0) * doubled
         )
-        return None, None, of_inputs, of_h, of_c, *of_weights
+        grad_inputs = (grad_projected_x @ wx.T).view(x.shape) if x.requires_grad else None
+        grad_wx, grad_wh = (
+            x.flatten(0, 1).T @ grad_projected_x,
+            ctx.outputs[:-1].flatten(0, 1).T @ grad_projected_h,
+        )
+        grad_weights = (
+            grad_wx,
+            grad_gain_x,
+            grad_shift,
+            grad_wh,
+            grad_gain_h,
+            grad_shift.clone(),
+            grad_shift.clone(),
+        )
+        return None, None, grad_inputs, grad_h, grad_c, *grad_weights

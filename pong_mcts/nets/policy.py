@@ -1,16 +1,30 @@
 """A policy from pixels, feed-forward or recurrent."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from pong_mcts.errors import check_choice, check_count
-from pong_mcts.nets.frames import FrameEncoder, Readout, court
+from pong_mcts.nets.frames import FrameEncoder, Readout, court, read_features
 from pong_mcts.nets.recurrent import get_lstm
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
 
 CORES = ("none", "normal", "pytorch", "gru")
+
+
+class PolicyNetwork(nn.Module):
+    """A network that plays by sampling its logits.
+
+    It is called with uint8 observations `[B, T, 4, 96, 96, 3]`, their lengths and a recurrent
+    state, and returns logits `[B, T, A]` and the next state.
+
+    Attributes:
+        AGENT: For a network with other inputs, the class that plays it in place of `PolicyAgent`.
+    """
+
+    AGENT: ClassVar[Callable[..., Any] | None] = None
 
 
 @dataclass(frozen=True)
@@ -20,24 +34,26 @@ class PolicyConfig:
     Attributes:
         core: `none`, or a type for `get_lstm`.
         width: Units in the MLP and the core.
+        sparse_encoder: See `FrameEncoder`.
     """
 
     core: str = "none"
     width: int = 192
+    sparse_encoder: bool = False
 
     def __post_init__(self) -> None:
         check_choice("core", self.core, CORES)
         check_count("width", self.width, 1, 4096)
 
 
-class Policy(nn.Module):
-    """Encoder, readout, an optional recurrent core that adds to it, and action logits."""
+class Policy(PolicyNetwork):
+    """An encoder, an MLP, an optional recurrent core with a skip connection, and a linear head."""
 
     def __init__(self, config: PolicyConfig) -> None:
         super().__init__()
         self.config = config
         width = config.width
-        self.encoder = FrameEncoder(FRAME_STACK)
+        self.encoder = FrameEncoder(FRAME_STACK, config.sparse_encoder)
         self.readout = Readout(width)
         self.core = None if config.core == "none" else get_lstm(config.core, width, width)
         self.head = nn.Linear(width, NUM_ACTIONS)
@@ -52,8 +68,7 @@ class Policy(nn.Module):
         resets: Tensor | None = None,
     ) -> tuple[Tensor, Any]:
         """`[T, B, width]` and the core's state, from uint8 `[T, B, 4, 72, 96]`."""
-        pooled = self.encoder(courts, self.readout.patterns)
-        features = self.readout.mlp(pooled.flatten(1)).unflatten(0, courts.shape[:2])
+        features = read_features(self.encoder, self.readout, courts).unflatten(0, courts.shape[:2])
         if self.core is not None:
             remembered, state = self.core(features, state, lengths=lengths, resets=resets)
             features = features + remembered

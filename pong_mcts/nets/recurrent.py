@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pong_mcts.errors import UsageError, check_choice, check_count, check_fraction, warn_ignored
-from pong_mcts.nets.fused_lstm import FusedLayer, can_fuse
+from pong_mcts.nets.fast_paths import has_hooks, is_eager_on_cpu, is_full_precision
+from pong_mcts.nets.fused_lstm import FusedLayer
 from pong_mcts.nets.recurrent_state import Recurrent
 
 
@@ -85,26 +86,37 @@ class LSTM(Recurrent, nn.Module):
         return x, torch.stack(last_h), torch.stack(last_c)
 
     def _layer(self, layer: int, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-        of_x, of_h = self.norm[2 * layer], self.norm[2 * layer + 1]
+        norm_x: Any = self.norm[2 * layer]
+        norm_h: Any = self.norm[2 * layer + 1]
         wx, wh, bias = self.wx[layer], self.wh[layer], self.bias[layer]
-        if len(x) > 1 and type(of_x) is type(of_h) is nn.LayerNorm and can_fuse(x):
-            weights = wx, of_x.weight, of_x.bias, wh, of_h.weight, of_h.bias, bias
+        if is_eager_on_cpu(x, h, c, wx) and len(x) > 1 and _can_fuse(norm_x, norm_h):
+            weights = wx, norm_x.weight, norm_x.bias, wh, norm_h.weight, norm_h.bias, bias
             return FusedLayer.apply(
-                partial(_with_layer_norm, of_x.eps), of_x.eps, x, h, c, *weights
+                partial(_with_layer_norm, norm_x.eps), norm_x.eps, x, h, c, *weights
             )
-        return _plain_layer(of_x(x @ wx) + bias, h, c, lambda state: of_h(state @ wh))
+        return _plain_layer(norm_x(x @ wx) + bias, h, c, lambda state: norm_h(state @ wh))
+
+
+def _can_fuse(norm_x: Any, norm_h: Any) -> bool:
+    """The fused layer stands in for two ordinary layer norms, without calling them."""
+    return (
+        all(type(norm) is nn.LayerNorm and norm.bias is not None for norm in (norm_x, norm_h))
+        and norm_x.eps == norm_h.eps
+        and is_full_precision(norm_x.weight)
+        and not has_hooks(norm_x, norm_h)
+    )
 
 
 def _plain_layer(
     from_inputs: Tensor, h: Tensor, c: Tensor, from_state: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """The outputs and the last `c`, from the inputs' share of the gates, `[T, B, 4H]`."""
+    """The outputs and the last `c`, given the inputs' projection onto the gates, `[T, B, 4H]`."""
     outputs = []
     for from_input in from_inputs.unbind():
-        switches, candidate = (from_input + from_state(h)).split(3 * h.shape[1], dim=1)
-        write, keep, show = switches.contiguous().sigmoid().chunk(3, dim=1)
-        c = torch.addcmul(keep * c, write, candidate.contiguous().tanh())
-        outputs.append(h := show * c.tanh())
+        gates, candidate = (from_input + from_state(h)).split(3 * h.shape[1], dim=1)
+        input_gate, forget_gate, output_gate = gates.contiguous().sigmoid().chunk(3, dim=1)
+        c = torch.addcmul(forget_gate * c, input_gate, candidate.contiguous().tanh())
+        outputs.append(h := output_gate * c.tanh())
     return torch.stack(outputs), c
 
 
@@ -148,11 +160,11 @@ class GRU(Recurrent, nn.GRUCell):  # type: ignore[misc]
 
     def _advance(self, inputs: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x, last = inputs, []
-        cells: list[Any] = [self, *self.upper]
+        cells: list[Any] = [partial(nn.GRUCell.forward, self), *self.upper]
         for layer, (cell, state) in enumerate(zip(cells, h, strict=True)):
             outputs = []
             for step in self.dropout(x) if layer else x:
-                state = nn.GRUCell.forward(cell, step, state)
+                state = cell(step, state)
                 outputs.append(state)
             x = torch.stack(outputs)
             last.append(state)

@@ -1,12 +1,12 @@
-"""The frame encoder's convolutions, computed only where a court is not blank.
+"""The frame encoder's convolutions, computed only where a frame differs from the background.
 
-Each layer's output is its output for a blank court, plus what the changed cells of the layer
-before add to it. That is exact for any frames, and so are its gradients. In Pong one patch in
-thirty is changed.
+A layer's output is its output for the empty court, plus what the changed cells of the layer before
+add to it. That is exact for any frames, and so are its gradients. In Pong about one patch in
+thirty differs.
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pong_mcts.errors import UsageError
 from pong_mcts.nets import sparse_loops as loops
+from pong_mcts.nets.fast_paths import autograd_backward, needs_autograd
 from pong_mcts.runtime.lanes import LANES
 
 _SIDE = 24  # Of the first layer's map. Each convolution halves it.
@@ -25,29 +25,29 @@ class Layer(NamedTuple):
     """A convolution of stride 2 and padding 1, and then a ReLU."""
 
     weights: Tensor  # [taps, in, out]
-    blank: Tensor  # [cells, out]: its output for a blank court, before the ReLU
+    background: Tensor  # [cells, out]: its output for the empty court, before the ReLU
     reach: np.ndarray  # [taps, input cells]: the output cell that a tap adds to, or -1
     side: int  # Of its output.
 
 
 class SparseMaps(NamedTuple):
-    """`count` maps that are `blank` `[cells, C]`, but for `changes` `[n, C]`."""
+    """`count` feature maps: `background` `[cells, C]`, plus `changes` `[n, C]` at a few cells."""
 
     count: int  # type: ignore[assignment]
-    blank: Tensor
+    background: Tensor
     stacks: np.ndarray
     cells: np.ndarray
     changes: Tensor
 
-    def whole(self) -> Tensor:
+    def dense(self) -> Tensor:
         """`[count, cells, C]`."""
-        rows = torch.from_numpy(self.stacks * len(self.blank) + self.cells)
-        maps = torch.cat([self.blank] * self.count).index_add_(0, rows, self.changes)
+        rows = torch.from_numpy(self.stacks * len(self.background) + self.cells)
+        maps = torch.cat([self.background] * self.count).index_add_(0, rows, self.changes)
         return maps.unflatten(0, (self.count, -1))
 
     def pooled(self, patterns: Tensor) -> Tensor:
         """`[count, P, C]`, from `patterns` `[P, cells]`."""
-        return _Pool.apply(self, self.changes, patterns.T) + patterns @ self.blank
+        return _Pool.apply(self, self.changes, patterns.T) + patterns @ self.background
 
 
 @cache
@@ -61,8 +61,8 @@ def _wiring(side: int, kernel: int) -> tuple[np.ndarray, np.ndarray]:
     return reach, under
 
 
-def prepare(blank: Tensor, convolutions: Sequence[nn.Conv2d]) -> list[Layer]:
-    """`blank` `[C]` is what the first layer makes of a blank patch."""
+def prepare(background: Tensor, convolutions: Sequence[nn.Conv2d]) -> list[Layer]:
+    """`background` `[C]` is the first layer's output for an empty patch."""
     layers: list[Layer] = []
     for convolution in convolutions:
         assert convolution.bias is not None
@@ -70,33 +70,50 @@ def prepare(blank: Tensor, convolutions: Sequence[nn.Conv2d]) -> list[Layer]:
         reach, under = _wiring(side, convolution.kernel_size[0])
         weights = convolution.weight.flatten(2).permute(2, 1, 0).contiguous()
         if layers:
-            below = F.pad(layers[-1].blank.relu(), (0, 0, 0, 1))
+            below = F.pad(layers[-1].background.relu(), (0, 0, 0, 1))
             seen = below.index_select(0, torch.tensor(under.ravel())).view(len(under), -1)
             sums = seen @ weights.flatten(0, 1)
         else:
-            sums = torch.tensor(under < side**2, dtype=blank.dtype) @ (blank @ weights)
+            sums = torch.tensor(under < side**2, dtype=background.dtype) @ (background @ weights)
         layers.append(Layer(weights, sums + convolution.bias, reach, side // 2))
     return layers
 
 
 def convolve(
-    count: int, numbers: np.ndarray, changes: Tensor, layers: Sequence[Layer]
+    count: int, indices: np.ndarray, changes: Tensor, layers: Sequence[Layer]
 ) -> SparseMaps:
-    """From the first layer's `changes` at the patches `numbers` of `count` stacks."""
-    stacks, cells = np.divmod(numbers, _SIDE**2)
-    for weights, blank, reach, side in layers:
+    """From the first layer's `changes` at the patches `indices` of `count` stacks."""
+    stacks, cells = np.divmod(indices, _SIDE**2)
+    for weights, background, reach, side in layers:
         *pairs, stacks, cells = loops.wire(stacks, cells, reach, side)
-        changes = _Convolve.apply(pairs, cells, changes, weights, blank)
-    return SparseMaps(count, blank.relu(), stacks, cells, changes)
+        changes = _Convolve.apply(pairs, cells, changes, weights, background)
+    return SparseMaps(count, background.relu(), stacks, cells, changes)
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
     return [tensor.detach().contiguous().numpy() for tensor in tensors]
 
 
-def _refuse_second_derivatives() -> None:
-    if torch.is_grad_enabled():
-        raise UsageError("For second derivatives of the encoder, set PONG_MCTS_PLAIN=1.")
+def _convolve_plain(
+    pairs: Any, cells: np.ndarray, changes: Tensor, weights: Tensor, background: Tensor
+) -> Tensor:
+    """`_Convolve` in torch's own operations, which autograd can differentiate again."""
+    sources, targets, starts = pairs
+    taps = np.repeat(np.arange(len(starts) - 1) % len(weights), np.diff(starts))
+    sums = before = background[cells]
+    for tap, weight in enumerate(weights):
+        (chosen,) = np.nonzero(taps == tap)
+        added = changes[sources[chosen]] @ weight
+        sums = sums.index_add(0, torch.from_numpy(targets[chosen]), added)
+    return sums.relu() - before.relu()
+
+
+def _pool_plain(
+    count: int, stacks: np.ndarray, cells: np.ndarray, changes: Tensor, patterns: Tensor
+) -> Tensor:
+    """`_Pool` in torch's own operations."""
+    added = patterns[cells][:, :, None] * changes[:, None]
+    return added.new_zeros(count, *added.shape[1:]).index_add(0, torch.from_numpy(stacks), added)
 
 
 class _Convolve(torch.autograd.Function):
@@ -104,44 +121,58 @@ class _Convolve(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, pairs: Any, cells: np.ndarray, changes: Tensor, weights: Tensor, blank: Tensor
+        ctx: Any,
+        pairs: Any,
+        cells: np.ndarray,
+        changes: Tensor,
+        weights: Tensor,
+        background: Tensor,
     ) -> Tensor:
-        before = blank.index_select(0, torch.from_numpy(cells))
+        before = background.index_select(0, torch.from_numpy(cells))
         sums = before.clone()
         loops.spread(*pairs, *_arrays(changes, weights, sums))
         ctx.pairs, ctx.cells = pairs, cells
-        ctx.save_for_backward(changes, weights, blank, sums.relu_())
+        ctx.save_for_backward(changes, weights, background, sums.relu_())
         return torch.sub(sums, before.relu_(), out=before)
 
     @staticmethod
-    def backward(ctx: Any, of_out: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivatives()
-        changes, weights, blank, active = ctx.saved_tensors
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        changes, weights, background, active = ctx.saved_tensors
+        if needs_autograd(grad_out):
+            formula = partial(_convolve_plain, ctx.pairs, ctx.cells)
+            return None, None, *autograd_backward(formula, (changes, weights, background), grad_out)
         sources, targets, starts = ctx.pairs
-        of_sums = torch.ops.aten.threshold_backward(of_out, active, 0)
-        of_weights, of_blank = weights.new_zeros(weights.shape), blank.new_zeros(blank.shape)
-        loops.correlate(sources, targets, starts, *_arrays(changes, of_sums, of_weights))
-        loops.blank_gradient(ctx.cells, *_arrays(blank, of_sums, of_out, of_blank))
+        grad_sums = torch.ops.aten.threshold_backward(grad_out, active, 0)
+        grad_weights, grad_background = (
+            weights.new_zeros(weights.shape),
+            background.new_zeros(background.shape),
+        )
+        loops.correlate(sources, targets, starts, *_arrays(changes, grad_sums, grad_weights))
+        loops.background_gradient(
+            ctx.cells, *_arrays(background, grad_sums, grad_out, grad_background)
+        )
         back = F.pad(weights.mT, (0, -changes.shape[1] % LANES))
-        of_changes = changes.new_zeros(len(changes), back.shape[2])
-        loops.spread(targets, sources, starts, *_arrays(of_sums, back, of_changes))
-        return None, None, of_changes[:, : changes.shape[1]], of_weights, of_blank
+        grad_changes = changes.new_zeros(len(changes), back.shape[2])
+        loops.spread(targets, sources, starts, *_arrays(grad_sums, back, grad_changes))
+        return None, None, grad_changes[:, : changes.shape[1]], grad_weights, grad_background
 
 
 class _Pool(torch.autograd.Function):
-    """What `changes` add to the pooled maps; `shares` is `[cells, P]`."""
+    """What `changes` add to the pooled maps; `patterns` is `[cells, P]`."""
 
     @staticmethod
-    def forward(ctx: Any, maps: SparseMaps, changes: Tensor, shares: Tensor) -> Tensor:
-        sums = changes.new_zeros(maps.count, shares.shape[1], changes.shape[1])
+    def forward(ctx: Any, maps: SparseMaps, changes: Tensor, patterns: Tensor) -> Tensor:
+        sums = changes.new_zeros(maps.count, patterns.shape[1], changes.shape[1])
         ctx.places = maps.stacks, maps.cells
-        loops.pool(*ctx.places, *_arrays(changes, shares, sums.flatten(0, 1)))
-        ctx.save_for_backward(changes, shares)
+        loops.pool(*ctx.places, *_arrays(changes, patterns, sums.flatten(0, 1)))
+        ctx.save_for_backward(changes, patterns)
         return sums
 
     @staticmethod
-    def backward(ctx: Any, of_sums: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivatives()
+    def backward(ctx: Any, grad_sums: Tensor) -> tuple[Tensor | None, ...]:
+        if needs_autograd(grad_sums):
+            formula = partial(_pool_plain, grad_sums.shape[0], *ctx.places)
+            return None, *autograd_backward(formula, ctx.saved_tensors, grad_sums)
         gradients = [tensor.new_zeros(tensor.shape) for tensor in ctx.saved_tensors]
-        loops.unpool(*ctx.places, *_arrays(*ctx.saved_tensors, of_sums.flatten(0, 1), *gradients))
+        loops.unpool(*ctx.places, *_arrays(*ctx.saved_tensors, grad_sums.flatten(0, 1), *gradients))
         return None, *gradients

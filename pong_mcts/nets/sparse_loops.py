@@ -95,36 +95,36 @@ def correlate(
     targets: np.ndarray,
     starts: np.ndarray,
     rows: np.ndarray,
-    of_sums: np.ndarray,
-    of_weights: np.ndarray,
+    grad_sums: np.ndarray,
+    grad_weights: np.ndarray,
 ) -> None:
     """Add the gradient of `spread`'s weights; four input channels at a time."""
     for group in range(len(starts) - 1):
-        of_weight = of_weights[group % len(of_weights)]
-        for c in range(0, len(of_weight), 4):
-            for j in range(0, of_sums.shape[1], LANES):
-                s0 = s1 = s2 = s3 = zeros(of_sums)
+        grad_weight = grad_weights[group % len(grad_weights)]
+        for c in range(0, len(grad_weight), 4):
+            for j in range(0, grad_sums.shape[1], LANES):
+                s0 = s1 = s2 = s3 = zeros(grad_sums)
                 for n in range(np.uint64(starts[group]), np.uint64(starts[group + 1])):
-                    r, g = sources[n], load(of_sums, targets[n], j)
+                    r, g = sources[n], load(grad_sums, targets[n], j)
                     s0, s1 = add_product(s0, rows, r, c, g), add_product(s1, rows, r, c + 1, g)
                     s2, s3 = add_product(s2, rows, r, c + 2, g), add_product(s3, rows, r, c + 3, g)
-                add_to(of_weight, c, j, s0)
-                add_to(of_weight, c + 1, j, s1)
-                add_to(of_weight, c + 2, j, s2)
-                add_to(of_weight, c + 3, j, s3)
+                add_to(grad_weight, c, j, s0)
+                add_to(grad_weight, c + 1, j, s1)
+                add_to(grad_weight, c + 2, j, s2)
+                add_to(grad_weight, c + 3, j, s3)
 
 
 @compiled
 def pool(
-    stacks: np.ndarray, cells: np.ndarray, rows: np.ndarray, shares: np.ndarray, sums: np.ndarray
+    stacks: np.ndarray, cells: np.ndarray, rows: np.ndarray, patterns: np.ndarray, sums: np.ndarray
 ) -> None:
-    """For each row and each `p`, `sums[stack * P + p] += shares[cell, p] * row`."""
+    """For each row and each `p`, `sums[stack * P + p] += patterns[cell, p] * row`."""
     for n in range(len(rows)):
         for j in range(0, sums.shape[1], LANES):
             row = load(rows, n, j)
-            for p in range(shares.shape[1]):
-                part = add_product(zeros(sums), shares, cells[n], p, row)
-                add_to(sums, stacks[n] * shares.shape[1] + p, j, part)
+            for p in range(patterns.shape[1]):
+                part = add_product(zeros(sums), patterns, cells[n], p, row)
+                add_to(sums, stacks[n] * patterns.shape[1] + p, j, part)
 
 
 @compiled_loosely
@@ -132,34 +132,36 @@ def unpool(
     stacks: np.ndarray,
     cells: np.ndarray,
     rows: np.ndarray,
-    shares: np.ndarray,
-    of_sums: np.ndarray,
-    of_rows: np.ndarray,
-    of_shares: np.ndarray,
+    patterns: np.ndarray,
+    grad_sums: np.ndarray,
+    grad_rows: np.ndarray,
+    grad_patterns: np.ndarray,
 ) -> None:
-    """Add the gradients of `pool`'s rows and shares."""
+    """Add the gradients of `pool`'s rows and patterns."""
     for n in range(len(rows)):
-        for p in range(shares.shape[1]):
-            place, total = np.uint64(stacks[n] * shares.shape[1] + p), rows.dtype.type(0)
+        for p in range(patterns.shape[1]):
+            place, total = np.uint64(stacks[n] * patterns.shape[1] + p), rows.dtype.type(0)
             for j in range(0, rows.shape[1], LANES):
-                slope = load(of_sums, place, j)
-                add_to(of_rows, n, j, add_product(zeros(rows), shares, cells[n], p, slope))
+                grad = load(grad_sums, place, j)
+                add_to(grad_rows, n, j, add_product(zeros(rows), patterns, cells[n], p, grad))
             for j in range(rows.shape[1]):
-                total += rows[n, j] * of_sums[place, j]
-            of_shares[cells[n], p] += total
+                total += rows[n, j] * grad_sums[place, j]
+            grad_patterns[cells[n], p] += total
 
 
 @compiled
-def blank_gradient(
+def background_gradient(
     cells: np.ndarray,
-    blank: np.ndarray,
-    of_sums: np.ndarray,
-    of_changes: np.ndarray,
-    of_blank: np.ndarray,
+    background: np.ndarray,
+    grad_sums: np.ndarray,
+    grad_changes: np.ndarray,
+    grad_background: np.ndarray,
 ) -> None:
-    """A change is `relu(blank + sum) - relu(blank)`, so `blank` gets a slope through each."""
+    """A change is `relu(background + sum) - relu(background)`; both give `background` a grad."""
     for n in range(len(cells)):
         cell = np.uint64(cells[n])
-        for c in range(blank.shape[1]):
-            slope = of_changes[n, c]
-            of_blank[cell, c] += of_sums[n, c] - (slope if blank[cell, c] > 0 else np.float32(0))
+        for c in range(background.shape[1]):
+            grad = grad_changes[n, c]
+            grad_background[cell, c] += grad_sums[n, c] - (
+                grad if background[cell, c] > 0 else np.float32(0)
+            )

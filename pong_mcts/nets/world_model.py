@@ -1,12 +1,14 @@
 """The expert's network, after EfficientZero (Ye et al., arXiv 2111.00210)."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from pong_mcts.errors import check_choice, check_count
+from pong_mcts.nets.fast_paths import has_hooks, layer_types
 from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, smooth_patterns
 from pong_mcts.spec import FRAME_STACK, HIDDEN_SHAPE, NUM_ACTIONS
 
@@ -24,12 +26,14 @@ class WorldModelConfig:
         prefix_width: Units in the value-prefix LSTM.
         discount: The values' discount. They also stop at the next point.
         search: The search that it was trained with and plays by: `puct` or `gumbel`.
+        sparse_encoder: See `FrameEncoder`.
     """
 
     width: int = 256
     prefix_width: int = 32
     discount: float = 0.99
     search: str = "puct"
+    sparse_encoder: bool = False
 
     def __post_init__(self) -> None:
         check_count("width", self.width, 1, 4096)
@@ -38,7 +42,7 @@ class WorldModelConfig:
 
 
 class Latent(NamedTuple):
-    """A state, seen or imagined."""
+    """A latent state, encoded from frames or predicted by the dynamics."""
 
     cells: Tensor  # [B, 36, 64]: the hidden state itself
     features: Tensor  # [B, width]: its readout, kept because heads and dynamics all need it
@@ -51,7 +55,7 @@ class WorldModel(nn.Module):
         super().__init__()
         self.config = config
         width = config.width
-        self.encoder = FrameEncoder(FRAME_STACK)
+        self.encoder = FrameEncoder(FRAME_STACK, config.sparse_encoder)
         self.readout = Readout(width)
         self.action_embedding = nn.Embedding(NUM_ACTIONS, width)
         self.transition_in = nn.Linear(width, width)
@@ -99,11 +103,11 @@ class WorldModel(nn.Module):
 
 
 class FoldedModel:
-    """A `WorldModel`'s functions at a third of the cost. They round otherwise.
+    """A `WorldModel`'s functions at a third of the cost, equal up to floating-point error.
 
-    Pooling, the readout's first layer and the dynamics' last are all linear. So this keeps, in
-    place of a `Latent`'s cells, that first layer's output `[B, width]`, and adds each step's change
-    there. It holds the weights of the moment: make another after they change.
+    The dynamics' last layer, the pooling and the readout's first layer are all linear, so they
+    fold into one matrix. In place of a `Latent`'s cells this keeps that first layer's output
+    `[B, width]`. The folded matrix is computed once: make a new one after the weights change.
     """
 
     def __init__(self, model: WorldModel) -> None:
@@ -129,8 +133,19 @@ class FoldedModel:
     def _latent(self, first: Tensor) -> Latent:
         features = first
         for layer in self._rest:
-            features = layer.forward(features)
+            features = layer(features)
         return Latent(first, features)
+
+
+def can_fold(model: WorldModel) -> bool:
+    """Folding skips some layers' calls, so no layer may have a hook or have been replaced."""
+    return layer_types(model) == _stock_layer_types() and not has_hooks(*model.modules())
+
+
+@cache
+def _stock_layer_types() -> list[type]:
+    with torch.random.fork_rng(devices=[]):
+        return layer_types(WorldModel(WorldModelConfig(width=1)))
 
 
 def to_hidden_states(cells: Tensor) -> Tensor:

@@ -1,19 +1,26 @@
 """`fit`: any training run, from Python."""
 
+from collections.abc import Callable
+from dataclasses import fields
+from inspect import isabstract
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from pong_mcts.errors import UsageError, check_choice
-from pong_mcts.nets.custom import device_of
+from pong_mcts.nets.modules import device_of, unwrapped
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.train.data import Data
+from pong_mcts.train.impala.settings import ImpalaSettings
 from pong_mcts.train.loop import train_offline
 from pong_mcts.train.method import Method
 from pong_mcts.train.methods import METHODS, find_method
+from pong_mcts.train.monitor import Monitoring
 
 _OF_ACTORS = "workers", "ray", "store"
+_ALIASES = {"lr": "learning_rate", "parallel_games": "num_envs"}
+_MONITORING = [field.name for field in fields(Monitoring)]
 
 
 def fit(
@@ -27,6 +34,12 @@ def fit(
     config: str | None = None,
     device: str | None = None,
     resume: bool = False,
+    init: StrPath | None = None,
+    eval_every: int | None = None,
+    eval_episodes: int | None = None,
+    eval_max_steps: int | None = None,
+    checkpoint_every: int | None = None,
+    callback: Callable[[int, dict[str, float]], object] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Train as `pong-mcts train` does, and return the results that `run.json` keeps.
@@ -41,11 +54,22 @@ def fit(
             `[N, 6]`; for `impala` it may add values `[N]`, and for `pc` it gives any features.
         config: If left out, the method's, or else the dataset's first.
         device: If left out, `network`'s, or else the CPU.
+        init: An earlier run to start from. A run of the same method gives its critics and targets
+            too; any other gives its policy. The optimiser and the schedule start afresh.
+        eval_every: Updates between evaluations, which go into `results["evaluations"]` and the
+            curve. Each plays `eval_episodes` (10) sticky games that the benchmark never reports,
+            of at most `eval_max_steps`.
+        checkpoint_every: Updates between checkpoints that are kept, in `out/checkpoints/STEP`.
+        callback: Called after each update with its number and a dict of its losses. After an
+            evaluation the dict also has `mean_return`.
         settings: The command's options, such as `steps`, `batch`, `lr` or `online=True`.
     """
     if method == "expert" and settings.get("teacher", "") is None:
         settings["teacher"] = "none"
-    out, settings = Path(out).expanduser(), _given(settings | {"seed": seed})
+    settings |= {"seed": seed, "init": init, "callback": callback, "eval_every": eval_every}
+    settings |= {"eval_episodes": eval_episodes, "eval_max_steps": eval_max_steps}
+    settings["checkpoint_every"] = checkpoint_every
+    out, settings = Path(out).expanduser(), {k: v for k, v in settings.items() if v is not None}
     device = device or str(device_of(network) if isinstance(network, nn.Module) else "cpu")
     run: dict[str, Any] = {"device": device, "resume": resume}
     if method == "expert" or (method == "impala" and settings.pop("online", False)):
@@ -53,30 +77,56 @@ def fit(
         given["--games"] = settings.get("games")
         if odd := [name for name, value in given.items() if value is not None]:
             raise UsageError(f"This run plays its own games, with our network: drop {odd[0]}.")
-        return (_expert if method == "expert" else _online)(out, settings, run)
+        if odd := [name for name in _MONITORING if name in settings]:
+            raise UsageError(f"{odd[0]} is for offline runs. This run's curve has its own scores.")
+        return (_expert if method == "expert" else _online)(out, _unaliased(settings), run)
 
-    if odd := [name for name in (*_OF_ACTORS, "tables") if name in settings and method == "impala"]:
+    of_actors = (*_OF_ACTORS, "tables", "num_envs", "parallel_games") * (method == "impala")
+    if odd := [name for name in of_actors if name in settings]:
         raise UsageError(f"--{odd[0]} needs --online: an offline run has no actors.")
     if isinstance(method, str):
         check_choice("method", method, [*METHODS, "expert"])
     name, configured = method_of(method, settings)
-    return train_offline(
-        name, configured, source, out, own=network, config=config, task=task, **run
-    )
+    # A setting of the user's own method may have the name of one of the run's options.
+    options = {k: v for k, v in settings.items() if k not in type(configured).model_fields}
+    monitoring = Monitoring(**{k: v for k, v in options.items() if k in _MONITORING})
+    label = label_of(name, configured, settings)
+    if isinstance(network, nn.Module):
+        label += f" network={type(unwrapped(network)).__qualname__}"
+    init = configured.init if isinstance(configured, ImpalaSettings) else options.get("init")
+    run |= {"config": config, "task": task, "init": init, "monitoring": monitoring}
+    return train_offline(name, configured, source, out, label=label, own=network, **run)
 
 
 def method_of(method: str | type[Method], settings: dict[str, Any]) -> tuple[str, Method]:
-    """An offline method's name, and the method with `fit`'s `settings`."""
+    """An offline method's name, and the method with those of `fit`'s arguments that are its own."""
     if isinstance(method, type) and issubclass(method, Method):
-        return method.__name__, method(**_given(settings))
-    check_choice("method", method, METHODS)
-    return method, find_method(method)(**_given(settings))
+        name, kind = method.__name__, method
+    else:
+        name, kind = method, find_method(method)
+    if isabstract(kind):
+        raise UsageError(f"{name} must define `losses`.")
+    of_run = {"init", *_MONITORING} - {*kind.model_fields}
+    given = {k: v for k, v in settings.items() if v is not None and k not in of_run}
+    return name, kind(**_unaliased(given))
 
 
-def _given(settings: dict[str, Any]) -> dict[str, Any]:
-    """Those that are not `None`, under their fields' names."""
-    settings = {name: value for name, value in settings.items() if value is not None}
-    for alias, name in {"lr": "learning_rate", "parallel_games": "tables"}.items():
+def label_of(name: str, method: Method, settings: dict[str, Any]) -> str:
+    """The method's label. A setting that was given by an earlier name keeps that name in it.
+
+    Scores are grouped by label, so a script from an earlier release still finds its own.
+    """
+    label = method.label(name)
+    for old, new in method.RENAMED.items():
+        if settings.get(old) is not None and old not in type(method).model_fields:
+            label = label.replace(f" {new}=", f" {old}=")
+    if settings.get("init") is not None and "init" not in type(method).model_fields:
+        label += f" init={settings['init']}"
+    return label
+
+
+def _unaliased(settings: dict[str, Any]) -> dict[str, Any]:
+    for alias, name in _ALIASES.items():
         if alias in settings:
             if name in settings:
                 raise UsageError(f"{alias} and {name} are one setting. Give only one.")

@@ -5,39 +5,44 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
-from pong_mcts.nets.custom import new_policy
+from pong_mcts.nets.custom import CustomPolicy, new_policy
+from pong_mcts.nets.modules import unwrapped
+from pong_mcts.nets.policy import PolicyConfig, PolicyNetwork
+from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.ops.losses import Term, search_targets
-from pong_mcts.train.optimiser import learning_rate
+from pong_mcts.train.optimiser import Muon, learning_rate
 from pong_mcts.train.settings import Settings
 
 Temperature = Annotated[
-    float | None, Field(ge=0, le=100, description="That the policy plays at. If left out, 0.25.")
+    float | None, Field(ge=0, le=100, description="The sampling temperature in play; 0 is greedy.")
 ]
 
 
 class Method(Settings):
-    """An offline method: its settings as fields, its network and its loss.
+    """An offline method: its settings as fields, and its network, loss, optimiser and agent.
 
     Only `losses` must be written. The rest suits a feed-forward policy on single steps.
 
     Attributes:
-        CONFIG: The config that it reads unless told otherwise.
-        COLUMNS: Those that it needs, beside frames and actions.
-        TAKES_NETWORK: Whether it can train a user's network.
-        ONLY_COURTS: Whether its own network and losses can do with `court(frames)` for frames.
-            It counts only for a method of our table, since a subclass may read more.
-        ROUND: Updates on each batch of the loader.
+        CONFIG: The dataset config that it reads by default.
+        COLUMNS: The columns that it needs, besides frames and actions.
+        TAKES_NETWORK: Whether it can train a network that is passed to `fit`.
+        CROPPED: Whether its batches hold cropped frames (see `make_loader`), which load faster.
+            A subclass does not inherit this, and a network passed to `fit` gets whole frames.
+        ROUND: The number of updates on each batch.
     """
 
     CONFIG: ClassVar[str] = "light"
     COLUMNS: ClassVar[tuple[str, ...]] = ()
     TAKES_NETWORK: ClassVar[bool] = True
-    ONLY_COURTS: ClassVar[bool] = False
+    CROPPED: ClassVar[bool] = False
+    ONLY_COURTS: ClassVar[bool] = False  # Ignored. Subclasses written for 0.3.0 may set it.
     ROUND: ClassVar[int] = 1
 
     games: int | None = Field(None, ge=1, description="Train on only N games, the first ones.")
@@ -45,16 +50,16 @@ class Method(Settings):
     temperature: Temperature = None
 
     def label(self, name: str) -> str:
-        """For tables: `name`, and the settings that are not the defaults."""
+        """Its name in tables: `name`, followed by the settings that are not the defaults."""
         usual = self.defaults() | {"seed": self.seed}
         return " ".join([name, *(f"{k}={value}" for k, value in self if value != usual[k])])
 
     def needs(self) -> tuple[str, ...]:
-        """`COLUMNS`, and those that these settings ask for."""
+        """`COLUMNS`, and any further columns that these settings need."""
         return self.COLUMNS
 
     def for_games(self, returns: Mapping[int, float]) -> tuple[Self, list[int]]:
-        """From each game's return by its id: the settings to train with, and the games to use."""
+        """Given each game's return by its id, the settings to train with and the games to use."""
         return self, list(returns)
 
     def adapted(self, columns: Collection[str]) -> Self:
@@ -62,7 +67,7 @@ class Method(Settings):
         return self
 
     def for_gumbel(self) -> Self:
-        """These settings, for games whose visit counts rank the actions and are no policy."""
+        """These settings for games of Gumbel search, whose visit counts are not a policy."""
         return self
 
     def loader(self) -> partial[Loader[Any]]:
@@ -70,21 +75,34 @@ class Method(Settings):
         return partial(make_loader, batch_size=self.batch, window=1)
 
     def network(self, own: nn.Module | None) -> nn.Module:
-        """All that is trained: from random weights, or around the user's `own` network."""
-        return new_policy("none", own)
+        """Everything that is trained, with random weights. `own` is `fit`'s `network`, if any."""
+        return new_policy(PolicyConfig(sparse_encoder=self.sparse_encoder), own)
+
+    def optimiser(self, network: Any) -> torch.optim.Optimizer:
+        """Any torch optimiser. Its learning rate is the peak of the schedule in `rate`."""
+        return Muon(network, self.weight_decay, self.newton_schulz_steps, self.learning_rate)
 
     def player(self, network: Any) -> nn.Module:
-        """The part of the network that plays, and is saved as the run's model.
-
-        If it is none of ours, it must map stacks to scores, as a user's network does.
-        """
+        """The part of the network that maps stacks of frames to logits or action values."""
         return network
 
+    def agent(self, network: Any) -> Any:
+        """How the trained network plays: anything that `evaluate` takes.
+
+        By default it samples from `player` at `temperature`, or at 0.25 if that is not set.
+        """
+        return policy_network(self, network)
+
     def calibrate(self, network: Any, batches: Sequence[Any]) -> None:
-        """Called before training with the first batch, in a part for each rank."""
+        """Called before training with the first batch of each rank."""
 
     def rate(self, step: int) -> float:
+        """The learning rate of update number `step`."""
         return learning_rate(self.learning_rate, step, self.steps)
+
+    def to_device(self, batch: Any, device: torch.device) -> Any:
+        """Move a batch from the loader to where `prepare` needs it."""
+        return batch.to(device)
 
     def prepare(self, network: Any, batch: Any) -> Any:
         """What `losses` gets in place of `batch`, in each update of its round."""
@@ -92,15 +110,30 @@ class Method(Settings):
 
     @abstractmethod
     def losses(self, network: Any, batch: Any, step: int) -> dict[str, Term]:
-        """The terms whose weighted sum update number `step` descends."""
+        """The loss terms of update number `step`. Their weighted sum is minimised."""
 
     def after_update(self, network: Any) -> None:
-        """Called after each update, as for a target network to follow."""
+        """Called after each update, for example to move a target network."""
 
     def logits(self, player: Any, batch: Batch) -> Tensor:
-        """`[B, T, A]`, the player's scores on held-out steps."""
+        """`[B, T, A]`, the player's scores on held-out steps, for the accuracy."""
         return player(batch.observations, batch.lengths)[0]
 
     def targets(self, batch: Batch) -> Tensor:
-        """`[B, T, A]` probabilities, whose favourite action counts as right for the accuracy."""
+        """`[B, T, A]` probabilities, whose most likely action counts as right for the accuracy."""
         return search_targets(batch.actions, batch.visit_counts)
+
+
+def overrides(method: Method, hook: str) -> bool:
+    # Looked up on the class, since a subclass may have a setting by the same name.
+    return getattr(type(method), hook) is not getattr(Method, hook)
+
+
+def policy_network(method: Method, network: nn.Module) -> nn.Module:
+    """The method's player, called as our policies are, and with the method's temperature."""
+    player = method.player(network)
+    if not isinstance(unwrapped(player), PolicyNetwork | WorldModel):
+        player = CustomPolicy(player)
+    if method.temperature is not None:
+        unwrapped(player).temperature = method.temperature  # type: ignore[assignment]
+    return player

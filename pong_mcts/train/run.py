@@ -2,15 +2,15 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic_core import to_jsonable_python
 
-from pong_mcts.dataset.manifest import BEFORE_FAST_FILES
 from pong_mcts.errors import (
     CheckpointError,
     UsageError,
@@ -19,22 +19,13 @@ from pong_mcts.errors import (
     summary,
 )
 from pong_mcts.runtime.files import check_free, sole_writer, unfinished_folder, write_json
-from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ranks import ALONE, Ranks
+from pong_mcts.runtime.seeding import keeping_random_state
 from pong_mcts.spec import FORMAT_VERSIONS, VERSION
+from pong_mcts.train.migration import current_settings
+from pong_mcts.train.settings import Settings
 
 RUN_FILE = "run.json"
-
-
-@contextmanager
-def sparing_threads(actors: int) -> Iterator[None]:
-    """Leave a core to each actor."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(max(1, threads - actors))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def pick_device(name: str) -> torch.device:
@@ -61,6 +52,17 @@ def check_run_folder(out: Path, resume: bool, ranks: Ranks = ALONE) -> None:
     ranks.first_does(check)
 
 
+def as_json(settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings as they are read back from a file: tuples as lists, paths as text."""
+    try:
+        return dict(to_jsonable_python(settings))
+    except ValueError as error:
+        raise UsageError(
+            f"A setting cannot be stored in {RUN_FILE} ({summary(error)}). "
+            "Use numbers, text, and lists and dicts of those."
+        ) from None
+
+
 @contextmanager
 def open_run(
     out: Path,
@@ -69,8 +71,8 @@ def open_run(
     device: torch.device,
     ranks: Ranks = ALONE,
     *,
-    defaults: Mapping[str, Any],
-    data_is_new: bool = False,
+    kind: type[Settings],
+    is_same_data: Callable[[dict[str, Any]], bool] = lambda record: False,
     **facts: Any,
 ) -> Iterator[dict[str, Any]]:
     """Start or resume a run. What the block adds to the yielded dict is saved as its results.
@@ -79,10 +81,10 @@ def open_run(
     further `facts`, describes the first start.
 
     Args:
-        defaults: What a run from before a setting existed is taken to have.
-        data_is_new: Whether a release after 0.2.0 wrote the data's files.
+        kind: The settings' class.
+        is_same_data: Whether an earlier record's data is this run's, though the hashes differ.
     """
-    settings = json.loads(json.dumps(settings))  # As a resumed run reads them: tuples are lists.
+    settings = as_json(settings)
     every = ranks.gather(settings)
     if odd := next(filter(None, (differences(other, every[0]) for other in every)), None):
         raise UsageError(f"The ranks must agree on settings and data, but one has {odd}.")
@@ -101,23 +103,19 @@ def open_run(
         stack.enter_context(sole_writer(out, f"Another process is training in {out}."))
         check_run_folder(out, resume)  # Another run may have come and gone meanwhile.
         merged = record | recorded_run(out)
-        before = {name: defaults.get(name) for name in settings} | merged["settings"]
-        old = merged["versions"].get("pong-mcts") in BEFORE_FAST_FILES
-        if old and data_is_new and before.get("data") != settings.get("data"):
-            say(
-                "The data's files are newer than this run, so their hash cannot show whether they "
-                "hold the games that it began with. Going on as if they do."
-            )
+        before = as_json(current_settings(merged, kind))
+        if before.get("data") != settings.get("data") and is_same_data(merged):
             before["data"] = settings["data"]
         if odd := differences(before, settings):
             raise UsageError(
                 f"The run in {out} was started with {odd}. "
                 "Resume it with the same settings, or choose a new folder."
             )
-        write_json(path, merged)
+        if not path.exists():
+            write_json(path, merged)
         return merged
 
-    with ExitStack() as stack, torch.random.fork_rng(devices=[]):
+    with ExitStack() as stack, keeping_random_state(device):
         before = ranks.first_does(take_folder)
         # A confident policy's tiny gradients are denormal floats, which CPUs multiply very slowly.
         torch.set_flush_denormal(True)

@@ -7,15 +7,29 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pong_mcts.errors import CheckpointError
+from pong_mcts.nets.modules import load_state, state_of
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors
 from pong_mcts.runtime.ranks import ALONE, Ranks
 
+STATE_FILE = "state.safetensors"
+_GROUPS = "optimiser_groups"
+
+
+def state_to_save(model: nn.Module, optimiser: Optimizer) -> dict[str, Any]:
+    state = {f"model.{name}": value for name, value in state_of(model).items()}
+    stored = optimiser.state_dict()
+    for index, slots in stored["state"].items():
+        state |= {f"optimiser.{index}.{name}": value for name, value in slots.items()}
+    return state | {_GROUPS: stored["param_groups"]}
+
 
 def save_state(path: Path, model: nn.Module, optimiser: Optimizer, step: int) -> None:
-    tensors = {f"model.{name}": value for name, value in model.state_dict().items()}
-    for index, slots in optimiser.state_dict()["state"].items():
-        tensors |= {f"optimiser.{index}.{name}": value for name, value in slots.items()}
-    write_tensors(path, tensors, {"kind": "training state", "step": step})
+    write_tensors(path, state_to_save(model, optimiser), {"kind": "training state", "step": step})
+
+
+def network_state(state: dict[str, Any]) -> dict[str, Any]:
+    """The network's part of a state file's contents."""
+    return {k.removeprefix("model."): value for k, value in state.items() if k.startswith("model.")}
 
 
 def restore_state(path: Path, model: nn.Module, optimiser: Optimizer, ranks: Ranks = ALONE) -> int:
@@ -23,19 +37,16 @@ def restore_state(path: Path, model: nn.Module, optimiser: Optimizer, ranks: Ran
     stored = ranks.first_does(lambda: read_tensors(path) if path.exists() else None)
     if stored is None:
         return 0
-    tensors, header = stored
-    weights = {}
-    slots: dict[str, Any] = optimiser.state_dict() | {"state": {}}
+    state, header = stored
+    slots: dict[Any, Any] = {}
     try:
-        for key, value in tensors.items():
-            owner, name = key.split(".", 1)
-            if owner == "model":
-                weights[name] = value
-            else:
-                index, name = name.split(".")
-                slots["state"].setdefault(int(index), {})[name] = value
-        model.load_state_dict(weights)
-        optimiser.load_state_dict(slots)
+        for key, value in state.items():
+            if key.startswith("optimiser."):
+                _, index, name = key.split(".", 2)
+                slots.setdefault(int(index), {})[name] = value
+        load_state(model, network_state(state))
+        groups = state.get(_GROUPS) or optimiser.state_dict()["param_groups"]
+        optimiser.load_state_dict({"state": slots, "param_groups": groups})
         return int(header["step"])
     except (KeyError, RuntimeError, ValueError) as error:
         raise CheckpointError(f"{path} is not the state of this run: {error}") from None

@@ -1,20 +1,34 @@
 """What the methods that learn action values from transitions share."""
 
+from copy import deepcopy
 from functools import partial
-from typing import Annotated
+from typing import Any
 
 from pydantic import Field
+from torch import Tensor, nn
 
 from pong_mcts.batching.loader import Loader
 from pong_mcts.batching.transitions import Transitions, make_transitions
-from pong_mcts.nets.critics import WithTarget
 from pong_mcts.train.method import Method
-from pong_mcts.train.optimiser import follow
-from pong_mcts.train.settings import Decay, Rate
+from pong_mcts.train.optimiser import soft_update
+from pong_mcts.train.settings import Decay, Discount, Rate
 
-Discount = Annotated[
-    float, Field(ge=0, le=1, description="Of values, which stop at the next point.")
-]
+# A typical gap between two actions' values, when a point is worth 1. Networks give advantages in
+# this unit, so that they learn them as readily as a policy learns its logits.
+ADVANTAGE_SCALE = 0.03
+
+
+def taken(action_values: Tensor, actions: Tensor) -> Tensor:
+    """The values `[B]` of `actions`, from `[B, A]`."""
+    return action_values.gather(1, actions[:, None])[:, 0]
+
+
+class WithTarget(nn.Module):
+    """An online network and its target network."""
+
+    def __init__(self, online: Any) -> None:
+        super().__init__()
+        self.online, self.target = online, deepcopy(online).requires_grad_(False).eval()
 
 
 class ValueMethod(Method):
@@ -22,12 +36,14 @@ class ValueMethod(Method):
 
     CONFIG = "mixed"
     COLUMNS = ("reward",)
-    ONLY_COURTS = True
 
     discount: Discount = 0.98
-    n_step: int = Field(5, ge=1, le=100, description="Steps of rewards before a value stands in.")
+    n_step: int = Field(5, ge=1, le=100, description="Steps of rewards in a TD target.")
     target_rate: float = Field(
-        0.03, gt=0, le=1, description="How far the target network follows in each update."
+        0.03, gt=0, le=1, description="The rate (tau) of the target network's soft update."
+    )
+    critic_weight: float = Field(
+        10.0, gt=0, description="The weight of the squared value errors, which are small in Pong."
     )
     learning_rate: Rate = 2.5e-3
     weight_decay: Decay = 0.03
@@ -37,4 +53,4 @@ class ValueMethod(Method):
         return partial(make_transitions, batch_size=self.batch, **sums)  # type: ignore[arg-type]
 
     def after_update(self, network: WithTarget) -> None:
-        follow(network.target, network.online, self.target_rate)
+        soft_update(network.target, network.online, self.target_rate)

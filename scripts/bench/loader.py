@@ -27,7 +27,6 @@ from timing import race
 from torchrl.data import LazyMemmapStorage, SliceSampler, TensorDictReplayBuffer
 
 from pong_mcts import make_loader
-from pong_mcts.nets.frames import skip_background
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.runtime.processes import Remote
 from pong_mcts.train.methods.bc import Cloning
@@ -123,7 +122,7 @@ def compare_transitions(data: Path) -> None:
 
 
 def time_waiting(data: Path) -> None:
-    settings, policy = Cloning(), skip_background(Policy(PolicyConfig()))
+    settings, policy = Cloning(), Policy(PolicyConfig(sparse_encoder=True))
     batches = iter(settings.loader()(data, config="light", frame_stack=4))
     optimiser, shares = Muon(policy, settings.weight_decay), []
     for _ in range(100):

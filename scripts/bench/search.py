@@ -20,7 +20,7 @@ import typer
 from timing import race
 
 from pong_mcts.agents.expert import SEARCH
-from pong_mcts.agents.imagination import Imagination
+from pong_mcts.agents.model_rollout import ModelRollout
 from pong_mcts.game.log import read_logs
 from pong_mcts.game.replay import replay
 from pong_mcts.nets.checkpoint import load_model
@@ -57,18 +57,18 @@ class Searches:
         self._courts = court(np.stack(frames)).unflatten(0, (games, -1))[:, -FRAME_STACK:]
         self.tree_shares: list[float] = []
 
-    def _roots(self) -> tuple[torch.Tensor, np.ndarray, Imagination]:
+    def _roots(self) -> tuple[torch.Tensor, np.ndarray, ModelRollout]:
         root = self._model.represent(self._courts)
         logits, values = self._model.predict(root)
-        return logits, values.numpy(), Imagination(self._model, root, SEARCH.simulations)
+        return logits, values.numpy(), ModelRollout(self._model, root, SEARCH.simulations)
 
     def ours(self) -> None:
-        logits, values, imagination = self._roots()
+        logits, values, rollout = self._roots()
         in_network = []
 
         def timed(parents: np.ndarray, actions: np.ndarray, leaf: int) -> Expansion:
             began = time.perf_counter()
-            expansion = imagination(parents, actions, leaf)
+            expansion = rollout(parents, actions, leaf)
             in_network.append(time.perf_counter() - began)
             return expansion
 
@@ -77,7 +77,7 @@ class Searches:
         self.tree_shares.append(1 - sum(in_network) / (time.perf_counter() - began))
 
     def lightzero(self) -> None:
-        logits, _, imagination = self._roots()
+        logits, _, rollout = self._roots()
         peer, games, discount = self._peer, len(logits), self._model.config.discount
         players, resets = [-1] * games, [1] * games  # With resets, a value prefix is a reward.
         roots = peer.Roots(games, [list(range(NUM_ACTIONS))] * games)
@@ -89,7 +89,7 @@ class Searches:
             parents, _, actions, turns = peer.batch_traverse(
                 roots, int(SEARCH.c_base), SEARCH.c_init, discount, bounds, paths, players
             )
-            found = imagination(np.array(parents), np.array(actions), leaf)
+            found = rollout(np.array(parents), np.array(actions), leaf)
             outputs = found.reward.tolist(), found.value.tolist(), np.log(found.prior).tolist()
             peer.batch_backpropagate(leaf, discount, *outputs, bounds, paths, resets, turns)
         assert all(sum(counts) == SEARCH.simulations for counts in roots.get_distributions())

@@ -61,6 +61,8 @@ def costs_table() -> str:
     for name in METHODS:
         usual = find_method(name).defaults()
         seconds = [score.seconds or 0 for score in stored(suite="benchmark", name=name)]
+        if not seconds:
+            continue
         peaks = [p["gb"] for p in pilots if p["method"] == name and "gb" in p]
         minutes = f"{median(seconds) / 60:.1f} (to {max(seconds) / 60:.1f})"
         sizes = f"{usual['steps']:,}", usual["batch"], minutes, f"{max(peaks):.1f}" if peaks else ""

@@ -14,7 +14,7 @@ import torch
 import typer
 
 from pong_mcts.agents.expert import Expert
-from pong_mcts.agents.imagination import Imagination
+from pong_mcts.agents.model_rollout import ModelRollout
 from pong_mcts.dataset.bundled import bundled_games, bundled_players
 from pong_mcts.dataset.configs import games_of
 from pong_mcts.game.log import GameLog
@@ -54,11 +54,11 @@ def errors_in(model: WorldModel, log: GameLog) -> np.ndarray:
     values = model.predict(seen)[1].numpy()
 
     roots = len(log) - max(DEPTHS)
-    imagination = Imagination(model, Latent(*(part[:roots] for part in seen)), max(DEPTHS))
+    rollout = ModelRollout(model, Latent(*(part[:roots] for part in seen)), max(DEPTHS))
     rally_on, rows = np.ones(roots, bool), []
     for depth in range(1, max(DEPTHS) + 1):
         step = np.arange(roots) + depth - 1
-        found = imagination(np.full(roots, depth - 1), log.actions[step].astype(np.int64), depth)
+        found = rollout(np.full(roots, depth - 1), log.actions[step].astype(np.int64), depth)
         missed = np.where(rally_on, abs(found.reward - rewards[step]), np.nan)
         at_points = np.where(rewards[step] != 0, missed, np.nan)
         rally_on &= rewards[step] == 0  # The search does not look past a point.

@@ -1,4 +1,4 @@
-"""Every released name keeps its import path, arguments and defaults, and every command its flags."""
+"""Every released name keeps its import path, arguments and defaults, and each command its flags."""
 
 import json
 from pathlib import Path

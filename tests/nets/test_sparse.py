@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from pong_mcts.nets import patches
-from pong_mcts.nets.frames import FrameEncoder, court, skip_background
+from pong_mcts.nets.frames import FrameEncoder, court
 
 
 def literal(encoder, courts):
@@ -20,7 +20,7 @@ def test_skipping_the_background_gives_the_convolutions_and_their_gradients(
     seed, density, biased, view
 ):
     torch.manual_seed(seed)
-    encoder = skip_background(FrameEncoder(4)).double()
+    encoder = FrameEncoder(4, sparse=True).double()
     for layer in (encoder.patches, encoder.middle, encoder.last) if biased else ():
         torch.nn.init.normal_(layer.bias)
     frames = torch.randint(256, (9, 5, 96, 96, 3), dtype=torch.uint8)
@@ -45,5 +45,5 @@ def test_skipping_the_background_gives_the_convolutions_and_their_gradients(
 
 
 def test_another_device_takes_the_plain_way():
-    encoder = skip_background(FrameEncoder(4)).to("meta")
+    encoder = FrameEncoder(4, sparse=True).to("meta")
     assert encoder(torch.zeros(3, 4, 72, 96, dtype=torch.uint8, device="meta")).shape == (3, 36, 64)

@@ -75,7 +75,7 @@ def resumed(data, out):
     settings = METHODS["bc"] | {"source": data, "out": out, "games": 1}
     scales = iter([1, 1, float("nan")])
     logger._SAVE_EVERY = 1
-    loop.descend = lambda chosen, loss, rate: optimiser.descend(chosen, loss * next(scales), rate)
+    loop.descend = lambda chosen, loss, *rest: optimiser.descend(chosen, loss * next(scales), *rest)
     stopped = refusal(lambda: fit(**settings))
     loop.descend = optimiser.descend
     fit(**settings, resume=True)

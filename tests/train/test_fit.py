@@ -54,7 +54,7 @@ def test_a_users_network_is_trained_resumed_and_loaded(
     monkeypatch.setattr(logger, "_SAVE_EVERY", 1)
     with monkeypatch.context() as patch, pytest.raises(TrainingError):
         scales = iter([1, math.nan])
-        patch.setattr(loop, "descend", lambda o, x, r: optimiser.descend(o, x * next(scales), r))
+        patch.setattr(loop, "descend", lambda o, x, *r: optimiser.descend(o, x * next(scales), *r))
         train("broken", Mine(**shape))
     assert torch.equal(train("broken", Mine(**shape), resume=True), trained)
 
@@ -104,7 +104,7 @@ def test_the_first_games_are_called_no_sample_and_spread_takes_one(short_games, 
     rows = rows.add_column("behaviour_logprob", [-0.2 * game for game in rows["episode_id"]])
     assert fit("bc", rows, out=tmp_path / "a", steps=1, games=2)["train_games"] == [0, 1]
     assert (
-        "first 2 of 7 games, which are no sample. They have less noise" in capsys.readouterr().err
+        "first 2 of 7 games, not a random sample. They have less noise" in capsys.readouterr().err
     )
     assert fit("bc", rows, out=tmp_path / "b", steps=1, games=2, spread=True)["train_games"] == [
         1,
@@ -147,5 +147,5 @@ def test_a_subclass_of_our_method_still_gets_whole_frames(short_games, tmp_path)
     for name, method in {"mine": Mine, "ours": "bc"}.items():
         pong_mcts.fit(method, short_games, out=tmp_path / name, steps=2, batch=8)
     assert shapes == [(96, 96, 3)] * 2
-    mine, ours = ((tmp_path / run / "model.safetensors").read_bytes() for run in ("mine", "ours"))
-    assert mine == ours
+    mine, ours = (load_agent(tmp_path / run).policy.state_dict() for run in ("mine", "ours"))
+    torch.testing.assert_close(mine, ours, rtol=0, atol=0)

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from torch import nn
 
 from pong_mcts.agents.expert import Expert
 from pong_mcts.agents.function import FunctionAgent
 from pong_mcts.agents.load import AnyPolicy, load_agent, weights_path
-from pong_mcts.agents.policy import PolicyAgent, RandomAgent
-from pong_mcts.agents.transformer import TransformerAgent
+from pong_mcts.agents.policy import RandomAgent
 from pong_mcts.dataset.configs import EPISODES, split_of
 from pong_mcts.dataset.manifest import Manifest
 from pong_mcts.dataset.write.build import fill
@@ -22,7 +22,8 @@ from pong_mcts.dataset.write.draft import Draft, open_draft
 from pong_mcts.errors import check_count, check_fraction
 from pong_mcts.game.log import GameLog, Plan, read_logs, write_logs
 from pong_mcts.game.play import Agent, draw_starts, in_blocks, play
-from pong_mcts.nets.checkpoint import MODEL_FILE, Model, save_model
+from pong_mcts.nets.checkpoint import MODEL_FILE, save_model
+from pong_mcts.nets.policy import PolicyNetwork
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.processes import Cluster
 from pong_mcts.runtime.progress import say
@@ -106,11 +107,12 @@ def collect(
         return draft.deliver(fill(draft, logs, ("default", "light", EPISODES), kept, pool, facts))
 
 
-def _model_of(player: Agent) -> Model | None:
+def _model_of(player: Agent) -> nn.Module | None:
     """The network that a dataset can keep beside its games."""
     if isinstance(player, Expert):
         return player.model
-    return player.policy if isinstance(player, PolicyAgent | TransformerAgent) else None
+    policy = getattr(player, "policy", None)
+    return policy if isinstance(policy, PolicyNetwork) and hasattr(player, "sha256") else None
 
 
 def _as_stated(logs: list[GameLog], weights: str) -> list[GameLog]:

@@ -8,10 +8,11 @@ import torch
 
 from pong_mcts.errors import CheckpointError
 from pong_mcts.game.log import GameLog
-from pong_mcts.nets.checkpoint import load_model
+from pong_mcts.nets.checkpoint import Checkpoint
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import WorldModel, to_hidden_states
 from pong_mcts.runtime.files import sha256_file
+from pong_mcts.runtime.threads import threads_for
 from pong_mcts.spec import FRAME_STACK
 
 
@@ -19,13 +20,13 @@ class Encoder:
     """The network in `weights`, which must be the one that played `logs`."""
 
     def __init__(self, weights: Path, logs: Sequence[GameLog]) -> None:
-        model, digest = load_model(weights), sha256_file(weights)
-        if not isinstance(model, WorldModel) or any(log.agent != digest for log in logs):
+        checkpoint, digest = Checkpoint.read(weights), sha256_file(weights)
+        if checkpoint.header["kind"] != "world model" or any(log.agent != digest for log in logs):
             raise CheckpointError(
                 f"{weights} is not the expert that played these games, so it cannot give their "
                 f"hidden states. Give the weights whose SHA-256 is {logs[0].agent}."
             )
-        self.model = model
+        self.model: WorldModel = checkpoint.model()
 
     def new_game(
         self, log: GameLog, columns: Collection[str]
@@ -42,7 +43,8 @@ class Encoder:
             history = courts[1 - FRAME_STACK :]
             stacks = courts.unfold(0, FRAME_STACK, 1).permute(0, 3, 1, 2)
             if "hidden_state" in columns:
-                found["hidden_state"] = to_hidden_states(self.model.encoder(stacks)).numpy()
+                with threads_for([self.model], len(stacks)):
+                    found["hidden_state"] = to_hidden_states(self.model.encoder(stacks)).numpy()
             if "prior" in columns:
                 found |= self._roots(log, stacks)
             return found

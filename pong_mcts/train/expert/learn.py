@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,9 +16,11 @@ from pong_mcts.train.expert.buffer import UNROLL, ReplayBuffer, Unrolls
 from pong_mcts.train.expert.losses import WEIGHTS, WorldModelLearner
 from pong_mcts.train.expert.self_play import SelfPlayer
 from pong_mcts.train.expert.teacher import Teacher
-from pong_mcts.train.optimiser import Muon, descend, fast_precision, learning_rate
-from pong_mcts.train.settings import Settings
+from pong_mcts.train.optimiser import Muon, descend, learning_rate
 from pong_mcts.train.state import restore_state, save_state
+
+if TYPE_CHECKING:
+    from pong_mcts.train.expert.pipeline import ExpertSettings
 
 REPLAY_FRAGMENTS = 120  # 246,000 frames, 1.7 GB
 
@@ -50,11 +53,12 @@ def learn(
     folder: Path,
     updates: int,
     seed: int,
-    settings: Settings,
+    settings: "ExpertSettings",
 ) -> None:
     """Train for `updates` batches, going on from the stage's state in `folder` if that exists."""
     state_path = folder / f"{stage.name}.state.safetensors"
-    model, optimiser = learner.model, Muon(learner, settings.weight_decay)
+    model = learner.model
+    optimiser = Muon(learner, settings.weight_decay, settings.newton_schulz_steps)
     device = next(learner.parameters()).device
     done = restore_state(state_path, learner, optimiser)
     if done >= updates:
@@ -82,10 +86,13 @@ def learn(
                 actor.submit(weights_of(model), update / updates, stale)
 
             batch = Unrolls(*(part.to(device) for part in replay.sample(settings.batch, rng)))
-            with fast_precision(device):
+            # Cached casts would go stale when the optimiser steps inside the block.
+            with torch.autocast(device.type, torch.bfloat16, bool(settings.bfloat16), False):
                 losses = learner.losses(batch, checked_depth=1 + update % UNROLL)
                 loss = torch.stack([WEIGHTS[name] * losses[name] for name in WEIGHTS]).sum()
-                descend(optimiser, loss, learning_rate(peak, update, updates))
+                descend(
+                    optimiser, loss, learning_rate(peak, update, updates), settings.max_grad_norm
+                )
 
             numbers = {name: losses[name].item() for name in means}
             curve.add(update + 1, numbers)

@@ -10,7 +10,6 @@ import torch
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.protocols import Start
 from pong_mcts.nets.checkpoint import Weights, load_weights
-from pong_mcts.nets.frames import skip_background
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
 from pong_mcts.train.impala.loss import Rollouts
@@ -128,7 +127,7 @@ class Actor:
         max_steps: int = MAX_STEPS,
         keep_frames: bool = False,
     ) -> None:
-        self._policy, self._steps = skip_background(Policy(config)).eval(), steps
+        self._policy, self._steps = Policy(config).eval(), steps
         self._streams = [_GameStream(seed, protocol, max_steps, keep_frames) for seed in seeds]
         self._state: Any = None
 

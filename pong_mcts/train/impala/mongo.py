@@ -65,7 +65,7 @@ class QueuedFragments:
     ) -> None:
         self._post = {
             "run": run_id,
-            "settings": settings,
+            "settings": settings | {"tables": settings["num_envs"]},  # As actors of 0.3.0 read it.
             "config": asdict(config),
             "finished": False,
         }

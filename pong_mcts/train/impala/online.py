@@ -12,31 +12,31 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-import torch
 from pydantic import Field
 
 from pong_mcts.errors import check_choice, check_count
 from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.nets.checkpoint import weights_of
-from pong_mcts.nets.frames import skip_background
 from pong_mcts.nets.policy import Policy
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.processes import MAX_WORKERS
 from pong_mcts.runtime.ranks import join_ranks
+from pong_mcts.runtime.seeding import seeded
+from pong_mcts.runtime.threads import threads_for
 from pong_mcts.train.impala.actor import MAX_PARALLEL_GAMES, rollouts_of
 from pong_mcts.train.impala.feed import FragmentFeed
 from pong_mcts.train.impala.learner import DEFAULT_MODULE, ImpalaLearner, reduce_impala_results
 from pong_mcts.train.impala.settings import CloningWeight, Entropy, ImpalaSettings, Rollout
 from pong_mcts.train.logger import RunLogger
+from pong_mcts.train.migration import as_started
 from pong_mcts.train.optimiser import Muon
 from pong_mcts.train.run import (
     check_run_folder,
     open_run,
     pick_device,
     recorded_run,
-    sparing_threads,
 )
-from pong_mcts.train.settings import BatchSteps, Decay, Rate, Updates
+from pong_mcts.train.settings import BatchSteps, Decay, NewtonSchulzSteps, Rate, Updates
 
 # For a policy that plays already: larger steps or more exploration would undo what it knows.
 _FINE_TUNING = {"learning_rate": 3e-4, "entropy": 0.001}
@@ -45,9 +45,11 @@ _FINE_TUNING = {"learning_rate": 3e-4, "entropy": 0.001}
 class OnlineSettings(ImpalaSettings):
     """Online IMPALA's settings. A round is one rollout of each game that is being played."""
 
+    RENAMED = ImpalaSettings.RENAMED | {"tables": "num_envs"}
+
     steps: Updates = Field(2_500_000, description="Game steps, rounded up to whole rounds.")
     protocol: str = Field("sticky", description="The protocol that it plays under.")
-    tables: int = Field(32, ge=1, le=MAX_PARALLEL_GAMES, description="Games played side by side.")
+    num_envs: int = Field(32, ge=1, le=MAX_PARALLEL_GAMES, description="Games played side by side.")
     passes: int = Field(2, ge=1, description="How often a round is learned from.")
     late_discount: float | None = Field(
         None, ge=0, le=1, description="The discount rises to this, from 20% to 50% of the run."
@@ -58,6 +60,7 @@ class OnlineSettings(ImpalaSettings):
     weight_decay: Decay = 0.01
     entropy: Entropy = ((0, 0.005), (400_000, 0.005), (1_200_000, 0.001), (2_500_000, 0.0002))
     cloning: CloningWeight = 0.0
+    newton_schulz_steps: NewtonSchulzSteps = 5
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**(given if given.get("init") is None else _FINE_TUNING | given))
@@ -67,20 +70,6 @@ class OnlineSettings(ImpalaSettings):
         """A short horizon learns sooner to return the ball; a longer one then plays more safely."""
         late = self.discount if self.late_discount is None else self.late_discount
         return float(np.interp(step / self.steps, [0.2, 0.5], [self.discount, late]))
-
-
-def _as_started(settings: OnlineSettings, out: Path) -> OnlineSettings:
-    """A run from version 0.1 goes on with that version's defaults."""
-    record = recorded_run(out)
-    if record.get("versions", {}).get("pong-mcts") != "0.1.0":
-        return settings
-    kept: dict[str, Any] = {
-        name: old
-        for name, old in {"steps": 1_500_000, "entropy": 0.005}.items()
-        if record["settings"].get(name) == old
-        and getattr(settings, name) == settings.defaults()[name]
-    }
-    return settings.model_copy(update=kept)
 
 
 def train_online(
@@ -104,44 +93,44 @@ def train_online(
     """
     out, where = Path(out).expanduser(), pick_device(device)
     ranks = join_ranks(where)
-    tables = ranks.share("games", settings.tables)
+    num_envs = ranks.share("games", settings.num_envs)
     rollouts = ranks.share("rollouts in a batch", settings.rollouts)
     if workers is not None:
-        check_count("workers", workers, 1 if store is None or ray else 0, min(tables, MAX_WORKERS))
+        check_count(
+            "workers", workers, 1 if store is None or ray else 0, min(num_envs, MAX_WORKERS)
+        )
     check_run_folder(out, resume, ranks)
-    settings = ranks.first_does(partial(_as_started, settings, out))
-    run_id = ranks.first_does(lambda: recorded_run(out).get("id") or uuid.uuid4().hex)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(settings.seed)
-        network = skip_background(settings.network(None)).to(where)
-    policy, round_steps = network.policy, settings.tables * settings.rollout
+    record = ranks.first_does(partial(recorded_run, out))
+    settings = as_started(settings, record, settings.model_fields_set)
+    run_id = ranks.first_does(lambda: record.get("id") or uuid.uuid4().hex)
+    with seeded(settings.seed):
+        network = settings.network(None).to(where)
+    policy, round_steps = network.policy, settings.num_envs * settings.rollout
     assert isinstance(policy, Policy)
-    optimiser = Muon(network, settings.weight_decay)
+    optimiser = Muon(network, settings.weight_decay, settings.newton_schulz_steps)
     learner = ImpalaLearner(network, settings.hyperparameters(), lambda _: optimiser, ranks)
     recorded = {"method": "online impala", **settings.record()}
 
     with (
         FragmentFeed(run_id, recorded, policy.config, workers, ray, store, ranks) as feed,
-        open_run(
-            out, recorded, resume, where, ranks, defaults=settings.defaults(), id=run_id
-        ) as results,
-        sparing_threads(feed.local_workers),
+        open_run(out, recorded, resume, where, ranks, kind=type(settings), id=run_id) as results,
+        threads_for([network], settings.batch),
         RunLogger(out, "IMPALA", policy, network, optimiser, settings.steps, ranks, "step") as log,
     ):
         began, first = time.monotonic(), log.done
-        feed.deal([(settings.seed, first, ranks.rank * tables + i) for i in range(tables)])
+        feed.deal([(settings.seed, first, ranks.rank * num_envs + i) for i in range(num_envs)])
         rng = np.random.default_rng([settings.seed, first])
-        version = first // round_steps * settings.passes * math.ceil(tables / rollouts)
-        returns: deque[float] = deque(maxlen=settings.tables)
+        version = first // round_steps * settings.passes * math.ceil(num_envs / rollouts)
+        returns: deque[float] = deque(maxlen=settings.num_envs)
         lags = []
         while log.done < settings.steps:
-            fragments = feed.take(tables, weights_of(policy), version)
+            fragments = feed.take(num_envs, weights_of(policy), version)
             learner.additional_update_for_module(module_id=DEFAULT_MODULE, timestep=log.done)
             learner.hps = replace(learner.hps, discount_factor=settings.discount_at(log.done))
             updates = []
             for _ in range(settings.passes):
-                order = rng.permutation(tables)
-                for start in range(0, tables, rollouts):
+                order = rng.permutation(num_envs)
+                for start in range(0, num_envs, rollouts):
                     batch = [fragments[row] for row in order[start : start + rollouts]]
                     losses = learner.update(rollouts_of(batch, where))[DEFAULT_MODULE]
                     # A resumed learner may be behind the records that wait for it.

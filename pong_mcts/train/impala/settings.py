@@ -1,7 +1,9 @@
 """The settings that offline and online IMPALA share, and the network that they describe."""
 
 import json
+import math
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,11 +16,10 @@ from pong_mcts.errors import UsageError
 from pong_mcts.nets.actor_critic import ActorCritic
 from pong_mcts.nets.checkpoint import load_model
 from pong_mcts.nets.custom import CustomPolicy, new_policy
-from pong_mcts.nets.policy import Policy
+from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.ops.schedule import Schedule
 from pong_mcts.runtime.files import sha256_file
 from pong_mcts.train.impala.hyperparameters import ImpalaLearnerHyperparameters
-from pong_mcts.train.optimiser import CLIP
 from pong_mcts.train.settings import Core, Settings
 
 
@@ -35,20 +36,22 @@ CloningWeight = Annotated[float, Field(description="The cloning term's weight.")
 Entropy = Annotated[
     Schedule,
     PlainValidator(_parsed),
-    Field(description="Entropy's weight: a number, or [[0, value], [step, value], ...]."),
+    Field(description="The entropy bonus's weight: a number, or [[0, value], [step, value], ...]."),
 ]
 
 
 class ImpalaSettings(Settings):
     """IMPALA's settings, with the defaults of the offline method."""
 
-    init: str | Path | None = Field(None, description="A cloned policy's run, to start from.")
+    RENAMED = Settings.RENAMED | {"trace": "vtrace_lambda"}
+
+    init: str | Path | None = Field(None, description="An earlier run to start from.")
     core: Core | None = Field(
         None, description="A recurrent core: none, normal, pytorch or gru. If left out, init's."
     )
     rollout: Rollout = 8
-    discount: float = Field(0.98, description="Of values, which stop at the next point.")
-    trace: float = Field(0.9, description="V-trace's lambda.")
+    discount: float = Field(0.98, description="The discount. Returns stop at the next point.")
+    vtrace_lambda: float = Field(0.9, description="V-trace's lambda.")
     entropy: Entropy = 0.0
     cloning: CloningWeight = 0.3
 
@@ -69,17 +72,18 @@ class ImpalaSettings(Settings):
         return ImpalaLearnerHyperparameters(
             rollout_frag_or_episode_len=self.rollout,
             discount_factor=self.discount,
-            vtrace_lambda=self.trace,
+            vtrace_lambda=self.vtrace_lambda,
             entropy_coeff=self.entropy,
             cloning_coeff=self.cloning,
             # Not the other methods' curve: a seed's weights, and resumed runs, rest on this one.
             learning_rate=[[0, peak / 50], [steps / 80, peak], [0.3 * steps, peak], [steps, 0.0]],
-            grad_clip=CLIP,
+            grad_clip=self.max_grad_norm or math.inf,
         )
 
     def network(self, own: nn.Module | None) -> ActorCritic:
         if self.init is None:
-            return ActorCritic(new_policy(self.core or "none", own))
+            config = PolicyConfig(self.core or "none", sparse_encoder=self.sparse_encoder)
+            return ActorCritic(new_policy(config, own), self.sparse_encoder)
         policy = load_model(weights_path(self.init), own)
         if not isinstance(policy, Policy | CustomPolicy):
             raise UsageError(
@@ -88,5 +92,7 @@ class ImpalaSettings(Settings):
         core = policy.config.core if isinstance(policy, Policy) else "none"
         if self.core not in (None, core):
             raise UsageError(f"{self.init} has the core {core!r}. Leave out `core`.")
-        vars(policy).pop("plays_sparsely", None)  # That was for the run which saved it.
-        return ActorCritic(policy).train()
+        if isinstance(policy, Policy):
+            policy.config = replace(policy.config, sparse_encoder=self.sparse_encoder)
+            policy.encoder.sparse = self.sparse_encoder
+        return ActorCritic(policy, self.sparse_encoder).train()

@@ -14,6 +14,7 @@ METHODS = {
     "pc": ("pc:ProcedureCloning", "Procedure cloning: predict the search, then act."),
     "impala": ("impala:OfflineImpala", "IMPALA, on a dataset or on its own play."),
     "filtered-bc": ("filtered_bc:FilteredCloning", "Cloning of the best tenth of the games."),
+    "bcq": ("bcq:BatchConstrainedQ", "Discrete batch-constrained Q-learning."),
     "cql": ("cql:ConservativeQ", "Discrete conservative Q-learning."),
     "iql": ("iql:ImplicitQ", "Discrete implicit Q-learning."),
     "dt": ("dt:ReturnConditioned", "The Decision Transformer."),
@@ -24,3 +25,9 @@ METHODS = {
 def find_method(name: str) -> "type[Method]":
     check_choice("method", name, METHODS)
     return resolve_name(f"{__name__}.{METHODS[name][0]}")
+
+
+def builtin_name(kind: type) -> str | None:
+    """The name of a class in the table, or `None` for any other, such as a subclass."""
+    path = f"{kind.__module__}:{kind.__name__}"
+    return next((name for name, (at, _) in METHODS.items() if path == f"{__name__}.{at}"), None)

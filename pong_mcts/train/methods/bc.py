@@ -10,6 +10,7 @@ from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.errors import DataError
 from pong_mcts.nets.custom import new_policy
+from pong_mcts.nets.policy import PolicyConfig
 from pong_mcts.ops.losses import Term, cloning_loss, search_targets
 from pong_mcts.train.method import Method
 from pong_mcts.train.settings import Core
@@ -18,12 +19,11 @@ from pong_mcts.train.settings import Core
 class Imitation(Method):
     """A method that learns the search's visit counts, or the action that was taken."""
 
-    ONLY_COURTS = True
-
     labels: Literal["search", "choice", "action"] = Field(
         "search",
-        description="search (the visit counts, where the data has them), choice (the search's) or "
-        "action. For games of Gumbel search, search means choice.",
+        description="What is cloned: search (the visit counts, where the data has them), choice "
+        "(the action that the search chose) or action (the one taken). For games of Gumbel search, "
+        "search means choice.",
     )
 
     def needs(self) -> tuple[str, ...]:
@@ -46,6 +46,8 @@ class Imitation(Method):
 class Cloning(Imitation):
     """Cross-entropy against the search's visit counts, or against the action that was taken."""
 
+    CROPPED = True
+
     core: Core = Field("none", description="A recurrent core: none, normal, pytorch or gru.")
     window: int = Field(8, ge=1, description="With a core: labelled steps in a window.")
     burn_in: int = Field(2, ge=0, description="With a core: steps before them.")
@@ -58,7 +60,7 @@ class Cloning(Imitation):
         return partial(make_loader, batch_size=size, window=self.window, burn_in=self.burn_in)
 
     def network(self, own: nn.Module | None) -> nn.Module:
-        return new_policy(self.core, own)
+        return new_policy(PolicyConfig(self.core, sparse_encoder=self.sparse_encoder), own)
 
     def losses(self, network: nn.Module, batch: Batch, step: int) -> dict[str, Term]:
         logits, _ = network(batch.observations, batch.lengths)

@@ -2,43 +2,56 @@
 
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pong_mcts.batching.transitions import Transitions
-from pong_mcts.nets.checkpoint import PolicyNetwork
-from pong_mcts.nets.critics import UNIT, DuellingQ, WithTarget, taken
+from pong_mcts.nets.actor_critic import ActorCritic
 from pong_mcts.nets.custom import new_policy
+from pong_mcts.nets.policy import PolicyConfig, PolicyNetwork
 from pong_mcts.ops.losses import Term
 from pong_mcts.train.method import Temperature
 from pong_mcts.train.settings import Updates
-from pong_mcts.train.value_method import ValueMethod
+from pong_mcts.train.value_method import ADVANTAGE_SCALE, ValueMethod, WithTarget, taken
+
+
+class DuellingQ(ActorCritic):
+    """Q `[B, A]` from stacks of frames: V plus the policy's logits, centred, as advantages."""
+
+    def forward(self, stacks: Tensor) -> Tensor:  # type: ignore[override]
+        (advantages,), (values,) = super().forward(stacks[None], None, None)
+        return values[:, None] + ADVANTAGE_SCALE * (advantages - advantages.mean(1, keepdim=True))
 
 
 class ConservativeQ(ValueMethod):
-    """The temporal-difference error, plus a term that holds down actions the data did not take."""
+    """The TD error, plus a penalty that lowers the values of actions that the data did not take."""
+
+    CROPPED = True
+    RENAMED = ValueMethod.RENAMED | {"conservatism": "alpha"}
 
     steps: Updates = 3_000
-    conservatism: float = Field(
-        0.02, ge=0, description="The weight of the conservative term, beside the squared error."
+    alpha: float = Field(
+        0.02, ge=0, description="The weight of the conservative penalty, relative to the TD error."
     )
     temperature: Temperature = 0.0
 
     def network(self, own: nn.Module | None) -> WithTarget:
-        return WithTarget(DuellingQ(new_policy("none", own)))
+        policy = new_policy(PolicyConfig(sparse_encoder=self.sparse_encoder), own)
+        return WithTarget(DuellingQ(policy, self.sparse_encoder))
 
     def player(self, network: WithTarget) -> PolicyNetwork:
         return network.online.policy
 
     def losses(self, network: WithTarget, batch: Transitions, step: int) -> dict[str, Term]:
         with torch.no_grad():
-            best = network.online(batch.next_observations).argmax(1)
-            following = taken(network.target(batch.next_observations), best)
-            targets = batch.rewards + batch.discounts * following
-        values = network.online(batch.observations)
-        # The paper's logsumexp(Q) - Q(data), with Q in units of a typical gap between actions.
-        excess = F.cross_entropy(values / UNIT, batch.actions)
+            next_actions = network.online(batch.next_observations).argmax(1)
+            next_q = taken(network.target(batch.next_observations), next_actions)
+            td_target = batch.rewards + batch.discounts * next_q
+        q = network.online(batch.observations)
+        td_loss = F.mse_loss(taken(q, batch.actions), td_target)
+        # The paper's logsumexp(Q) - Q(s, a), with Q in units of a typical advantage.
+        penalty = F.cross_entropy(q / ADVANTAGE_SCALE, batch.actions)
         return {
-            "value": Term(F.mse_loss(taken(values, batch.actions), targets), len(batch), 10.0),
-            "conservative": Term(excess, len(batch), 10.0 * self.conservatism),
+            "value": Term(td_loss, len(batch), self.critic_weight),
+            "conservative": Term(penalty, len(batch), self.critic_weight * self.alpha),
         }

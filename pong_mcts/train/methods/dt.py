@@ -1,19 +1,152 @@
-"""The Decision Transformer (Chen et al., arXiv 2106.01345)."""
+"""The Decision Transformer (Chen et al., arXiv 2106.01345): its agent, network and loss."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from pong_mcts.agents.policy import check_temperature, probabilities_of
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
-from pong_mcts.nets.transformer import MAX_CONTEXT, DecisionTransformer, TransformerConfig
+from pong_mcts.errors import check_count
+from pong_mcts.game.play import Decision
+from pong_mcts.nets.frames import FrameEncoder, Readout, court, read_features
+from pong_mcts.nets.modules import device_of
+from pong_mcts.nets.policy import PolicyNetwork
 from pong_mcts.ops.losses import Term, cloning_loss
+from pong_mcts.spec import FRAME_STACK, MAX_STEPS, NUM_ACTIONS
 from pong_mcts.train.method import Method
 from pong_mcts.train.settings import Updates
+
+MAX_CONTEXT = 64
+_HEADS = 4
+# Steps of a game that share a timestep embedding. One for each step would barely be trained.
+_TIMESTEP_BUCKET = 256
+_RETURN_SCALE = 10.0  # Returns-to-go, from -21 to 21, are divided by this.
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    """A `DecisionTransformer`'s architecture, and what it is asked to score.
+
+    Attributes:
+        context: Steps that it attends to. Each is three tokens.
+    """
+
+    context: int
+    target_return: float
+    width: int = 128
+    layers: int = 2
+    sparse_encoder: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("context", self.context, 1, MAX_CONTEXT)
+        check_count("width", self.width, _HEADS, 4096)
+        check_count("layers", self.layers, 1, 64)
+
+
+@dataclass
+class _History:
+    """One game's latest steps. `returns` and `actions` have a place for the step to come."""
+
+    returns: list[float]
+    actions: list[int] = field(default_factory=lambda: [0])
+    seen: list[Tensor] = field(default_factory=list)
+    steps: int = 0
+
+
+class TransformerAgent:
+    """Samples at `temperature`. Its return-to-go is the target less what it has scored so far."""
+
+    def __init__(self, policy: "DecisionTransformer", temperature: float, sha256: str = "") -> None:
+        check_temperature(temperature)
+        self.policy, self.temperature, self.sha256 = policy.eval(), temperature, sha256
+        self._games: list[_History] = []
+
+    @torch.no_grad()
+    def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
+        config, device = self.policy.config, device_of(self.policy)
+        games = self._games = [history or _History([config.target_return]) for history in memories]
+        seen = self.policy.see(torch.from_numpy(stacks)[:, None].to(device))
+        for history, (now,) in zip(games, seen, strict=True):
+            history.seen.append(now)
+            for steps in (history.seen, history.returns, history.actions):
+                del steps[: -config.context]
+        # The games of a block began together, so their histories are equally long.
+        logits = self.policy(
+            torch.stack([step for history in games for step in history.seen]).unflatten(
+                0, (len(games), -1)
+            ),
+            torch.tensor(
+                [history.returns for history in games], dtype=torch.float32, device=device
+            ),
+            torch.tensor([history.actions for history in games], device=device),
+            games[0].steps + torch.arange(1 - len(games[0].seen), 1, device=device)[None],
+        )
+        return Decision(probabilities_of(logits[:, -1], self.temperature), games)
+
+    def observe(self, actions: np.ndarray, rewards: np.ndarray) -> None:
+        for history, action, reward in zip(
+            self._games, actions.tolist(), rewards.tolist(), strict=True
+        ):
+            history.actions[-1:] = action, 0
+            history.returns.append(history.returns[-1] - reward)
+            history.steps += 1
+
+
+class DecisionTransformer(PolicyNetwork):
+    """Causal attention over each step's return-to-go, frames and action, in that order."""
+
+    METHOD, AGENT = "dt", TransformerAgent
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.config, width = config, config.width
+        self.encoder = FrameEncoder(FRAME_STACK, config.sparse_encoder)
+        self.readout = Readout(width)
+        self.return_embedding = nn.Linear(1, width)
+        self.action_embedding = nn.Embedding(NUM_ACTIONS, width)
+        # Checkpoints fix these two names: the embeddings of timesteps, and of token positions.
+        self.era_embedding = nn.Embedding(MAX_STEPS // _TIMESTEP_BUCKET + 1, width)
+        self.places = nn.Parameter(0.02 * torch.randn(3 * config.context * width))
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(
+                width, _HEADS, 2 * width, 0.0, "gelu", batch_first=True, norm_first=True
+            )
+            for _ in range(config.layers)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, NUM_ACTIONS))
+        nn.init.normal_(self.action_embedding.weight, std=0.02)
+        nn.init.zeros_(self.era_embedding.weight)
+
+    def see(self, observations: Tensor) -> Tensor:
+        """The state embeddings `[B, T, width]`, from uint8 `[B, T, 4, 96, 96, 3]`."""
+        features = read_features(self.encoder, self.readout, court(observations))
+        return features.unflatten(0, observations.shape[:2])
+
+    def forward(self, seen: Tensor, returns: Tensor, actions: Tensor, steps: Tensor) -> Tensor:
+        """Logits `[B, T, A]`. A step's own action, and all later steps, are hidden from it.
+
+        Args:
+            seen: From `see`.
+            returns, actions, steps: `[B, T]`: returns-to-go, and each step's index in its game.
+        """
+        return_tokens = self.return_embedding(returns[..., None] / _RETURN_SCALE).tanh()
+        tokens = torch.stack([return_tokens, seen, self.action_embedding(actions)], dim=2)
+        tokens = (tokens + self.era_embedding(steps // _TIMESTEP_BUCKET)[:, :, None]).flatten(1, 2)
+        length = tokens.shape[1]
+        tokens = tokens + self.places.view(-1, self.config.width)[:length]
+        causal_mask = nn.Transformer.generate_square_subsequent_mask(
+            length, tokens.device, tokens.dtype
+        )
+        for block in self.blocks:
+            tokens = block(tokens, causal_mask, is_causal=True)
+        return self.head(tokens[:, 1::3])
 
 
 class ReturnConditioned(Method):
@@ -22,13 +155,15 @@ class ReturnConditioned(Method):
     CONFIG = "mixed"
     COLUMNS = ("reward",)
     TAKES_NETWORK = False
-    ONLY_COURTS = True
+    CROPPED = True
 
     steps: Updates = 2_000
     context: int = Field(4, ge=1, le=MAX_CONTEXT, description="Steps that it attends to.")
     target_return: float | None = Field(
         None, ge=-21, le=21, description="What it is asked to score. If left out, the data's best."
     )
+    width: int = Field(128, ge=_HEADS, multiple_of=_HEADS, description="The embeddings' size.")
+    layers: int = Field(2, ge=1, description="Transformer blocks.")
 
     def for_games(self, returns: Mapping[int, float]) -> tuple[Self, list[int]]:
         asked = max(returns.values()) if self.target_return is None else self.target_return
@@ -39,7 +174,10 @@ class ReturnConditioned(Method):
         return partial(make_loader, batch_size=size, window=self.context, stride=1)
 
     def network(self, own: nn.Module | None) -> DecisionTransformer:
-        return DecisionTransformer(TransformerConfig(self.context, self.target_return or 0.0))
+        sizes = self.width, self.layers, self.sparse_encoder
+        return DecisionTransformer(
+            TransformerConfig(self.context, self.target_return or 0.0, *sizes)
+        )
 
     def logits(self, player: DecisionTransformer, batch: Batch) -> Tensor:
         assert batch.returns_to_go is not None and batch.timesteps is not None

@@ -15,9 +15,12 @@ class FilteredCloning(Cloning):
 
     CONFIG = "mixed"
     COLUMNS = ("reward",)
+    CROPPED = True
 
     steps: Updates = 1_500
-    share: float = Field(0.1, gt=0, le=1, description="Of the games; rounded up to whole ones.")
+    share: float = Field(
+        0.1, gt=0, le=1, description="The share of the games to clone, rounded up."
+    )
 
     def for_games(self, returns: Mapping[int, float]) -> tuple[Self, list[int]]:
         ranked = sorted(returns, key=lambda game: -returns[game])

@@ -8,7 +8,7 @@ import torch
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.nets.actor_critic import ActorCritic
-from pong_mcts.nets.checkpoint import PolicyNetwork
+from pong_mcts.nets.policy import PolicyNetwork
 from pong_mcts.ops.losses import Term
 from pong_mcts.ops.schedule import Scheduler
 from pong_mcts.train.impala.loss import Rollouts, impala_terms
@@ -21,7 +21,7 @@ class OfflineImpala(ImpalaSettings, Method):
 
     CONFIG = "mixed"
     COLUMNS = ("reward", "terminated", "behaviour_logprob")
-    ONLY_COURTS = True
+    CROPPED = True
 
     def record(self) -> dict[str, Any]:
         return super().record() | {"method": "offline impala"}
@@ -29,7 +29,8 @@ class OfflineImpala(ImpalaSettings, Method):
     def loader(self) -> partial[Loader[Batch]]:
         # A window's last step is bootstrapped from, and starts the next.
         steps = self.rollout
-        return partial(make_loader, batch_size=self.rollouts, window=steps + 1, stride=steps)
+        sizes = {"batch_size": self.rollouts, "window": steps + 1, "stride": steps}
+        return partial(make_loader, stop_at_points=True, **sizes)  # type: ignore[arg-type]
 
     def player(self, network: ActorCritic) -> PolicyNetwork:
         return network.policy
@@ -51,7 +52,8 @@ def rollouts_of(batch: Batch) -> Rollouts:
     """
     logprobs, rewards, over = batch.labels.per_token_logprobs, batch.rewards, batch.terminated
     assert logprobs is not None and rewards is not None and over is not None
-    terminated = (over | (rewards != 0))[:, :-1]
+    assert batch.points is not None
+    terminated = (over | batch.points)[:, :-1]
     return Rollouts(
         observations=batch.observations.transpose(0, 1),
         actions=batch.actions[:, :-1].T,

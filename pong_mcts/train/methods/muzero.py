@@ -1,6 +1,5 @@
 """Offline MuZero: every target comes from searching the data again (arXiv 2104.06294)."""
 
-import math
 from copy import deepcopy
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from torch.nn import functional as F
 from pong_mcts.agents.expert import Planner
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
+from pong_mcts.errors import DataError
 from pong_mcts.game.sighting import sight
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
@@ -22,14 +22,14 @@ from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import MAX_SIMULATIONS
 from pong_mcts.spec import COURT, NUM_ACTIONS
 from pong_mcts.train.method import Method
-from pong_mcts.train.self_taught.buffer import Segments
-from pong_mcts.train.self_taught.learner import Learner, draw_places
-from pong_mcts.train.self_taught.targets import Targets, reanalyse
-from pong_mcts.train.settings import BatchSteps, Decay, Rate, Updates
-from pong_mcts.train.value_method import Discount
+from pong_mcts.train.muzero.learner import MuZeroLearner, sample_steps
+from pong_mcts.train.muzero.segments import Segments
+from pong_mcts.train.muzero.settings import MuZeroSettings
+from pong_mcts.train.muzero.targets import Targets, reanalyse
+from pong_mcts.train.settings import Discount, Updates
 
 _WINDOW = 64
-_PER_WINDOW = 4  # Of an update's unrolls.
+_PER_WINDOW = 4  # Unrolls in an update, for each window of its round.
 
 
 class Reanalysed(NamedTuple):
@@ -40,8 +40,8 @@ class Reanalysed(NamedTuple):
     real: np.ndarray  # bool [B, T], false on padding
 
 
-class OfflineMuZero(Method):
-    """The self-taught agent's learner, with a dataset in place of its own games.
+class OfflineMuZero(MuZeroSettings, Method):
+    """The MuZero learner, with a dataset in place of its own games.
 
     Nothing corrects an offline model about actions that the data lacks, and search is drawn to its
     errors there. So the prior learns the data's actions beside the search's.
@@ -53,18 +53,17 @@ class OfflineMuZero(Method):
     ROUND = 25
 
     steps: Updates = 3_000
-    batch: BatchSteps = 256
-    simulations: int = Field(16, ge=1, le=MAX_SIMULATIONS, description="Of each training search.")
+    simulations: int = Field(
+        16, ge=1, le=MAX_SIMULATIONS, description="Simulations in each Reanalyse search."
+    )
     discount: Discount = 0.98
     correction: float = Field(
-        1.0, ge=0, le=1, description="The share of Retrace, beside TD(lambda), in a value target."
+        1.0, ge=0, le=1, description="1 gives Retrace(lambda) value targets, and 0 TD(lambda)."
     )
     cloning: float = Field(
         0.5, ge=0, le=1, description="The share of the data's action in a policy target."
     )
     temperature: None = Field(None, description="It has none: it plays by search.")
-    learning_rate: Rate = 2.5e-3
-    weight_decay: Decay = 0.03
 
     @property
     def _windows(self) -> int:
@@ -75,18 +74,24 @@ class OfflineMuZero(Method):
         # A pass's last few windows would get a whole round of updates.
         return partial(windows, batch_size=self._windows, drop_last=True)
 
-    def network(self, own: nn.Module | None) -> Learner:
-        return Learner(WorldModel(WorldModelConfig(128, discount=self.discount, search="gumbel")))
+    def network(self, own: nn.Module | None) -> MuZeroLearner:
+        config = WorldModelConfig(
+            128, discount=self.discount, search="gumbel", sparse_encoder=self.sparse_encoder
+        )
+        return MuZeroLearner(WorldModel(config), self)
 
-    def player(self, network: Learner) -> WorldModel:
-        return network.average
+    def player(self, network: MuZeroLearner) -> WorldModel:
+        return network.ema
 
     def logits(self, player: WorldModel, batch: Batch) -> Tensor:
         logits, _ = player.predict(player.represent(court(batch.observations)))
         return logits.unflatten(0, batch.actions.shape)
 
-    def prepare(self, network: Learner, batch: Batch) -> Reanalysed:
-        batch, model = batch.to("cpu"), network.average
+    def to_device(self, batch: Batch, device: torch.device) -> Batch:
+        return batch  # Search runs on the CPU. `losses` moves only the steps that it samples.
+
+    def prepare(self, network: MuZeroLearner, batch: Batch) -> Reanalysed:
+        model = network.ema
         planner = Planner(model if model.write_patterns.is_cpu else deepcopy(model).cpu())
         segments, search = segments_of(batch), GumbelSettings(self.simulations, min_value_range=0.2)
         targets = reanalyse(planner, segments, search, self.correction)
@@ -94,26 +99,31 @@ class OfflineMuZero(Method):
         targets.policies[:, :-1].lerp_(played, self.cloning)
         return Reanalysed(segments, targets, batch.mask.numpy())
 
-    def losses(self, network: Learner, batch: Reanalysed, step: int) -> dict[str, Term]:
+    def losses(self, network: MuZeroLearner, batch: Reanalysed, step: int) -> dict[str, Term]:
         segments, targets, real = batch
-        count = math.ceil(self.batch * len(real) / self._windows)  # A rank has only its share.
-        places = draw_places(targets, count, np.random.default_rng([self.seed, step]), real)
+        count = len(real) * _PER_WINDOW
+        places = sample_steps(targets, count, np.random.default_rng([self.seed, step]), real)
         return network.losses(segments, targets, *places)
 
-    def after_update(self, network: Learner) -> None:
-        network.update_average()
+    def after_update(self, network: MuZeroLearner) -> None:
+        network.update_ema()
 
 
 def segments_of(batch: Batch) -> Segments:
     """Windows as segments. Padding, and what follows a window, count as another game's start."""
     stacks, rewards, logprobs = batch.observations, batch.rewards, batch.labels.per_token_logprobs
     assert rewards is not None and logprobs is not None and batch.timesteps is not None
+    if batch.points is None or not torch.equal(rewards, rewards.sign() * batch.points):
+        raise DataError(
+            "muzero predicts rewards of -1 or 1 at a point and 0 elsewhere, but this data's "
+            "`reward` has others. Use the game's own rewards, or another method."
+        )
     frames = torch.cat([stacks[:, 0, :-1], stacks[:, :, -1], stacks[:, -1:, -1]], dim=1).numpy()
     return Segments(
         courts=np.ascontiguousarray(frames[COURT]),
-        ages=np.pad(batch.timesteps.numpy(), ((0, 0), (0, 1))),
-        sights=np.stack([sight(row[2:]) for row in frames]),
+        timesteps=np.pad(batch.timesteps.numpy(), ((0, 0), (0, 1))),
+        positions=np.stack([sight(row[2:]) for row in frames]),
         actions=batch.actions.numpy(),
-        chances=logprobs.exp().numpy(),
+        behaviour_probs=logprobs.exp().numpy(),
         rewards=rewards.numpy(),
     )

@@ -1,8 +1,9 @@
-"""Procedure cloning: from pixels, predict the expert's search, then what it chose."""
+"""Procedure cloning (Yang et al., arXiv 2205.10816): predict the expert's search, then act."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from pydantic import Field
@@ -11,29 +12,146 @@ from torch.nn import functional as F
 
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
-from pong_mcts.errors import DataError
-from pong_mcts.nets.procedure import LINE_END, ProcedureConfig, ProcedurePolicy
+from pong_mcts.errors import DataError, check_choice, check_count
+from pong_mcts.nets.custom import outputs_of, trial_outputs
+from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, court, smooth_patterns
+from pong_mcts.nets.policy import PolicyNetwork
 from pong_mcts.ops.losses import Term
 from pong_mcts.runtime.progress import say
-from pong_mcts.spec import SEARCH_PATH_STEPS
+from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS, SEARCH_PATH_STEPS
 from pong_mcts.train.methods.bc import Imitation
+
+PROCEDURES = "search", "future"
+PV_END = NUM_ACTIONS  # The class of a step past the end of the principal variation (PV).
+
+
+@dataclass(frozen=True)
+class ProcedureConfig:
+    """A `ProcedurePolicy`'s architecture.
+
+    Attributes:
+        procedure: `search` predicts the root's latent and the `depth` actions that follow the
+            first in the PV. `future` predicts the next `depth` rows' hidden states.
+        width: Units in the MLPs.
+    """
+
+    procedure: str = "search"
+    depth: int = 4
+    width: int = 192
+    sparse_encoder: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("procedure", self.procedure, PROCEDURES)
+        check_count("depth", self.depth, 1, SEARCH_PATH_STEPS - 1)
+        check_count("width", self.width, 1, 4096)
+
+
+class Thoughts(NamedTuple):
+    """The predicted procedure, and the action that follows from it."""
+
+    root: Tensor  # [B, 36, 64], standardised
+    steps: Tensor  # deepest first: logits [B, depth, A + 1], or latents [B, depth, 36, 64]
+    logits: Tensor  # [B, A]
+
+
+class ProcedurePolicy(PolicyNetwork):
+    """Pixels, a latent, the procedure from its deepest step back, then the action.
+
+    Each step reads the prediction before it, never the true one, in training as in play. A
+    network that is trained on the true steps learns to copy its action from them, and has
+    nothing to copy from when it plays.
+
+    Args:
+        own: A user's network, whose features of any size take the encoder's place.
+    """
+
+    METHOD = "pc"
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, config: ProcedureConfig, own: nn.Module | None = None) -> None:
+        super().__init__()
+        self.config = config
+        width = config.width
+        size = NUM_ACTIONS + 1 if config.procedure == "search" else PATTERNS * CHANNELS
+        self.own = own
+        if own is None:
+            self.encoder = FrameEncoder(FRAME_STACK, config.sparse_encoder)
+        else:
+            self.to_cells = nn.Linear(trial_outputs(own)[0][0].numel(), 36 * CHANNELS)
+        self.to_root = nn.Linear(CHANNELS, CHANNELS)
+        self.readout = Readout(width)
+        self.predict = nn.Linear(width, size)
+        self.read_back = nn.Linear(size, width)
+        self.places = nn.Parameter(torch.zeros(config.depth, width))
+        self.advance = nn.Sequential(nn.LayerNorm(width), nn.ReLU(), nn.Linear(width, width))
+        self.head = nn.Linear(width, NUM_ACTIONS)
+        if config.procedure == "future":
+            self.write_patterns = nn.Parameter(smooth_patterns().T.contiguous())
+        nn.init.eye_(self.to_root.weight)
+        for layer in (self.predict, self.head):
+            nn.init.zeros_(layer.weight)
+        self.register_buffer("mean", torch.zeros(36, CHANNELS))
+        self.register_buffer("scale", torch.ones(()))
+
+    def calibrate(self, hidden_states: Tensor) -> None:
+        """Take the mean and spread of a sample `[B, 64, 6, 6]`: experts' scales differ."""
+        cells = hidden_states.flatten(-2).mT
+        self.mean.copy_(cells.mean(0))
+        spread = (cells - cells.mean(0)).square().mean().sqrt()
+        self.scale.copy_(spread.where(spread > 0, 1))
+
+    def standardise(self, hidden_states: Tensor) -> Tensor:
+        """`[..., 64, 6, 6]` as this network predicts it: `[..., 36, 64]`."""
+        return (hidden_states.flatten(-2).mT - self.mean) / self.scale
+
+    def _cells(self, stacks: Tensor) -> Tensor:
+        if self.own is None:
+            return self.encoder(court(stacks))
+        features = outputs_of(self.own(stacks.contiguous()))[0]
+        return self.to_cells(features.flatten(1)).unflatten(1, (36, CHANNELS))
+
+    def think(self, stacks: Tensor) -> Thoughts:
+        """From uint8 `[B, 4, 96, 96, 3]`."""
+        root = self.to_root(self._cells(stacks))
+        thought, steps = self.readout(root), []
+        searches = self.config.procedure == "search"
+        for place in self.places:
+            steps.append(step := self.predict(thought))
+            read = self.read_back(step.softmax(1) if searches else step)
+            thought = thought + self.advance(thought + read + place)
+        found = torch.stack(steps, dim=1)
+        if not searches:
+            found = root[:, None] + self.write_patterns @ found.unflatten(2, (PATTERNS, CHANNELS))
+        return Thoughts(root, found, self.head(thought))
+
+    def forward(
+        self, observations: Tensor, lengths: Tensor | None = None, state: Any = None
+    ) -> tuple[Tensor, None]:
+        """As `Policy`: logits `[B, T, A]` from uint8 `[B, T, 4, 96, 96, 3]`. It has no state."""
+        logits = self.think(observations.flatten(0, 1)).logits
+        return logits.unflatten(0, observations.shape[:2]), None
 
 
 class ProcedureCloning(Imitation):
-    """Losses on the hidden state, the search's line and the action (arXiv 2205.10816)."""
+    """Losses on the hidden state, the search's principal variation and the action."""
 
     CONFIG = "default"
     COLUMNS = ("hidden_state",)
+    CROPPED = True
+    RENAMED = Imitation.RENAMED | {"line_weight": "pv_weight"}
 
     procedure: Literal["search", "future"] | None = Field(
         None,
-        description="search (its root and line) or future (the next rows' hidden states). "
-        "If left out, search where the data has it.",
+        description="search (its root and principal variation) or future (the next rows' hidden "
+        "states). If left out, search where the data has it.",
     )
     core: Literal["none"] = Field("none", description="Only none: this network is feed-forward.")
     depth: int = Field(4, ge=1, lt=SEARCH_PATH_STEPS, description="Steps in the procedure.")
     latent_weight: float = Field(1.0, ge=0, description="The weight of the hidden states' loss.")
-    line_weight: float = Field(0.5, ge=0, description="The weight of the line's loss.")
+    pv_weight: float = Field(0.5, ge=0, description="The weight of the principal variation's loss.")
+    width: int = Field(192, ge=1, description="Units in the MLPs.")
 
     def adapted(self, columns: Collection[str]) -> Self:
         if "search_path" in columns:
@@ -48,14 +166,15 @@ class ProcedureCloning(Imitation):
 
     def loader(self) -> partial[Loader[Batch]]:
         if self.procedure == "future":
-            self.refuse_changed("line_weight", because="the procedure `future` has no line")
+            self.refuse_changed("pv_weight", because="`future` has no principal variation")
         window = 1 if self.procedure == "search" else 1 + self.depth
         return partial(
             make_loader, batch_size=self.batch, window=window, stride=1, hidden_states=True
         )
 
     def network(self, own: nn.Module | None) -> ProcedurePolicy:
-        return ProcedurePolicy(ProcedureConfig(str(self.procedure), self.depth), own)
+        config = ProcedureConfig(str(self.procedure), self.depth, self.width, self.sparse_encoder)
+        return ProcedurePolicy(config, own)
 
     def calibrate(self, network: ProcedurePolicy, batches: Sequence[Batch]) -> None:
         network.calibrate(torch.cat([_hidden_states(batch)[:, 0] for batch in batches]))
@@ -71,11 +190,11 @@ class ProcedureCloning(Imitation):
             return terms | {"latent": Term.mean_of(errors, real, self.latent_weight)}
 
         assert batch.search_paths is not None
-        line = batch.search_paths[:, 0, 1 : 1 + self.depth].flip(1).long()
-        line = line.where(line >= 0, LINE_END)
+        pv = batch.search_paths[:, 0, 1 : 1 + self.depth].flip(1).long()
+        pv = pv.where(pv >= 0, PV_END)
         return terms | {
             "latent": Term(F.mse_loss(thoughts.root, latents[:, 0]), count, self.latent_weight),
-            "line": Term(F.cross_entropy(thoughts.steps.mT, line), count, self.line_weight),
+            "pv": Term(F.cross_entropy(thoughts.steps.mT, pv), count, self.pv_weight),
         }
 
 

@@ -15,15 +15,15 @@ from pong_mcts.game.sighting import sight
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import result_of
 from pong_mcts.spec import COURT, FRAME_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED
-from pong_mcts.train.self_taught.buffer import Segments
-from pong_mcts.train.self_taught.targets import improved_policy
+from pong_mcts.train.muzero.segments import Segments
+from pong_mcts.train.muzero.targets import improved_policy
 
 EPSILON = 0.02
 _STREAM = 4  # Apart from the streams that `collect` and `eval` draw their games from.
 
 
 class Actor:
-    """Plays `tables` sticky games side by side. Games are numbered in the order that they begin.
+    """Plays `num_envs` sticky games side by side. Games are numbered in the order that they begin.
 
     Args:
         under_way: The unfinished games of a run that is being resumed, from `Actor.under_way`.
@@ -34,25 +34,25 @@ class Actor:
     """
 
     def __init__(
-        self, tables: int, seed: int, under_way: Sequence[GameLog] = (), begun: int = 0
+        self, num_envs: int, seed: int, under_way: Sequence[GameLog] = (), begun: int = 0
     ) -> None:
         self._seed, self.begun = seed, begun
         self.finished: list[GameLog] = []
         self._games = [Recorder.resume(log) for log in under_way]
-        self._ages = {
+        self._created_at = {
             log.plan.episode_id: np.asarray(log.created_at_steps).tolist() for log in under_way
         }
-        self._games += [self._begin() for _ in range(tables - len(under_way))]
+        self._games += [self._begin() for _ in range(num_envs - len(under_way))]
 
     def _begin(self) -> Recorder:
         rng = np.random.default_rng([self._seed, _STREAM, self.begun])
         start = Start(int(rng.integers(MAX_SEED)), int(rng.integers(MAX_NOOPS)) + 1, "sticky")
-        self._ages[self.begun] = []
+        self._created_at[self.begun] = []
         self.begun += 1
         return Recorder(Plan(self.begun - 1, start, EPSILON, REPLAY))
 
     def _log(self, game: Recorder) -> GameLog:
-        updates = np.array(self._ages[game.plan.episode_id], np.int32)
+        updates = np.array(self._created_at[game.plan.episode_id], np.int32)
         return replace(game.log(), created_at_steps=updates)
 
     def under_way(self) -> list[GameLog]:
@@ -61,39 +61,41 @@ class Actor:
     @torch.inference_mode()
     def play(self, planner: Planner, search: GumbelSettings, steps: int, age: int) -> Segments:
         """`steps` of each game, drawn from the search's policy, by weights `age` updates old."""
-        tables = np.arange(len(self._games))
+        rows = np.arange(len(self._games))
         self._replace_ended()
-        frames = np.empty((len(tables), steps + FRAME_STACK, *FRAME_SHAPE), np.uint8)
+        frames = np.empty((len(rows), steps + FRAME_STACK, *FRAME_SHAPE), np.uint8)
         frames[:, :FRAME_STACK] = [game.frames for game in self._games]
         played = Segments(
             courts=frames[COURT].copy(),
-            ages=np.zeros((len(tables), steps + 1), np.int64),
-            sights=np.empty(0),
-            actions=np.zeros((len(tables), steps), np.int64),
-            chances=np.zeros((len(tables), steps), np.float32),
-            rewards=np.zeros((len(tables), steps), np.float32),
+            timesteps=np.zeros((len(rows), steps + 1), np.int64),
+            positions=np.empty(0),
+            actions=np.zeros((len(rows), steps), np.int64),
+            behaviour_probs=np.zeros((len(rows), steps), np.float32),
+            rewards=np.zeros((len(rows), steps), np.float32),
         )
-        played.ages[:, 0] = [game.game.steps for game in self._games]
+        played.timesteps[:, 0] = [game.game.steps for game in self._games]
         for step in range(steps):
-            stacks = played.stacks(tables, np.full_like(tables, step))
-            tree, chosen = planner.grow(planner.model.represent(stacks), search)
+            stacks = played.stacks(rows, np.full_like(rows, step))
+            tree, chosen = planner.grow(planner.represent(stacks), search)
             found, (policies, _) = result_of(tree, chosen), improved_policy(tree, search)
             for row, game in enumerate(self._games):
                 outcome = game.advance(policies[row], found, row)
                 played.actions[row, step], played.rewards[row, step] = outcome
-                played.chances[row, step] = game.chances[-1]
-                self._ages[game.plan.episode_id].append(age)
+                played.behaviour_probs[row, step] = game.chances[-1]
+                self._created_at[game.plan.episode_id].append(age)
             if step < steps - 1:  # A game that has not begun has no log to be saved as.
                 self._replace_ended()
             for row, game in enumerate(self._games):
                 frames[row, step + FRAME_STACK] = game.frames[-1]
                 played.courts[row, step + FRAME_STACK] = game.frames[-1][COURT]
-                played.ages[row, step + 1] = game.game.steps
-        return played._replace(sights=np.stack([sight(row[FRAME_STACK - 2 :]) for row in frames]))
+                played.timesteps[row, step + 1] = game.game.steps
+        return played._replace(
+            positions=np.stack([sight(row[FRAME_STACK - 2 :]) for row in frames])
+        )
 
     def _replace_ended(self) -> None:
         for row, game in enumerate(self._games):
             if game.game.over:
                 self.finished.append(self._log(game))
-                del self._ages[game.plan.episode_id]
+                del self._created_at[game.plan.episode_id]
                 self._games[row] = self._begin()

@@ -2,7 +2,6 @@
 
 from collections import deque
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,25 +9,10 @@ import torch
 
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors
 from pong_mcts.spec import COURT_SHAPE, FRAME_STACK
+from pong_mcts.train.muzero.segments import Segments
 
 _CODEC = pa.Codec("zstd", 1)
-
-
-class Segments(NamedTuple):
-    """`B` stretches of `T` steps. One game may follow another in a stretch."""
-
-    courts: np.ndarray  # uint8 [B, T + 4, 72, 96]: three earlier frames, then each observation
-    ages: np.ndarray  # [B, T + 1], each observation's step in its game
-    sights: np.ndarray  # [B, T + 2, 4], of one earlier frame and then each observation
-    actions: np.ndarray  # [B, T]
-    chances: np.ndarray  # [B, T], with which the actions were drawn
-    rewards: np.ndarray  # [B, T]
-
-    def stacks(self, rows: np.ndarray, steps: np.ndarray) -> torch.Tensor:
-        """uint8 `[n, 4, 72, 96]`: what was seen at those `n` places."""
-        back = np.maximum(np.arange(1 - FRAME_STACK, 1), -self.ages[rows, steps, None])
-        places = (rows * self.courts.shape[1] + steps + FRAME_STACK - 1)[:, None] + back
-        return torch.from_numpy(self.courts.reshape(-1, *COURT_SHAPE).take(places, axis=0))
+_FORMAT_1 = {"ages": "timesteps", "sights": "positions", "chances": "behaviour_probs"}
 
 
 class ReplayBuffer:
@@ -43,7 +27,7 @@ class ReplayBuffer:
         self._rounds: deque[dict[str, np.ndarray]] = deque(maxlen=capacity)
         for number in range(max(0, done - capacity), done):
             tensors, _ = read_tensors(self._file(number))
-            self._rounds.append({name: value.numpy().copy() for name, value in tensors.items()})
+            self._rounds.append({_FORMAT_1.get(k, k): v.numpy().copy() for k, v in tensors.items()})
 
     def _file(self, number: int) -> Path:
         return self._folder / f"{number}.safetensors"

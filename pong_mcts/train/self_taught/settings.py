@@ -8,30 +8,30 @@ from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import MAX_SIMULATIONS
 from pong_mcts.spec import MAX_STEPS
 from pong_mcts.train.impala.actor import MAX_PARALLEL_GAMES
-from pong_mcts.train.settings import BatchSteps, Decay, Rate, Settings, Updates
+from pong_mcts.train.muzero.settings import MuZeroSettings
+from pong_mcts.train.settings import Updates
 
 _MAX_HELD = 65_536  # With their frames, a little over 2 GB.
 
 
-class SelfTaughtSettings(Settings):
+class SelfTaughtSettings(MuZeroSettings):
     """A round plays one segment of each game, then learns from those and from older segments."""
+
+    RENAMED = MuZeroSettings.RENAMED | {"tables": "num_envs"}
 
     steps: Updates = Field(1_000_000, description="Game steps, rounded up to whole rounds.")
     simulations: int = Field(
-        16, ge=0, le=MAX_SIMULATIONS, description="Of each search; 0 puts the prior in its place."
+        16, ge=0, le=MAX_SIMULATIONS, description="Simulations in a search; 0 uses the prior alone."
     )
-    tables: int = Field(16, ge=1, le=MAX_PARALLEL_GAMES, description="Games played side by side.")
+    num_envs: int = Field(16, ge=1, le=MAX_PARALLEL_GAMES, description="Games played side by side.")
     segment: int = Field(128, ge=1, le=MAX_STEPS, description="Steps of each game in a round.")
-    reanalysed: int = Field(64, ge=0, le=1024, description="Old segments searched again a round.")
-    updates: int = Field(48, ge=1, description="Updates a round.")
-    buffer: int = Field(300_000, ge=1, description="The latest steps, which old segments are from.")
-    save_every: int = Field(5, ge=1, description="Rounds between saved points.")
-    batch: BatchSteps = 256
-    learning_rate: Rate = 2.5e-3
-    weight_decay: Decay = 0.03
+    reanalysed: int = Field(64, ge=0, le=1024, description="Old segments reanalysed each round.")
+    updates: int = Field(48, ge=1, description="Updates in each round.")
+    buffer: int = Field(300_000, ge=1, description="The replay buffer's size, in steps.")
+    save_every: int = Field(5, ge=1, description="Rounds between checkpoints.")
 
     def model_post_init(self, context: object) -> None:
-        if (held := (self.tables + self.reanalysed) * self.segment) > _MAX_HELD:
+        if (held := (self.num_envs + self.reanalysed) * self.segment) > _MAX_HELD:
             raise UsageError(
                 f"A round would hold {held:,} steps, past the limit of {_MAX_HELD:,}. "
                 "Use fewer games, or fewer or shorter segments."
@@ -39,7 +39,7 @@ class SelfTaughtSettings(Settings):
 
     @property
     def round_steps(self) -> int:
-        return self.tables * self.segment
+        return self.num_envs * self.segment
 
     @property
     def rounds(self) -> int:

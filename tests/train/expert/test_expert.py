@@ -7,7 +7,7 @@ from small_expert import shrink_the_expert
 from torch.nn import functional as F
 
 from pong_mcts import evaluate, load_agent, make_loader
-from pong_mcts.agents.imagination import Imagination
+from pong_mcts.agents.model_rollout import ModelRollout
 from pong_mcts.game.log import read_logs
 from pong_mcts.nets.checkpoint import weights_of
 from pong_mcts.nets.frames import court
@@ -78,13 +78,13 @@ def test_the_experts_rows_do_not_affect_each_other(steps):
 def test_search_resets_the_value_prefix_every_five_steps(steps):
     model = load_agent("expert").model
     latent = model.represent(court(steps.observations[:, 0]))
-    imagination, rows = Imagination(model, latent, 12), len(latent.cells)
+    rollout, rows = ModelRollout(model, latent, 12), len(latent.cells)
     rewards = []
     for depth in range(12):
         if depth % 5 == 0:
             memory, before = model.blank_memory(latent), torch.tensor([[0.0, 1.0, 0.0]])
         actions = np.full(rows, depth % 6)
-        found = imagination(np.full(rows, depth), actions, depth + 1)
+        found = rollout(np.full(rows, depth), actions, depth + 1)
         latent = model.dynamics(latent, torch.from_numpy(actions))
         logits, memory = model.value_prefix(latent, memory)
         prefix = logits.softmax(1)

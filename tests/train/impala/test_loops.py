@@ -83,7 +83,8 @@ def test_a_run_of_version_0_1_resumes_with_its_defaults(cli, tmp_path):
     assert cli(*command, "--entropy", 0.005)[0] == 0
     assert "started with entropy" in cli(*command, "--resume")[2]
     path = tmp_path / "run.json"
-    path.write_text(path.read_text().replace(f'"{pong_mcts.__version__}"', '"0.1.0"'))
+    old = {"format_version": 1, "versions": {"pong-mcts": "0.1.0"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | old))
     assert cli(*command, "--resume")[0] == 0
 
 

@@ -86,7 +86,7 @@ class Trap:
         (lambda p: p.write_bytes(pickle.dumps(Trap())), "not a safetensors"),
         (lambda p: p.unlink(), "no checkpoint"),
         (lambda p: save_file({"w": torch.zeros(1)}, p), "does not describe"),
-        (lambda p: change_header(p, format_version=2), "format 2.*Upgrade"),
+        (lambda p: change_header(p, format_version=3), "format 3.*Upgrade"),
         (lambda p: change_header(p, config={"width": 7}), "does not fit"),
         (lambda p: change_header(p, config={"width": 10**9}), "4,096"),
         (lambda p: change_header(p, kind="training state"), "not a model"),

@@ -7,13 +7,13 @@ import torch
 import pong_mcts
 from pong_mcts.agents.expert import Expert, Planner
 from pong_mcts.errors import UsageError
-from pong_mcts.nets.critics import UNIT
 from pong_mcts.nets.frames import court
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.train.methods import find_method
+from pong_mcts.train.muzero.learner import sample_steps
+from pong_mcts.train.muzero.targets import PRIOR_EXPONENT, improved_policy
 from pong_mcts.train.run import recorded_run
-from pong_mcts.train.self_taught.learner import draw_places
-from pong_mcts.train.self_taught.targets import KEPT, improved_policy
+from pong_mcts.train.value_method import ADVANTAGE_SCALE
 
 
 def prepared(name, data, **settings):
@@ -39,7 +39,10 @@ def test_cql_is_double_q_learning_and_the_conservative_term(all_players):
         q, best = network.online(now)[0].tolist(), int(network.online(then).argmax())
         target = batch.rewards[b] + batch.discounts[b] * network.target(then)[0, best]
         errors.append((q[batch.actions[b]] - target.item()) ** 2)
-        excesses.append(math.log(sum(math.exp(v / UNIT) for v in q)) - q[batch.actions[b]] / UNIT)
+        excesses.append(
+            math.log(sum(math.exp(v / ADVANTAGE_SCALE) for v in q))
+            - q[batch.actions[b]] / ADVANTAGE_SCALE
+        )
     wanted = {"value": np.mean(errors), "conservative": np.mean(excesses)}
     assert means(method.losses(network, batch, 0)) == pytest.approx(wanted, rel=1e-3)
     played, _ = method.player(network)(batch.observations[:, None])
@@ -52,7 +55,7 @@ def test_cql_is_double_q_learning_and_the_conservative_term(all_players):
 
 
 def test_iql_is_the_papers_three_losses(all_players):
-    method, network, batch = prepared("iql", all_players, batch=12, expectile=0.8, sharpness=3)
+    method, network, batch = prepared("iql", all_players, batch=12, expectile=0.8, beta=3)
     found = []
     for b in range(12):
         now, action = batch.observations[b : b + 1], batch.actions[b]
@@ -70,7 +73,7 @@ def test_iql_is_the_papers_three_losses(all_players):
 
 def test_the_transformer_predicts_each_action_from_what_came_before_it(all_players):
     method, network, batch = prepared("dt", all_players, batch=24)
-    surprises = []
+    nlls = []
     for b, length in enumerate(batch.lengths.tolist()):
         for t in range(length):
             past = slice(b, b + 1), slice(t + 1)
@@ -78,10 +81,8 @@ def test_the_transformer_predicts_each_action_from_what_came_before_it(all_playe
             actions[0, t] = 5 - actions[0, t]  # It must not see this.
             seen = network.see(batch.observations[past])
             logits = network(seen, batch.returns_to_go[past], actions, batch.timesteps[past])
-            surprises.append(-logits[0, t].log_softmax(0)[batch.actions[b, t]].item())
-    assert means(method.losses(network, batch, 0))["loss"] == pytest.approx(
-        np.mean(surprises), rel=1e-4
-    )
+            nlls.append(-logits[0, t].log_softmax(0)[batch.actions[b, t]].item())
+    assert means(method.losses(network, batch, 0))["loss"] == pytest.approx(np.mean(nlls), rel=1e-4)
 
 
 def test_the_transformer_plays_as_it_was_trained(all_players, tmp_path):
@@ -108,31 +109,31 @@ def test_the_transformer_plays_as_it_was_trained(all_players, tmp_path):
 def test_muzeros_policy_learns_what_a_fresh_search_finds(all_players):
     method, network, batch = prepared("muzero", all_players, batch=16, simulations=7)
     planner, search, model = (
-        Planner(network.average),
+        Planner(network.ema),
         GumbelSettings(7, min_value_range=0.2),
         network.model,
     )
-    surprises, reanalysed = [], method.prepare(network, batch)
+    nlls, reanalysed = [], method.prepare(network, batch)
     rng = np.random.default_rng([0, 3])
-    rows, steps = draw_places(reanalysed.targets, 16, rng, reanalysed.real)
+    rows, steps = sample_steps(reanalysed.targets, 16, rng, reanalysed.real)
     assert (steps < batch.lengths.numpy()[rows]).all()
     for b, length in enumerate(batch.lengths.tolist()):
         courts = court(batch.observations[b, :length])
         with torch.no_grad():
             tree, _ = planner.grow(planner.model.represent(courts), search)
-        weights = tree.priors[:, 0] ** KEPT * np.exp(search.completed(tree)[1])
+        weights = tree.priors[:, 0] ** PRIOR_EXPONENT * np.exp(search.completed(tree)[1])
         policies = torch.tensor(weights / weights.sum(axis=1, keepdims=True)).float()
         policies = (policies + torch.eye(6)[batch.actions[b, :length]]) / 2
         for first in steps[rows == b]:
             latent = model.represent(courts[first : first + 1])
             for t in range(first, min(first + 6, length)):
-                surprise = -model.predict(latent)[0][0].log_softmax(0) @ policies[t]
-                surprises += [surprise.item()] * (2 if t == first else 1)
+                nll = -model.predict(latent)[0][0].log_softmax(0) @ policies[t]
+                nlls += [nll.item()] * (2 if t == first else 1)
                 if batch.rewards[b, t]:
                     break
                 latent = model.dynamics(latent, batch.actions[b, t : t + 1])
     assert means(method.losses(network, reanalysed, 3))["policy"] == pytest.approx(
-        np.mean(surprises), rel=2e-3
+        np.mean(nlls), rel=2e-3
     )
 
 
@@ -140,7 +141,7 @@ def test_muzeros_policy_learns_what_a_fresh_search_finds(all_players):
 def test_muzeros_values_lie_between_retraces_and_those_of_the_played_actions(all_players, share):
     options = {"batch": 16, "simulations": 7, "correction": share}
     method, network, batch = prepared("muzero", all_players, **options)
-    planner, search = Planner(network.average), GumbelSettings(7, min_value_range=0.2)
+    planner, search = Planner(network.ema), GumbelSettings(7, min_value_range=0.2)
     found = method.prepare(network, batch).targets.values
     for b, length in enumerate(batch.lengths.tolist()):
         with torch.no_grad():
@@ -171,7 +172,7 @@ def test_filtered_cloning_keeps_the_best_tenth():
     assert find_method("filtered-bc")().for_games({7: -20.0})[1] == [7]
 
 
-@pytest.mark.parametrize("name", ["filtered-bc", "cql", "iql", "dt", "muzero"])
+@pytest.mark.parametrize("name", ["filtered-bc", "bcq", "cql", "iql", "dt", "muzero"])
 def test_a_method_trains_resumes_and_plays(name, short_games, tmp_path, monkeypatch):
     monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
     monkeypatch.setattr("pong_mcts.train.logger._SAVE_EVERY", 2)
@@ -192,7 +193,7 @@ def test_a_method_trains_resumes_and_plays(name, short_games, tmp_path, monkeypa
     assert (
         isinstance(agent, Expert)
         if name == "muzero"
-        else agent.temperature == 0.25 * (name != "cql")
+        else agent.temperature == 0.25 * (name not in ("bcq", "cql"))
     )
     assert pong_mcts.evaluate(agent, 1, max_steps=6).lengths == [6]
 

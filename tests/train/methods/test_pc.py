@@ -4,10 +4,10 @@ import datasets
 import numpy as np
 import pytest
 import torch
+from pong_mcts.nets.procedure import ProcedureConfig, ProcedurePolicy, Thoughts
 
 import pong_mcts
 from pong_mcts.errors import DataError
-from pong_mcts.nets.procedure import ProcedureConfig, ProcedurePolicy, Thoughts
 from pong_mcts.train.methods.pc import ProcedureCloning
 
 
@@ -35,7 +35,7 @@ def test_the_targets_are_the_procedure_from_its_deepest_step_back(rows, procedur
     right = line if procedure == "search" else cells[[4, 3, 2, 1]]
     policy, part = (
         ProcedurePolicy(ProcedureConfig(procedure)),
-        "latent" if procedure == "future" else "line",
+        "latent" if procedure == "future" else "pv",
     )
 
     def losses(predicted):
@@ -49,10 +49,10 @@ def test_the_targets_are_the_procedure_from_its_deepest_step_back(rows, procedur
     assert losses(right)["action"] == pytest.approx(np.log(6))
 
 
-def test_procedure_cloning_learns_the_latent_the_line_and_the_action(whole_games, tmp_path):
+def test_procedure_cloning_learns_the_latent_the_pv_and_the_action(whole_games, tmp_path):
     pong_mcts.fit("pc", whole_games, out=tmp_path, steps=100, batch=48)
     curve = json.loads((tmp_path / "curve.json").read_text())
-    for name in ("latent", "line", "action"):
+    for name in ("latent", "pv", "action"):
         assert np.mean([point[name] for point in curve[-10:]]) < 0.9 * curve[0][name]
     assert pong_mcts.evaluate(pong_mcts.load_agent(tmp_path), 1, max_steps=9).lengths == [9]
 

@@ -16,11 +16,13 @@ from pong_mcts.game.replay import replay
 from pong_mcts.ops.returns import retrace
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.spec import COURT
-from pong_mcts.train.self_taught import actor, learner, loop
+from pong_mcts.train.muzero.learner import MuZeroLearner
+from pong_mcts.train.muzero.settings import MuZeroSettings
+from pong_mcts.train.muzero.targets import PRIOR_EXPONENT, reanalyse
+from pong_mcts.train.self_taught import actor, loop
 from pong_mcts.train.self_taught.buffer import ReplayBuffer
-from pong_mcts.train.self_taught.targets import KEPT, reanalyse
 
-SMALL = {"teacher": "none", "steps": 120, "tables": 2, "segment": 10, "reanalysed": 2}
+SMALL = {"teacher": "none", "steps": 120, "num_envs": 2, "segment": 10, "reanalysed": 2}
 SMALL |= {"updates": 2, "batch": 8, "buffer": 40, "save_every": 2, "simulations": 4}
 
 
@@ -85,12 +87,12 @@ def test_its_history_replays_and_it_never_rewinds_or_copies(cli, tmp_path, monke
     assert result["lengths"] == [3]
 
 
-def played(steps, tables=2):
-    planner, player = Planner(pong_mcts.load_agent("medium").model), actor.Actor(tables, 0)
+def played(steps, num_envs=2):
+    planner, player = Planner(pong_mcts.load_agent("medium").model), actor.Actor(num_envs, 0)
     return planner, player, player.play(planner, GumbelSettings(8), steps, 0)
 
 
-def test_segments_hold_what_was_seen_and_the_exact_chances(tmp_path):
+def test_segments_hold_what_was_seen_and_the_exact_probabilities(tmp_path):
     planner, player, segments = played(45)
     ReplayBuffer(tmp_path, 1, 0).add(0, segments)
     restored = ReplayBuffer(tmp_path, 1, 1).sample(0, np.random.default_rng(0))
@@ -101,20 +103,22 @@ def test_segments_hold_what_was_seen_and_the_exact_chances(tmp_path):
         stacks = np.asarray(frames)[COURT][np.maximum(steps[:, None] + np.arange(-3, 1), 0)]
         assert np.array_equal(segments.stacks(0 * steps, first + steps), stacks)
         tree, _ = planner.grow(planner.model.represent(torch.tensor(stacks)), GumbelSettings(8))
-        weights = tree.priors[:, 0] ** KEPT * np.exp(GumbelSettings(8).completed(tree)[1])
-        chances = 0.98 * weights[steps, log.actions] / weights.sum(axis=1) + 0.02 / 6
-        np.testing.assert_allclose(np.exp(log.behaviour_logprobs), chances, atol=2e-3)
+        weights = tree.priors[:, 0] ** PRIOR_EXPONENT * np.exp(GumbelSettings(8).completed(tree)[1])
+        probabilities = 0.98 * weights[steps, log.actions] / weights.sum(axis=1) + 0.02 / 6
+        np.testing.assert_allclose(np.exp(log.behaviour_logprobs), probabilities, atol=2e-3)
 
 
 def test_the_losses_are_those_of_the_plain_model_step_by_step():
-    planner, _, segments = played(30, tables=1)
+    planner, _, segments = played(30, num_envs=1)
     segments.rewards[0, 12] = -1
     targets = reanalyse(planner, segments, GumbelSettings(8))
-    trained = learner.Learner(pong_mcts.load_agent("self-taught").model)
+    trained = MuZeroLearner(
+        pong_mcts.load_agent("self-taught").model, MuZeroSettings(value_weight=7)
+    )
     steps, model = np.array([3, 10, 22, 28]), trained.model
     terms = trained.losses(segments, targets, 0 * steps, steps)
 
-    found = {name: [] for name in ("policy", "value", "prefix", "consistency")}
+    found = {name: [] for name in ("policy", "value", "prefix", "consistency", "auxiliary")}
     for first, last in zip(
         steps.tolist(), [8, 15, 24, 30], strict=True
     ):  # A game, and the segment, end.
@@ -132,8 +136,17 @@ def test_the_losses_are_those_of_the_plain_model_step_by_step():
                 found["value"] += [(value[0] - targets.values[0, step]) ** 2] * times
                 unlike = (latent.features - targets.features[0, step]).square().mean()
                 found["consistency"] += [unlike] * (step > first)
+                now, before = segments.positions[0, step + 1], segments.positions[0, step]
+                speeds = np.where(
+                    (abs(now - before) > 20) | (step in (0, 25)), np.nan, now - before
+                )
+                wanted = torch.tensor([*(now - 50) / 20, *speeds / 5], dtype=torch.float32)
+                miss = (trained.auxiliary_head(latent.features)[0] - wanted).abs().nan_to_num()
+                huber = torch.where(miss < 0.1, miss**2 / 0.2, miss - 0.05)
+                found["auxiliary"] += [huber.mean()] * times
     for name, errors in found.items():
         torch.testing.assert_close(terms[name].mean, torch.stack(errors).mean(), rtol=1e-3, atol=0)
+    assert [term.weight for term in terms.values()] == [1, 7, 2, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +155,7 @@ def test_the_losses_are_those_of_the_plain_model_step_by_step():
         ({"teacher": "me"}, "Unknown teacher"),
         ({"teacher": "none", "teacher_steps": 5}, "Unknown setting 'teacher_steps'"),
         ({"simulations": 5}, "Unknown setting 'simulations'"),
-        ({"teacher": "none", "tables": 1000, "segment": 1000}, "round would hold"),
+        ({"teacher": "none", "num_envs": 1000, "segment": 1000}, "round would hold"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(tmp_path, settings, message):

@@ -1,4 +1,4 @@
-"""What search makes of play, old or new: the targets that the network learns."""
+"""Reanalyse: the policy, value and auxiliary targets, from searching stored play again."""
 
 from typing import NamedTuple
 
@@ -11,12 +11,12 @@ from pong_mcts.nets.world_model import Latent
 from pong_mcts.ops.returns import retrace
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.tree import Tree
-from pong_mcts.train.self_taught.buffer import Segments
+from pong_mcts.train.muzero.segments import Segments
 
-TRACE = 0.9
-# The prior's exponent in the improved policy. Below 1, what search stops finding fades away, so
-# the policy averages the search's recent verdicts instead of growing certain.
-KEPT = 0.8
+LAMBDA = 0.9  # Of Retrace(lambda) and TD(lambda).
+# The prior's exponent in the improved policy. Below 1, the policy averages the results of
+# recent searches instead of becoming deterministic.
+PRIOR_EXPONENT = 0.8
 _ENCODED_AT_ONCE, _SEARCHED_AT_ONCE = 256, 128
 # Pixels in one unit of a position's target and of a speed's; and the middle of a frame.
 _POSITION, _SPEED, _MIDDLE = 20.0, 5.0, 50.0
@@ -29,14 +29,14 @@ class Targets(NamedTuple):
     policies: Tensor  # [A]
     values: Tensor
     features: Tensor  # [width]: the readout of the real frames
-    motion: Tensor  # [8]: positions and speeds, NaN where they do not show
-    stakes: Tensor  # how far apart the best and the worst action are
+    auxiliary: Tensor  # [8]: positions and speeds, NaN where they do not show
+    priorities: Tensor  # max Q - min Q
 
 
 def improved_policy(tree: Tree, search: GumbelSettings) -> tuple[np.ndarray, np.ndarray]:
     """`[B, A]` each: the policy that the search finds at the roots, and their action values."""
-    action_values, gains = search.completed(tree)
-    weights = np.maximum(tree.priors[:, 0], 1e-12) ** KEPT * np.exp(gains)
+    action_values, sigma_q = search.completed(tree)
+    weights = np.maximum(tree.priors[:, 0], 1e-12) ** PRIOR_EXPONENT * np.exp(sigma_q)
     return weights / weights.sum(1, keepdims=True), action_values
 
 
@@ -44,16 +44,16 @@ def improved_policy(tree: Tree, search: GumbelSettings) -> tuple[np.ndarray, np.
 def reanalyse(
     planner: Planner, segments: Segments, search: GumbelSettings, correction: float = 1
 ) -> Targets:
-    """Search from every observation with today's weights (arXiv 2104.06294).
+    """Search from every observation with the current weights (arXiv 2104.06294).
 
     Args:
-        correction: The share of each step of a value's target that is Retrace's, of the search's
-            policy. The rest is TD(lambda)'s, which follows the actions that were played.
+        correction: 1 gives Retrace(lambda) value targets for the search's policy, and 0 gives
+            TD(lambda) targets for the policy that played.
     """
-    model, shape = planner.model, segments.ages.shape
+    model, shape = planner.model, segments.timesteps.shape
     rows, steps = np.indices(shape).reshape(2, -1)
     pieces = [
-        model.represent(segments.stacks(*(a[i : i + _ENCODED_AT_ONCE] for a in (rows, steps))))
+        planner.represent(segments.stacks(*(a[i : i + _ENCODED_AT_ONCE] for a in (rows, steps))))
         for i in range(0, len(rows), _ENCODED_AT_ONCE)
     ]
     roots = [torch.cat(parts) for parts in zip(*pieces, strict=True)]
@@ -67,8 +67,8 @@ def reanalyse(
     arrays = {
         "policies": policies,
         "values": _values(segments, policies, action_values, model.config.discount, correction),
-        "motion": _motion(segments),
-        "stakes": np.ptp(action_values, axis=2),
+        "auxiliary": _auxiliary(segments),
+        "priorities": np.ptp(action_values, axis=2),
     }
     tensors = {name: torch.from_numpy(array).float() for name, array in arrays.items()}
     return Targets(features=roots[1].unflatten(0, shape), **tensors)
@@ -82,22 +82,24 @@ def _values(
     correction: float,
 ) -> np.ndarray:
     """A value stops at the next point. A game that was cut off bootstraps from its last step."""
-    chances, taken = (
+    target_probs, taken = (
         np.take_along_axis(array[:, :-1], segments.actions[..., None], axis=2)[..., 0]
         for array in (policies, action_values)
     )
     rewards, values = segments.rewards, (policies * action_values).sum(2)
-    known = (segments.ages[:, 1:] > 0) | (rewards != 0)
-    shares = correction * np.minimum(chances / segments.chances, 1) + (1 - correction)
+    known = (segments.timesteps[:, 1:] > 0) | (rewards != 0)
+    ratios = correction * np.minimum(target_probs / segments.behaviour_probs, 1) + (1 - correction)
     if correction < 1:  # Retrace measures a return against its action's value, TD against V.
-        taken = taken + (1 - correction) / shares * (values[:, :-1] - taken)
-    traces = TRACE * known * shares
+        taken = taken + (1 - correction) / ratios * (values[:, :-1] - taken)
+    traces = LAMBDA * known * ratios
     return retrace(rewards.T, discount * (rewards.T == 0), values.T, taken.T, traces.T).T.clip(
         -1, 1
     )
 
 
-def _motion(segments: Segments) -> np.ndarray:
-    speeds = np.diff(segments.sights, axis=1)
-    speeds[(np.abs(speeds) > _TOO_FAST) | (segments.ages == 0)[..., None]] = np.nan
-    return np.concatenate([(segments.sights[:, 1:] - _MIDDLE) / _POSITION, speeds / _SPEED], axis=2)
+def _auxiliary(segments: Segments) -> np.ndarray:
+    speeds = np.diff(segments.positions, axis=1)
+    speeds[(np.abs(speeds) > _TOO_FAST) | (segments.timesteps == 0)[..., None]] = np.nan
+    return np.concatenate(
+        [(segments.positions[:, 1:] - _MIDDLE) / _POSITION, speeds / _SPEED], axis=2
+    )

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from pong_mcts.agents.compiled_rollout import CompiledRollout, Weights
 from pong_mcts.agents.expert import Expert
-from pong_mcts.agents.imagination import Imagination
-from pong_mcts.agents.quick_imagination import QuickImagination, Weights
+from pong_mcts.agents.model_rollout import ModelRollout
 from pong_mcts.nets.world_model import FoldedModel, WorldModel, WorldModelConfig
 
 
@@ -21,8 +21,8 @@ def scrambled(**config):
 def test_the_compiled_folded_model_imagines_what_the_plain_one_does(sizes):
     model, courts = scrambled(discount=0.9, **sizes)
     folded, rng = FoldedModel(model), np.random.default_rng(0)
-    plain = Imagination(model, model.represent(courts), 20)
-    quick = QuickImagination(Weights.of(folded), folded.represent(courts), 20)
+    plain = ModelRollout(model, model.represent(courts), 20)
+    quick = CompiledRollout(Weights.of(folded), folded.represent(courts), 20)
     for leaf in range(1, 21):  # Deep enough for the value prefix to be reset twice.
         step = rng.integers(max(0, leaf - 2), leaf, 5), rng.integers(6, size=5), leaf
         for found, wanted in zip(quick(*step), plain(*step), strict=True):
@@ -36,10 +36,12 @@ def test_a_searcher_works_in_inference_mode():
     np.testing.assert_allclose(inside.root_values, Expert(model).think(courts * 0 + 72).root_values)
 
 
-def test_a_searcher_follows_changes_to_its_weights():
+def test_a_searcher_follows_changes_to_its_weights_and_fires_hooks():
     model, courts = scrambled(width=32)
-    agent = Expert(model)
+    agent, calls = Expert(model), []
     before = agent.think(courts).root_values
-    with torch.no_grad():
-        model.value_head.bias += 1
+    model.value_head.bias.data += 1
     assert (agent.think(courts).root_values > before + 0.02).all()
+    model.transition_out[-1].register_forward_hook(lambda *_: calls.append(1))
+    agent.think(courts)
+    assert len(calls) == agent.settings.simulations

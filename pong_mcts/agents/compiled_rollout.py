@@ -1,4 +1,4 @@
-"""`Imagination` for a `FoldedModel`, compiled.
+"""`ModelRollout` for a `FoldedModel`, compiled.
 
 A search of a few games spends nine tenths of its time between torch's calls, not in them.
 """
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pong_mcts.agents.imagination import MIN_ALIVE
+from pong_mcts.agents.model_rollout import MIN_ALIVE
 from pong_mcts.nets.sparse_loops import spread
 from pong_mcts.nets.world_model import PREFIX_HORIZON, FoldedModel, Latent
 from pong_mcts.runtime.compiled import compiled_loosely
@@ -59,8 +59,8 @@ def _packed(weight: Tensor, bias: Tensor) -> np.ndarray:
     return F.pad(torch.cat([weight.T, bias[None]]), (0, -len(bias) % LANES)).contiguous().numpy()
 
 
-class QuickImagination:
-    """The search's model callback. It keeps the state of every node, as `[N, B, ...]`."""
+class CompiledRollout:
+    """The search's recurrent function. It keeps the state of every node, as `[N, B, ...]`."""
 
     def __init__(self, weights: Weights, root: Latent, simulations: int) -> None:
         nodes, (rows, width) = simulations + 1, root.features.shape
@@ -68,7 +68,7 @@ class QuickImagination:
         self._weights = weights
         self._cells = np.empty((nodes, rows, width), np.float32)
         self._features = np.empty((nodes, rows, width + memory), np.float32)  # Then the LSTM's.
-        # The LSTM's cell, the chances that the value prefix is -1, 0 and +1, and the depth.
+        # The LSTM's cell, the probabilities that the value prefix is -1, 0 and +1, and the depth.
         self._rest = np.zeros((nodes, rows, memory + 4), np.float32)
         self._cells[0], self._rest[0, :, -3] = root.cells.numpy(), 1
         self._features[0] = np.pad(root.features.numpy(), ((0, 0), (0, memory)))

@@ -1,0 +1,83 @@
+"""Handling any torch module alike: its mode, its device, its wrappers and its state."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from pong_mcts.runtime.seeding import keeping_random_state
+
+Thing = TypeVar("Thing")
+
+_COMPILED = "_orig_mod"  # Where `torch.compile` keeps the module that it wraps.
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Use eval mode without gradients inside the block, then restore each submodule's mode."""
+    modes = {part: part.training for part in module.modules()}
+    with suppress(NotImplementedError):  # A module from `torch.export` has only one mode.
+        module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+@contextmanager
+def scratch_copy(thing: Thing) -> Iterator[Thing]:
+    """A copy to try a call on, so that neither its state nor any random stream is changed."""
+    with suppress(Exception):  # What cannot be copied is tried as it is.
+        thing = deepcopy(thing)
+    with keeping_random_state(), evaluating(thing if isinstance(thing, nn.Module) else nn.Module()):
+        yield thing
+
+
+def device_of(module: nn.Module) -> torch.device:
+    tensors = chain(module.parameters(), module.buffers())
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def _wrapped_child(module: nn.Module) -> str | None:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return "module"
+    return _COMPILED if _COMPILED in module._modules else None
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
+    while child := _wrapped_child(module):
+        module = getattr(module, child)
+    return module
+
+
+def _plain_keys(module: nn.Module) -> dict[str, str]:
+    """For each key of the state dict, the key that it would have without any wrappers."""
+    keys = {key: key for key in module.state_dict()}
+    for path, part in reversed([*module.named_modules(remove_duplicate=False)]):
+        if child := _wrapped_child(part):
+            outer = f"{path}." if path else ""
+            for key, plain in keys.items():
+                if plain.startswith(inner := f"{outer}{child}."):
+                    keys[key] = outer + plain.removeprefix(inner)
+    return keys
+
+
+def state_of(module: nn.Module) -> dict[str, Any]:
+    """Its state dict, with the same keys whether or not it is compiled or wrapped."""
+    plain = _plain_keys(module)
+    return {plain[key]: value for key, value in module.state_dict().items()}
+
+
+def load_state(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """Undo `state_of`. Release 0.3.0 stored the wrappers' keys, and those load too."""
+    wrapped = {plain: key for key, plain in _plain_keys(module).items()}
+    module.load_state_dict(
+        {wrapped.get(key.replace(f"{_COMPILED}.", ""), key): value for key, value in state.items()}
+    )

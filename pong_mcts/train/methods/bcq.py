@@ -1,0 +1,82 @@
+"""Discrete batch-constrained Q-learning (Fujimoto et al., arXiv 1910.01708)."""
+
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pong_mcts.batching.transitions import Transitions
+from pong_mcts.nets.frames import court
+from pong_mcts.nets.policy import Policy, PolicyConfig, PolicyNetwork
+from pong_mcts.ops.losses import Term
+from pong_mcts.spec import NUM_ACTIONS
+from pong_mcts.train.method import Temperature
+from pong_mcts.train.settings import Updates
+from pong_mcts.train.value_method import ADVANTAGE_SCALE, ValueMethod, WithTarget, taken
+
+_RULED_OUT = -1e4  # The score of an action that the behaviour model finds too unlikely.
+
+
+class BCQNetwork(PolicyNetwork):
+    """A model G of the behaviour policy, and a duelling Q head on its features."""
+
+    def __init__(self, config: PolicyConfig, threshold: float) -> None:
+        super().__init__()
+        self.behaviour, self.threshold = Policy(config), threshold
+        self.q_head = nn.Linear(config.width, 1 + NUM_ACTIONS)
+        for parameter in self.q_head.parameters():
+            nn.init.zeros_(parameter)
+
+    def q_and_logits(self, stacks: Tensor) -> tuple[Tensor, Tensor]:
+        """Q and G's logits, each `[B, A]`, from stacks of frames."""
+        (features,), _ = self.behaviour.features(court(stacks)[None])
+        value, advantages = self.q_head(features).split([1, NUM_ACTIONS], dim=1)
+        q = value + ADVANTAGE_SCALE * (advantages - advantages.mean(1, keepdim=True))
+        return q, self.behaviour.head(features)
+
+    def forward(
+        self, observations: Tensor, lengths: Tensor | None = None, state: Any = None
+    ) -> tuple[Tensor, None]:
+        """Scores `[B, T, A]`: scaled Q, for the actions with G(a|s) / max G(.|s) >= threshold."""
+        q, logits = self.q_and_logits(observations.flatten(0, 1))
+        allowed = (logits - logits.amax(1, keepdim=True)).exp() >= self.threshold
+        scores = (q / ADVANTAGE_SCALE).where(allowed, _RULED_OUT)
+        return scores.unflatten(0, observations.shape[:2]), None
+
+
+class BatchConstrainedQ(ValueMethod):
+    """Double Q-learning that maximises only over actions that are likely in the data."""
+
+    TAKES_NETWORK = False
+    CROPPED = True
+
+    steps: Updates = 3_000
+    threshold: float = Field(
+        0.3,
+        ge=0,
+        le=1,
+        description="How likely an action must be, relative to the most likely one. 0 gives "
+        "Q-learning, and 1 gives cloning.",
+    )
+    temperature: Temperature = 0.0
+
+    def network(self, own: nn.Module | None) -> WithTarget:
+        config = PolicyConfig(sparse_encoder=self.sparse_encoder)
+        return WithTarget(BCQNetwork(config, self.threshold))
+
+    def player(self, network: WithTarget) -> BCQNetwork:
+        return network.online
+
+    def losses(self, network: WithTarget, batch: Transitions, step: int) -> dict[str, Term]:
+        with torch.no_grad():
+            next_actions = network.online(batch.next_observations[:, None])[0][:, 0].argmax(1)
+            next_q = taken(network.target.q_and_logits(batch.next_observations)[0], next_actions)
+            td_target = batch.rewards + batch.discounts * next_q
+        q, logits = network.online.q_and_logits(batch.observations)
+        td_loss = F.mse_loss(taken(q, batch.actions), td_target)
+        return {
+            "value": Term(td_loss, len(batch), self.critic_weight),
+            "behaviour": Term(F.cross_entropy(logits, batch.actions), len(batch)),
+        }

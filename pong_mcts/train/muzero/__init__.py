@@ -1,0 +1,1 @@
+"""The MuZero learner, which offline MuZero and the self-taught agent share."""

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pong_mcts.train.optimiser import Muon, orthogonalise
+
+POLYNOMIALS = {
+    3: [(7.9424, -22.2873, 15.8239), (3.6316, -2.6919, 0.5248), (2.672, -1.9698, 0.445)],
+    5: [(3.4445, -4.7750, 2.0315)] * 5,
+}
+
+
+def by_svd(matrix, steps):
+    u, s, vt = np.linalg.svd(matrix, full_matrices=False)
+    s = s / np.linalg.norm(s)
+    for a, b, c in POLYNOMIALS[steps]:
+        s = a * s + b * s**3 + c * s**5
+    return u * s @ vt
+
+
+@given(st.integers(0, 2**31), st.integers(9, 30), st.integers(9, 30), st.sampled_from([3, 5]))
+def test_singular_values_of_a_hundredth_or_more_end_near_one(seed, rows, columns, steps):
+    rng = np.random.default_rng(seed)
+    u, s, vt = np.linalg.svd(rng.normal(size=(rows, columns)), full_matrices=False)
+    s = np.exp(rng.uniform(np.log(0.06), 0, len(s)))  # At least 0.01 of their norm.
+    found = u.T @ orthogonalise(torch.tensor(u * s @ vt), steps).numpy() @ vt.T
+    np.testing.assert_allclose(found, np.eye(len(s)), atol=0.33)
+    np.testing.assert_allclose(found, np.diag(found.diagonal()), atol=1e-9)
+
+
+@pytest.mark.parametrize("steps", [3, 5])
+def test_muon_takes_the_orthogonalised_nesterov_step(steps):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(3, 10, 2).double()
+    optimiser, weight = Muon(layer, 0.1, steps, lr=0.01), layer.weight.detach().flatten(1).numpy()
+    weight, momentum = weight.copy(), 0
+    for _ in range(3):
+        layer.weight.grad = torch.randn_like(layer.weight)
+        grad = layer.weight.grad.flatten(1).numpy()
+        momentum = 0.9 * momentum + 0.1 * grad
+        change = 0.2 * 12**0.5 * by_svd(0.9 * momentum + 0.1 * grad, steps)
+        weight = (1 - 0.01 * 0.1) * weight - 0.01 * change
+        optimiser.step()
+    np.testing.assert_allclose(layer.weight.detach().flatten(1), weight, atol=1e-10)
