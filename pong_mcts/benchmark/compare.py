@@ -2,17 +2,18 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pong_mcts.agents.load import AnyPolicy
 from pong_mcts.benchmark.finding import Found, LeftOut, find_runs
-from pong_mcts.benchmark.runs import play_trial
+from pong_mcts.benchmark.runs import TaskRun, note_unlike_seeds, play_trial
 from pong_mcts.benchmark.scores import MAX_RETURN, Score, Trial
 from pong_mcts.dataset.tasks import TASKS
-from pong_mcts.errors import UsageError, check_choice
+from pong_mcts.errors import CheckpointError, UsageError, check_choice
 from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.ops.intervals import (
     Interval,
@@ -22,6 +23,8 @@ from pong_mcts.ops.intervals import (
 )
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import say
+from pong_mcts.train.method import Method
+from pong_mcts.train.methods import METHODS
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ def compare(
     protocol: str | None = None,
     partial: bool = False,
     workers: int = 1,
+    method: Iterable[type[Method]] | type[Method] | None = None,
 ) -> Comparison:
     """Compare runs that were trained on the same tasks and scored on the same games.
 
@@ -97,12 +101,14 @@ def compare(
         tasks: Use only the runs on these tasks.
         protocol: Use only the scores under this protocol. A run that has none plays it.
         partial: Allow methods that lack some of the tasks.
+        method: Your own subclass of `Method`, or several, for their runs that must still play.
+            Each run takes the class of its name.
     """
     if protocol is not None:
         check_choice("protocol", protocol, PROTOCOLS)
     paths = [runs] if isinstance(runs, str | os.PathLike) else runs
     names = None if tasks is None else [tasks] if isinstance(tasks, str) else list(tasks)
-    left_out = LeftOut()
+    classes, left_out = _by_name(method), LeftOut()
     try:
         found = find_runs((Path(path).expanduser() for path in paths), left_out)
         if protocol is not None:
@@ -118,17 +124,41 @@ def compare(
         left_out.add(others, "scores of other games than the table's")
     finally:
         left_out.report()
+    note_unlike_seeds(one.run for one in found if one.run)
     if trial != Trial():
         say(f"These scores are of {trial}. The benchmark's are of {Trial()}.")
 
     scores = [score for one in found for score in one.scores.values() if score.trial == trial]
     unscored = [one.run for one in found if one.run and not one.scores]
     for run in unscored:  # Refuse a run that cannot be loaded before any games are played.
-        run.agent()
+        _agent(run, classes)
     for number, run in enumerate(unscored, 1):
         say(f"Scoring run {number} of {len(unscored)}, {run.folder}, on {trial}.")
-        scores.append(run.keep(trial, play_trial(run.agent(), trial, workers)))
+        scores.append(run.keep(trial, play_trial(_agent(run, classes), trial, workers)))
     return replace(tabulate(scores), left_out=dict(left_out))
+
+
+def _by_name(given: Iterable[type[Method]] | type[Method] | None) -> dict[str, type[Method]]:
+    is_list = isinstance(given, Iterable) and not isinstance(given, str | Method)
+    classes: dict[str, type[Method]] = {}
+    for kind in given if is_list else [] if given is None else [given]:  # type: ignore[union-attr]
+        if not (isinstance(kind, type) and issubclass(kind, Method)):
+            raise UsageError(f"method must be a subclass of `Method`, got {kind!r:.80}.")
+        if classes.setdefault(kind.__name__, kind) is not kind:
+            raise UsageError(f"Two of the methods are named {kind.__name__}. Give only one.")
+    return classes
+
+
+def _agent(run: TaskRun, classes: Mapping[str, type[Method]]) -> AnyPolicy:
+    try:
+        return run.agent(method=classes.get(run.method))
+    except CheckpointError as error:
+        if run.method in classes or run.method in METHODS:
+            raise
+        raise CheckpointError(
+            f"{run.folder} has no score yet, so it must play. Give `compare` its class, as "
+            f"`method={run.method}` or `--method FILE.py:{run.method}`. ({error})"
+        ) from None
 
 
 def _under_protocol(found: list[Found], protocol: str, left_out: LeftOut) -> list[Found]:

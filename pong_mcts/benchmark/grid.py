@@ -12,6 +12,7 @@ from pong_mcts.benchmark.jobs import (
     Job,
     Play,
     Runner,
+    Setup,
     checked_seeds,
     checked_settings,
     claimed,
@@ -20,15 +21,15 @@ from pong_mcts.benchmark.jobs import (
     run_all,
 )
 from pong_mcts.benchmark.names import name_of
-from pong_mcts.benchmark.runs import task_run
+from pong_mcts.benchmark.runs import note_unlike_seeds, task_run
 from pong_mcts.benchmark.scores import SCORES, Entry, Score, Trial, read_score, score_files
 from pong_mcts.dataset.tasks import TASKS, find_task
 from pong_mcts.errors import DataError, TrainingError, UsageError, differences
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
-from pong_mcts.train.fit import label_of, method_of
 from pong_mcts.train.method import Method
+from pong_mcts.train.run import as_json
 
 Trainer: TypeAlias = Callable[[str, int], AnyPolicy]
 _MARK = ".benchmark"
@@ -64,13 +65,15 @@ def run_benchmark(
         protocol, episodes, max_steps: The games that each policy is scored on.
         workers: Runs at a time. If left out, one for a function, and else one a core, up to 4.
         ray: A Ray cluster's address, or `local`. Only the scores come back from it.
-        device, settings: Passed to `fit`, such as `steps` or `lr`.
+        device, settings: Passed to `fit`, such as `steps`, `lr`, `init` or `eval_every`. A
+            `callback` is called in the process that trains.
     """
     out, trial = Path(out).expanduser(), Trial(protocol, episodes, 0, max_steps).checked()
     if not (name is None or isinstance(name, str)) or (name and name.isspace()):
         raise UsageError(f"`name` must be some text, got {name!r:.80}.")
     settings = checked_settings(settings)
     needed: tuple[str, ...] = ()
+    start, own_settings = "", {}
     if is_function(method):
         _check_function(method, {"source": source, "device": device} | settings)
         own_name = name_of(method)
@@ -79,8 +82,13 @@ def run_benchmark(
             say(f"{out} does not record its partial's arguments. Going on as if it is {own_name}.")
         workers = 1 if workers is None and ray is None else workers
     else:
-        plain_name, configured = method_of(method, settings)  # type: ignore[arg-type]
-        own_name, needed = label_of(plain_name, configured, settings), configured.needs()
+        setup = Setup.of(method, settings)
+        own_name, needed, start = setup.label, setup.method.needs(), setup.start
+        if isinstance(method, type):  # A setting that is `None` may be filled in from the data.
+            own_settings = {
+                k: v for k, v in as_json(setup.method.record()).items() if v is not None
+            }
+    runner = Runner(method, trial, source, device, settings.pop("callback", None))
     name = name or own_name
     suited = [task for task in TASKS if {*needed} <= {*TASKS[task].columns}]
     names = suited or [*TASKS] if tasks is None else [tasks] if isinstance(tasks, str) else tasks
@@ -95,16 +103,22 @@ def run_benchmark(
             jobs.append(Job(entry, folder, settings, [Play(trial.file(folder))]))
 
     earlier = [f"method={name!r}"] if is_function(method) else []
-    with claimed(out / _MARK, f"method={own_name!r}", earlier):
+    work = f"method={own_name!r}" + f", from the weights {start[:16]}" * bool(start)
+    with claimed(out / _MARK, work, earlier):
         for job in jobs:
+            if (run := task_run(job.folder)) and (odd := run.differences(own_settings)):
+                say(
+                    f"{job.folder} was trained with {odd}, which {own_name} does not have now. "
+                    "Its score is used as it is. To train again, choose a new folder."
+                )
             if trial in _stored(job):
                 job.plays.clear()
             elif (path := trial.file(job.folder)).exists():
                 raise DataError(f"{path} holds other games than its name says. Rename it.")
-        runner = Runner(method, trial, source, device)
         if failures := run_all(runner, jobs, needed, workers, ray):
             folder, reason = next(iter(failures.items()))
             raise TrainingError(f"{len(failures)} of the runs failed, as in {folder}. {reason}")
+        note_unlike_seeds(filter(None, (task_run(job.folder) for job in jobs)))
         return tabulate([_stored(job)[trial] for job in jobs])
 
 

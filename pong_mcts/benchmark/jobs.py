@@ -3,7 +3,7 @@
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,18 +12,20 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from pong_mcts.agents.load import weights_path
 from pong_mcts.batching.loader import make_loader
-from pong_mcts.benchmark.own_code import sent_by_value
+from pong_mcts.benchmark.own_code import forget_enclosing_scope, sent_by_value
 from pong_mcts.benchmark.runs import name_run, play_trial, task_run
 from pong_mcts.benchmark.scores import Entry, Score, Trial
 from pong_mcts.benchmark.worker_output import LabelledLines
 from pong_mcts.errors import TrainingError, UsageError, check_count
-from pong_mcts.runtime.files import StrPath, check_free, sole_writer, write_atomically
+from pong_mcts.runtime.files import StrPath, check_free, sha256_file, sole_writer, write_atomically
 from pong_mcts.runtime.processes import Cluster, run_jobs
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ray_cluster import open_workers
 from pong_mcts.spec import MAX_SEED
-from pong_mcts.train.fit import fit
+from pong_mcts.train.fit import fit, label_of, method_of
+from pong_mcts.train.method import Method
 
 MAX_SEEDS = 100
 # Arguments of `fit` that differ from run to run, or that would make the runs depend on each other.
@@ -35,6 +37,29 @@ _NOT_SETTINGS = {
     "network": "Every run would go on training the same network. Make a new one in the `network` "
     "of a subclass of `Method`.",
 }
+
+
+class Setup(NamedTuple):
+    """A method with one choice of settings.
+
+    Attributes:
+        name: The method's own name.
+        label: Its name in tables, which `fit` gives its runs too.
+        start: The SHA-256 of the checkpoint that `init` names, or else empty.
+    """
+
+    name: str
+    method: Method
+    label: str
+    start: str
+
+    @classmethod
+    def of(cls, method: Any, settings: dict[str, Any]) -> "Setup":
+        """Refuses a wrong setting, as `fit` would."""
+        name, configured = method_of(method, settings)
+        init = None if "init" in type(configured).model_fields else settings.get("init")
+        start = "" if init is None else sha256_file(weights_path(init))
+        return cls(name, configured, label_of(name, configured, settings), start)
 
 
 class Play(NamedTuple):
@@ -68,6 +93,7 @@ class Runner:
 
     Attributes:
         method: What `fit` takes, or a function `(task, seed)` that returns a policy.
+        callback: For `fit`. It travels here because a `Job` must be plain data.
         keeps_runs: False on another machine, from which only the scores come back.
         in_parallel: Whether other workers write to the same terminal.
     """
@@ -76,6 +102,7 @@ class Runner:
     trial: Trial
     source: StrPath | None = None
     device: str | None = None
+    callback: Callable[..., object] | None = None
     keeps_runs: bool = True
     in_parallel: bool = False
     _last_network: list[nn.Module] = field(default_factory=list)
@@ -95,19 +122,18 @@ class Runner:
         with tempfile.TemporaryDirectory() as scratch:
             folder = job.folder if self.keeps_runs else Path(scratch)
             options = {"task": job.entry.task, "seed": job.entry.seed, **job.settings}
+            options |= {"device": self.device, "callback": self.callback}
             try:
-                fit(
-                    self.method, self.source, out=folder, device=self.device, resume=True, **options
-                )
+                fit(self.method, self.source, out=folder, resume=True, **options)
             except TrainingError as error:
                 return str(error)
             name_run(folder, job.entry.method)
             run = task_run(folder)
             assert run is not None
             run = run if self.keeps_runs else replace(run, weights=None)
-            scores = []
+            kind, scores = self.method if isinstance(self.method, type) else None, []
             for _, temperature in job.plays:
-                played = play_trial(run.agent(temperature=temperature), self.trial)
+                played = play_trial(run.agent(method=kind, temperature=temperature), self.trial)
                 scores.append(run.score(self.trial, played))
             return scores
 
@@ -200,6 +226,7 @@ def run_all(
             for task in dict.fromkeys(job.entry.task for job in jobs):
                 states = "hidden_state" in needed
                 make_loader(runner.source, task=task, batch_size=1, window=1, hidden_states=states)
+        forget_enclosing_scope(runner.method)
         began = time.monotonic()
         with (
             nullcontext() if runner.keeps_runs else sent_by_value(runner.method),

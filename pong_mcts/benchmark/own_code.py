@@ -1,4 +1,4 @@
-"""Sending a user's method to machines that do not have its files."""
+"""Sending a user's method to workers, and to machines that do not have its files."""
 
 import sys
 import sysconfig
@@ -12,6 +12,17 @@ import cloudpickle
 
 from pong_mcts.errors import UsageError
 from pong_mcts.runtime.processes import pack
+
+
+def forget_enclosing_scope(method: object) -> None:
+    """Keep the local variables of the function that defined a class out of the class's pickle.
+
+    pydantic holds them to resolve annotations, and has no use for them once the class is complete.
+    They may be large, or be open files.
+    """
+    for kind in getattr(method, "__mro__", ()):
+        if vars(kind).get("__pydantic_parent_namespace__") and kind.__pydantic_complete__:
+            kind.__pydantic_parent_namespace__ = None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A run that `fit` trained on a task: its name in tables, and its scores."""
 
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from pong_mcts.agents.evaluate import evaluate
+from pong_mcts.agents.function import FunctionAgent
 from pong_mcts.agents.load import AnyPolicy, load_agent
 from pong_mcts.benchmark.scores import SCORES, Entry, Score, Trial, read_score, score_files
 from pong_mcts.errors import CheckpointError, DataError, differences, summary
@@ -17,9 +19,12 @@ from pong_mcts.runtime.files import sha256_file, write_json
 from pong_mcts.runtime.progress import say
 from pong_mcts.train.run import RUN_FILE, recorded_run
 
+_PER_RUN = "seed", "data", "init"  # These may differ between the runs of one method on one task.
+
 
 def play_trial(policy: AnyPolicy, trial: Trial, workers: int = 1) -> Evaluation:
     games = trial.episodes, trial.protocol, trial.seed
+    workers = 1 if isinstance(policy, FunctionAgent) else workers  # It may keep state.
     return evaluate(policy, *games, max_steps=trial.max_steps, workers=workers)
 
 
@@ -31,6 +36,7 @@ class TaskRun:
         method: The name of its method, without settings.
         label: The name that `fit` gave it. `entry` has the name that `run_benchmark` gave, if any.
         weights: The SHA-256 of its checkpoint, unless that was deleted.
+        settings: What its `run.json` records.
     """
 
     folder: Path
@@ -39,6 +45,7 @@ class TaskRun:
     label: str
     seconds: float
     weights: str | None
+    settings: dict[str, Any]
 
     def score(self, trial: Trial, played: Evaluation) -> Score:
         return Score.of(self.entry, trial, played, self.seconds, weights=self.weights)
@@ -66,6 +73,11 @@ class TaskRun:
             )
         return score
 
+    def differences(self, settings: Mapping[str, Any]) -> str:
+        """This run's value of each setting that `settings` also has, with another value."""
+        shared = [name for name in settings if name in self.settings and name not in _PER_RUN]
+        return differences(self.settings, {name: settings[name] for name in shared})
+
     def agent(self, **options: Any) -> AnyPolicy:
         return load_agent(self.folder, **options)
 
@@ -84,7 +96,7 @@ def task_run(folder: Path) -> TaskRun | None:
         raise CheckpointError(f"{folder / RUN_FILE} is damaged ({summary(error)}).") from None
     model = folder / MODEL_FILE
     weights = sha256_file(model) if model.is_file() else None
-    return TaskRun(folder, entry, method, record["label"], seconds, weights)
+    return TaskRun(folder, entry, method, record["label"], seconds, weights, settings)
 
 
 def _name_in_scores(folder: Path, label: str, seconds: float) -> str:
@@ -95,6 +107,18 @@ def _name_in_scores(folder: Path, label: str, seconds: float) -> str:
             if score.method != label and score.weights is None and score.seconds == seconds:
                 return score.method
     return label
+
+
+def note_unlike_seeds(runs: Iterable[TaskRun]) -> None:
+    """A name omits the default settings, so it hides a default that changed between two seeds."""
+    firsts: dict[tuple[str, str], TaskRun] = {}
+    for run in runs:
+        first = firsts.setdefault((run.entry.method, run.entry.task), run)
+        if odd := run.differences(first.settings):
+            say(
+                f"{run.folder} has {odd}, and {first.folder} has {first.differences(run.settings)}"
+                f", but both count as seeds of {run.entry.method!r}. Train them alike."
+            )
 
 
 def name_run(folder: Path, name: str) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -18,6 +18,7 @@ from pong_mcts.benchmark.jobs import (
     Job,
     Play,
     Runner,
+    Setup,
     checked_seeds,
     checked_settings,
     claimed,
@@ -30,12 +31,13 @@ from pong_mcts.errors import TrainingError, UsageError
 from pong_mcts.ops.intervals import expected_best
 from pong_mcts.runtime.files import StrPath, write_json
 from pong_mcts.spec import MAX_STEPS
-from pong_mcts.train.fit import method_of
 from pong_mcts.train.method import Method
+from pong_mcts.train.monitor import Monitoring
 
 # The benchmark trains with seeds below `FIRST_SEED`, and plays the games of seed 0.
 FIRST_SEED, GAMES_SEED, GAMES = MAX_SEEDS, 1000, 12
 MAX_TRIALS = 1000
+_MONITORING = {field.name for field in fields(Monitoring)}
 
 
 @dataclass(frozen=True)
@@ -110,8 +112,8 @@ def tune(
 
     Args:
         method: One of ours by name, or a subclass of `Method`.
-        over: The values to try for each setting, such as `{"lr": [0.001, 0.004]}`. Values of
-            `temperature` are played by the same trained policy.
+        over: The values to try for each setting, such as `{"lr": [0.001, 0.004]}`. For one of
+            our methods, the same trained policy plays at each `temperature`.
         seeds: A number of training seeds for each trial, or a list of seeds of 100 or more.
         source, protocol, episodes, max_steps, device, workers, ray: As for `run_benchmark`.
         settings: Settings that all trials share, such as `steps`.
@@ -122,30 +124,33 @@ def tune(
         )
     out, games = Path(out).expanduser(), Trial(protocol, episodes, GAMES_SEED, max_steps).checked()
     settings, seeds = checked_settings(settings), checked_seeds(seeds, FIRST_SEED)
+    runner = Runner(method, games, source, device, settings.pop("callback", None))
+    # A user's method may use its temperature in training, so it is trained for each value.
+    shares_runs = isinstance(method, str)
 
     jobs: dict[Path, Job] = {}
     trials: dict[str, tuple[dict[str, Any], dict[Path, Path]]] = {}  # Each run's score file.
     needed: set[str] = set()
     for point in _grid(over, settings):
-        name, configured = method_of(method, settings | point)  # Refuses a wrong value now.
+        training = settings | point
+        name, configured, *_ = setup = Setup.of(method, training)  # Refuses a wrong value now.
         task_hash = find_task(task, configured.needs(), f"The method {name}").hash
         needed |= {*configured.needs()}
-        training = {key: value for key, value in (settings | point).items() if key != "temperature"}
-        trained = method_of(method, training)[1]
-        files = {}
+        if shares_runs:
+            training.pop("temperature", None)
+        trained, files = Setup.of(method, training), {}
         for seed in seeds:
-            folder = out / "runs" / f"{_digest(trained.record())}-{seed}"
+            folder = out / "runs" / f"{_digest(trained)}-{seed}"
             played = "-".join(map(str, (folder.name, configured.temperature, *games)))
             files[folder] = out / SCORES / f"{played}.json"
-            entry = Entry(method=trained.label(name), task=task, task_hash=task_hash, seed=seed)
+            entry = Entry(method=trained.label, task=task, task_hash=task_hash, seed=seed)
             job = jobs.setdefault(folder, Job(entry, folder, training, []))
-            play = Play(files[folder], configured.temperature)
+            play = Play(files[folder], configured.temperature if shares_runs else None)
             if play not in job.plays:
                 job.plays.append(play)
-        trials.setdefault(_digest(configured.record()), (point, files))
+        trials.setdefault(_digest(setup), (point, files))
 
     with claimed(out / TUNING_MARK, f"method={name!r}, task={task!r}"):
-        runner = Runner(method, games, source, device)
         failures = run_all(runner, [*jobs.values()], [*needed], workers, ray)
         results = [_result(point, files, failures) for point, files in trials.values()]
         if not (finished := [trial for trial in results if trial.returns]):
@@ -164,6 +169,8 @@ def _grid(over: Mapping[str, Iterable[Any]], fixed: Mapping[str, Any]) -> list[d
     checked_settings(dict.fromkeys(over, True))
     choices = {}
     for name, values in over.items():
+        if name in _MONITORING:
+            raise UsageError(f"`{name}` does not change what is learned, so it cannot be tuned.")
         if name in fixed:
             raise UsageError(f"`{name}` is both tuned and fixed. Give it in only one place.")
         is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
@@ -175,9 +182,10 @@ def _grid(over: Mapping[str, Iterable[Any]], fixed: Mapping[str, Any]) -> list[d
     return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
 
 
-def _digest(settings: Mapping[str, Any]) -> str:
+def _digest(setup: Setup) -> str:
     """A short name for a run's folder. It covers the defaults too, since a user's may change."""
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+    text = json.dumps(setup.method.record(), sort_keys=True, default=str) + setup.start
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def _result(

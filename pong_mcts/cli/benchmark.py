@@ -10,6 +10,7 @@ from typer import Argument, Context, Option, Typer
 
 from pong_mcts.cli import options as o
 from pong_mcts.cli.output import Result, show, tasks_text
+from pong_mcts.cli.policies import find_method_class, names_code
 from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.spec import MAX_STEPS
 
@@ -39,6 +40,10 @@ def compare(
         Option(help="Use the scores under this protocol.", show_default="the shared one"),
     ] = None,
     partial: Annotated[bool, Option("--partial", help="Allow methods that lack tasks.")] = False,
+    method: Annotated[
+        list[str] | None,
+        Option(metavar="FILE.py:Class", help="Your method, for runs that must play; repeatable."),
+    ] = None,
     workers: o.Workers = None,
     as_json: o.Json = False,
 ) -> None:
@@ -62,6 +67,7 @@ def compare(
             protocol=protocol,
             partial=partial,
             workers=workers,
+            method=[find_method_class(text) for text in method or ()],
         )
     print(FORMATS["json" if as_json else format](found))
     write_plot(plot, found)
@@ -71,7 +77,7 @@ def compare(
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def tune(
     context: Context,
-    method: Annotated[str, Argument(help="A method of `train`.")],
+    method: Annotated[str, Argument(help="A method of `train`, or your own as FILE.py:Class.")],
     task: Annotated[str, Option(help="One of `pong-mcts tasks`.")],
     over: Annotated[
         list[str], Option(metavar="NAME=A,B,C", help="A setting's values; may be repeated.")
@@ -108,7 +114,8 @@ def tune(
     options |= {"out": out, "seeds": seeds, "source": source, "protocol": protocol, "ray": ray}
     options |= {"episodes": episodes, "max_steps": max_steps, "device": device, "workers": workers}
     with redirect_stdout(sys.stderr):  # A user's code may print.
-        result = tune(method, task, grid, **options)
+        kind = find_method_class(method) if names_code(method) else method
+        result = tune(kind, task, grid, **options)
     show(result.to_dict(), as_json, _tuning_text)
 
 

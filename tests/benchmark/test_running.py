@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tracker
 from tracker import SHORT, Tracker, Tracking
 
 import pong_mcts
 from pong_mcts.benchmark.names import name_of
-from pong_mcts.errors import DataError, UsageError
+from pong_mcts.errors import DataError, PongError, UsageError
 
 EVAL = "--episodes", 1, "--max-steps", 70, "--workers", 1, "--json"
 
@@ -31,6 +32,76 @@ def benchmark(small_tasks):
 
 def means(found, task="replay"):
     return {name: row.cells[task].mean_return.value for name, row in found.methods.items()}
+
+
+def test_a_method_with_its_own_network_is_scored_as_it_was_trained(benchmark, cli):
+    assert means(benchmark(Tracking, "replay", 1, out="runs/toward")) == {"Tracking": 0}
+    benchmark(Tracking, "replay", 1, out="runs/deeper/away", name="away", target=-1)
+    benchmark("bc", "replay", 1, out="runs/bc", name="ours", steps=1, batch=4)
+    wanted = {"Tracking": 0, "away": -1, "ours": -1}
+    assert means(pong_mcts.compare("runs")) == wanted
+
+    for run in ("deeper/away", "bc"):  # They play the games that the other has played.
+        shutil.rmtree(f"runs/{run}/replay-0/scores")
+    with pytest.raises(PongError, match=r"`method=Tracking` or `--method FILE\.py:Tracking`"):
+        pong_mcts.compare("runs")
+    assert means(pong_mcts.compare("runs", method=Tracking)) == wanted
+    shutil.rmtree("runs/toward/replay-0/scores")
+    method = "--method", f"{tracker.__file__}:Tracking"
+    rows = json.loads(cli("compare", "runs", *method, "--workers", 1, "--json")[1])["methods"]
+    assert {name: row["cells"]["replay"]["mean_return"]["value"] for name, row in rows.items()} == (
+        wanted
+    )
+
+
+def test_each_run_plays_with_the_class_of_its_name(small_tasks, benchmark):
+    class Contrary(Tracking):
+        def agent(self, network):
+            return Tracker(-network.gain.item())
+
+    benchmark("bc", "replay", 1, out="runs/bc", name="ours", steps=1, batch=4)
+    for kind in (Tracking, Contrary):
+        pong_mcts.fit(kind, small_tasks, task="replay", out=f"runs/{kind.__name__}")
+    for wrong in ("Tracking", Tracking(), [Tracking, type("Tracking", (Tracking,), {})]):
+        with pytest.raises(UsageError, match=r"must be a subclass|Two of the methods"):
+            pong_mcts.compare("runs", method=wrong)
+    found = pong_mcts.compare("runs", method=[Contrary, Tracking])
+    assert means(found) == {"Contrary": -1, "Tracking": 0, "ours": -1}
+
+
+def test_a_default_that_changed_between_seeds_is_pointed_out(benchmark, capsys):
+    edited = type("Tracking", (Tracking,), {"__annotations__": {"target": float}, "target": -1.0})
+    for _ in range(2):
+        benchmark(Tracking, "replay", 1, out="grid")
+    assert "target=" not in capsys.readouterr().err
+    benchmark(edited, "replay", 2, out="grid")
+    said = capsys.readouterr().err
+    assert "replay-0 was trained with target=1.0" in said and "both count as seeds" in said
+    pong_mcts.compare("grid")
+    assert "replay-1 has target=-1.0, and " in capsys.readouterr().err
+
+
+def test_a_warm_start_is_part_of_the_name(small_tasks, benchmark):
+    for name, target in {"a/start": 1, "b/start": -1}.items():
+        pong_mcts.fit(Tracking, small_tasks, task="replay", out=name, target=target)
+    steps = []
+    run = partial(benchmark, Tracking, "replay", 1, out="grid", target=0.5, lr=1e-9)
+    found = run(init="b/start", callback=lambda step, _: steps.append(step))
+    assert means(found) == {"Tracking learning_rate=1e-09 target=0.5 init=b/start": -1}
+    assert steps == [1, 2] and "name" not in json.loads(Path("grid/replay-0/run.json").read_text())
+    with pytest.raises(UsageError, match="from the weights"):
+        run(init="a/start")
+
+
+@pytest.mark.slow
+def test_workers_train_a_class_that_they_cannot_import(benchmark, small_tasks, capfd):
+    class Local(tracker.Elsewhere):
+        folder: str = str(small_tasks)
+
+    benchmark(Local, "replay", 2, out="grid", workers=2, callback=lambda *_: None)
+    said = capfd.readouterr().err
+    assert "[Local on replay, seed 1] Training.\n" in said and "\r" not in said.split("] Train")[-1]
+    assert [means(pong_mcts.compare(f"grid/replay-{s}"))["Local"] for s in (0, 1)] == [0, -1]
 
 
 def test_from_the_command_line_to_a_table(small_tasks, cli):
@@ -183,14 +254,3 @@ def test_a_network_that_is_shared_between_seeds_is_pointed_out(capsys):
     network = Tracker()
     pong_mcts.run_benchmark(lambda *_: network, "replay", 2, out="grid", episodes=1, max_steps=1)
     assert "not independent" in capsys.readouterr().err
-
-
-def test_workers_give_each_seed_its_own_score(capfd):
-    def mine(task, seed):
-        return Tracker(1 - 2 * seed)
-
-    found = pong_mcts.run_benchmark(mine, "replay", 2, out="grid", workers=2, **SHORT)
-    said = capfd.readouterr().err
-    assert "[mine on replay, seed 1] Training.\n" in said and "\r" not in said
-    assert found == pong_mcts.compare("grid")
-    assert [means(pong_mcts.compare(f"grid/replay-{s}"))["mine"] for s in (0, 1)] == [0, -1]

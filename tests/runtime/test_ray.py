@@ -159,6 +159,16 @@ print(pong_mcts.run_benchmark(mine, "noisy", 2, out=sys.argv[1], **options).to_d
     assert cell.mean_return.value == sum(played.mean_return for played in returns) / 2
 
 
+@pytest.mark.slow
+def test_a_method_from_a_file_that_the_nodes_lack_is_tuned(cluster, all_players):
+    file = shutil.copy(Path(__file__).parents[1] / "support/tracker.py", cluster.private / "own.py")
+    command = "tune", f"{file}:Elsewhere", "--task", "replay", "--out", cluster.private / "tuning"
+    command += "--over", "target=-1,1", "--episodes", 1, "--max-steps", 70
+    with cluster.run(*command, "--source", all_players, "--folder", all_players) as process:
+        found = cluster.result(process)
+    assert [trial["returns"] for trial in found["trials"]] == [[-1], [0]]
+
+
 def test_a_local_cluster_is_private_and_ends_with_a_killed_command(home, tmp_path):
     out, env = tmp_path / "data", {"HOME": str(home / "local"), "RAY_TMPDIR": str(home)}
     (home / "local").mkdir()

@@ -1,8 +1,12 @@
 """A method with a network of its own, whose score shows what it was trained to do."""
 
+from pathlib import Path
+
 import torch
 
 import pong_mcts
+from pong_mcts.dataset import tasks
+from pong_mcts.game.log import read_logs
 
 # In this many steps, following the ball scores 0, and standing still or fleeing from it -1.
 SHORT = {"episodes": 1, "max_steps": 70}
@@ -27,6 +31,7 @@ class Tracker(torch.nn.Module):
 class Tracking(pong_mcts.Method):
     steps: int = 2
     batch: int = 2
+    temperature: float = 0
     target: float = 1.0
 
     def network(self, own):
@@ -34,3 +39,22 @@ class Tracking(pong_mcts.Method):
 
     def losses(self, network, batch, step):
         return {"loss": pong_mcts.Term((network.gain - self.target) ** 2, len(batch))}
+
+
+class Elsewhere(Tracking):
+    """Learns `target` with an even seed and its opposite with an odd one, in any process.
+
+    A worker lacks the fixture `small_tasks`, so this makes `replay` from the games in `folder`.
+    """
+
+    folder: str
+
+    def model_post_init(self, context):
+        logs, task = Path(self.folder, "logs/games.parquet"), tasks.TASKS["replay"]
+        if task.only_lost:
+            tasks._bundled = lambda _: read_logs(logs)
+            tasks.TASKS["replay"] = tasks.Task(task.asks, task.takes, task.columns)
+
+    def losses(self, network, batch, step):
+        target = self.target * (-1) ** self.seed
+        return {"loss": pong_mcts.Term((network.gain - target) ** 2, len(batch))}
