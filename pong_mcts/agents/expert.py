@@ -62,7 +62,7 @@ class Planner:
 
 
 class Expert:
-    """Plays the search's choice. With no simulations, it plays the prior's likeliest action.
+    """Plays the search's choice. With no simulations, it plays the prior's top action.
 
     Args:
         settings: If left out, those of the search that `model` was trained with.

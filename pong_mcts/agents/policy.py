@@ -30,7 +30,7 @@ def probabilities_of(scores: torch.Tensor, temperature: float) -> np.ndarray:
 
 
 class PolicyAgent:
-    """Samples the policy at `temperature`; 0 plays its likeliest action."""
+    """Samples the policy at `temperature`; 0 plays its most likely action."""
 
     def __init__(
         self, policy: PolicyNetwork, temperature: float = TEMPERATURE, sha256: str = ""

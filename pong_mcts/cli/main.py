@@ -80,7 +80,9 @@ def collect(
     out: o.Out,
     episodes: Annotated[int, Option(help="Games to play.")],
     protocol: o.Protocol = "sticky",
-    epsilon: Annotated[float, Option(help="The chance of a random action at each step.")] = 0.01,
+    epsilon: Annotated[
+        float, Option(help="The probability of a random action at each step.")
+    ] = 0.01,
     simulations: o.Simulations = None,
     agent: Annotated[str, Option(help=o.POLICY)] = "expert",
     frame_stack: o.FrameStack = None,
@@ -203,18 +205,20 @@ def act(
     steps: Annotated[
         int | None, Option(help="Game steps to play.", show_default="until the run has finished")
     ] = None,
-    tables: Annotated[
-        int, Option("--parallel-games", "--tables", help="Games played side by side.")
+    num_envs: Annotated[
+        int, Option("--num-envs", "--parallel-games", "--tables", help="Games played side by side.")
     ] = 32,
     workers: o.Workers = None,
     ray: o.Ray = None,
-    seed: Annotated[int | None, Option(help="Of its games.", show_default="random")] = None,
+    seed: Annotated[
+        int | None, Option(help="The seed of its games.", show_default="random")
+    ] = None,
     as_json: o.Json = False,
 ) -> None:
     """Play for a learner that was started with --store."""
     from pong_mcts.train.impala.mongo import act
 
-    result = act(store, steps=steps, tables=tables, workers=workers, ray=ray, seed=seed)
+    result = act(store, steps=steps, num_envs=num_envs, workers=workers, ray=ray, seed=seed)
     show(result, as_json, acted_text)
 
 

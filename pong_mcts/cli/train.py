@@ -51,13 +51,13 @@ _FLAGS = {"learning_rate": ("--lr",), "num_envs": ("--num-envs", "--parallel-gam
 
 # Each parameter's annotation and default.
 Parameters = dict[str, tuple[Any, Any]]
-_OF_RUNS: Parameters = {
+_RUN_OPTIONS: Parameters = {
     "out": (Annotated[Path, Option(help="A new or empty folder for the run.")], Parameter.empty),
     "device": (Annotated[str, Option(help="A torch device, such as cpu or cuda.")], "cpu"),
     "resume": (Annotated[bool, Option("--resume", help="Go on with the run in --out.")], False),
     "as_json": (o.Json, False),
 }
-_OF_OFFLINE_RUNS: Parameters = {
+_OFFLINE_OPTIONS: Parameters = {
     name: (Annotated[kind | None, Option(help=text)], None)
     for name, kind, text in [
         ("init", str, "An earlier run to start from."),
@@ -67,7 +67,7 @@ _OF_OFFLINE_RUNS: Parameters = {
         ("checkpoint_every", int, "Updates between checkpoints that are kept."),
     ]
 }
-_OF_ACTORS: Parameters = {
+_ACTOR_OPTIONS: Parameters = {
     "online": (Annotated[bool, Option("--online", help="Learn from its own play.")], False),
     "workers": (o.Workers, None),
     "ray": (o.Ray, None),
@@ -143,14 +143,14 @@ def _parameters(name: str) -> Parameters:
         return {"teacher": (Annotated[str, teacher], "ram")} | options
     method = find_method_class(name) if names_code(name) else find_method(name)
     config = Annotated[str | None, Option(help="The config.", show_default=method.CONFIG)]
-    of_data: Parameters = {"data": (o.Data, None), "config": (config, None)}
-    of_data["task"] = Annotated[str | None, Option(help="One of `pong-mcts tasks`.")], None
-    of_data |= _OF_OFFLINE_RUNS
+    shared: Parameters = {"data": (o.Data, None), "config": (config, None)}
+    shared["task"] = Annotated[str | None, Option(help="One of `pong-mcts tasks`.")], None
+    shared |= _OFFLINE_OPTIONS
     if name != "impala":
-        return of_data | _options(method)
+        return shared | _options(method)
     from pong_mcts.train.impala.online import OnlineSettings
 
-    return of_data | _options(method, OnlineSettings, "online") | _OF_ACTORS
+    return shared | _options(method, OnlineSettings, "online") | _ACTOR_OPTIONS
 
 
 def command_of(name: str) -> Typer:
@@ -165,7 +165,7 @@ def command_of(name: str) -> Typer:
             show(results | {"run": str(out)}, as_json, run_text)
 
     with redirect_stdout(sys.stderr):
-        parameters = _parameters(name) | _OF_RUNS
+        parameters = _parameters(name) | _RUN_OPTIONS
     train.__annotations__ = {key: kind for key, (kind, _) in parameters.items()}
     train.__signature__ = Signature(  # type: ignore[attr-defined]
         [

@@ -38,14 +38,14 @@ class Recorder:
     Attributes:
         frames: The last four observations, oldest first.
         memory: The agent's recurrent state for this game.
-        chances: The behaviour probability of each action so far.
+        behaviour_probs: The behaviour probability of each action so far.
     """
 
     def __init__(self, plan: Plan, max_steps: int = MAX_STEPS) -> None:
         self.plan, self.game = plan, Pong(plan.start, max_steps=max_steps)
         self.frames = [self.game.observation()] * FRAME_STACK
         self.memory: Any = None
-        self.chances: list[float] = []
+        self.behaviour_probs: list[float] = []
         self._rng = np.random.default_rng(plan.start.seed)
         self._score = 0.0
         self._actions: list[int] = []
@@ -60,7 +60,7 @@ class Recorder:
             recorder._take(action)
         if recorder.game.checksum != log.checksum:
             raise DataError(f"Game {log.plan.episode_id} does not replay on this emulator.")
-        recorder.chances = np.exp(log.behaviour_logprobs, dtype=np.float64).tolist()
+        recorder.behaviour_probs = np.exp(log.behaviour_logprobs, dtype=np.float64).tolist()
         if search := log.search:
             paths = np.split(search.path_actions, search.path_lengths.cumsum()[:-1])
             columns = search.visit_counts, search.root_values, [path.tolist() for path in paths]
@@ -80,7 +80,7 @@ class Recorder:
         epsilon, policy = self.plan.epsilon, policy.astype(np.float64)
         probabilities = (1 - epsilon) * policy / policy.sum() + epsilon / NUM_ACTIONS
         action = sample_action(probabilities, self._rng)
-        self.chances.append(probabilities[action] if stated else np.nan)
+        self.behaviour_probs.append(probabilities[action] if stated else np.nan)
         if search is not None:
             self._searches.append(search_row(search, row))
         return action, self._take(action)
@@ -105,7 +105,7 @@ class Recorder:
         return GameLog(
             plan=self.plan,
             actions=np.array(self._actions, np.uint8),
-            behaviour_logprobs=np.log(self.chances).astype(np.float32),
+            behaviour_logprobs=np.log(self.behaviour_probs).astype(np.float32),
             score=self._score,
             checksum=self.game.checksum,
             final_frame=encode_png(self.frames[-1]),

@@ -18,7 +18,7 @@ from pong_mcts.train.method import Method
 from pong_mcts.train.methods import METHODS, find_method
 from pong_mcts.train.monitor import Monitoring
 
-_OF_ACTORS = "workers", "ray", "store"
+_ACTOR_OPTIONS = "workers", "ray", "store"
 _ALIASES = {"lr": "learning_rate", "parallel_games": "num_envs"}
 _MONITORING = [field.name for field in fields(Monitoring)]
 
@@ -81,8 +81,8 @@ def fit(
             raise UsageError(f"{odd[0]} is for offline runs. This run's curve has its own scores.")
         return (_expert if method == "expert" else _online)(out, _unaliased(settings), run)
 
-    of_actors = (*_OF_ACTORS, "tables", "num_envs", "parallel_games") * (method == "impala")
-    if odd := [name for name in of_actors if name in settings]:
+    actor_options = (*_ACTOR_OPTIONS, "tables", "num_envs", "parallel_games") * (method == "impala")
+    if odd := [name for name in actor_options if name in settings]:
         raise UsageError(f"--{odd[0]} needs --online: an offline run has no actors.")
     if isinstance(method, str):
         check_choice("method", method, [*METHODS, "expert"])
@@ -106,8 +106,8 @@ def method_of(method: str | type[Method], settings: dict[str, Any]) -> tuple[str
         name, kind = method, find_method(method)
     if isabstract(kind):
         raise UsageError(f"{name} must define `losses`.")
-    of_run = {"init", *_MONITORING} - {*kind.model_fields}
-    given = {k: v for k, v in settings.items() if v is not None and k not in of_run}
+    run_options = {"init", *_MONITORING} - {*kind.model_fields}
+    given = {k: v for k, v in settings.items() if v is not None and k not in run_options}
     return name, kind(**_unaliased(given))
 
 
@@ -137,7 +137,7 @@ def _unaliased(settings: dict[str, Any]) -> dict[str, Any]:
 def _online(out: Path, settings: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
     from pong_mcts.train.impala.online import OnlineSettings, train_online
 
-    actors = {name: settings.pop(name, None) for name in _OF_ACTORS}
+    actors = {name: settings.pop(name, None) for name in _ACTOR_OPTIONS}
     return train_online(out, OnlineSettings(**settings), **actors, **run)
 
 

@@ -45,7 +45,7 @@ class Method(Settings):
     ONLY_COURTS: ClassVar[bool] = False  # Ignored. Subclasses written for 0.3.0 may set it.
     ROUND: ClassVar[int] = 1
 
-    games: int | None = Field(None, ge=1, description="Train on only N games, the first ones.")
+    games: int | None = Field(None, ge=1, description="Train on only the first N games.")
     spread: bool = Field(False, description="Spread those N games evenly over the split.")
     temperature: Temperature = None
 

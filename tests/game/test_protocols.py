@@ -3,7 +3,7 @@ import pytest
 from oracles import raw_game
 
 import pong_mcts
-from pong_mcts.game.sighting import sight
+from pong_mcts.game.objects import object_positions
 
 
 def frames_of(protocol, actions):
@@ -42,7 +42,9 @@ def test_fire_at_the_hit_adds_speed_or_else_angle(protocol, gains):
     for held in ([0, 0, 2, 3, 2, 3], [1, 1, 4, 5, 4, 5]):
         env = pong_mcts.make_env(protocol)
         env.reset(seed=log.plan.start.seed, options={"noops": log.plan.start.noops})
-        ball = sight(np.stack([env.step(held[action])[0] for action in log.actions]))[:, :2]
+        ball = object_positions(np.stack([env.step(held[action])[0] for action in log.actions]))[
+            :, :2
+        ]
         hit = np.nanargmax(ball[:, 0])
         speeds.append(  # Across, and up or down.
             np.median(abs(np.diff(ball[hit + 1 : hit + 8], axis=0)), axis=0)

@@ -56,7 +56,7 @@ def collect(
 
     Args:
         out: A new or empty folder.
-        epsilon: The chance, at each step, of a uniformly random action.
+        epsilon: The probability, at each step, of a uniformly random action.
         agent, simulations, frame_stack: As for `load_agent`. `behaviour_logprob` is written only
             if the agent states its probabilities.
         block_size: As for `evaluate`.

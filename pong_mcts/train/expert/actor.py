@@ -14,7 +14,7 @@ from pong_mcts.train.expert.teacher import Teacher, ram_features
 GAMES, FRAGMENT = 16, 128
 # A rate of random actions for each game, so that the dynamics also learn what bad moves do.
 _EPSILONS = np.linspace(0, 1, GAMES) ** 3 * 0.3
-_TEACHER_PLAYS_UNTIL = 0.2  # of the stage; its share of the actions falls to zero by then
+_TEACHER_PLAYS_UNTIL = 0.2  # The teacher's share of the actions falls to 0 by this progress.
 
 
 class DaggerActor:
@@ -25,9 +25,9 @@ class DaggerActor:
         self._games = Drills(GAMES, self._rng, pixels=True, delay=UNROLL)
         self._teacher, self._model = Teacher(), WorldModel(config)
         load_weights(self._teacher, teacher)
-        self._stacks = self._look()[:, None].repeat(FRAME_STACK, axis=1)
+        self._stacks = self._observe()[:, None].repeat(FRAME_STACK, axis=1)
 
-    def _look(self) -> np.ndarray:
+    def _observe(self) -> np.ndarray:
         return court(np.stack([game.observation() for game in self._games.games])).numpy().copy()
 
     @torch.inference_mode()
@@ -37,7 +37,7 @@ class DaggerActor:
         """Play a fragment, and give `old` new targets.
 
         Args:
-            weights: The model's.
+            weights: The model's current weights.
             progress: The share of the stage that is done.
         """
         load_weights(self._model, weights)
@@ -50,10 +50,10 @@ class DaggerActor:
             logits, values = self._teacher(features)
             actions = self._explore(self._logits(logits.numpy(), progress))
             rewards, ended = self._games.step(actions)
-            taught = logits.softmax(1).numpy(), values.numpy(), features.numpy()
-            rows.append((courts, actions, rewards, ended, *taught))
+            targets = logits.softmax(1).numpy(), values.numpy(), features.numpy()
+            rows.append((courts, actions, rewards, ended, *targets))
 
-            seen = self._look()[:, None]
+            seen = self._observe()[:, None]
             self._stacks = np.concatenate([self._stacks[:, 1:], seen], axis=1)
             self._stacks[ended] = seen[ended]
         return Steps(*map(np.stack, zip(*rows, strict=True)))

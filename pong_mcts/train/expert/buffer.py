@@ -1,4 +1,4 @@
-"""The expert's replay memory: recent steps of games side by side, with their targets."""
+"""The expert's replay buffer: recent steps of games side by side, with their targets."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class Steps(NamedTuple):
     ended: np.ndarray  # true if the next row starts another game
     policies: np.ndarray  # [A], the target
     values: np.ndarray  # the target
-    features: np.ndarray  # the teacher's inputs, which a training head predicts
+    features: np.ndarray  # the teacher's inputs, which the auxiliary head predicts
 
 
 class Unrolls(NamedTuple):
@@ -38,8 +38,8 @@ class Unrolls(NamedTuple):
 class ReplayBuffer:
     """A ring of `capacity` fragments of play, each of the same length.
 
-    Sampling favours steps just before the value jumps. These are the hits and the misses, where
-    an action matters most; most of a rally is waiting.
+    Sampling is prioritised towards steps just before the value jumps. These are the hits and the
+    misses, where an action matters most.
     """
 
     def __init__(self, capacity: int) -> None:

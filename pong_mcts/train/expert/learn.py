@@ -88,7 +88,7 @@ def learn(
             batch = Unrolls(*(part.to(device) for part in replay.sample(settings.batch, rng)))
             # Cached casts would go stale when the optimiser steps inside the block.
             with torch.autocast(device.type, torch.bfloat16, bool(settings.bfloat16), False):
-                losses = learner.losses(batch, checked_depth=1 + update % UNROLL)
+                losses = learner.losses(batch, consistency_depth=1 + update % UNROLL)
                 loss = torch.stack([WEIGHTS[name] * losses[name] for name in WEIGHTS]).sum()
                 descend(
                     optimiser, loss, learning_rate(peak, update, updates), settings.max_grad_norm

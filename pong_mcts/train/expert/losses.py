@@ -13,7 +13,7 @@ WEIGHTS = {"policy": 1.0, "value": 4.0, "prefix": 1.0, "consistency": 0.5, "posi
 
 
 class WorldModelLearner(nn.Module):
-    """A world model with the two heads that only training uses."""
+    """A world model with the consistency predictor and an auxiliary head for positions."""
 
     def __init__(self, model: WorldModel) -> None:
         super().__init__()
@@ -21,12 +21,12 @@ class WorldModelLearner(nn.Module):
         self.predictor = nn.Linear(model.config.width, model.config.width)
         self.position_head = nn.Linear(model.config.width, FEATURES)
 
-    def losses(self, batch: Unrolls, checked_depth: int) -> dict[str, Tensor]:
+    def losses(self, batch: Unrolls, consistency_depth: int) -> dict[str, Tensor]:
         """Scalars, keyed as `WEIGHTS` is.
 
         Args:
-            checked_depth: The one step, from 1 to `UNROLL`, whose imagined latent is pulled
-                towards the real one. Encoding real frames is the dearest part of an update.
+            consistency_depth: The one step, from 1 to `UNROLL`, that gets the consistency loss.
+                Encoding real frames is the most expensive part of an update.
         """
         model = self.model
         root = model.represent(batch.courts[:, :FRAME_STACK])
@@ -37,7 +37,7 @@ class WorldModelLearner(nn.Module):
         latent = Latent(*(part[:half] for part in root))
         memory = model.blank_memory(latent)
         prefixes = batch.rewards[:UNROLL, :half].cumsum(0).clamp(-1, 1)
-        imagined = []
+        unrolled = []
         for depth, prefix in enumerate(prefixes, start=1):
             latent = model.dynamics(latent, batch.actions[depth - 1, :half])
             logits, memory = model.value_prefix(latent, memory)
@@ -45,14 +45,14 @@ class WorldModelLearner(nn.Module):
             # Search stops counting at a point, so a value has to assume that none was scored.
             errors["value"] = errors["value"] * (prefix == 0)
             errors["prefix"] = F.cross_entropy(logits, prefix.long() + 1)
-            imagined.append(errors)
-            if depth == checked_depth:
+            unrolled.append(errors)
+            if depth == consistency_depth:
                 with torch.no_grad():
                     real = model.represent(batch.courts[:half, depth : depth + FRAME_STACK])
                 similarity = F.cosine_similarity(self.predictor(latent.features), real.features)
 
-        # The root weighs as much as all imagined steps together.
-        losses = {name: torch.stack([e[name] for e in imagined]).mean() for name in imagined[0]}
+        # The root weighs as much as all unrolled steps together.
+        losses = {name: torch.stack([e[name] for e in unrolled]).mean() for name in unrolled[0]}
         losses |= {name: losses[name] + errors.mean() for name, errors in at_root.items()}
         return losses | {"consistency": 1 - similarity.mean()}
 

@@ -39,7 +39,9 @@ class ExpertSettings(Settings):
     )
     core: Literal["none"] = Field("none", description="Only none: this network is feed-forward.")
     batch: BatchSteps = Field(256, ge=2)
-    learning_rate: Rate = Field(3e-3, description="Distillation's. Self-play takes a tenth.")
+    learning_rate: Rate = Field(
+        3e-3, description="The peak in distillation; self-play uses a tenth."
+    )
     weight_decay: Decay = 0.03
     newton_schulz_steps: NewtonSchulzSteps = 5
     sparse_encoder: SparseEncoder = False

@@ -24,7 +24,7 @@ GAMES_PER_WORKER = 32
 ROLLOUT = 64
 STEPS_PER_ROUND = WORKERS * GAMES_PER_WORKER * ROLLOUT
 
-TRACE = 0.92
+GAE_LAMBDA = 0.92
 EPOCHS, MINIBATCH = 5, 512
 CLIP, ENTROPY_WEIGHT = 0.2, 0.01
 
@@ -151,7 +151,7 @@ def _update(
     # Each point is an episode of its own.
     discounts = (discount * (rewards == 0)).astype(np.float32)
     by_step = values.numpy().reshape(ROLLOUT + 1, -1)
-    advantages = torch.from_numpy(generalised_advantages(rewards, discounts, by_step, TRACE))
+    advantages = torch.from_numpy(generalised_advantages(rewards, discounts, by_step, GAE_LAMBDA))
     targets = advantages.flatten() + values[:count]
     advantages = (advantages.flatten() - advantages.mean()) / (advantages.std() + 1e-8)
 

@@ -13,9 +13,10 @@ from pong_mcts.train.expert.actor import DaggerActor
 from pong_mcts.train.expert.buffer import Steps
 
 SIMULATIONS = 16
-TRACE = 0.9
-# The rest of each target stays the teacher's. It has seen ten times as many steps as self-play
-# will, and visit counts alone would starve the actions that a short search never tries.
+LAMBDA = 0.9  # Of the lambda-returns.
+# The search's share of each target; the rest is the teacher's. It has seen ten times as many
+# steps as self-play will, and visit counts alone would give no weight to actions that a short
+# search never tries.
 SEARCH_SHARE = 0.5
 _ROWS_AT_ONCE = 8
 
@@ -27,7 +28,7 @@ class SelfPlayer(DaggerActor):
         super().__init__(teacher, config, seed)
         settings = SearchSettings(SIMULATIONS, min_value_range=SEARCH.min_value_range)
         self._expert = Expert(self._model, settings)
-        self._verdicts: list[tuple[np.ndarray, np.ndarray]] = []
+        self._results: list[tuple[np.ndarray, np.ndarray]] = []
 
     @torch.inference_mode()
     def __call__(
@@ -41,34 +42,34 @@ class SelfPlayer(DaggerActor):
         return 2 * np.log(counts + 1e-3)  # A temperature of 0.5.
 
     def _search(self, stacks: np.ndarray) -> np.ndarray:
-        """Search from `[T, B, 4, 72, 96]`, and keep the verdicts for `_label`."""
+        """Search from `[T, B, 4, 72, 96]`, and keep the results for `_label`."""
         found = self._expert.think(torch.tensor(stacks).flatten(0, 1))
         shape = stacks.shape[:2]
-        verdict = found.visit_counts.reshape(*shape, -1), found.root_values.reshape(shape)
-        self._verdicts.append(verdict)
+        result = found.visit_counts.reshape(*shape, -1), found.root_values.reshape(shape)
+        self._results.append(result)
         return found.visit_counts
 
     def _reanalyse(self, steps: Steps) -> Steps:
         # A stack that reaches before the fragment or its game is wrong, and is never a target.
-        ages = np.arange(1 - FRAME_STACK, 1)
+        offsets = np.arange(1 - FRAME_STACK, 1)
         for first in range(0, len(steps.courts), _ROWS_AT_ONCE):
             rows = np.arange(first, min(first + _ROWS_AT_ONCE, len(steps.courts)))
-            self._search(steps.courts[(rows[:, None] + ages).clip(0)].swapaxes(1, 2))
+            self._search(steps.courts[(rows[:, None] + offsets).clip(0)].swapaxes(1, 2))
         return self._label(steps)
 
     def _label(self, steps: Steps) -> Steps:
-        counts, root_values = map(np.concatenate, zip(*self._verdicts, strict=True))
-        self._verdicts = []
+        counts, root_values = map(np.concatenate, zip(*self._results, strict=True))
+        self._results = []
         visits = counts / SIMULATIONS
         values = value_targets(steps, visits, root_values, self._model.config.discount)
-        logits, taught = self._teacher(torch.from_numpy(steps.features).flatten(0, 1))
+        logits, teacher_values = self._teacher(torch.from_numpy(steps.features).flatten(0, 1))
 
         def blend(teachers: torch.Tensor, own: np.ndarray) -> np.ndarray:
             kept = (1 - SEARCH_SHARE) * teachers.view(own.shape).numpy()
             return (kept + SEARCH_SHARE * own).astype(np.float32)
 
         policies = blend(logits.softmax(1), visits)
-        return steps._replace(policies=policies, values=blend(taught, values))
+        return steps._replace(policies=policies, values=blend(teacher_values, values))
 
 
 def value_targets(
@@ -84,5 +85,5 @@ def value_targets(
     followed = tried & ((rewards != 0) | ~steps.ended[:-1])
     discounts = discount * (rewards == 0)
     errors = rewards + discounts * root_values[1:] - root_values[:-1]
-    gains = discounted_sums(errors * followed, discounts * TRACE * followed)
-    return root_values + np.pad(gains, ((0, 1), (0, 0)))
+    advantages = discounted_sums(errors * followed, discounts * LAMBDA * followed)
+    return root_values + np.pad(advantages, ((0, 1), (0, 0)))

@@ -16,27 +16,27 @@ from pong_mcts.train.impala.loss import Rollouts
 
 MAX_PARALLEL_GAMES = 1024
 _STREAM = 3  # Apart from the streams that `collect` and `eval` draw their games from.
-_AGES = np.arange(1 - FRAME_STACK, 1)
+_STACK_OFFSETS = np.arange(1 - FRAME_STACK, 1)
 
 
 @dataclass
 class Fragment:
-    """`T` steps of one game after another. Each frame is kept once, not once for each stack.
+    """`T` consecutive steps, which may span games. Each frame is kept once, not once per stack.
 
     A game's final observation takes a step of its own, with no action and no reward.
 
     Attributes:
         courts: uint8 `[T + 4, 72, 96]`: three earlier frames, then one for each observation.
-        ages: `[T + 1]`, each observation's step in its game.
+        timesteps: `[T + 1]`, each observation's step in its game.
         over: bool `[T]`, true where the observation is a game's final one.
-        state: The recurrent core's, before the first step.
-        returns: Of the games that ended.
-        version: The updates that had made the weights which played.
+        state: The recurrent core's state before the first step.
+        returns: The returns of the games that ended.
+        version: The number of updates behind the weights that played.
         frames: The whole frames behind `courts`, if they were asked for.
     """
 
     courts: np.ndarray
-    ages: np.ndarray
+    timesteps: np.ndarray
     actions: np.ndarray
     logprobs: np.ndarray
     rewards: np.ndarray
@@ -58,23 +58,23 @@ class _GameStream:
         self.game, self._score = Pong(start, max_steps=max_steps), 0.0
         self._frames: list[np.ndarray] | None = [] if keep_frames else None
         self._courts: list[np.ndarray] = []
-        self._ages = [0]
+        self._timesteps = [0]
         for _ in range(FRAME_STACK):
-            self._look()
+            self._observe()
         self._steps: list[tuple[int, float, float, bool]] = []
         self._returns: list[float] = []
 
     def _noops(self) -> int:
         return int(self._rng.integers(MAX_NOOPS)) + 1
 
-    def _look(self) -> None:
+    def _observe(self) -> None:
         frame = self.game.observation()
         self._courts.append(frame[COURT].copy())
         if self._frames is not None:
             self._frames.append(frame)
 
     def stack(self) -> list[np.ndarray]:
-        return [self._courts[age - 1] for age in np.maximum(_AGES, -self.game.steps)]
+        return [self._courts[offset - 1] for offset in np.maximum(_STACK_OFFSETS, -self.game.steps)]
 
     def advance(self, logprobs: np.ndarray) -> None:
         if self.game.over:
@@ -87,14 +87,14 @@ class _GameStream:
             reward = self.game.step(action).reward
             self._score += reward
             self._steps.append((action, logprobs[action], reward, False))
-        self._look()
-        self._ages.append(self.game.steps)
+        self._observe()
+        self._timesteps.append(self.game.steps)
 
     def take_fragment(self, state: dict[str, np.ndarray] | None, version: int) -> Fragment:
         actions, logprobs, rewards, over = zip(*self._steps, strict=True)
         fragment = Fragment(
             np.stack(self._courts),
-            np.array(self._ages),
+            np.array(self._timesteps),
             np.array(actions),
             np.array(logprobs, np.float32),
             np.array(rewards, np.float32),
@@ -105,17 +105,17 @@ class _GameStream:
             None if self._frames is None else np.stack(self._frames),
         )
         self._frames = self._frames and self._frames[-FRAME_STACK:]
-        self._courts, self._ages = self._courts[-FRAME_STACK:], self._ages[-1:]
+        self._courts, self._timesteps = self._courts[-FRAME_STACK:], self._timesteps[-1:]
         self._steps, self._returns = [], []
         return fragment
 
 
 class Actor:
-    """A player of several games side by side, which returns a `Fragment` of each a call.
+    """Plays several games side by side. Each call returns a `Fragment` of each.
 
     Args:
         seeds: One for each game that it plays side by side.
-        steps: In a fragment.
+        steps: The length of a fragment.
     """
 
     def __init__(
@@ -154,12 +154,14 @@ def rollouts_of(fragments: Sequence[Fragment], device: torch.device) -> Rollouts
     def joined(name: str) -> torch.Tensor:
         return torch.from_numpy(np.stack([getattr(s, name) for s in fragments], 1)).to(device)
 
-    ages, rewards = joined("ages"), joined("rewards")
+    timesteps, rewards = joined("timesteps"), joined("rewards")
     # In NumPy, which moves whole frames where torch would index pixel by pixel.
-    stacks = np.empty((*ages.shape, FRAME_STACK, *COURT_SHAPE), np.uint8)
-    newest = np.arange(len(ages))[:, None] + FRAME_STACK - 1
+    stacks = np.empty((*timesteps.shape, FRAME_STACK, *COURT_SHAPE), np.uint8)
+    newest = np.arange(len(timesteps))[:, None] + FRAME_STACK - 1
     for column, fragment in enumerate(fragments):
-        stacks[:, column] = fragment.courts[newest + np.maximum(_AGES, -fragment.ages[:, None])]
+        stacks[:, column] = fragment.courts[
+            newest + np.maximum(_STACK_OFFSETS, -fragment.timesteps[:, None])
+        ]
     states: list[Any] = [
         None if s.state is None else {k: torch.from_numpy(v).to(device) for k, v in s.state.items()}
         for s in fragments
@@ -172,5 +174,5 @@ def rollouts_of(fragments: Sequence[Fragment], device: torch.device) -> Rollouts
         terminated=rewards != 0,
         mask=~joined("over"),  # So a game that was cut off bootstraps from its final observation.
         state=states,
-        resets=ages == 0,
+        resets=timesteps == 0,
     )

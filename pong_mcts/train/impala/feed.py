@@ -7,7 +7,6 @@ from typing import Any, Self
 from pong_mcts.nets.checkpoint import Weights
 from pong_mcts.nets.policy import PolicyConfig
 from pong_mcts.runtime.ranks import Ranks
-from pong_mcts.runtime.ray_cluster import LOCAL
 from pong_mcts.train.impala.actor import Actor, Fragment
 from pong_mcts.train.impala.pool import ActorPool, Seeds
 from pong_mcts.train.impala.records import RecordingActor
@@ -21,9 +20,6 @@ class FragmentFeed:
     Args:
         run_id, settings: The run's, as its record has them.
         workers, ray, store: As for `train_online`.
-
-    Attributes:
-        local_workers: The actors that take a core of this machine.
     """
 
     def __init__(
@@ -53,12 +49,11 @@ class FragmentFeed:
                     ActorPool(make, workers, ray, 1 if ray is None else ranks.size)
                 )
             self._stack = stack.pop_all()
-        self.local_workers = self._pool.workers if self._pool and ray in (None, LOCAL) else 0
 
-    def deal(self, seeds: Seeds) -> None:
-        """As `ActorPool.deal`."""
+    def assign(self, seeds: Seeds) -> None:
+        """As `ActorPool.assign`."""
         if self._pool:
-            self._pool.deal(seeds)
+            self._pool.assign(seeds)
 
     def take(self, count: int, weights: Weights, version: int) -> list[Fragment]:
         """As `ActorPool.take`."""

@@ -111,7 +111,7 @@ def impala_terms(
         hps.vtrace_clip_pg_rho_threshold,
         trace=hps.vtrace_lambda,
     )
-    count, chances = real.sum(), rollouts.behaviour_logprobs.exp().where(real, 0)
+    count, behaviour_probs = real.sum(), rollouts.behaviour_logprobs.exp().where(real, 0)
     size = count.new_tensor(real.shape[1]) if hps.sum_losses else count
 
     def term(summed: Tensor, size: Tensor, weight: float) -> Term:
@@ -121,5 +121,7 @@ def impala_terms(
         "pi_loss": term(-total(taken * advantages), size, 1.0),
         "vf_loss": term(0.5 * total((values[:-1] - vs).square()), size, hps.vf_loss_coeff),
         "entropy": term(-total((logprobs.exp() * logprobs).sum(-1)), count, -entropy_coeff),
-        "cloning_loss": term(-total(chances * taken), total(chances), hps.cloning_coeff),
+        "cloning_loss": term(
+            -total(behaviour_probs * taken), total(behaviour_probs), hps.cloning_coeff
+        ),
     }

@@ -26,7 +26,9 @@ from pong_mcts.train.impala.records import RecordingActor, fragment_of
 _ROUNDS_AHEAD = 2  # Actors rest while this many rounds wait, so that records stay fresh.
 _PAUSE = 0.05
 _KEY = {"_id": "run"}
-_APART = MAX_SEED + 1  # No run has this seed, so `act` plays no game of a learner's own actors.
+_OWN_STREAM = (
+    MAX_SEED + 1
+)  # No run has this seed, so `act` plays no game of a learner's own actors.
 
 
 class _Board:
@@ -133,7 +135,7 @@ def act(
     store: str,
     *,
     steps: int | None = None,
-    tables: int = 32,
+    num_envs: int = 32,
     workers: int | None = None,
     ray: str | None = None,
     seed: int | None = None,
@@ -142,15 +144,15 @@ def act(
 
     Args:
         steps: Stop sooner, once this many game steps are in the queue.
-        tables: Games that are played side by side.
+        num_envs: Games that are played side by side.
         workers, ray: As for `build`.
         seed: Random if left out, so that each call plays other games.
     """
     seed = secrets.randbelow(MAX_SEED) if seed is None else seed
     check_count("seed", seed, 0, MAX_SEED)
-    check_count("tables", tables, 1, MAX_PARALLEL_GAMES)
+    check_count("num_envs", num_envs, 1, MAX_PARALLEL_GAMES)
     check_count("steps", 1 if steps is None else steps)
-    check_count("workers", 1 if workers is None else workers, 1, min(tables, MAX_WORKERS))
+    check_count("workers", 1 if workers is None else workers, 1, min(num_envs, MAX_WORKERS))
 
     with RecordQueue(store) as queue:
         board, name, played = _Board(queue), queue.database.name, 0
@@ -163,7 +165,7 @@ def act(
             ActorPool(make_actor, workers, ray) as pool,
             progress_bar("Acting", steps, "step") as bar,
         ):
-            pool.deal([(_APART, seed, table) for table in range(tables)])
+            pool.assign([(_OWN_STREAM, seed, env) for env in range(num_envs)])
             while (steps is None or played < steps) and (post := board.read()):
                 if post["finished"]:
                     say(f"The run on {name} has finished.")
@@ -171,7 +173,7 @@ def act(
                 if queue.count(fetched=False) >= _ROUNDS_AHEAD * round_size:
                     time.sleep(4 * _PAUSE)
                     continue
-                queue.put(records := pool.take(tables, *_read_weights(board, name)))
+                queue.put(records := pool.take(num_envs, *_read_weights(board, name)))
                 played += len(records) * rollout
                 bar.update(len(records) * rollout)
     return {"steps": played, "seed": seed, "store": name, "actors_replaced": pool.replaced}
@@ -180,11 +182,13 @@ def act(
 def _read_settings(post: dict[str, Any], name: str) -> tuple[Callable[..., Any], int, int]:
     """How to make an actor, its fragments' length, and the fragments in a round."""
     try:
-        rollout, protocol, tables = (post["settings"][k] for k in ("rollout", "protocol", "tables"))
+        rollout, protocol, num_envs = (
+            post["settings"][k] for k in ("rollout", "protocol", "tables")
+        )
         config = PolicyConfig(**post["config"])
     except (KeyError, TypeError) as error:
         raise DataError(f"The learner's settings in {name} are damaged ({error!r}).") from None
-    return partial(RecordingActor, config, steps=rollout, protocol=protocol), rollout, tables
+    return partial(RecordingActor, config, steps=rollout, protocol=protocol), rollout, num_envs
 
 
 def _read_weights(board: _Board, name: str) -> tuple[Weights, int]:

@@ -50,7 +50,7 @@ class OnlineSettings(ImpalaSettings):
     steps: Updates = Field(2_500_000, description="Game steps, rounded up to whole rounds.")
     protocol: str = Field("sticky", description="The protocol that it plays under.")
     num_envs: int = Field(32, ge=1, le=MAX_PARALLEL_GAMES, description="Games played side by side.")
-    passes: int = Field(2, ge=1, description="How often a round is learned from.")
+    passes: int = Field(2, ge=1, description="Epochs over each round's rollouts.")
     late_discount: float | None = Field(
         None, ge=0, le=1, description="The discount rises to this, from 20% to 50% of the run."
     )
@@ -118,7 +118,7 @@ def train_online(
         RunLogger(out, "IMPALA", policy, network, optimiser, settings.steps, ranks, "step") as log,
     ):
         began, first = time.monotonic(), log.done
-        feed.deal([(settings.seed, first, ranks.rank * num_envs + i) for i in range(num_envs)])
+        feed.assign([(settings.seed, first, ranks.rank * num_envs + i) for i in range(num_envs)])
         rng = np.random.default_rng([settings.seed, first])
         version = first // round_steps * settings.passes * math.ceil(num_envs / rollouts)
         returns: deque[float] = deque(maxlen=settings.num_envs)

@@ -19,10 +19,10 @@ Seeds = Sequence[Sequence[int]]
 
 
 @dataclass
-class _Seat:
+class _Slot:
     seeds: Seeds
-    remote: Any = None  # A `Remote` or a `RayRemote`, while the actor lives.
-    lives: int = 0
+    remote: Any = None  # A `Remote` or a `RayRemote`, while the actor starts.
+    starts: int = 0
     deaths: int = 0  # Since its last result.
 
 
@@ -35,7 +35,7 @@ class ActorPool:
     Args:
         make_actor: Called in the actor's process, with a seed for each of its games.
         workers, ray: As for `build`.
-        sharers: Pools that share the cluster's CPUs, this one included.
+        num_pools: Pools that share the cluster's CPUs, this one included.
 
     Attributes:
         replaced: How many actors have died.
@@ -46,58 +46,58 @@ class ActorPool:
         make_actor: Callable[[Seeds], Any],
         workers: int | None,
         ray: str | None,
-        sharers: int = 1,
+        num_pools: int = 1,
     ) -> None:
         self._make_actor, self._stack = make_actor, ExitStack()
         self._cluster = None if ray is None else self._stack.enter_context(RayCluster(ray, workers))
         available = self._cluster.workers if self._cluster else default_workers()
-        self.workers = workers or max(1, available // sharers)
-        self._seats: list[_Seat] = []
+        self.workers = workers or max(1, available // num_pools)
+        self._slots: list[_Slot] = []
         self._spare: list[Any] = []
         self.replaced = 0
 
-    def deal(self, seeds: Seeds) -> None:
+    def assign(self, seeds: Seeds) -> None:
         """Share games among the actors, by a seed for each. They start at the first `take`."""
         shares = np.array_split(np.array(seeds), min(self.workers, len(seeds)))
-        self._seats = [_Seat(share.tolist()) for share in shares]
+        self._slots = [_Slot(share.tolist()) for share in shares]
 
     def take(self, count: int, weights: Weights, version: int) -> list[Any]:
         """Wait for `count` fragments. The actors that gave them go on with `weights`."""
-        self._fill_seats(weights, version)
+        self._start_missing(weights, version)
         while len(self._spare) < count:
-            seat = self._next_seat()
+            slot = self._next_slot()
             try:
-                self._spare += seat.remote.result()
+                self._spare += slot.remote.result()
             except WorkerDied as error:
-                self._bury(seat, error)
-                self._fill_seats(weights, version)
+                self._handle_death(slot, error)
+                self._start_missing(weights, version)
             else:
-                seat.deaths = 0
-                seat.remote.submit(weights, version)
+                slot.deaths = 0
+                slot.remote.submit(weights, version)
         taken, self._spare = self._spare[:count], self._spare[count:]
         return taken
 
-    def _fill_seats(self, weights: Weights, version: int) -> None:
-        empty = [seat for seat in self._seats if seat.remote is None]
-        for seat in empty:
-            # A replacement must not play its forerunner's games again.
-            seeds = [[*seed, seat.lives] if seat.lives else seed for seed in seat.seeds]
+    def _start_missing(self, weights: Weights, version: int) -> None:
+        empty = [slot for slot in self._slots if slot.remote is None]
+        for slot in empty:
+            # A replacement must not play its predecessor's games again.
+            seeds = [[*seed, slot.starts] if slot.starts else seed for seed in slot.seeds]
             start = self._cluster.remote if self._cluster else Remote
-            seat.remote, seat.lives = start(self._make_actor, seeds), seat.lives + 1
-        for seat in empty:  # Apart, since this waits for a local process to start.
-            seat.remote.submit(weights, version)
+            slot.remote, slot.starts = start(self._make_actor, seeds), slot.starts + 1
+        for slot in empty:  # A second loop, since this waits for a local process to start.
+            slot.remote.submit(weights, version)
 
-    def _next_seat(self) -> _Seat:
-        """It moves to the back of the line."""
-        remotes = [seat.remote for seat in self._seats]
+    def _next_slot(self) -> _Slot:
+        """The slot whose result is taken next. It moves to the back of the queue."""
+        remotes = [slot.remote for slot in self._slots]
         index = remotes.index(self._cluster.first_ready(remotes)) if self._cluster else 0
-        self._seats.append(self._seats.pop(index))
-        return self._seats[-1]
+        self._slots.append(self._slots.pop(index))
+        return self._slots[-1]
 
-    def _bury(self, seat: _Seat, error: WorkerDied) -> None:
-        seat.remote.close()
-        seat.remote, seat.deaths = None, seat.deaths + 1
-        if seat.deaths > _DEATHS_IN_A_ROW:
+    def _handle_death(self, slot: _Slot, error: WorkerDied) -> None:
+        slot.remote.close()
+        slot.remote, slot.deaths = None, slot.deaths + 1
+        if slot.deaths > _DEATHS_IN_A_ROW:
             raise WorkerDied(f"{error} So did {_DEATHS_IN_A_ROW} replacements in a row.")
         self.replaced += 1
         say("An actor died. Starting another.")
@@ -107,6 +107,6 @@ class ActorPool:
 
     def __exit__(self, *_: object) -> None:
         with self._stack:
-            for seat in self._seats:
-                if seat.remote is not None:
-                    seat.remote.close()
+            for slot in self._slots:
+                if slot.remote is not None:
+                    slot.remote.close()

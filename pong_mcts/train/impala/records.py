@@ -39,8 +39,8 @@ def record_of(fragment: Fragment) -> RecordData:
     if fragment.state is not None:
         messages[0]["state"] = {name: part.tolist() for name, part in fragment.state.items()}
     logprobs, returns = {}, iter(fragment.returns)
-    for t, age in enumerate(fragment.ages.tolist()):
-        messages.append(frame_message(fragment.frames[_EARLIER + t]) | {"step": age})
+    for t, timestep in enumerate(fragment.timesteps.tolist()):
+        messages.append(frame_message(fragment.frames[_EARLIER + t]) | {"step": timestep})
         if t == len(fragment.actions):
             break
         if fragment.over[t]:
@@ -56,7 +56,7 @@ def record_of(fragment: Fragment) -> RecordData:
         advantages={},
         created_at_step=dict.fromkeys(logprobs, fragment.version),
         reward=float(fragment.rewards.sum()),
-        step=int(fragment.ages[0]),
+        step=int(fragment.timesteps[0]),
         logprobs=logprobs,
     )
 
@@ -84,7 +84,7 @@ def fragment_of(record: RecordData, steps: int) -> Fragment:
         state = messages[0].get("state")
         return Fragment(
             courts=court(frames).numpy().copy(),
-            ages=np.array([messages[index]["step"] for index in shown[_EARLIER:]]),
+            timesteps=np.array([messages[index]["step"] for index in shown[_EARLIER:]]),
             actions=np.array(actions),
             logprobs=np.array(logprobs, np.float32),
             rewards=np.array(rewards, np.float32),

@@ -49,8 +49,8 @@ class Cloning(Imitation):
     CROPPED = True
 
     core: Core = Field("none", description="A recurrent core: none, normal, pytorch or gru.")
-    window: int = Field(8, ge=1, description="With a core: labelled steps in a window.")
-    burn_in: int = Field(2, ge=0, description="With a core: steps before them.")
+    window: int = Field(8, ge=1, description="With a recurrent core, the steps in a sequence.")
+    burn_in: int = Field(2, ge=0, description="With a recurrent core, the burn-in steps.")
 
     def loader(self) -> partial[Loader[Batch]]:
         if self.core == "none":

@@ -14,7 +14,7 @@ from pong_mcts.agents.expert import Planner
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.errors import DataError
-from pong_mcts.game.sighting import sight
+from pong_mcts.game.objects import object_positions
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.ops.losses import Term
@@ -122,7 +122,7 @@ def segments_of(batch: Batch) -> Segments:
     return Segments(
         courts=np.ascontiguousarray(frames[COURT]),
         timesteps=np.pad(batch.timesteps.numpy(), ((0, 0), (0, 1))),
-        positions=np.stack([sight(row[2:]) for row in frames]),
+        positions=np.stack([object_positions(row[2:]) for row in frames]),
         actions=batch.actions.numpy(),
         behaviour_probs=logprobs.exp().numpy(),
         rewards=rewards.numpy(),

@@ -9,9 +9,9 @@ import torch
 from pong_mcts.agents.expert import Planner
 from pong_mcts.dataset.configs import REPLAY
 from pong_mcts.game.log import GameLog, Plan
+from pong_mcts.game.objects import object_positions
 from pong_mcts.game.protocols import Start
 from pong_mcts.game.recorder import Recorder
-from pong_mcts.game.sighting import sight
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import result_of
 from pong_mcts.spec import COURT, FRAME_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED
@@ -59,8 +59,8 @@ class Actor:
         return [self._log(game) for game in self._games]
 
     @torch.inference_mode()
-    def play(self, planner: Planner, search: GumbelSettings, steps: int, age: int) -> Segments:
-        """`steps` of each game, drawn from the search's policy, by weights `age` updates old."""
+    def play(self, planner: Planner, search: GumbelSettings, steps: int, updates: int) -> Segments:
+        """`steps` of each game, drawn from the search's policy. The weights have had `updates`."""
         rows = np.arange(len(self._games))
         self._replace_ended()
         frames = np.empty((len(rows), steps + FRAME_STACK, *FRAME_SHAPE), np.uint8)
@@ -81,8 +81,8 @@ class Actor:
             for row, game in enumerate(self._games):
                 outcome = game.advance(policies[row], found, row)
                 played.actions[row, step], played.rewards[row, step] = outcome
-                played.behaviour_probs[row, step] = game.chances[-1]
-                self._created_at[game.plan.episode_id].append(age)
+                played.behaviour_probs[row, step] = game.behaviour_probs[-1]
+                self._created_at[game.plan.episode_id].append(updates)
             if step < steps - 1:  # A game that has not begun has no log to be saved as.
                 self._replace_ended()
             for row, game in enumerate(self._games):
@@ -90,7 +90,7 @@ class Actor:
                 played.courts[row, step + FRAME_STACK] = game.frames[-1][COURT]
                 played.timesteps[row, step + 1] = game.game.steps
         return played._replace(
-            positions=np.stack([sight(row[FRAME_STACK - 2 :]) for row in frames])
+            positions=np.stack([object_positions(row[FRAME_STACK - 2 :]) for row in frames])
         )
 
     def _replace_ended(self) -> None:

@@ -7,7 +7,7 @@ import pong_mcts
 from pong_mcts.dataset import bundled
 from pong_mcts.dataset.write import release
 from pong_mcts.errors import DataError, UsageError
-from pong_mcts.game.sighting import sight
+from pong_mcts.game.objects import object_positions
 from pong_mcts.nets.world_model import to_hidden_states
 
 
@@ -20,7 +20,7 @@ def test_details_agree_with_the_pixels_and_the_rewards(all_players):
     assert "observation" not in details and details["ram"].shape == (300, 128)
     for name in ("episode_id", "step"):
         assert np.array_equal(details[name], light[name])
-    seen = sight(light["observation"].astype(np.uint8))
+    seen = object_positions(light["observation"].astype(np.uint8))
     assert np.isnan(seen[details["ball_off_court"], 0]).mean() > 0.95
     on = ~details["ball_off_court"] & ~np.isnan(seen).any(axis=1)
     # The formulas of the card. A frame shows where things were a moment before.

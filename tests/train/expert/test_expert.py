@@ -16,7 +16,7 @@ from pong_mcts.ops.returns import generalised_advantages
 from pong_mcts.spec import EXPERT_WEIGHTS, RELEASE_LOGS
 from pong_mcts.train.expert import actor
 from pong_mcts.train.expert.buffer import ReplayBuffer, Steps
-from pong_mcts.train.expert.self_play import TRACE, SelfPlayer, value_targets
+from pong_mcts.train.expert.self_play import LAMBDA, SelfPlayer, value_targets
 from pong_mcts.train.expert.teacher import Teacher
 
 
@@ -142,7 +142,9 @@ def test_self_play_values_match_the_recursive_definition(seed):
             return roots[t]
         if rewards[t]:
             return rewards[t]
-        return roots[t] if ended[t] else 0.99 * ((1 - TRACE) * roots[t + 1] + TRACE * target(t + 1))
+        return (
+            roots[t] if ended[t] else 0.99 * ((1 - LAMBDA) * roots[t + 1] + LAMBDA * target(t + 1))
+        )
 
     steps = Steps(None, actions, rewards, ended, None, None, None)
     found = value_targets(steps, visits, roots, 0.99)

@@ -90,7 +90,7 @@ def test_a_run_of_version_0_1_resumes_with_its_defaults(cli, tmp_path):
 
 def test_actors_that_keep_dying_stop_the_run():
     with ActorPool(sys.exit, 1, None) as pool, pytest.raises(WorkerDied, match="3 replacements"):
-        pool.deal([[0]])
+        pool.assign([[0]])
         pool.take(1, {}, 0)
 
 

@@ -11,7 +11,7 @@ _BALL_GREEN, _BALL_EXCESS = 164, 55
 _MIN_MASS = 20  # A smaller sum of intensities is rounding error from the resize.
 
 
-def sight(frames: np.ndarray) -> np.ndarray:
+def object_positions(frames: np.ndarray) -> np.ndarray:
     """The object positions in uint8 frames `[n, 96, 96, 3]`, as float32 `[n, 4]`.
 
     They are the ball's column and row, the player's row and the opponent's row. Each is a centre
