@@ -156,8 +156,7 @@ def _agent(run: TaskRun, classes: Mapping[str, type[Method]]) -> AnyPolicy:
         if run.method in classes or run.method in METHODS:
             raise
         raise CheckpointError(
-            f"{run.folder} has no score yet, so it must play. Give `compare` its class, as "
-            f"`method={run.method}` or `--method FILE.py:{run.method}`. ({error})"
+            f"A run has no score yet, and cannot play. {error} `compare` takes `method` too."
         ) from None
 
 

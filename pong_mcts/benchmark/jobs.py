@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass, field, replace
+from math import ceil
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -217,7 +218,8 @@ def run_all(
     if done := total - len(jobs):
         say(f"{done} of the {total} runs are finished already.")
     with open_workers(workers, ray if jobs else None) as pool:
-        in_parallel = not isinstance(pool, int) or min(pool, len(jobs)) > 1
+        at_once = pool if isinstance(pool, int) else pool.workers
+        in_parallel = not isinstance(pool, int) or min(at_once, len(jobs)) > 1
         runner = replace(runner, keeps_runs=not isinstance(pool, Cluster), in_parallel=in_parallel)
         if not runner.keeps_runs:
             say(f"Sending {len(jobs)} run(s) to Ray. Each is reported when it ends.")
@@ -242,7 +244,8 @@ def run_all(
                     outcome = (
                         f"mean return {', '.join(f'{fmean(s.returns):+.1f}' for s in scores)}."
                     )
-                left = (time.monotonic() - began) / count * (len(jobs) - count)
+                rounds, all_rounds = ceil(count / at_once), ceil(len(jobs) / at_once)
+                left = (time.monotonic() - began) / rounds * (all_rounds - rounds)
                 estimate = f" About {left / 60:.0f} min to go." * (left >= 60)
                 say(f"Run {done + count} of {total} ({job}): {outcome}{estimate}")
     return failures

@@ -43,7 +43,7 @@ def test_a_method_with_its_own_network_is_scored_as_it_was_trained(benchmark, cl
 
     for run in ("deeper/away", "bc"):  # They play the games that the other has played.
         shutil.rmtree(f"runs/{run}/replay-0/scores")
-    with pytest.raises(PongError, match=r"`method=Tracking` or `--method FILE\.py:Tracking`"):
+    with pytest.raises(PongError, match=r"--method FILE\.py:Tracking.*`compare` takes `method`"):
         pong_mcts.compare("runs")
     assert means(pong_mcts.compare("runs", method=Tracking)) == wanted
     shutil.rmtree("runs/toward/replay-0/scores")
