@@ -67,7 +67,7 @@ def saved_part(
     else:
         model = policy_network(method, network)
         header = describe(model)
-    settings = dict(method)
+    settings = {k: v for k, v in method.record().items() if k in type(method).model_fields}
     if isinstance(method, ImpalaSettings):  # The model must load without the run that it came from.
         settings |= {"init": None, "core": model.config.core if type(model) is Policy else None}
     if name := builtin_name(type(method)):
