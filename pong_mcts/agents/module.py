@@ -47,6 +47,7 @@ class ModuleAgent(FunctionAgent):
             answer = self.function(torch.from_numpy(observations).to(device_of(self.function)))
         answer, shape = outputs_of(answer)[0], len(observations)
         if isinstance(answer, Tensor) and answer.is_floating_point():
+            answer = torch.atleast_2d(answer)  # `squeeze()` drops the axis of a batch of one.
             if answer.shape != (shape, NUM_ACTIONS) or answer.isnan().any():
                 raise ShapeError(
                     f"The module must give scores {[shape, NUM_ACTIONS]} without NaN, or actions "
@@ -78,7 +79,11 @@ def frames_taken(module: nn.Module) -> int | None:
             errors.append(f"uint8 {shape} ({summary(error)})")
         else:
             answer = outputs_of(answer)[0]
-            if not isinstance(answer, Tensor) or answer.shape in ((1,), (1, NUM_ACTIONS)):
+            if not isinstance(answer, Tensor) or answer.shape in (
+                (1,),
+                (1, NUM_ACTIONS),
+                (NUM_ACTIONS,),
+            ):
                 return frames
             errors.append(f"uint8 {shape} (it gave the shape {list(answer.shape)})")
     raise ShapeError(

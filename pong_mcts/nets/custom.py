@@ -68,7 +68,7 @@ class CustomPolicy(PolicyNetwork):
         """Logits `[..., A]` and values `[...]`, from uint8 `[..., 4, 96, 96, 3]`."""
         logits, *rest = outputs_of(self.own(stacks.flatten(0, -5).contiguous()))
         shape = stacks.shape[:-4]
-        return logits.unflatten(0, shape), rest[0].reshape(shape) if rest else None
+        return logits.reshape(*shape, NUM_ACTIONS), rest[0].reshape(shape) if rest else None
 
     def forward(
         self, observations: Tensor, lengths: Tensor | None = None, state: Any = None

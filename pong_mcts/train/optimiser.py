@@ -60,7 +60,7 @@ class Muon(torch.optim.Optimizer):
             if "momentum" not in state:
                 state["momentum"] = torch.zeros_like(weight)
             momentum = state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
-            if weight.ndim > 1 and min(len(weight), weight[0].numel()) > _THIN:
+            if weight.ndim > 1 and len(weight) > _THIN and weight[0].numel() > _THIN:
                 nesterov = weight.grad.lerp(momentum, _MOMENTUM).flatten(1)
                 change = orthogonalise(nesterov, self._steps).reshape(weight.shape)
                 change.mul_(_UPDATE_RMS).mul_(max(nesterov.shape) ** 0.5)
@@ -124,6 +124,9 @@ def descend(optimiser: torch.optim.Optimizer, loss: Tensor, rate: float, clip: f
         group["lr"] = rate * group.setdefault("rate_ratio", group["lr"] / first if first else 1)
     optimiser.zero_grad()
     loss.backward()
+    for weight in (weight for group in groups for weight in group["params"]):
+        if weight.grad is not None and weight.grad.is_sparse:  # From `Embedding(sparse=True)`.
+            weight.grad = weight.grad.to_dense()
     norm = nn.utils.clip_grad_norm_(
         [weight for group in groups for weight in group["params"]], clip or math.inf
     )

@@ -4,11 +4,13 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from pong_mcts.batching.loader import Loader
 from pong_mcts.batching.transitions import Transitions, make_transitions
+from pong_mcts.errors import UsageError, summary
 from pong_mcts.train.method import Method
 from pong_mcts.train.optimiser import soft_update
 from pong_mcts.train.settings import Decay, Discount, Rate
@@ -28,7 +30,14 @@ class WithTarget(nn.Module):
 
     def __init__(self, online: Any) -> None:
         super().__init__()
-        self.online, self.target = online, deepcopy(online).requires_grad_(False).eval()
+        self.online = online
+        try:
+            with torch.no_grad():  # Or else a TorchScript module's copies are not leaf tensors.
+                self.target = deepcopy(online).requires_grad_(False).eval()
+        except (RuntimeError, TypeError) as error:
+            raise UsageError(
+                f"The network cannot be copied to make a target network ({summary(error)})."
+            ) from None
 
 
 class ValueMethod(Method):

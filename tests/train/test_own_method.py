@@ -121,6 +121,28 @@ def test_a_wrapped_module_with_state_loads_with_or_without_its_wrapper(short_gam
     assert actions(load_agent(wrap(trained))) == wanted
 
 
+class Quirky(nn.Module):
+    """It has sparse gradients and an empty parameter, and squeezes a batch of one."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows, self.table = nn.Linear(96, 6), nn.Embedding(256, 6, sparse=True)
+        self.empty = nn.Parameter(torch.zeros(0, 3))
+
+    def forward(self, stacks):
+        scores = self.rows(stacks[:, -1, :, 0, 1] / 255) + self.table(stacks[:, 0, 0, 0, 0].long())
+        return (scores + self.empty.sum()).squeeze()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_with_quirks_gets_a_target_network_and_plays(short_games, tmp_path):
+    fit("cql", short_games, out=tmp_path, network=(trained := torch.jit.script(Quirky())), **SMALL)
+    loaded = load_agent(tmp_path, network=Quirky())
+    assert actions(loaded) == trained(torch.from_numpy(STACKS)).argmax(1).tolist()
+    one, other = (pong_mcts.evaluate(p, 1, max_steps=3).logs[0].actions for p in (loaded, trained))
+    assert one.tolist() == other.tolist()
+
+
 class Unsaveable(Stateful):
     def get_extra_state(self):
         return {"updates": 0, "clock": object()}
