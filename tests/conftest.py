@@ -48,6 +48,13 @@ def pytest_unconfigure():
     shutil.rmtree(_HOME, ignore_errors=True)
 
 
+@pytest.fixture(autouse=True)
+def no_curve_picture(request, monkeypatch):
+    """Drawing a run's curve takes longer than most tests' training."""
+    if "draws_curve" not in request.keywords:
+        monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def short_games(tmp_path_factory) -> Path:
     """Ten noisy games of the real expert, truncated at 130 steps: all three splits."""

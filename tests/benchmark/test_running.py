@@ -21,7 +21,6 @@ EVAL = "--episodes", 1, "--max-steps", 70, "--workers", 1, "--json"
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
     monkeypatch.setattr("pong_mcts.report.comparison.write_plot", lambda *_: None)
 
 

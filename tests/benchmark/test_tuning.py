@@ -15,7 +15,6 @@ from pong_mcts.errors import TrainingError, UsageError
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
 
 
 @pytest.fixture

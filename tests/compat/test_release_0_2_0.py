@@ -30,7 +30,6 @@ def released(tmp_path_factory):
 
 @pytest.fixture
 def there(released, monkeypatch):
-    monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
     monkeypatch.chdir(released)
     return released
 

@@ -21,7 +21,6 @@ def released(tmp_path_factory, all_players):
 
 @pytest.fixture(autouse=True)
 def there(released, monkeypatch):
-    monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
     monkeypatch.setattr(find_method("muzero"), "ROUND", 1)
     monkeypatch.chdir(released)
 

@@ -19,11 +19,6 @@ WATCHED = {"eval_every": 2, "eval_episodes": 2, "eval_max_steps": 3, "checkpoint
 FROZEN = {"steps": 1, "batch": 8, "lr": 1e-12, "seed": 1}
 
 
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
-
-
 @pytest.mark.parametrize("method", ["iql", QLearner])
 def test_watching_a_run_does_not_change_it(short_games, tmp_path, method):
     seen, own = {}, {} if method == "iql" else {"method": method}

@@ -22,11 +22,6 @@ SMALL = {"steps": 3, "batch": 16}
 STACKS = np.random.default_rng(0).integers(256, size=(8, 4, 96, 1, 3), dtype=np.uint8).repeat(96, 3)
 
 
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
-
-
 def actions(agent):
     return agent.act(STACKS, [None] * 8).probabilities.argmax(1).tolist()
 

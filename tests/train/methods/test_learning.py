@@ -53,8 +53,7 @@ def choices(run):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_it_learns_to_move_towards_the_ball(name, problem, tmp_path, monkeypatch):
-    monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
+def test_it_learns_to_move_towards_the_ball(name, problem, tmp_path):
     pong_mcts.fit(
         name, problem, out=tmp_path, **{"steps": 60, "batch": 20} | SETTINGS.get(name, {})
     )
@@ -64,7 +63,6 @@ def test_it_learns_to_move_towards_the_ball(name, problem, tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("name", "settings"), [("bc", {"labels": "action"}), ("bcq", {"threshold": 1})]
 )
-def test_cloning_the_actions_does_not(name, settings, problem, tmp_path, monkeypatch):
-    monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
+def test_cloning_the_actions_does_not(name, settings, problem, tmp_path):
     pong_mcts.fit(name, problem, out=tmp_path, steps=30, batch=40, **settings)
     assert choices(tmp_path).tolist() == RIGHT[::-1].tolist()

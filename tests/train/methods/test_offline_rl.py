@@ -174,7 +174,6 @@ def test_filtered_cloning_keeps_the_best_tenth():
 
 @pytest.mark.parametrize("name", ["filtered-bc", "bcq", "cql", "iql", "dt", "muzero"])
 def test_a_method_trains_resumes_and_plays(name, short_games, tmp_path, monkeypatch):
-    monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
     monkeypatch.setattr("pong_mcts.train.logger._SAVE_EVERY", 2)
     monkeypatch.setattr(find_method(name), "ROUND", min(find_method(name).ROUND, 3))
     options = {"config": "light", "steps": 4, "batch": 16, "games": 2}

@@ -35,7 +35,6 @@ def short_lives(monkeypatch):
             super().__init__(plan, [25, 40][plan.episode_id % 2])
 
     monkeypatch.setattr(actor, "Recorder", Recorder)
-    monkeypatch.setattr("pong_mcts.train.curve.Curve._plot", lambda *_: None)
 
 
 @given(st.integers(0, 2**31), st.integers(1, 6))
