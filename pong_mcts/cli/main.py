@@ -241,7 +241,7 @@ def _report_thread_error(failure: threading.ExceptHookArgs) -> None:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
         # On Windows a pipe or a file uses the code page, which may lack a path's characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     threading.excepthook = _report_thread_error

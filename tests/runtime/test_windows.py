@@ -58,14 +58,14 @@ def test_workers_play_the_games_of_one_process_and_leave_nothing_behind(tmp_path
 
 
 def test_a_killed_build_leaves_no_worker_and_is_finished_by_the_same_command(cli, tmp_path):
-    command = "build", tmp_path / "data", "--config", "light", "--episodes", 2
+    command = "build", tmp_path / "data", "--config", "light", "--config", "medium", "--episodes", 1
     with started(*PONG_MCTS, *command, "--workers", 2, log=tmp_path / "log") as process:
-        wait_for(lambda: list(tmp_path.glob(".data.unfinished/contents/light/*")), 600)
-        assert "Another process is writing" in cli(*command)[2]
+        wait_for(lambda: len(family(process)) >= 4, 600)  # A launcher, the command, two workers.
         processes = family(process)
+        assert "Another process is writing" in cli(*command)[2]
         process.kill()
         wait_for(lambda: not any(map(alive, processes)))
-    assert len(processes) >= 3 and not (tmp_path / "data").exists()
+    assert not (tmp_path / "data").exists()
     assert cli(*command, "--workers", 1)[0] == 0 and names_in(tmp_path) == ["data", "log"]
 
 
