@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from pong_mcts.agents.policy import check_temperature, probabilities_of
 from pong_mcts.batching.batch import Batch
@@ -18,7 +19,7 @@ from pong_mcts.game.play import Decision
 from pong_mcts.nets.frames import FrameEncoder, Readout, court, read_features
 from pong_mcts.nets.modules import device_of
 from pong_mcts.nets.policy import PolicyNetwork
-from pong_mcts.ops.losses import Term, cloning_loss
+from pong_mcts.ops.losses import Term
 from pong_mcts.spec import FRAME_STACK, MAX_STEPS, NUM_ACTIONS
 from pong_mcts.train.method import Method
 from pong_mcts.train.settings import Updates
@@ -27,6 +28,7 @@ MAX_CONTEXT = 64
 _HEADS = 4
 # Steps of a game that share a timestep embedding. One for each step would barely be trained.
 _TIMESTEP_BUCKET = 256
+_ALL_TOKENS, _STATE_TOKENS = slice(None), slice(1, None, 3)
 _RETURN_SCALE = 10.0  # Returns-to-go, from -21 to 21, are divided by this.
 
 
@@ -99,6 +101,31 @@ class TransformerAgent:
             history.steps += 1
 
 
+class CausalBlock(nn.TransformerEncoderLayer):
+    """A pre-norm transformer block that computes its output only for the tokens asked for."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, _HEADS, 2 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+
+    def forward(self, tokens: Tensor, queries: slice) -> Tensor:  # type: ignore[override]
+        """What torch's layer gives under a causal mask at `[:, queries]`, from `[B, L, width]`."""
+        x = tokens[:, queries] + self._attend(self.norm1(tokens), queries)
+        return x + self.linear2(F.gelu(self.linear1(self.norm2(x))))
+
+    def _attend(self, x: Tensor, queries: slice) -> Tensor:
+        attention, (_, length, width) = self.self_attn, x.shape
+        weights, biases = attention.in_proj_weight.split(width), attention.in_proj_bias.split(width)
+        q, k, v = (  # Each is [B, heads, tokens, width / heads].
+            F.linear(inputs, weight, bias).unflatten(2, (_HEADS, -1)).transpose(1, 2)
+            for inputs, weight, bias in zip(
+                (x[:, queries].contiguous(), x, x), weights, biases, strict=True
+            )
+        )
+        mask = x.new_full((length, length), -torch.inf).triu(1)[queries]
+        attended = F.scaled_dot_product_attention(q, k, v, mask)
+        return attention.out_proj(attended.transpose(1, 2).flatten(2))
+
+
 class DecisionTransformer(PolicyNetwork):
     """Causal attention over each step's return-to-go, frames and action, in that order."""
 
@@ -114,12 +141,7 @@ class DecisionTransformer(PolicyNetwork):
         # Checkpoints fix these two names: the embeddings of timesteps, and of token positions.
         self.era_embedding = nn.Embedding(MAX_STEPS // _TIMESTEP_BUCKET + 1, width)
         self.places = nn.Parameter(0.02 * torch.randn(3 * config.context * width))
-        self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(
-                width, _HEADS, 2 * width, 0.0, "gelu", batch_first=True, norm_first=True
-            )
-            for _ in range(config.layers)
-        )
+        self.blocks = nn.ModuleList(CausalBlock(width) for _ in range(config.layers))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, NUM_ACTIONS))
         nn.init.normal_(self.action_embedding.weight, std=0.02)
         nn.init.zeros_(self.era_embedding.weight)
@@ -139,14 +161,12 @@ class DecisionTransformer(PolicyNetwork):
         return_tokens = self.return_embedding(returns[..., None] / _RETURN_SCALE).tanh()
         tokens = torch.stack([return_tokens, seen, self.action_embedding(actions)], dim=2)
         tokens = (tokens + self.era_embedding(steps // _TIMESTEP_BUCKET)[:, :, None]).flatten(1, 2)
-        length = tokens.shape[1]
-        tokens = tokens + self.places.view(-1, self.config.width)[:length]
-        causal_mask = nn.Transformer.generate_square_subsequent_mask(
-            length, tokens.device, tokens.dtype
-        )
-        for block in self.blocks:
-            tokens = block(tokens, causal_mask, is_causal=True)
-        return self.head(tokens[:, 1::3])
+        length = tokens.shape[1] - 1  # No prediction can see the last action.
+        tokens = tokens[:, :length] + self.places.view(-1, self.config.width)[:length]
+        *earlier, last = self.blocks
+        for block in earlier:
+            tokens = block(tokens, _ALL_TOKENS)
+        return self.head(last(tokens, _STATE_TOKENS))
 
 
 class ReturnConditioned(Method):
@@ -186,5 +206,5 @@ class ReturnConditioned(Method):
         return torch.cat([player(*piece) for piece in pieces], dim=1)
 
     def losses(self, network: DecisionTransformer, batch: Batch, step: int) -> dict[str, Term]:
-        loss = cloning_loss(self.logits(network, batch), batch.actions, batch.mask)
-        return {"loss": Term(loss, batch.mask.sum())}
+        nll = F.cross_entropy(self.logits(network, batch).mT, batch.actions, reduction="none")
+        return {"loss": Term.mean_of(nll, batch.labels.assistant_mask.bool())}

@@ -1,5 +1,7 @@
 """Discrete implicit Q-learning (Kostrikov et al., arXiv 2110.06169)."""
 
+from typing import Any
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -8,6 +10,7 @@ from torch.nn import functional as F
 from pong_mcts.batching.transitions import Transitions
 from pong_mcts.nets.actor_critic import ActorCritic
 from pong_mcts.nets.custom import new_policy
+from pong_mcts.nets.frames import court
 from pong_mcts.nets.policy import Policy, PolicyConfig, PolicyNetwork
 from pong_mcts.ops.losses import Term
 from pong_mcts.train.settings import Updates
@@ -19,17 +22,38 @@ MAX_WEIGHT = 100.0  # The paper's bound on an advantage weight.
 class QAndV(ActorCritic):
     """Q `[B, A]` and V `[B]` on one trunk. V is detached in Q, so the Q loss does not train it."""
 
+    policy: Policy  # The trunk. Its head gives the advantages.
+
+    def features(self, stacks: Tensor) -> Tensor:
+        return self.policy.features(court(stacks)[None])[0][0]
+
+    def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        values = self.value_head(features)
+        return values.detach() + ADVANTAGE_SCALE * self.policy.head(features), values[:, 0]
+
     def forward(self, stacks: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        (advantages,), (values,) = super().forward(stacks[None], None, None)
-        return values.detach()[:, None] + ADVANTAGE_SCALE * advantages, values
+        return self.heads(self.features(stacks))
 
 
 class IQLNetworks(WithTarget):
-    """A critic, its target, and a policy that shares no weights with them."""
+    """A critic, its target, and a policy.
 
-    def __init__(self, policy: PolicyNetwork, critic: QAndV) -> None:
+    Args:
+        shared_trunk: Whether the critic uses the encoder and MLP of `policy`, which is a `Policy`.
+    """
+
+    def __init__(self, policy: Any, critic: QAndV, shared_trunk: bool = False) -> None:
+        if shared_trunk:
+            critic.policy.encoder, critic.policy.readout = policy.encoder, policy.readout
         super().__init__(critic)
-        self.policy = policy
+        self.policy, self.shared_trunk = policy, shared_trunk
+
+    def forward(self, stacks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Q `[B, A]`, V `[B]` and the policy's logits `[B, A]`."""
+        features = self.online.features(stacks)
+        if self.shared_trunk:
+            return *self.online.heads(features), self.policy.head(features)
+        return *self.online.heads(features), self.policy(stacks[:, None])[0][:, 0]
 
 
 def expectile_loss(errors: Tensor, expectile: float) -> Tensor:
@@ -45,10 +69,18 @@ class ImplicitQ(ValueMethod):
     steps: Updates = 2_000
     expectile: float = Field(0.7, gt=0, lt=1, description="The expectile (tau) of Q that V learns.")
     beta: float = Field(30.0, ge=0, description="The inverse temperature of the advantage weights.")
+    shared_trunk: bool = Field(
+        False,
+        description="Let the policy and the critic share one encoder and MLP. Updates are faster, "
+        "and scores rise on some tasks and fall on others.",
+    )
 
     def network(self, own: nn.Module | None) -> IQLNetworks:
+        if own is not None:
+            self.refuse_changed("shared_trunk", because="your own network has a separate critic")
         config = PolicyConfig(sparse_encoder=self.sparse_encoder)
-        return IQLNetworks(new_policy(config, own), QAndV(Policy(config)))
+        policy, critic = new_policy(config, own), QAndV(Policy(config))
+        return IQLNetworks(policy, critic, self.shared_trunk)
 
     def player(self, network: IQLNetworks) -> PolicyNetwork:
         return network.policy
@@ -57,11 +89,10 @@ class ImplicitQ(ValueMethod):
         with torch.no_grad():
             target_q = taken(network.target(batch.observations)[0], batch.actions)
             td_target = batch.rewards + batch.discounts * network.online(batch.next_observations)[1]
-        q, value = network.online(batch.observations)
+        q, value, logits = network(batch.observations)
         advantage, size = target_q - value, len(batch)
         weight = (self.beta * advantage.detach()).exp().clamp(max=MAX_WEIGHT)
-        logits, _ = network.policy(batch.observations[:, None])
-        nll = F.cross_entropy(logits[:, 0], batch.actions, reduction="none")
+        nll = F.cross_entropy(logits, batch.actions, reduction="none")
         return {
             "q": Term(F.mse_loss(taken(q, batch.actions), td_target), size, self.critic_weight),
             "v": Term(expectile_loss(advantage, self.expectile), size, self.critic_weight),

@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.ops.losses import Term
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import MAX_SIMULATIONS
-from pong_mcts.spec import COURT, NUM_ACTIONS
+from pong_mcts.spec import COURT, FRAME_STACK, NUM_ACTIONS
 from pong_mcts.train.method import Method
 from pong_mcts.train.muzero.learner import MuZeroLearner, sample_steps
 from pong_mcts.train.muzero.segments import Segments
@@ -70,7 +70,7 @@ class OfflineMuZero(MuZeroSettings, Method):
         return self.windows_in_batch(_PER_WINDOW)
 
     def loader(self) -> partial[Loader[Batch]]:
-        windows = partial(make_loader, window=_WINDOW, stride=_WINDOW // 4)
+        windows = partial(make_unstacked_loader, window=_WINDOW, stride=_WINDOW // 4)
         # A pass's last few windows would get a whole round of updates.
         return partial(windows, batch_size=self._windows, drop_last=True)
 
@@ -93,11 +93,12 @@ class OfflineMuZero(MuZeroSettings, Method):
     def prepare(self, network: MuZeroLearner, batch: Batch) -> Reanalysed:
         model = network.ema
         planner = Planner(model if model.write_patterns.is_cpu else deepcopy(model).cpu())
-        segments, search = segments_of(batch), GumbelSettings(self.simulations, min_value_range=0.2)
+        segments, real = segments_of(batch)
+        search = GumbelSettings(self.simulations, min_value_range=0.2)
         targets = reanalyse(planner, segments, search, self.correction)
-        played = F.one_hot(batch.actions, NUM_ACTIONS).float()
+        played = F.one_hot(torch.from_numpy(segments.actions), NUM_ACTIONS).float()
         targets.policies[:, :-1].lerp_(played, self.cloning)
-        return Reanalysed(segments, targets, batch.mask.numpy())
+        return Reanalysed(segments, targets, real)
 
     def losses(self, network: MuZeroLearner, batch: Reanalysed, step: int) -> dict[str, Term]:
         segments, targets, real = batch
@@ -109,8 +110,19 @@ class OfflineMuZero(MuZeroSettings, Method):
         network.update_ema()
 
 
-def segments_of(batch: Batch) -> Segments:
-    """Windows as segments. Padding, and what follows a window, count as another game's start."""
+def make_unstacked_loader(source: Any, *, frame_stack: int, **options: Any) -> Loader[Batch]:
+    """Windows of single frames. The earlier frames of a window's first stack are its burn-in.
+
+    A round's stacks would take four times the memory, and loading them a fifth of its time.
+    """
+    return make_loader(source, frame_stack=1, burn_in=frame_stack - 1, **options)
+
+
+def segments_of(batch: Batch) -> tuple[Segments, np.ndarray]:
+    """Windows as segments without their burn-in, and the mask `[B, T]` of the real steps.
+
+    Padding, and what follows a window, count as another game's start.
+    """
     stacks, rewards, logprobs = batch.observations, batch.rewards, batch.labels.per_token_logprobs
     assert rewards is not None and logprobs is not None and batch.timesteps is not None
     if batch.points is None or not torch.equal(rewards, rewards.sign() * batch.points):
@@ -118,12 +130,22 @@ def segments_of(batch: Batch) -> Segments:
             "muzero predicts rewards of -1 or 1 at a point and 0 elsewhere, but this data's "
             "`reward` has others. Use the game's own rewards, or another method."
         )
-    frames = torch.cat([stacks[:, 0, :-1], stacks[:, :, -1], stacks[:, -1:, -1]], dim=1).numpy()
-    return Segments(
-        courts=np.ascontiguousarray(frames[COURT]),
-        timesteps=np.pad(batch.timesteps.numpy(), ((0, 0), (0, 1))),
-        positions=np.stack([object_positions(row[2:]) for row in frames]),
-        actions=batch.actions.numpy(),
-        behaviour_probs=logprobs.exp().numpy(),
-        rewards=rewards.numpy(),
+    earlier, labelled = stacks.shape[2] - 1, batch.labels.assistant_mask.bool().numpy()
+    frames = stacks[:, :, -1]
+    if earlier:  # A subclass may load stacks.
+        frames = torch.cat([stacks[:, 0, :-1], frames], dim=1)
+    length = frames.shape[1] - (FRAME_STACK - 1)
+    rows, burn_in = np.arange(len(batch))[:, None], labelled.argmax(1)[:, None]
+    steps = rows, burn_in + np.arange(length)
+    # A game's first frame stands in for those before it, and a window's last for the next.
+    offsets = np.arange(1 - FRAME_STACK, length + 1).clip(max=length - 1)
+    shown = (earlier + burn_in + offsets).clip(0)
+    segments = Segments(
+        courts=np.ascontiguousarray(frames.numpy()[COURT])[rows, shown],
+        timesteps=np.pad(batch.timesteps.numpy()[steps], ((0, 0), (0, 1))),
+        positions=np.stack([*map(object_positions, frames.numpy())])[rows, shown[:, 2:]],
+        actions=batch.actions.numpy()[steps],
+        behaviour_probs=logprobs.exp().numpy()[steps],
+        rewards=rewards.numpy()[steps],
     )
+    return segments, labelled[steps]

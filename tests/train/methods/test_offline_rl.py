@@ -7,9 +7,11 @@ import torch
 import pong_mcts
 from pong_mcts.agents.expert import Expert, Planner
 from pong_mcts.errors import UsageError
+from pong_mcts.game.objects import object_positions
 from pong_mcts.nets.frames import court
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.train.methods import find_method
+from pong_mcts.train.methods.muzero import make_unstacked_loader, segments_of
 from pong_mcts.train.muzero.learner import sample_steps
 from pong_mcts.train.muzero.targets import PRIOR_EXPONENT, improved_policy
 from pong_mcts.train.run import recorded_run
@@ -54,8 +56,10 @@ def test_cql_is_double_q_learning_and_the_conservative_term(all_players):
     )
 
 
-def test_iql_is_the_papers_three_losses(all_players):
-    method, network, batch = prepared("iql", all_players, batch=12, expectile=0.8, beta=3)
+@pytest.mark.parametrize("shared", [False, True])
+def test_iql_is_the_papers_three_losses(all_players, shared):
+    options = {"expectile": 0.8, "beta": 3, "shared_trunk": shared}
+    method, network, batch = prepared("iql", all_players, batch=12, **options)
     found = []
     for b in range(12):
         now, action = batch.observations[b : b + 1], batch.actions[b]
@@ -69,6 +73,7 @@ def test_iql_is_the_papers_three_losses(all_players):
     assert list(means(terms).values()) == pytest.approx(np.mean(found, axis=0), rel=1e-3)
     terms["q"].mean.backward()
     assert network.online.value_head.bias.grad is None
+    assert (network.policy.encoder.last.weight.grad is not None) == shared
 
 
 def test_the_transformer_predicts_each_action_from_what_came_before_it(all_players):
@@ -83,6 +88,22 @@ def test_the_transformer_predicts_each_action_from_what_came_before_it(all_playe
             logits = network(seen, batch.returns_to_go[past], actions, batch.timesteps[past])
             nlls.append(-logits[0, t].log_softmax(0)[batch.actions[b, t]].item())
     assert means(method.losses(network, batch, 0))["loss"] == pytest.approx(np.mean(nlls), rel=1e-4)
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_the_transformer_gives_what_torchs_layers_give_on_all_tokens(all_players, steps):
+    _, network, _ = prepared("dt", all_players, batch=24)
+    seen, returns = torch.randn(3, steps, 128), torch.randn(3, steps)
+    actions, timesteps = torch.randint(6, (3, steps)), torch.randint(2000, (3, steps))
+    first = network.return_embedding(returns[..., None] / 10).tanh()
+    tokens = torch.stack([first, seen, network.action_embedding(actions)], dim=2)
+    tokens = (tokens + network.era_embedding(timesteps // 256)[:, :, None]).flatten(1, 2)
+    tokens = tokens + network.places.view(-1, 128)[: 3 * steps]
+    mask = torch.nn.Transformer.generate_square_subsequent_mask(3 * steps)
+    for block in network.blocks:
+        tokens = torch.nn.TransformerEncoderLayer.forward(block, tokens, mask)
+    found = network(seen, returns, actions, timesteps)
+    torch.testing.assert_close(found, network.head(tokens[:, 1::3]), atol=1e-4, rtol=0)
 
 
 def test_the_transformer_plays_as_it_was_trained(all_players, tmp_path):
@@ -106,6 +127,28 @@ def test_the_transformer_plays_as_it_was_trained(all_players, tmp_path):
     )
 
 
+def stacked(method, data):
+    """The windows of `prepared`, from the plain loader: with stacks, and without burn-in."""
+    options = method.loader().keywords | {"config": "replay", "frame_stack": 4}
+    batches = pong_mcts.make_loader(data, **options)
+    return next(each for each in batches if each.rewards.any())
+
+
+def test_muzeros_segments_are_the_same_from_stacks_and_from_single_frames(all_players):
+    options = {"config": "replay", "batch_size": 10, "window": 64, "stride": 16, "frame_stack": 4}
+    single, batch = (
+        next(iter(make(all_players, shuffle=False, **options)))
+        for make in (make_unstacked_loader, pong_mcts.make_loader)
+    )
+    assert batch.timesteps[0, 0] == 0 and not batch.mask.all()
+    segments, real = segments_of(single)
+    np.testing.assert_equal((segments, real), segments_of(batch))
+    assert (real == batch.mask.numpy()).all() and (segments.actions == batch.actions.numpy()).all()
+    assert torch.equal(segments.stacks(*real.nonzero()), court(batch.observations[batch.mask]))
+    positions = object_positions(batch.observations[:, :, -1][batch.mask].numpy())
+    np.testing.assert_equal(segments.positions[:, 1:-1][real], positions)
+
+
 def test_muzeros_policy_learns_what_a_fresh_search_finds(all_players):
     method, network, batch = prepared("muzero", all_players, batch=16, simulations=7)
     planner, search, model = (
@@ -114,6 +157,7 @@ def test_muzeros_policy_learns_what_a_fresh_search_finds(all_players):
         network.model,
     )
     nlls, reanalysed = [], method.prepare(network, batch)
+    batch = stacked(method, all_players)
     rng = np.random.default_rng([0, 3])
     rows, steps = sample_steps(reanalysed.targets, 16, rng, reanalysed.real)
     assert (steps < batch.lengths.numpy()[rows]).all()
@@ -142,7 +186,7 @@ def test_muzeros_values_lie_between_retraces_and_those_of_the_played_actions(all
     options = {"batch": 16, "simulations": 7, "correction": share}
     method, network, batch = prepared("muzero", all_players, **options)
     planner, search = Planner(network.ema), GumbelSettings(7, min_value_range=0.2)
-    found = method.prepare(network, batch).targets.values
+    found, batch = method.prepare(network, batch).targets.values, stacked(method, all_players)
     for b, length in enumerate(batch.lengths.tolist()):
         with torch.no_grad():
             root = planner.model.represent(court(batch.observations[b, :length]))
