@@ -6,6 +6,7 @@ from copy import deepcopy
 from itertools import chain
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -42,6 +43,19 @@ def scratch_copy(thing: Thing) -> Iterator[Thing]:
 def device_of(module: nn.Module) -> torch.device:
     tensors = chain(module.parameters(), module.buffers())
     return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def can_pin(device: torch.device) -> bool:
+    """Whether copies to `device` can come from pinned memory, and so need not wait for it."""
+    return device.type not in ("cpu", "mps")
+
+
+def send(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """`array` on `device`, without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(array)
+    return (
+        tensor.pin_memory().to(device, non_blocking=True) if can_pin(device) else tensor.to(device)
+    )
 
 
 def _wrapped_child(module: nn.Module) -> str | None:

@@ -66,6 +66,10 @@ class RunLogger:
     ) -> dict[str, float]:
         """Log `steps` more steps. Returns `numbers` averaged over ranks; the bar shows one."""
         self.done += steps
+        self._unsaved += 1
+        folders = self.checkpoints_after(0)
+        if self._folder in folders:
+            self._unsaved = 0
         every = self._ranks.gather(numbers)
         numbers = {name: sum(each[name] for each in every) / len(every) for name in numbers}
         if not self._ranks.first:
@@ -73,13 +77,18 @@ class RunLogger:
         self.curve.add(self.done, numbers, measured)
         self._bar.set_postfix(dict([*numbers.items()][:1]), refresh=False)
         self._bar.update(steps)
-        self._unsaved += 1
-        if self._keep_every and self.done % self._keep_every == 0:
-            self._save(self._folder / CHECKPOINTS / str(self.done))
-        if self._unsaved == self._every or self.done >= self._total:
-            self._save(self._folder)
-            self._unsaved = 0
+        for folder in folders:
+            self._save(folder)
         return numbers
+
+    def checkpoints_after(self, updates: int) -> list[Path]:
+        """The folders that `record` will save to, after this many more calls of one step."""
+        done, folders = self.done + updates, []
+        if self._keep_every and done % self._keep_every == 0:
+            folders.append(self._folder / CHECKPOINTS / str(done))
+        if self._unsaved + updates == self._every or done >= self._total:
+            folders.append(self._folder)
+        return folders
 
     def _save(self, folder: Path) -> None:
         # The model goes first: a state that says "finished" must never stand without it.

@@ -6,21 +6,25 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from pong_mcts.agents.load import weights_path
 from pong_mcts.agents.policy import TEMPERATURE
-from pong_mcts.batching.loader import Loader
+from pong_mcts.batching.loader import Loader, make_loader
+from pong_mcts.batching.tensor_fields import TensorFields
+from pong_mcts.batching.transitions import make_transitions
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import PongError, UsageError, summary
 from pong_mcts.nets.checkpoint import Checkpoint
-from pong_mcts.nets.modules import unwrapped
+from pong_mcts.nets.modules import can_pin, unwrapped
 from pong_mcts.nets.policy import PolicyNetwork
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ranks import join_ranks
 from pong_mcts.runtime.seeding import seed_everything
 from pong_mcts.runtime.threads import threads_for
+from pong_mcts.train.backlog import Backlog
 from pong_mcts.train.data import Data, TrainingData
 from pong_mcts.train.logger import RunLogger
 from pong_mcts.train.method import Method, overrides
@@ -28,7 +32,7 @@ from pong_mcts.train.methods import builtin_name
 from pong_mcts.train.migration import as_started, is_same_data
 from pong_mcts.train.model import check_before_training, new_network, new_optimiser, saved_part
 from pong_mcts.train.monitor import Monitoring, accuracy, mean_losses
-from pong_mcts.train.optimiser import descend, joined_loss
+from pong_mcts.train.optimiser import descend, weighted_sum
 from pong_mcts.train.restore import warm_start
 from pong_mcts.train.run import check_run_folder, open_run, pick_device, recorded_run
 
@@ -63,7 +67,7 @@ def train_offline(
     method = method.adapted(data.columns)
     method.loader()  # Refuses sizes that do not fit, before anything is built.
     crop = {"cropped": True} if vars(type(method)).get("CROPPED") and own is None else {}
-    method, train, held_out = data.loaders(method, ranks, **crop)
+    method, train, held_out = data.loaders(method, ranks, **crop, **_read_ahead(method, where))
     method = as_started(method, ranks.first_does(partial(recorded_run, out)), given)
 
     network = new_network(method, own)
@@ -114,16 +118,25 @@ def train_offline(
             header=header,
             keep_every=monitoring.checkpoint_every,
         ) as log:
-            batches = _batches(train, log.done // method.ROUND)
+            batches, backlog = _batches(train, log.done // method.ROUND), Backlog(where)
+            has_callback = any(ranks.gather(monitoring.callback is not None))
             for step in range(first := log.done, method.steps):
                 # So that dropout, too, draws in a resumed run what it would in an unbroken one.
                 seed_everything(hash((method.seed, step, ranks.rank)), where)
                 if step == first or step % method.ROUND == 0:
-                    batch = method.prepare(network, method.to_device(next(batches), where))
-                loss, numbers = joined_loss(losses(batch, step), ranks)
-                descend(optimiser, loss, method.rate(step), method.max_grad_norm)
+                    batch = method.prepare(network, _moved(method, next(batches), where))
+                loss, terms = weighted_sum(losses(batch, step), ranks)
+                descend(optimiser, loss, method.rate(step), method.max_grad_norm, backlog.check)
                 method.after_update(network)
 
+                # Weights are saved, played or shown only after every update so far was checked.
+                backlog.add(terms)
+                is_watched = has_callback or monitoring.is_due(step + 1)
+                if not (backlog.is_full or is_watched or log.checkpoints_after(len(backlog))):
+                    continue
+                *earlier, numbers = backlog.read()
+                for update in earlier:
+                    log.record(update)
                 measured = {}
                 if ranks.first and monitoring.is_due(step + 1):
                     measured = {"mean_return": monitoring.mean_return(method, network)}
@@ -154,6 +167,25 @@ def _batches(loader: Loader[Any], done: int) -> Iterator[Any]:
     """A run's batches from number `done` on, epoch after epoch."""
     loader.seek(done)
     return chain.from_iterable(repeat(loader))
+
+
+def _read_ahead(method: Method, device: torch.device) -> dict[str, Any]:
+    """Loader options that keep an accelerator fed. The method's own choices come first."""
+    loader = method.loader()
+    if device.type == "cpu" or loader.func not in (make_loader, make_transitions):
+        return {}
+    options = {
+        "num_workers": 1,
+        "pin_memory": can_pin(device) and not overrides(method, "to_device"),
+    }
+    return {name: value for name, value in options.items() if name not in loader.keywords}
+
+
+def _moved(method: Method, batch: Any, device: torch.device) -> Any:
+    """`method.to_device`. One of our own batches is copied without waiting for the device."""
+    if overrides(method, "to_device") or not isinstance(batch, TensorFields):
+        return method.to_device(batch, device)
+    return batch.to(device, non_blocking=can_pin(device))
 
 
 def _note_temperature(method: Method, model: nn.Module) -> None:

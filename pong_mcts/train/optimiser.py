@@ -7,6 +7,7 @@ works in bfloat16, which most CPUs multiply far more slowly than float32.
 
 import math
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ _NEWTON_SCHULZ = {
     3: ((7.9424, -22.2873, 15.8239), (3.6316, -2.6919, 0.5248), (2.672, -1.9698, 0.445)),
     5: ((3.4445, -4.7750, 2.0315),) * 5,
 }
+_WIDE = 1.9  # Past this ratio of its sides, iterating on a matrix's Gram matrix is cheaper.
 _UPDATE_RMS = 0.2  # Of a matrix's update, so that it matches AdamW's (arXiv 2502.16982).
 _THIN = 8  # Matrices with a side this short, such as heads, gain nothing from orthogonal steps.
 
@@ -32,10 +34,24 @@ def orthogonalise(matrix: Tensor, steps: int = 5) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalise(matrix.T, steps).T
     x = matrix / (matrix.norm() + 1e-12)
+    # Five steps would magnify the Gram matrix's floating-point error too much.
+    if steps == 3 and x.shape[1] > _WIDE * x.shape[0]:
+        return _inverse_square_root(x @ x.T, steps) @ x
     for a, b, c in _NEWTON_SCHULZ[steps]:
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _inverse_square_root(gram: Tensor, steps: int) -> Tensor:
+    """The matrix that the same Newton-Schulz steps multiply `x` by, from `x @ x.T` alone."""
+    factors: list[Tensor] = []
+    for a, b, c in _NEWTON_SCHULZ[steps]:
+        if factors:
+            gram = factors[-1] @ gram @ factors[-1]
+        factors.append(torch.addmm(gram, gram, gram, beta=b, alpha=c))
+        factors[-1].diagonal().add_(a)
+    return reduce(torch.mm, reversed(factors))
 
 
 class Muon(torch.optim.Optimizer):
@@ -93,6 +109,12 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 
 def joined_loss(terms: Mapping[str, Term], ranks: Ranks) -> tuple[Tensor, dict[str, float]]:
+    """`weighted_sum`, with the values to log read from the device."""
+    loss, shown = weighted_sum(terms, ranks)
+    return loss, dict(zip(shown, torch.stack([*shown.values()]).tolist(), strict=True))
+
+
+def weighted_sum(terms: Mapping[str, Term], ranks: Ranks) -> tuple[Tensor, dict[str, Tensor]]:
     """The weighted sum of the terms, and their values to log, with the sum first if it differs.
 
     Each is scaled so that its average over ranks is the loss of the ranks' batches joined.
@@ -104,19 +126,33 @@ def joined_loss(terms: Mapping[str, Term], ranks: Ranks) -> tuple[Tensor, dict[s
     means = {name: term.mean for name, term in terms.items()}
     if ranks.size > 1:
         means = {
-            n: t.mean * t.size / ranks.divisor(t.mean.new_tensor(float(t.size)), 1e-12)
+            n: t.mean * t.size / ranks.divisor(t.mean.new_ones(()) * t.size, 1e-12)
             for n, t in terms.items()
         }
     loss = torch.stack([term.weight * means[name] for name, term in terms.items()]).sum()
-    shown = {"total_loss": loss, **means} if len(means) > 1 else means
-    return loss, dict(zip(shown, torch.stack([*shown.values()]).tolist(), strict=True))
+    return loss, {"total_loss": loss, **means} if len(means) > 1 else means
 
 
-def descend(optimiser: torch.optim.Optimizer, loss: Tensor, rate: float, clip: float = 2.0) -> None:
+def check_finite(loss: Tensor, norm: Tensor) -> None:
+    """Raise a `TrainingError` unless a loss and its gradient's norm are finite."""
+    if not (loss + norm).isfinite():
+        raise TrainingError(
+            f"Training stopped: the loss is {loss.item()} and the gradient's norm {norm.item()}. "
+            "The last good checkpoint is kept."
+        )
+
+
+def descend(
+    optimiser: torch.optim.Optimizer,
+    loss: Tensor,
+    rate: float,
+    clip: float = 2.0,
+    check: Callable[[Tensor, Tensor], None] = check_finite,
+) -> None:
     """One step, with the gradient's norm clipped unless `clip` is 0.
 
-    A parameter group's learning rate is `rate` times its `rate_ratio`. A loss or gradient that is
-    not finite raises an error and leaves the weights untouched.
+    A parameter group's learning rate is `rate` times its `rate_ratio`. `check` gets the loss and
+    the gradient's norm before the step, so its error leaves the weights untouched.
     """
     groups = optimiser.param_groups
     first = groups[0]["lr"]
@@ -130,9 +166,5 @@ def descend(optimiser: torch.optim.Optimizer, loss: Tensor, rate: float, clip: f
     norm = nn.utils.clip_grad_norm_(
         [weight for group in groups for weight in group["params"]], clip or math.inf
     )
-    if not (loss + norm).isfinite():
-        raise TrainingError(
-            f"Training stopped: the loss is {loss.item()} and the gradient's norm {norm.item()}. "
-            "The last good checkpoint is kept."
-        )
+    check(loss, norm)
     optimiser.step()

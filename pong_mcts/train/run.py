@@ -1,6 +1,7 @@
 """A run's folder: its settings in `run.json`, and who may write there."""
 
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from pydantic_core import to_jsonable_python
+from torch import distributed as dist
 
 from pong_mcts.errors import (
     CheckpointError,
@@ -28,11 +30,23 @@ from pong_mcts.train.settings import Settings
 RUN_FILE = "run.json"
 
 
+def _is_one_of_many(device: torch.device) -> bool:
+    """Whether its kind has a current device, as CUDA has and the CPU and MPS have not."""
+    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "set_device")
+
+
 def pick_device(name: str) -> torch.device:
+    """The device `name`, once it has been tried. Under `torchrun`, `cuda` is the rank's own GPU."""
     try:
         device = torch.device(name)
+        # A caller who has set up the process group has chosen the current device too.
+        is_rank = dist.is_available() and dist.is_torchelastic_launched()
+        if is_rank and not dist.is_initialized() and _is_one_of_many(device):
+            index = int(os.environ["LOCAL_RANK"]) if device.index is None else device.index
+            device = torch.device(device.type, index)
+            torch.get_device_module(device).set_device(index)
         torch.zeros(1, device=device).item()
-    except (AssertionError, ImportError, RuntimeError) as error:
+    except (AssertionError, AttributeError, ImportError, RuntimeError) as error:
         raise UsageError(
             f"The device {name!r} cannot be used ({summary(error)}). Try `cpu`."
         ) from None
@@ -116,6 +130,8 @@ def open_run(
         return merged
 
     with ExitStack() as stack, keeping_random_state(device):
+        if _is_one_of_many(device):  # Seeding and pinning act on the current device.
+            stack.enter_context(torch.get_device_module(device).device(device.index))
         before = ranks.first_does(take_folder)
         # A confident policy's tiny gradients are denormal floats, which CPUs multiply very slowly.
         torch.set_flush_denormal(True)

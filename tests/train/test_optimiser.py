@@ -44,3 +44,12 @@ def test_muon_takes_the_orthogonalised_nesterov_step(steps):
         weight = (1 - 0.01 * 0.1) * weight - 0.01 * change
         optimiser.step()
     np.testing.assert_allclose(layer.weight.detach().flatten(1), weight, atol=1e-10)
+
+
+@pytest.mark.parametrize("shape", [(192, 512), (384, 128), (128, 128)])
+def test_three_steps_in_float32_are_the_polynomials_of_the_singular_values(shape):
+    rng = np.random.default_rng(0)
+    u, s, vt = np.linalg.svd(rng.normal(size=shape), full_matrices=False)
+    matrix = u * np.logspace(0, -6, len(s)) @ vt  # As ill-conditioned as a real gradient.
+    found = orthogonalise(torch.tensor(matrix).float(), 3).numpy()
+    assert np.linalg.norm(found - by_svd(matrix, 3), 2) < 2e-3

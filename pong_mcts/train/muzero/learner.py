@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pong_mcts.nets.modules import send
 from pong_mcts.nets.world_model import PREFIX_HORIZON, FoldedModel, WorldModel, can_fold
 from pong_mcts.ops.losses import Term
 from pong_mcts.train.muzero.segments import Segments
@@ -51,21 +52,20 @@ class MuZeroLearner(nn.Module):
         reached = steps + np.arange(UNROLL + 1)[:, None]
         left = np.minimum(reached[:-1], last - 1)
         actions, rewards = (
-            torch.from_numpy(array[rows, left]).to(device)
-            for array in (segments.actions, segments.rewards)
+            send(array[rows, left], device) for array in (segments.actions, segments.rewards)
         )
         at = rows, np.minimum(reached, last)
-        wanted = Targets(*(torch.from_numpy(part.numpy()[at]).to(device) for part in targets))
+        wanted = Targets(*(send(part.numpy()[at], device) for part in targets))
         same_game = (reached <= last) & (
             segments.timesteps[at] == segments.timesteps[rows, steps] + reached - steps
         )
-        real = torch.from_numpy(same_game).to(device)
+        real = send(same_game, device)
         prefixes = (rewards * real[:-1]).cumsum(0).clamp(-1, 1)
         # Search stops at a point, so only the prefix has to be right after one.
         alive = real & F.pad(prefixes == 0, (0, 0, 1, 0), value=True)
 
         model = FoldedModel(self.model) if can_fold(self.model) else self.model
-        latents = [model.represent(segments.stacks(rows, steps).to(device))]
+        latents = [model.represent(send(segments.stacks(rows, steps).numpy(), device))]
         memory, prefix_logits = model.blank_memory(latents[0]), []
         for action in actions:
             latents.append(model.dynamics(latents[-1], action))
