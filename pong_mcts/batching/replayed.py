@@ -5,7 +5,6 @@ Workers import this module, so it imports neither torch nor `datasets`.
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import islice
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from pong_mcts.batching import frame_codec
 from pong_mcts.dataset.points import BOARD_ROWS, scoreboard_hashes
 from pong_mcts.game.emulator import Outcome, scoreboard_frames
 from pong_mcts.game.log import GameLog
-from pong_mcts.game.replay import replay
+from pong_mcts.game.replay import replay_in_chunks
 from pong_mcts.ops.png import decode_pngs
 from pong_mcts.runtime.processes import default_workers, run_jobs
 
@@ -51,9 +50,8 @@ class _Replayer:
 
     def __call__(self, job: tuple[int, GameLog]) -> tuple[int, Arrays]:
         number, log = job
-        steps, chunks = replay(log), []
-        while some := list(islice(steps, _FRAMES_AT_ONCE)):
-            frames, outcomes = np.stack([frame for frame, _ in some]), [o for _, o in some]
+        chunks = []
+        for frames, _, outcomes in replay_in_chunks(log, _FRAMES_AT_ONCE):
             encoded = frame_codec.encode(frames, self._background)
             chunks.append((*encoded, scoreboard_hashes(frames), *np.transpose(outcomes)))
         names = "counts", "places", "words", "scoreboards", *Outcome._fields

@@ -210,8 +210,12 @@ class Pong:
         Pong.__init__(self, snapshot.start, pixels=pixels, max_steps=max_steps)
         self.rewind(snapshot)
 
-    def step(self, action: int) -> Outcome:
-        """Repeat `action` for four frames."""
+    def step(self, action: int, screens: np.ndarray | None = None) -> Outcome:
+        """Repeat `action` for four frames.
+
+        Args:
+            screens: uint8 `[2, 210, 160]`, to be filled with the last two frames' colour numbers.
+        """
         if self.over:
             raise UsageError("This game is over. Start a new one.")
         if not 0 <= action < NUM_ACTIONS:
@@ -221,6 +225,8 @@ class Pong:
             reward += self._ale.act(self._actions[self._sticky(action)])
             if self._pixels and frames_left < 2:
                 self._screens.take(frames_left)
+            if screens is not None and frames_left < 2:
+                self._ale.getScreen(screens[frames_left])
         self.steps += 1
         self.ram, self._rewound_to = self._ale.getRAM(), None
         if self._digest is not None:

@@ -1,13 +1,15 @@
 """Replaying a logged game in the emulator."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pong_mcts.errors import DataError
 from pong_mcts.game.emulator import Outcome, Pong, emulator_identity
 from pong_mcts.game.log import GameLog
+from pong_mcts.game.screen import PONG_TILES, SCREEN_SHAPE
 from pong_mcts.ops.png import decode_png
 
 
@@ -25,15 +27,50 @@ def replay(
         outcome = game.step(action)
         score += outcome.reward
         if game.over:
-            _check_ending(log, game, score)
+            _check_ending(log, game, score, game.observation())
         yield seen, outcome
 
 
-def _check_ending(log: GameLog, game: Pong, score: float) -> None:
+class Steps(NamedTuple):
+    """Consecutive steps: the observation and the RAM before each action, and its outcome."""
+
+    frames: np.ndarray
+    ram: np.ndarray
+    outcomes: list[Outcome]
+
+
+def replay_in_chunks(log: GameLog, size: int) -> Iterator[Steps]:
+    """As `replay`, but `size` steps at a time. Resizing their screens together is faster."""
+    game, score = Pong(log.plan.start, pixels=False, max_steps=len(log)), 0.0
+    frame, screens = game.observation(), np.empty((size, 2, *SCREEN_SHAPE[:2]), np.uint8)
+    for first in range(0, len(log), size):
+        ram, outcomes = [], []
+        for action, pair in zip(log.actions[first : first + size].tolist(), screens, strict=False):
+            ram.append(game.ram)
+            outcomes.append(game.step(action, pair))
+            if game.over:
+                break
+        if (after := PONG_TILES.observations(screens[: len(outcomes)])) is None:
+            after = _observations_after(log, first, game.steps)
+        score += sum(outcome.reward for outcome in outcomes)
+        if game.over:
+            _check_ending(log, game, score, after[-1])
+        frames, frame = np.concatenate([frame[None], after[:-1]]), after[-1]
+        yield Steps(frames, np.stack(ram), outcomes)
+
+
+def _observations_after(log: GameLog, first: int, end: int) -> np.ndarray:
+    """Step by step, which learns the console's colours. Only a process's first steps need it."""
+    game = Pong(log.plan.start)
+    frames = (game.observation() for _ in map(game.step, log.actions[:end].tolist()))
+    return np.stack(list(islice(frames, first, None)))
+
+
+def _check_ending(log: GameLog, game: Pong, score: float, final_frame: np.ndarray) -> None:
     agrees = {
         "checksum": game.checksum == log.checksum,
         "score": score == log.score,
-        "final frame": np.array_equal(game.observation(), decode_png(log.final_frame)),
+        "final frame": np.array_equal(final_frame, decode_png(log.final_frame)),
     }
     if differing := [name for name, same in agrees.items() if not same]:
         raise replay_error(log.plan.episode_id, game.steps, len(log), differing[0])

@@ -56,9 +56,12 @@ class Tiles:
 
     def learn(self, ale: Any, numbers: np.ndarray) -> None:
         """`numbers` holds colours of the screen that `ale` now shows."""
-        if numbers.tobytes().translate(None, self._known):
+        if not self._knows(numbers):
             self.palette[screen := ale.getScreen()] = ale.getScreenRGB()
             self._known += np.unique(screen).tobytes()
+
+    def _knows(self, numbers: np.ndarray) -> bool:
+        return not numbers.tobytes().translate(None, self._known)
 
     def resize(self, numbers: np.ndarray, out: np.ndarray) -> None:
         """Fill `out` `[16, 12, 3]` from the maximum of two frames' tiles `[2, 35, 20]`."""
@@ -67,13 +70,49 @@ class Tiles:
             if (place := self._places.get(key)) is None:
                 if len(self._places) == _MOST_TILES:
                     self._places.clear()
-                colours, place = self.palette.take(numbers, axis=0), len(self._places)
-                self._resized[place] = _shrink(np.maximum(colours[:1], colours[1:]))
-                self._places[key] = place
+                self._add({key: numbers})
+                place = self._places[key]
             out[:] = self._resized[place]
 
+    def _add(self, tiles: dict[bytes, np.ndarray]) -> None:
+        colours, first = self.palette.take(list(tiles.values()), axis=0), len(self._places)
+        resized = _shrink(np.maximum(colours[:, 0], colours[:, 1]))
+        self._resized[first : first + len(tiles)] = resized.reshape(-1, 16, 12, 3)
+        self._places.update(zip(tiles, range(first, first + len(tiles)), strict=True))
 
-_PONG_TILES = Tiles()
+    def observations(self, screens: np.ndarray) -> np.ndarray | None:
+        """`[n, 96, 96, 3]` from the last two frames of consecutive steps, `[n, 2, 210, 160]`.
+
+        It is `None` if they hold a colour that has not been learned. `n` is at most 800.
+        """
+        words = screens.view(np.uint32).reshape(len(screens), -1)
+        step, word = np.divmod(np.flatnonzero(words[1:] != words[:-1]), words.shape[1])
+        changed = np.zeros((len(screens), _DOWN * _ACROSS), bool)
+        changed[0] = changed[step + 1, _TILE_OF_WORD[word % len(_TILE_OF_WORD)]] = True
+        if not (self._knows(screens[0]) and self._knows(words[step + 1, word])):
+            return None
+
+        step, tile = changed.nonzero()
+        # Each row of a tile is viewed as one item, which NumPy moves far faster than its bytes.
+        rows = screens.view(f"V{_WIDTH}").reshape(-1, 2, _DOWN, _HEIGHT, _ACROSS)
+        tiles = np.ascontiguousarray(rows[step, :, tile // _ACROSS, :, tile % _ACROSS])
+        tiles = tiles.view(np.uint8).reshape(-1, 2, _HEIGHT, _WIDTH)
+        keys = list(map(xxhash.xxh3_128_digest, tiles))
+        with self._lock:
+            if len(self._places) + len(keys) > _MOST_TILES:
+                self._places.clear()
+            if new := {key: tiles[i] for i, key in enumerate(keys) if key not in self._places}:
+                self._add(new)
+            resized = self._resized[[self._places[key] for key in keys]]
+
+        # A tile that did not change is the one from its latest change.
+        latest = np.maximum.accumulate(changed * (changed.cumsum().reshape(changed.shape) - 1))
+        rows = resized.reshape(-1, 16, 36).view("V36").take(latest, axis=0)
+        frames = np.ascontiguousarray(rows.reshape(-1, _DOWN, _ACROSS, 16).swapaxes(2, 3))
+        return frames.view(np.uint8).reshape(-1, *FRAME_SHAPE)
+
+
+PONG_TILES = Tiles()
 
 
 class Screens:
@@ -82,7 +121,7 @@ class Screens:
     Few tiles change in a step, and the ball and the paddles soon repeat their looks in one.
     """
 
-    def __init__(self, ale: Any, tiles: Tiles = _PONG_TILES) -> None:
+    def __init__(self, ale: Any, tiles: Tiles = PONG_TILES) -> None:
         self._ale, self._tiles, self._new = ale, tiles, ale.getScreen()
         tiles.learn(ale, self._new)
         self._numbers, self._frame = np.stack([self._new] * 2), np.empty(FRAME_SHAPE, np.uint8)

@@ -1,5 +1,7 @@
 import math
 from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -15,7 +17,7 @@ from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import Plan, read_logs, write_logs
 from pong_mcts.game.play import Decision, Player, draw_starts
 from pong_mcts.game.protocols import Start
-from pong_mcts.game.replay import replay
+from pong_mcts.game.replay import replay, replay_in_chunks
 from pong_mcts.game.screen import Screens, Tiles, resize_screen
 
 
@@ -181,3 +183,32 @@ def test_resizing_only_what_changed_gives_the_whole_resize_of_any_screens(seed, 
         shown[slot] = palette[numbers]
         assert np.array_equal(screens.maximum(), np.maximum(*shown))
         assert slot or np.array_equal(screens.observation(), resize_screen(np.maximum(*shown)))
+
+
+@given(st.integers(0, 2**31), st.sampled_from([1e-4, 0.01, 1]))
+def test_resizing_many_steps_together_gives_the_whole_resize_of_any_screens(seed, density):
+    rng = np.random.default_rng(seed)
+    palette = rng.integers(256, size=(256, 3), dtype=np.uint8)
+    screens = rng.integers(256, size=(4, 2, 210, 160), dtype=np.uint8)
+    for before, after in pairwise(screens):
+        np.copyto(after, before, where=rng.random(after.shape) >= density)
+    tiles, colours = Tiles(), np.arange(256, dtype=np.uint8)
+    assert tiles.observations(screens) is None
+    tiles.learn(SimpleNamespace(getScreen=lambda: colours, getScreenRGB=lambda: palette), colours)
+    expected = [resize_screen(np.maximum(*palette[pair])) for pair in screens]
+    for _ in range(2):  # The second time, every tile is remembered.
+        assert np.array_equal(tiles.observations(screens), expected)
+
+
+@pytest.mark.parametrize("knows_colours", [True, False])
+def test_a_replay_in_chunks_gives_the_steps_of_a_plain_one(monkeypatch, knows_colours):
+    (log,) = evaluate("random", 1, "sticky", 0, max_steps=70, workers=1).logs
+    seen, outcomes = zip(*replay(log, lambda game: (game.observation(), game.ram)), strict=True)
+    if not knows_colours:
+        monkeypatch.setattr(Tiles, "observations", lambda *_: None)
+    frames, ram, chunks = zip(*replay_in_chunks(log, 32), strict=True)
+    assert np.array_equal(np.concatenate(frames), [frame for frame, _ in seen])
+    assert np.array_equal(np.concatenate(ram), [memory for _, memory in seen])
+    assert [outcome for chunk in chunks for outcome in chunk] == list(outcomes)
+    with pytest.raises(DataError, match="checksum differs"):
+        list(replay_in_chunks(replace(log, checksum="0" * 64), 32))

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from datasets import Features, Image
 from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.ram import read_ram
-from pong_mcts.game.replay import replay
+from pong_mcts.game.replay import replay_in_chunks
 from pong_mcts.ops.png import encode_pngs
 
 if TYPE_CHECKING:
@@ -75,11 +74,10 @@ def game_chunks(
     log: GameLog, encoder: "Encoder | None", wanted: Collection[str] = ("hidden_state",)
 ) -> Iterator[Chunk]:
     """Replay a game. The RAM's columns and the encoder's are made only if they are `wanted`."""
-    logged, steps = logged_columns(log), replay(log, lambda game: (game.observation(), game.ram))
+    logged = logged_columns(log)
     encode = encoder.new_game(log, wanted) if encoder else None
-    for first in range(0, len(log), CHUNK_ROWS):
-        seen, outcomes = zip(*islice(steps, CHUNK_ROWS), strict=True)
-        frames, ram = map(np.stack, zip(*seen, strict=True))
+    for number, (frames, ram, outcomes) in enumerate(replay_in_chunks(log, CHUNK_ROWS)):
+        first = number * CHUNK_ROWS
         columns = {name: column.slice(first, len(frames)) for name, column in logged.items()}
         columns |= zip(outcomes[0]._fields, map(pa.array, zip(*outcomes, strict=True)), strict=True)
         arrays = encode(frames) if encode else {}
