@@ -18,6 +18,8 @@ def test_a_public_name_keeps_its_path_arguments_and_defaults(release):
             continue
         now = surface.described(resolve_name(path))
         for member, before in members.items():
+            required = {name for name, _, default in before if default is None}  # May gain one.
+            now[member] = [[n, kind, None if n in required else d] for n, kind, d in now[member]]
             assert all(argument in now[member] for argument in before), (path, member)
             in_order = [a for a in before if a[1] == "POSITIONAL_OR_KEYWORD"]
             assert now[member][: len(in_order)] == in_order, (path, member)
