@@ -2,15 +2,15 @@
 
     python scripts/run_grid.py [--suite benchmark] [--method cql] [--task replay] [--seed 0]
 
-The suites are `benchmark`, `hidden-states`, `harder` and `baselines`. Training uses one core, so
-start the script once for each core, with different options. The runs themselves stay in `runs/`.
+The suites are `benchmark`, `search`, `hidden-states`, `harder` and `baselines`. Training uses one
+core, so start the script once for each core, with different options. The runs stay in `runs/`.
 """
 
 from pathlib import Path
 
 import torch
 import typer
-from results.plan import NO_TASK, RESULTS, RUNS, Run, planned
+from results.plan import NO_TASK, RESULTS, Run, planned
 
 import pong_mcts
 from pong_mcts.benchmark.runs import play_trial
@@ -22,7 +22,7 @@ def make(run: Run) -> Score:
     policy: str | Path = run.name
     record, task = None, None if run.task == NO_TASK else run.task
     if run.method:
-        policy = RUNS / f"{run.name}.{run.task}.{run.seed}"
+        policy = run.folder
         pong_mcts.fit(run.method, task=task, out=policy, seed=run.seed, resume=True, **run.settings)
         record = recorded_run(policy)
         results = record["results"]
@@ -30,7 +30,8 @@ def make(run: Run) -> Score:
     task_hash = pong_mcts.TASKS[task].hash if task else NO_TASK
     entry = Entry(method=run.name, task=run.task, task_hash=task_hash, seed=run.seed)
     trial = Trial(run.protocol)
-    score = Score.of(entry, trial, play_trial(policy, trial), record and results["seconds"])
+    agent = pong_mcts.load_agent(policy, simulations=run.simulations)
+    score = Score.of(entry, trial, play_trial(agent, trial), record and results["seconds"])
     return score.model_copy(update={"record": record})
 
 

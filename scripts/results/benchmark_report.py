@@ -8,6 +8,7 @@ from statistics import fmean, median
 import numpy as np
 
 from pong_mcts.benchmark.compare import Cell, Comparison, tabulate
+from pong_mcts.benchmark.scores import MAX_RETURN
 from pong_mcts.benchmark.tasks import describe_tasks
 from pong_mcts.ops.intervals import mean_of_runs
 from pong_mcts.report.comparison import as_markdown, write_plot
@@ -80,6 +81,16 @@ def states_table() -> str:
     return table(["Learned beside the action", "Seeds", "Mean return", "Range of the seeds"], rows)
 
 
+def search_table() -> str:
+    rows = []
+    for name, player in {"muzero": "search", "muzero-prior": "its prior alone"}.items():
+        returns = [score.returns for score in stored(suite="search", name=name)]
+        seeds = ", ".join(f"{mean:.1f}" for mean in np.mean(returns, axis=1))
+        mean = mean_of_runs(returns).clipped(-MAX_RETURN, MAX_RETURN)
+        rows.append([player, "{:.1f} ({:.1f} to {:.1f})".format(*mean), seeds])
+    return table(["`muzero` on `replay` plays by", "Mean return", "Each seed"], rows)
+
+
 def harder_table() -> str:
     rows, protocols = [], ("sticky", *HARDER_PROTOCOLS)
     for name in METHODS:
@@ -100,7 +111,7 @@ def d3rlpy_table() -> str:
 
 
 def tables() -> list[str]:
-    results = normalised_table, improvement_table, returns_table
+    results = normalised_table, improvement_table, returns_table, search_table
     return [make() for make in (*results, costs_table, states_table, harder_table, d3rlpy_table)]
 
 

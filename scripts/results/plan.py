@@ -1,6 +1,7 @@
 """Every run that the docs report, and the file under `results/` that holds each one's score."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pong_mcts.benchmark.scores import Score, read_score
@@ -13,7 +14,7 @@ NO_TASK = "none"
 
 THREE_SEEDS = "replay", "medium", "medium-expert"
 # Procedure cloning with one of its two auxiliary losses left out.
-ABLATIONS = {"pc-states": {"line_weight": 0}, "pc-line": {"latent_weight": 0}}
+ABLATIONS = {"pc-states": {"pv_weight": 0}, "pc-line": {"latent_weight": 0}}
 HARDER_PROTOCOLS = "small-opponent", "small-paddle", "small-paddles", "whammy"
 BASELINE_PROTOCOLS = "v4", "sticky"
 GAME_COUNTS = 1, 2, 8
@@ -48,6 +49,7 @@ class Run(NamedTuple):
         suite: Its folder under `results/`.
         name: Its row in a table.
         method: For `fit`. With `None`, nothing is trained, and `name` is a bundled agent.
+        simulations: For a method that searches. With 0, its prior plays alone.
     """
 
     suite: str
@@ -57,6 +59,12 @@ class Run(NamedTuple):
     task: str
     seed: int
     protocol: str = "sticky"
+    simulations: int | None = None
+
+    @property
+    def folder(self) -> Path:
+        """Where it is trained. A run and its prior share their weights."""
+        return RUNS / f"{self.name.removesuffix('-prior')}.{self.task}.{self.seed}"
 
     @property
     def file(self) -> str:
@@ -74,6 +82,9 @@ def planned() -> Iterator[Run]:
     for name, ablation in ABLATIONS.items():
         for seed in range(5):
             yield Run("hidden-states", name, "pc", ablation, "expert-small", seed)
+    for seed in range(3):
+        yield Run("search", "muzero", "muzero", {}, "replay", seed)
+        yield Run("search", "muzero-prior", "muzero", {}, "replay", seed, simulations=0)
     for name in ("bc", "pc", "cql"):
         for protocol in HARDER_PROTOCOLS:
             yield Run("harder", name, name, {}, "expert", 0, protocol)
