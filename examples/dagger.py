@@ -25,7 +25,7 @@ def main(
     out: Path,
     method: str = "bc",
     first_games: int = 8,
-    rounds: int = 4,
+    rounds: int = 2,
     labels_per_round: int = 5_000,
     updates: int = 1_000,
     episodes: int = 8,

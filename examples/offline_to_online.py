@@ -26,7 +26,7 @@ def main(
     data: str | None = None,
     rounds: int = 8,
     steps_per_round: int = 25_000,
-    updates: int = 1_200,
+    updates: int = 800,
     alpha: float = 0.003,
     epsilon: float = 0.1,
     episodes: int = 8,

@@ -59,8 +59,8 @@ def main(
     runs: list[Path],
     out: Annotated[Path | None, typer.Option(help="A new file for each row's values.")] = None,
     data: str | None = None,
-    games: int = 10,
-    rows: int = 400,
+    games: int = 8,
+    rows: int = 200,
     max_steps: Annotated[int, typer.Option(help="A rollout's limit; 0.98 ** 250 < 0.01.")] = 250,
     seed: int = 0,
 ) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from results.pages import ROOT, put_table, table
 from results.self_taught import REPORTED, SIZE
 
-from results import baselines_report, benchmark_report, self_taught_report
+from results import baselines_report, benchmark_report, experiments_report, self_taught_report
 
 WAITS = {
     "cloning": "`train bc`, 400 updates",
@@ -99,6 +99,7 @@ def tables() -> dict[Path, list[str]]:
             self_taught_report.scores_table(),
             self_taught_report.runs_table(),
         ],
+        experiments_report.PAGE: experiments_report.tables(),
         docs / "speed.md": [waits_table()],
     }
 
@@ -108,5 +109,6 @@ if __name__ == "__main__":
         for new in found:
             put_table(page, new)
     benchmark_report.draw()
+    experiments_report.draw()
     baselines_report.plot().savefig(ROOT / "docs/scaling.png")
     self_taught_report.plot().savefig(ROOT / "docs/self-taught.png")

@@ -64,7 +64,7 @@ def test_dagger_trains_on_the_experts_labels_of_its_own_games(short_games, tmp_p
 
     monkeypatch.setattr(pong_mcts, "fit", watched_fit)
     main = example("dagger")["main"]
-    with pytest.raises(typer.BadParameter, match="has 1,040 training rows, and this needs 21,040"):
+    with pytest.raises(typer.BadParameter, match="has 1,040 training rows, and this needs 11,040"):
         main(str(short_games), tmp_path)
     small = {"first_games": 1, "rounds": 1, "labels_per_round": 8, "updates": 1}
     main(str(short_games), tmp_path, episodes=1, max_steps=2, **small)
