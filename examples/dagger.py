@@ -59,8 +59,15 @@ def main(
     sizes = []
     for number in range(1, rounds + 1):
         games, length = out / f"games-{number}", labels_per_round // GAMES_PER_ROUND
-        options = {"max_steps": length, "seed": 100 * seed + number, "workers": 1}
-        pong_mcts.collect(games, GAMES_PER_ROUND, agent=dagger, epsilon=0, **options)
+        pong_mcts.collect(
+            games,
+            GAMES_PER_ROUND,
+            agent=dagger,
+            epsilon=0,
+            max_steps=length,
+            seed=100 * seed + number,
+            workers=1,
+        )
         labelled = pong_mcts.label(games, "expert", config=config)
         ids = np.array(labelled["episode_id"][:]) + 1_000 * number  # Each begins at 0.
         labelled = labelled.remove_columns("episode_id").add_column("episode_id", ids)

@@ -38,8 +38,8 @@ def values_of(
     learned = outputs[0] if settings["method"] == "iql" else outputs  # `iql` gives Q and V.
     true = pong_mcts.true_action_values(
         data,
-        batch.episode_ids,
-        batch.steps,
+        batch.episode_ids.numpy(),
+        batch.steps.numpy(),
         run,
         rollouts=1,
         discount=settings["discount"],

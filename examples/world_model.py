@@ -9,6 +9,7 @@ whose true outcome comes from resetting the emulator to the row.
 """
 
 import json
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -129,7 +130,8 @@ def main(
     tests, results = held_out(data, rows, seed), []
     models = {task: train(data, task, steps, updates, seed) for task in TASKS}
     print(f"{f'error in pixels after {HORIZON} steps':<32}", *(f"{name:>9}" for name in POSITIONS))
-    for name, model in {"no movement": lambda past, _: past[:, -1:], **models}.items():
+    predictors: dict[str, Callable[..., Tensor]] = {"no movement": lambda past, _: past[:, -1:]}
+    for name, model in (predictors | models).items():
         for kind, (past, actions, future) in tests.items():
             with torch.no_grad():
                 errors = (model(past, actions) - future).abs()  # [rows, HORIZON, 4]

@@ -31,7 +31,7 @@ def make(run: Run) -> Score:
     entry = Entry(method=run.name, task=run.task, task_hash=task_hash, seed=run.seed)
     trial = Trial(run.protocol)
     agent = pong_mcts.load_agent(policy, simulations=run.simulations)
-    score = Score.of(entry, trial, play_trial(agent, trial), record and results["seconds"])
+    score = Score.of(entry, trial, play_trial(agent, trial), results["seconds"] if record else None)
     return score.model_copy(update={"record": record})
 
 

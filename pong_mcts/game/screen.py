@@ -97,7 +97,7 @@ class Tiles:
         rows = screens.view(f"V{_WIDTH}").reshape(-1, 2, _DOWN, _HEIGHT, _ACROSS)
         tiles = np.ascontiguousarray(rows[step, :, tile // _ACROSS, :, tile % _ACROSS])
         tiles = tiles.view(np.uint8).reshape(-1, 2, _HEIGHT, _WIDTH)
-        keys = list(map(xxhash.xxh3_128_digest, tiles))
+        keys = [xxhash.xxh3_128_digest(tile.data) for tile in tiles]
         with self._lock:
             if len(self._places) + len(keys) > _MOST_TILES:
                 self._places.clear()

@@ -15,7 +15,7 @@ from pong_mcts.ops.intervals import mean_of_runs, probability_of_improvement, st
 
 GAMES, GAME_SPREAD = 30, 5
 # For each task, the mean return and the standard deviation between training seeds.
-METHODS = {
+METHODS: dict[str, list[tuple[float, float]]] = {
     "like bc": [(19.6, 0.5), (0, 3), (18.5, 0.5), (-3.4, 2.5), (-4.9, 2.5), (-3.1, 0.5)],
     "like muzero": [(-19, 1), (-17, 1), (8, 3), (-2.5, 2), (12.3, 1.4), (1, 2.8)],
     "level on all tasks": [(0, 2.5)] * 6,
