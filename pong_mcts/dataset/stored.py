@@ -34,13 +34,15 @@ class StoredGame:
     groups: list[int] = field(default_factory=list)
     rows: int = 0
 
-    def chunks(self, columns: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
+    def chunks(
+        self, columns: Sequence[str], pad_paths: bool = True
+    ) -> Iterator[dict[str, np.ndarray]]:
         """Consecutive rows, each column as `[rows, ...]`."""
         try:
             with pq.ParquetFile(self.path) as file:
                 for group in self.groups:
                     table = file.read_row_group(group, columns, use_threads=False)
-                    yield {name: _to_array(name, table[name]) for name in columns}
+                    yield {name: _to_array(name, table[name], pad_paths) for name in columns}
         except pa.ArrowException as error:
             raise damaged(self.path, error) from None
 
@@ -110,12 +112,14 @@ def _row_groups(path: Path, unknown_id: int) -> Iterator[tuple[int, int]]:
         raise damaged(path, error) from None
 
 
-def _to_array(name: str, column: pa.ChunkedArray) -> np.ndarray:
+def _to_array(name: str, column: pa.ChunkedArray, pad_paths: bool) -> np.ndarray:
     refuse_nulls(name, column)
     if pa.types.is_struct(column.type):
         return decode_pngs([image["bytes"] or b"" for image in column.to_pylist()])
     values = to_numpy(column)
     if pa.types.is_list(column.type):  # `search_path`, cut or padded as it is in a batch.
+        if not pad_paths:
+            return values
         paths = np.full((len(values), SEARCH_PATH_STEPS), -1, np.int8)
         for row, path in zip(paths, values, strict=True):
             row[: len(path)] = path[:SEARCH_PATH_STEPS]

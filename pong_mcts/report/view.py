@@ -80,7 +80,7 @@ def _contents(game: StoredGame, columns: list[str]) -> tuple[dict[str, Any], np.
     data: dict[str, Any] = {name: [] for name in names}
     frames: list[np.ndarray] = []
     cropped = []
-    for chunk in game.chunks(names):
+    for chunk in game.chunks(names, pad_paths=False):
         step = len(data["action"])
         if step >= MAX_STEPS:
             break
