@@ -130,6 +130,7 @@ def test_the_result_files_are_those_of_the_planned_runs(monkeypatch):
         assert score.task == "none" or score.task_hash == pong_mcts.TASKS[score.task].hash
 
 
+@pytest.mark.slow
 def test_a_method_joins_the_package_as_one_file_and_one_line(short_games, tmp_path):
     methods = shutil.copytree(ROOT / "pong_mcts", tmp_path / "pong_mcts") / "train/methods"
     code = blocks(ROOT / "docs/architecture.md", "python")[0]
@@ -158,6 +159,7 @@ def test_the_page_for_a_new_method_gives_a_row(small_tasks, tmp_path, monkeypatc
     assert found.methods["mine"].cells["replay"].mean_return.value < 0
 
 
+@pytest.mark.slow
 def test_the_site_builds_without_warnings_and_has_every_export(tmp_path):
     options = "--quiet", "--fail-on-warning", "--conf-dir", "docs"
     subprocess.run([sys.executable, "-m", "sphinx", *options, ".", tmp_path], cwd=ROOT, check=True)

@@ -35,6 +35,7 @@ def test_none_is_left_out():
     assert found == {*SMALL, *EXPERIMENTS, "with_d3rlpy", "probes"}
 
 
+@pytest.mark.slow
 def test_probes_read_the_paddle_from_hidden_states(all_players, tmp_path, capsys):
     main = example("probes")["main"]
     main(all_players, tmp_path / "probes.png", stride=1)
@@ -44,6 +45,7 @@ def test_probes_read_the_paddle_from_hidden_states(all_players, tmp_path, capsys
 
 
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.slow
 def test_it_ends_with_the_score_of_a_whole_game(name, short_games, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     main = example(name)["main"]

@@ -48,6 +48,7 @@ def test_importing_the_package_and_its_command_line_loads_nothing_heavy():
     )
 
 
+@pytest.mark.slow
 def test_reading_a_finished_folder_needs_no_emulator_no_network_and_no_writer(short_games):
     code = """
 import sys, pong_mcts
@@ -89,6 +90,7 @@ def test_every_export_resolves():
     assert not hasattr(pong_mcts, "nothing")
 
 
+@pytest.mark.slow
 def test_the_wheel_builds_a_dataset_away_from_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],

@@ -141,6 +141,7 @@ def test_a_module_is_played_in_eval_mode_and_left_as_it_was():
     assert sampled.behaviour_logprobs == pytest.approx(wanted)
 
 
+@pytest.mark.slow
 def test_an_agent_of_a_script_reaches_the_workers_or_the_reason_is_given():
     class Local(Always):
         pass

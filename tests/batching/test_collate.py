@@ -116,6 +116,7 @@ def test_upstreams_three_columns_invent_nothing(rows):
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.slow
 def test_a_stock_loader_with_workers_gives_the_same_batches(short_games, context):
     cut = pong_mcts.windows(pong_mcts.load(short_games, "light", "test"), 32)
     make = partial(DataLoader, cut, batch_size=2, collate_fn=collate_sequences)

@@ -71,6 +71,7 @@ def test_a_batchs_keys_do_not_depend_on_what_its_tensors_hold(short_games):
     assert list(blank.to("cpu")["labels"]) == list(batch["labels"])
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_rows_under_accelerate_and_lightning(short_games, tmp_path):
     command = *torchrun(), ROOT / "tests/support/in_frameworks.py", short_games, tmp_path
     with started(*command, log=tmp_path / "log") as process:

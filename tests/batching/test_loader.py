@@ -86,6 +86,7 @@ def test_ranks_share_each_step_once_in_equally_many_batches(noise, ranks, size, 
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.slow
 def test_workers_change_nothing(noise, context):
     options = {"batch_size": 3, "window": 4, "frame_stack": 2}
     loader = make_loader(noise[0], num_workers=2, multiprocessing_context=context, **options)
@@ -180,6 +181,7 @@ def test_a_damaged_store_is_rebuilt(short_games, own_cache, monkeypatch, name, h
     assert first_batch(short_games) == original
 
 
+@pytest.mark.slow
 def test_two_processes_build_one_store(whole_games, own_cache, tmp_path):
     code = """
 import os, sys, time, zlib

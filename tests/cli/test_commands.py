@@ -36,6 +36,7 @@ def test_eval_prints_scores_and_writes_a_gif(cli, tmp_path):
         assert gif.convert("RGB").getpixel((2, 100)) == (144, 72, 17)
 
 
+@pytest.mark.slow
 def test_a_small_quickstart_goes_all_the_way(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "quickstart").mkdir()

@@ -9,6 +9,8 @@ from releases import assert_same_weights, stored_by
 import pong_mcts
 from pong_mcts.game.log import read_logs
 
+pytestmark = pytest.mark.slow
+
 OFFLINE = {
     "bc": "bc data --steps 3 --seed 1",
     "lstm": "bc data --steps 3 --core gru --labels action",

@@ -10,6 +10,8 @@ from releases import assert_same_weights, stored_by
 import pong_mcts
 from pong_mcts.train.methods import find_method
 
+pytestmark = pytest.mark.slow
+
 ROUNDING = 2e-4  # After three updates. An update changes a weight by about 1e-3.
 
 

@@ -36,6 +36,7 @@ COLUMNS = [
 ]
 
 
+@pytest.mark.slow
 def test_every_row_replays_in_the_raw_emulator(whole_games):
     rows = datasets.load_dataset(str(whole_games), "light", split="train").with_format("numpy")[:]
     games = datasets.load_dataset(str(whole_games), "episodes", split="train")
@@ -54,6 +55,7 @@ def test_every_row_replays_in_the_raw_emulator(whole_games):
         assert mine["step"].tolist() == list(range(game["length"]))
 
 
+@pytest.mark.slow
 def test_plain_datasets_reads_it_without_the_package(short_games, tmp_path):
     code = """
 import json, sys

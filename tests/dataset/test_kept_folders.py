@@ -68,6 +68,7 @@ def test_a_pointer_an_outer_folder_and_two_games_of_one_id_are_named(copy_of_sho
     assert "same id, 0" in str(pong_mcts.verify(data, workers=1).problems[-1])
 
 
+@pytest.mark.slow
 def test_a_script_may_end_in_the_middle_of_a_stream(short_games):
     code = """
 import os, sys, pong_mcts

@@ -77,6 +77,7 @@ def test_a_reused_emulator_keeps_nothing_of_its_last_game():
     assert np.array_equal(seen, frames)
 
 
+@pytest.mark.slow
 def test_every_row_has_its_stack_and_continues_as_on_the_raw_emulator(random_games):
     (source, logs), env = random_games, make_env(frame_stack=4)
     actions, (frames, rewards, _) = logs[1].actions, raw_frames(logs[1])

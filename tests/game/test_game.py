@@ -150,6 +150,7 @@ def test_a_functions_bad_action_is_named(answer):
         evaluate(lambda frame: answer, 1)
 
 
+@pytest.mark.slow
 def test_games_depend_on_the_seed_and_not_on_workers():
     agent = load_agent("expert", simulations=3)
 

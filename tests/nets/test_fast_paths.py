@@ -87,6 +87,7 @@ def test_an_export_and_a_trace_are_right_on_other_frames(core):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_an_onnx_export_is_right_on_other_frames():
     evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
     policy, plain = pair()

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,6 +17,7 @@ def literal(encoder, courts):
 @given(
     st.integers(0, 2**31), st.sampled_from([0, 1e-4, 3e-3, 0.02, 1]), st.booleans(), st.booleans()
 )
+@pytest.mark.slow
 def test_skipping_the_background_gives_the_convolutions_and_their_gradients(
     seed, density, biased, view
 ):

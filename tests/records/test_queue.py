@@ -25,6 +25,8 @@ from pong_mcts.nets.checkpoint import weights_of
 from pong_mcts.train.impala.actor import Actor
 from pong_mcts.train.impala.records import fragment_of, record_of
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "hunter2-sesame"
 CONSUMER = """
 import os, signal, sys
@@ -134,7 +136,7 @@ def test_bad_records_are_refused(url):
     with RecordQueue(url) as queue, pymongo.MongoClient(url) as client:
         with pytest.raises(DataError, match="limit of 16 MiB"):
             queue.put([record("a"), replace(record("b"), messages=[{"content": "x" * 2**24}])])
-        with pytest.raises(DataError, match=r"cannot be stored \(reward"):
+        with pytest.raises(DataError, match="'reward' must hold numbers"):
             queue.put([replace(record("a"), reward="much")])
         with pytest.raises(UsageError, match="lease"):
             queue.claim(lease=0)

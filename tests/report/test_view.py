@@ -46,6 +46,7 @@ def picture(page, canvas, index, side):
     return np.reshape(page.eval_on_selector(canvas, PIXELS), (side, side, 4))[..., :3]
 
 
+@pytest.mark.slow
 def test_the_page_shows_each_steps_row(show, whole_games, monkeypatch):
     monkeypatch.setattr(view_search, "MAX_NODES", 2_000)
     rows = pong_mcts.load(whole_games).with_format("numpy")
@@ -171,6 +172,7 @@ def test_text_from_the_dataset_stays_text(show, copy_of_short_games):
     assert page.locator("img").count() == 0
 
 
+@pytest.mark.slow
 def test_mistakes_write_nothing(short_games, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "game-0.html").write_text("mine")

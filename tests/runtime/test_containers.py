@@ -34,6 +34,7 @@ except WriteError as error:
 """
 
 
+@pytest.mark.slow
 def test_it_works_read_only_with_1_mb_of_shared_memory_and_100_files(short_games, tmp_path):
     if not can_unshare("mount"):
         pytest.skip("Read-only mounts need Linux's `unshare --mount`.")
@@ -85,6 +86,7 @@ def test_a_file_that_appears_meanwhile_is_not_replaced(tmp_path, monkeypatch, li
     assert (tmp_path / "free").read_text() == "ours"
 
 
+@pytest.mark.slow
 def test_a_folder_of_roms_leaves_json_alone(tmp_path):
     shutil.copy(roms.get_rom_path("pong"), tmp_path)
     command = "eval", "random", "--episodes", 1, "--max-steps", 2, "--json"

@@ -17,6 +17,8 @@ from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.log import Plan, read_logs
 from pong_mcts.game.play import draw_starts
 
+pytestmark = pytest.mark.slow
+
 SMALL = "--agent", "random", "--episodes", 1, "--max-steps", 5, "--workers", 1
 
 

@@ -9,6 +9,8 @@ from running import alive, family, started, torchrun, wait_for
 
 from pong_mcts.runtime.ranks import ALONE
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def two(short_games, tmp_path_factory):

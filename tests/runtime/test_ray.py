@@ -26,6 +26,8 @@ from running import (
 
 import pong_mcts
 
+pytestmark = pytest.mark.slow
+
 LOOPBACK = {"127.0.0.1", "::1"}
 GAMES = "--episodes", 10, "--epsilon", 0.2, "--simulations", 6, "--max-steps", 130
 
@@ -159,7 +161,6 @@ print(pong_mcts.run_benchmark(mine, "noisy", 2, out=sys.argv[1], **options).to_d
     assert cell.mean_return.value == sum(played.mean_return for played in returns) / 2
 
 
-@pytest.mark.slow
 def test_a_method_from_a_file_that_the_nodes_lack_is_tuned(cluster, all_players):
     file = shutil.copy(Path(__file__).parents[1] / "support/tracker.py", cluster.private / "own.py")
     command = "tune", f"{file}:Elsewhere", "--task", "replay", "--out", cluster.private / "tuning"

@@ -100,6 +100,7 @@ def test_a_refused_push_gets_the_right_advice(client, run):
         pong_mcts.push_policy(run, "org/clone")
 
 
+@pytest.mark.slow
 def test_bad_arguments_are_refused(run, tmp_path):
     with pytest.raises(CheckpointError, match="not a finished run"):
         pong_mcts.push_policy(tmp_path, "org/clone", dry_run=True)

@@ -40,6 +40,7 @@ def rows_of(folder, config="default", split="train"):
     return pong_mcts.load(folder, config, split).with_format("numpy")[:]
 
 
+@pytest.mark.slow
 def test_whole_games_come_back_with_exact_rewards_and_boundaries(cli, whole_games, tmp_path):
     file, folder = tmp_path / "games.safetensors", tmp_path / "imported"
     assert cli("export", whole_games, file, "--config", "light")[0] == 0
@@ -53,6 +54,7 @@ def test_whole_games_come_back_with_exact_rewards_and_boundaries(cli, whole_game
 
 
 @pytest.mark.parametrize("interpolation", [None, cv2.INTER_AREA])
+@pytest.mark.slow
 def test_the_scoreboard_gives_the_emulators_rewards_for_both_sides(interpolation):
     logs = games_of("mixed", read_logs(RELEASE_LOGS))["test"][-3:]
 

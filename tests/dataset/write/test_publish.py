@@ -14,6 +14,8 @@ import pong_mcts
 from pong_mcts.errors import DataError, HubError, PongError
 from pong_mcts.spec import EXPERT_WEIGHTS
 
+pytestmark = pytest.mark.slow
+
 PUBLISH = "result = pong_mcts.publish(data, repo, workers=1, **options)"
 
 

@@ -27,6 +27,7 @@ def steps(whole_games):
     return next(iter(make_loader(whole_games, batch_size=160, **options)))
 
 
+@pytest.mark.slow
 def test_the_expert_wins_points_with_search():
     result = evaluate(load_agent("expert", simulations=4), 1, "sticky", max_steps=1000)
     assert result.mean_return >= 5
@@ -151,6 +152,7 @@ def test_self_play_values_match_the_recursive_definition(seed):
     np.testing.assert_allclose(found, [target(t) for t in range(30)])
 
 
+@pytest.mark.slow
 def test_reanalysis_with_the_same_weights_finds_the_same_targets(monkeypatch):
     monkeypatch.setattr(actor, "FRAGMENT", 12)
     model = load_agent("expert").model

@@ -64,6 +64,7 @@ def test_offline_rollouts_carry_the_recorded_probabilities(short_games):
     assert seen == set(range(129))  # The last step of a truncated game is only bootstrapped from.
 
 
+@pytest.mark.slow
 def test_online_training_starts_from_a_clone_and_resumes(cli, tmp_path):
     save_model(tmp_path / "clone.safetensors", clone := opinionated_policy("gru"))
     options = "--init", tmp_path / "clone.safetensors", "--out", tmp_path / "run", "--json"
@@ -78,6 +79,7 @@ def test_online_training_starts_from_a_clone_and_resumes(cli, tmp_path):
     assert pong_mcts.load_agent(tmp_path / "run").sha256 == agent.sha256
 
 
+@pytest.mark.slow
 def test_a_run_of_version_0_1_resumes_with_its_defaults(cli, tmp_path):
     command = "train", "impala", "--online", "--tables", 1, "--steps", 16, "--out", tmp_path
     assert cli(*command, "--entropy", 0.005)[0] == 0

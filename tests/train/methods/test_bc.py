@@ -34,6 +34,7 @@ def test_orthogonalising_keeps_the_singular_vectors(shape):
     assert middle.diag().min() > 0.6 and middle.diag().max() < 1.25
 
 
+@pytest.mark.slow
 def test_cloning_learns_what_carries_over_to_a_held_out_game(whole_games, tmp_path):
     results = pong_mcts.fit("bc", whole_games, out=tmp_path, steps=150, batch=64)
     assert (results["train_games"], results["held_out_games"]) == ([0], [1])

@@ -22,7 +22,7 @@ SETTINGS = {
     "muzero": {"steps": 100, "simulations": 8, "batch": 40, "cloning": 0.1, "ema_rate": 0.5},
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*scoreboard")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*scoreboard")]
 
 
 @pytest.fixture(scope="module")

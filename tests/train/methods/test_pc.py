@@ -49,6 +49,7 @@ def test_the_targets_are_the_procedure_from_its_deepest_step_back(rows, procedur
     assert losses(right)["action"] == pytest.approx(np.log(6))
 
 
+@pytest.mark.slow
 def test_procedure_cloning_learns_the_latent_the_pv_and_the_action(whole_games, tmp_path):
     pong_mcts.fit("pc", whole_games, out=tmp_path, steps=100, batch=48)
     curve = json.loads((tmp_path / "curve.json").read_text())
