@@ -9,23 +9,19 @@ is the figure to compare on a busy machine. Results go to `results/speed/cold-st
 
 import json
 import os
-import shutil
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-import ale_py
 import typer
-from ale_py import roms
 from memory import measure
+from side_by_side import ROOT, copy_code, replay_on_bare_emulator
 
 from pong_mcts.errors import check_choice
 from pong_mcts.game.log import read_logs
 from pong_mcts.runtime.files import write_json
 
-ROOT, RELEASE = Path(__file__).parents[2], "f64f5c5"
-FILES = "pong_mcts", "dataset_card.md", "loading_script.py"
+RELEASE = "f64f5c5"
 
 FIRST_UPDATE = """
 import os, runpy, sys
@@ -57,41 +53,20 @@ WORK = {
 }
 
 
-def copy_code(folder: Path, released: bool) -> None:
-    if released:
-        archive = folder / "code.tar"
-        subprocess.run(["git", "archive", "-o", archive, RELEASE, *FILES], cwd=ROOT, check=True)
-        shutil.unpack_archive(archive, folder)
-        return
-    no_caches = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(ROOT / FILES[0], folder / FILES[0], ignore=no_caches)
-    for name in FILES[1:]:
-        shutil.copy(ROOT / name, folder)
-
-
 def children_cpu_seconds() -> float:
     times = os.times()
     return times.children_user + times.children_system
 
 
 def bare_emulator_cpu_seconds(logs: Path) -> float:
-    """Send the games' actions to ALE, without reading a screen."""
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     games, began = read_logs(logs), time.process_time()
-    for log in games:
-        ale = ale_py.ALEInterface()
-        ale.setInt("random_seed", log.plan.start.seed)
-        ale.loadROM(str(roms.get_rom_path("pong")))
-        ale.reset_game()
-        actions = ale.getMinimalActionSet()
-        for action in [0] * log.plan.start.noops + log.actions.repeat(4).tolist():
-            ale.act(actions[action])
+    replay_on_bare_emulator(games)
     return time.process_time() - began
 
 
 def run(name: str, released: bool) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        copy_code(Path(folder), released)
+        copy_code(Path(folder), RELEASE if released else None)
         places = {"PONG_MCTS_CACHE": "cache", "HF_HOME": "hf", "NUMBA_CACHE_DIR": "numba"}
         env = os.environ | {key: f"{folder}/{place}" for key, place in places.items()}
         before = children_cpu_seconds()

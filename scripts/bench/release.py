@@ -8,23 +8,19 @@ Each side is a fresh copy with empty caches, so compiling counts. Results go to 
 
 import json
 import os
-import shutil
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-import ale_py
 import typer
-from ale_py import roms
 from memory import measure
+from side_by_side import ROOT, copy_code, replay_on_bare_emulator
 
 from pong_mcts.game.log import read_logs
 from pong_mcts.runtime.files import write_json
 
-ROOT, RELEASE = Path(__file__).parents[2], "59c0638"
-FILES = "pong_mcts", "dataset_card.md", "loading_script.py"
+RELEASE = "59c0638"
 FIRST_BATCH = """
 import pong_mcts
 pong_mcts.build("one", episodes=1, configs=["light"])
@@ -39,18 +35,7 @@ class Side:
 
     def __init__(self, folder: Path, released: bool) -> None:
         self.folder = folder
-        folder.mkdir()
-        if released:
-            subprocess.run(
-                ["git", "archive", "-o", folder / "a.tar", RELEASE, *FILES], cwd=ROOT, check=True
-            )
-            shutil.unpack_archive(folder / "a.tar", folder)
-        else:
-            shutil.copytree(
-                ROOT / FILES[0], folder / FILES[0], ignore=shutil.ignore_patterns("__pycache__")
-            )
-            for name in FILES[1:]:
-                shutil.copy(ROOT / name, folder)
+        copy_code(folder, RELEASE if released else None)
 
     def python(self, *words: object) -> tuple[Facts, str]:
         caches = {"PONG_MCTS_CACHE": f"{self.folder}/cache", "HF_HOME": f"{self.folder}/hf"}
@@ -81,14 +66,7 @@ def build(side: Side) -> Facts:
         1,
     )
     began = time.perf_counter()
-    for log in read_logs(side.folder / "data/logs/games.parquet"):
-        ale = ale_py.ALEInterface()
-        ale.setInt("random_seed", log.plan.start.seed)
-        ale.loadROM(str(roms.get_rom_path("pong")))
-        ale.reset_game()
-        actions = ale.getMinimalActionSet()
-        for action in [0] * log.plan.start.noops + log.actions.repeat(4).tolist():
-            ale.act(actions[action])
+    replay_on_bare_emulator(read_logs(side.folder / "data/logs/games.parquet"))
     facts["times_the_emulator"] = round(facts["seconds"] / (time.perf_counter() - began), 2)
     for config in ("default", "light"):
         sizes = [
@@ -115,7 +93,6 @@ WORK = {"first-batch": first_batch, "build": build, "cloning": cloning, "quickst
 
 
 def main(names: list[str]) -> None:
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             old, new = (

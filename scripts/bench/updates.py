@@ -9,7 +9,6 @@ logging count. They take turns, so that a slow spell hits both alike. The result
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,10 +17,11 @@ from pathlib import Path
 from statistics import median, quantiles
 
 import typer
+from side_by_side import ROOT, copy_code
 
 from pong_mcts.runtime.files import write_json
 
-ROOT, RELEASE = Path(__file__).parents[2], "f64f5c5"
+RELEASE = "f64f5c5"
 TURN = 25  # Updates in a turn: one round of `muzero`.
 WARM_UP = 2  # Turns that are not counted, since they compile.
 TASK = "expert-small"
@@ -101,9 +101,7 @@ def main(
         work.mkdir(parents=True, exist_ok=True)
         codes = {"0.3.0": work / RELEASE, "now": ROOT}
         if not codes["0.3.0"].exists():
-            archive = Path(folder, "release.tar")
-            subprocess.run(["git", "archive", "-o", archive, RELEASE], cwd=ROOT, check=True)
-            shutil.unpack_archive(archive, codes["0.3.0"])
+            copy_code(codes["0.3.0"], RELEASE)
         path = ROOT / "results/speed/updates.json"
         results = json.loads(path.read_bytes()) if path.exists() else {}
         for method in methods:
