@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -32,12 +32,11 @@ from pong_mcts.ops.intervals import expected_best
 from pong_mcts.runtime.files import StrPath, write_json
 from pong_mcts.spec import MAX_STEPS
 from pong_mcts.train.method import Method
-from pong_mcts.train.monitor import Monitoring
+from pong_mcts.train.monitor import MONITORING_OPTIONS
 
 # The benchmark trains with seeds below `FIRST_SEED`, and plays the games of seed 0.
 FIRST_SEED, GAMES_SEED, GAMES = MAX_SEEDS, 1000, 12
 MAX_TRIALS = 1000
-_MONITORING = {field.name for field in fields(Monitoring)}
 
 
 @dataclass(frozen=True)
@@ -169,7 +168,7 @@ def _grid(over: Mapping[str, Iterable[Any]], fixed: Mapping[str, Any]) -> list[d
     checked_settings(dict.fromkeys(over, True))
     choices = {}
     for name, values in over.items():
-        if name in _MONITORING:
+        if name in MONITORING_OPTIONS:
             raise UsageError(f"`{name}` does not change what is learned, so it cannot be tuned.")
         if name in fixed:
             raise UsageError(f"`{name}` is both tuned and fixed. Give it in only one place.")

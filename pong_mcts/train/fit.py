@@ -1,7 +1,6 @@
 """`fit`: any training run, from Python."""
 
 from collections.abc import Callable
-from dataclasses import fields
 from inspect import isabstract
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,10 @@ from pong_mcts.train.impala.settings import ImpalaSettings
 from pong_mcts.train.loop import train_offline
 from pong_mcts.train.method import Method
 from pong_mcts.train.methods import METHODS, find_method
-from pong_mcts.train.monitor import Monitoring
+from pong_mcts.train.monitor import MONITORING_OPTIONS, Monitoring
 
 _ACTOR_OPTIONS = "workers", "ray", "store"
 _ALIASES = {"lr": "learning_rate", "parallel_games": "num_envs"}
-_MONITORING = [field.name for field in fields(Monitoring)]
 
 
 def fit(
@@ -77,7 +75,7 @@ def fit(
         given["--games"] = settings.get("games")
         if odd := [name for name, value in given.items() if value is not None]:
             raise UsageError(f"This run plays its own games, with our network: drop {odd[0]}.")
-        if odd := [name for name in _MONITORING if name in settings]:
+        if odd := [name for name in MONITORING_OPTIONS if name in settings]:
             raise UsageError(f"{odd[0]} is for offline runs. This run's curve has its own scores.")
         return (_expert if method == "expert" else _online)(out, _unaliased(settings), run)
 
@@ -89,7 +87,7 @@ def fit(
     name, configured = method_of(method, settings)
     # A setting of the user's own method may have the name of one of the run's options.
     options = {k: v for k, v in settings.items() if k not in type(configured).model_fields}
-    monitoring = Monitoring(**{k: v for k, v in options.items() if k in _MONITORING})
+    monitoring = Monitoring(**{k: v for k, v in options.items() if k in MONITORING_OPTIONS})
     label = label_of(name, configured, settings)
     if isinstance(network, nn.Module):
         label += f" network={type(unwrapped(network)).__qualname__}"
@@ -106,7 +104,7 @@ def method_of(method: str | type[Method], settings: dict[str, Any]) -> tuple[str
         name, kind = method, find_method(method)
     if isabstract(kind):
         raise UsageError(f"{name} must define `losses`.")
-    run_options = {"init", *_MONITORING} - {*kind.model_fields}
+    run_options = {"init", *MONITORING_OPTIONS} - {*kind.model_fields}
     given = {k: v for k, v in settings.items() if v is not None and k not in run_options}
     return name, kind(**_unaliased(given))
 

@@ -12,7 +12,6 @@ from torch import nn
 from pong_mcts.agents.load import weights_path
 from pong_mcts.agents.policy import TEMPERATURE
 from pong_mcts.batching.loader import Loader, make_loader
-from pong_mcts.batching.tensor_fields import TensorFields
 from pong_mcts.batching.transitions import make_transitions
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import PongError, UsageError, summary
@@ -43,12 +42,12 @@ def train_offline(
     source: Data,
     out: Path,
     *,
-    label: str | None = None,
+    label: str,
     own: nn.Module | None = None,
     config: str | None = None,
     task: str | None = None,
     init: StrPath | None = None,
-    monitoring: Monitoring = Monitoring(),  # noqa: B008
+    monitoring: Monitoring,
     device: str = "cpu",
     resume: bool = False,
 ) -> dict[str, Any]:
@@ -59,7 +58,7 @@ def train_offline(
     if own is not None and not method.TAKES_NETWORK:
         raise UsageError(f"The method {name} has a network of its own kind. Leave out `network`.")
     start = None if init is None else Checkpoint.read(weights_path(init))
-    facts = {"label": label or method.label(name)} if task else {}
+    facts = {"label": label} if task else {}
     given, is_ours = set(method.model_fields_set), builtin_name(type(method)) and own is None
 
     data = TrainingData(source, config, method.CONFIG, task)
@@ -124,7 +123,7 @@ def train_offline(
                 # So that dropout, too, draws in a resumed run what it would in an unbroken one.
                 seed_everything(hash((method.seed, step, ranks.rank)), where)
                 if step == first or step % method.ROUND == 0:
-                    batch = method.prepare(network, _moved(method, next(batches), where))
+                    batch = method.prepare(network, method.to_device(next(batches), where))
                 loss, terms = weighted_sum(losses(batch, step), ranks)
                 descend(optimiser, loss, method.rate(step), method.max_grad_norm, backlog.check)
                 method.after_update(network)
@@ -145,9 +144,7 @@ def train_offline(
                 if ranks.first and monitoring.callback is not None:
                     monitoring.callback(step + 1, numbers | measured)
 
-        has_logits = held_out is not None and (
-            not overrides(method, "agent") or overrides(method, "logits")
-        )
+        has_logits = not overrides(method, "agent") or overrides(method, "logits")
         player = method.player(network) if overrides(method, "agent") else model
         results |= {
             **of_task,
@@ -179,13 +176,6 @@ def _read_ahead(method: Method, device: torch.device) -> dict[str, Any]:
         "pin_memory": can_pin(device) and not overrides(method, "to_device"),
     }
     return {name: value for name, value in options.items() if name not in loader.keywords}
-
-
-def _moved(method: Method, batch: Any, device: torch.device) -> Any:
-    """`method.to_device`. One of our own batches is copied without waiting for the device."""
-    if overrides(method, "to_device") or not isinstance(batch, TensorFields):
-        return method.to_device(batch, device)
-    return batch.to(device, non_blocking=can_pin(device))
 
 
 def _note_temperature(method: Method, model: nn.Module) -> None:

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
+from pong_mcts.batching.tensor_fields import TensorFields
 from pong_mcts.nets.custom import CustomPolicy, new_policy
-from pong_mcts.nets.modules import unwrapped
+from pong_mcts.nets.modules import can_pin, unwrapped
 from pong_mcts.nets.policy import PolicyConfig, PolicyNetwork
 from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.ops.losses import Term, search_targets
@@ -102,6 +103,8 @@ class Method(Settings):
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
         """Move a batch from the loader to where `prepare` needs it."""
+        if isinstance(batch, TensorFields):  # Ours are copied without waiting for the device.
+            return batch.to(device, non_blocking=can_pin(device))
         return batch.to(device)
 
     def prepare(self, network: Any, batch: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -15,7 +15,7 @@ from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader
 from pong_mcts.errors import UsageError, check_count
 from pong_mcts.game.log import Plan
-from pong_mcts.game.play import Player, draw_starts
+from pong_mcts.game.play import Player, draw_starts, in_blocks
 from pong_mcts.nets.modules import device_of, scratch_copy
 from pong_mcts.runtime.seeding import seed_everything
 from pong_mcts.spec import MAX_GAMES, MAX_STEPS
@@ -55,8 +55,10 @@ class Monitoring:
             agent = load_agent(policy_of(method, copy))
             size = (agent.block_size(None) if isinstance(agent, FunctionAgent) else None) or 32
             play = Player(agent, self.eval_max_steps)
-            blocks = (plans[first : first + size] for first in range(0, len(plans), size))
-            return fmean(log.score for block in blocks for log in play(block))
+            return fmean(log.score for block in in_blocks(plans, size) for log in play(block))
+
+
+MONITORING_OPTIONS = [field.name for field in fields(Monitoring)]
 
 
 def mean_losses(

@@ -15,16 +15,13 @@ STATE_FILE = "state.safetensors"
 _GROUPS = "optimiser_groups"
 
 
-def state_to_save(model: nn.Module, optimiser: Optimizer) -> dict[str, Any]:
+def save_state(path: Path, model: nn.Module, optimiser: Optimizer, step: int) -> None:
     state = {f"model.{name}": value for name, value in state_of(model).items()}
     stored = optimiser.state_dict()
     for index, slots in stored["state"].items():
         state |= {f"optimiser.{index}.{name}": value for name, value in slots.items()}
-    return state | {_GROUPS: stored["param_groups"]}
-
-
-def save_state(path: Path, model: nn.Module, optimiser: Optimizer, step: int) -> None:
-    write_tensors(path, state_to_save(model, optimiser), {"kind": "training state", "step": step})
+    state[_GROUPS] = stored["param_groups"]
+    write_tensors(path, state, {"kind": "training state", "step": step})
 
 
 def network_state(state: dict[str, Any]) -> dict[str, Any]:
