@@ -1,7 +1,6 @@
 """What `test_stand_in_device.py` runs in one process with the stand-in device."""
 
 import json
-import math
 import os
 import sys
 import traceback
@@ -11,81 +10,26 @@ from pathlib import Path
 from threading import current_thread, main_thread
 from unittest.mock import patch
 
+import devices
 import numpy as np
 import stand_in
 import torch
-from own_methods import SELF_TAUGHT, OwnNetwork, Rows
-from releases import assert_same_weights
+from own_methods import OwnNetwork
 
-import pong_mcts
-from pong_mcts.errors import TrainingError
-from pong_mcts.train import curve, logger, loop, optimiser
+from pong_mcts.train import curve, logger
 from pong_mcts.train.backlog import Backlog
 from pong_mcts.train.methods import METHODS, find_method
 from pong_mcts.train.run import pick_device
 
 DEVICE = "standin"
-SIZES = {"config": "light", "steps": 3, "batch": 8, "games": 1, "sparse_encoder": False}
-SETTINGS = {
-    "pc": {"config": "default"},
-    "impala": {"rollout": 4},
-    "iql": {"shared_trunk": True},
-    "dt": {"width": 16},
-    "muzero": {"simulations": 2},
-}
-ROUNDING = 2e-4  # An update changes a weight by about 1e-3.
 
 
-class Dropping(Rows):
-    def forward(self, stacks):
-        return torch.nn.functional.dropout(super().forward(stacks), 0.5, self.training)
-
-
-def seeded(kind):
-    torch.manual_seed(0)
-    return kind(9)
-
-
-def fit(method, out, spoil=None, **options):
-    """Train, with a loss of NaN in update number `spoil`. Returns `events` at each update."""
-    seen = []
-
-    def descend(chosen, loss, *rest):
-        seen.append(stand_in.events.copy())
-        optimiser.descend(chosen, loss * (math.nan if len(seen) == spoil else 1), *rest)
-
-    with patch.object(loop, "descend", descend):
-        try:
-            pong_mcts.fit(method, DATA, out=out, **SIZES | SETTINGS.get(method, {}) | options)
-        except TrainingError as error:
-            assert spoil and "the loss is nan" in str(error)
-        else:
-            assert not spoil
-    return seen
-
-
-def curve_of(run):
-    return [[*point.values()] for point in json.loads(Path(run, "curve.json").read_text())]
-
-
-def assert_plays_alike(agent, other):
-    stacks = np.random.default_rng(0).integers(255, size=(2, 4, 96, 96, 3), dtype=np.uint8)
-    found, wanted = (player.act(stacks, [None, None]) for player in (agent, other))
-    np.testing.assert_allclose(found.probabilities, wanted.probabilities, atol=1e-4)
+def fit(method, out, **options):
+    return devices.fit(method, DATA, out, stand_in.events.copy, **options)
 
 
 def method_case(name):
-    """Stopped after its checkpoint and resumed, it ends where an unbroken run on the CPU does."""
-    fit(name, f"{name}-cpu")
-    first, second, _ = fit(name, name, spoil=3, device=DEVICE)
-    assert len(fit(name, name, device=DEVICE, resume=True)) == 1
-    assert_same_weights(name, f"{name}-cpu", ROUNDING)
-    np.testing.assert_allclose(curve_of(name), curve_of(f"{name}-cpu"), rtol=1e-3, atol=1e-5)
-
-    player = find_method(name).model_construct().player(pong_mcts.load_network(name))
-    options = {"simulations": 3} if name == "muzero" else {"temperature": 1}
-    moved = pong_mcts.load_agent(player.to(DEVICE), **options)
-    assert_plays_alike(moved, pong_mcts.load_agent(name, **options))
+    first, second = devices.check_method(name, DATA, DEVICE, stand_in.events.copy)
     return {"waits": (second - first)["waits"]}
 
 
@@ -103,35 +47,22 @@ def backlog_case():
     assert threads and main_thread() not in threads
     assert [n for n, (a, b) in enumerate(pairwise(seen), 1) if (b - a)["waits"]] == [4, 7]
     fit(OwnNetwork, "at-once", steps=9)
-    np.testing.assert_allclose(curve_of("backlog"), curve_of("at-once"), rtol=1e-4)
+    np.testing.assert_allclose(devices.curve_of("backlog"), devices.curve_of("at-once"), rtol=1e-4)
     assert not [*Path("spoiled").rglob("*.safetensors")]
 
 
 def dropout_case():
-    """On the second device, whose generator is not the current one, and with a callback."""
-    options, steps = {"device": f"{DEVICE}:1"}, []
-    fit("bc", "whole", network=seeded(Dropping), callback=lambda n, _: steps.append(n), **options)
-    fit("bc", "halves", spoil=3, network=seeded(Dropping), **options)
-    fit("bc", "halves", network=Dropping(9), resume=True, **options)
-    assert_same_weights("halves", "whole")
-    assert steps == [1, 2, 3] and stand_in.backend.current == 0
+    """On the second device, whose generator is not the current one."""
+    devices.check_dropout(DATA, f"{DEVICE}:1")
+    assert stand_in.backend.current == 0
 
 
 def own_network_case():
-    """`pc` adds layers of its own to a user's network."""
-    fit("pc", "own", network=seeded(Rows), steps=2)
-    agents = (
-        pong_mcts.load_agent("own", network=Rows(9).to(device), temperature=1)
-        for device in (DEVICE, "cpu")
-    )
-    assert_plays_alike(*agents)
+    devices.check_own_network(DATA, DEVICE)
 
 
 def self_taught_case():
-    settings = SELF_TAUGHT | {"steps": 6, "sparse_encoder": False}
-    for device in (DEVICE, "cpu"):
-        pong_mcts.fit("expert", out=f"self-taught-{device}", device=device, **settings)
-    assert_same_weights(f"self-taught-{DEVICE}", "self-taught-cpu", ROUNDING)
+    devices.check_self_taught(DEVICE)
 
 
 def rank_case():

@@ -101,6 +101,6 @@ os.execv(sys.argv[1], sys.argv[1:])
     return "unshare", "--map-root-user", "--net", sys.executable, "-c", code
 
 
-def torchrun():
-    options = "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
+def torchrun(ranks=2):
+    options = "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks
     return *own_network(), sys.executable, "-m", "torch.distributed.run", *options
