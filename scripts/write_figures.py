@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pong_mcts.report.comparison import TUNED_PRIOR
 from results import (
     baselines_report,
     benchmark_report,
@@ -59,7 +60,8 @@ def card_table() -> str:
 def headlines_table() -> str:
     methods = benchmark_report.comparison().methods
     iqms = {name: row.iqm.value for name, row in methods.items() if row.iqm}
-    best = max(sorted(iqms.keys() - {"bc tuned"}), key=iqms.__getitem__)
+    best = max(sorted(iqms.keys() - {"bc tuned", TUNED_PRIOR}), key=iqms.__getitem__)
+    prior = f" ({iqms[TUNED_PRIOR]:.1f} without its search)" if best == "muzero tuned" else ""
     played = self_taught_report.scored(REPORTED)
     (early, _), (late, _) = min(played), max(played)
     gain = fmean(played[early, SIZE] - played[early, 0])
@@ -82,7 +84,7 @@ def headlines_table() -> str:
         (
             f"{iqms['bc tuned']:.1f} and {iqms[best]:.1f}",
             "the normalised score (IQM over all six tasks) of tuned cloning, and of "
-            f"`{best.removesuffix(' tuned')}`, the best of the other tuned methods",
+            f"`{best.removesuffix(' tuned')}`{prior}, the best of the other tuned methods",
             "[The benchmark](docs/benchmark.md#results)",
         ),
         (
