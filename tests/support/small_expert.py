@@ -3,7 +3,7 @@
 import pickle
 from contextlib import nullcontext
 
-from pong_mcts.train.expert import actor, learn, ppo
+from pong_mcts.train.expert import learn, play, teacher
 
 
 def sent(value):
@@ -21,9 +21,9 @@ class InThisProcess(nullcontext):
 
 
 def shrink_the_expert(patch):
-    for module in (learn, ppo):
+    for module in (learn, teacher):
         patch(module, "Remote", InThisProcess)
     for name, value in {"GAMES_PER_WORKER": 1, "ROLLOUT": 4}.items():
-        patch(ppo, name, value)
-    for name, value in {"GAMES": 1, "FRAGMENT": 10, "_EPSILONS": actor._EPSILONS[:1]}.items():
-        patch(actor, name, value)
+        patch(teacher, name, value)
+    for name, value in {"GAMES": 1, "FRAGMENT": 10, "_EPSILONS": play._EPSILONS[:1]}.items():
+        patch(play, name, value)

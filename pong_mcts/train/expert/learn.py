@@ -11,10 +11,8 @@ from pong_mcts.nets.checkpoint import weights_of
 from pong_mcts.runtime.processes import Remote
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.train.curve import Curve
-from pong_mcts.train.expert.actor import DaggerActor
-from pong_mcts.train.expert.buffer import UNROLL, ReplayBuffer, Unrolls
 from pong_mcts.train.expert.losses import WEIGHTS, WorldModelLearner
-from pong_mcts.train.expert.self_play import SelfPlayer
+from pong_mcts.train.expert.play import UNROLL, DaggerActor, ReplayBuffer, SelfPlayer, Unrolls
 from pong_mcts.train.expert.teacher import Teacher
 from pong_mcts.train.optimiser import Muon, descend, learning_rate
 from pong_mcts.train.state import restore_state, save_state

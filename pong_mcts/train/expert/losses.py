@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from pong_mcts.nets.world_model import Latent, WorldModel
 from pong_mcts.spec import FRAME_STACK
-from pong_mcts.train.expert.buffer import UNROLL, Unrolls
+from pong_mcts.train.expert.play import UNROLL, Unrolls
 from pong_mcts.train.expert.teacher import FEATURES
 
 WEIGHTS = {"policy": 1.0, "value": 4.0, "prefix": 1.0, "consistency": 0.5, "positions": 2.0}

@@ -13,7 +13,7 @@ from pong_mcts.runtime.ranks import join_ranks
 from pong_mcts.runtime.threads import at_most_threads
 from pong_mcts.train.expert.learn import DISTILLATION, SELF_PLAY, learn
 from pong_mcts.train.expert.losses import WorldModelLearner
-from pong_mcts.train.expert.ppo import DISCOUNT, train_teacher
+from pong_mcts.train.expert.teacher import DISCOUNT, train_teacher
 from pong_mcts.train.optimiser import has_fast_bfloat16
 from pong_mcts.train.run import open_run, pick_device, recorded_run
 from pong_mcts.train.settings import (

@@ -1,4 +1,4 @@
-"""An actor: it plays some games with the weights that it is handed, and returns what happened."""
+"""IMPALA's actor, and the fragments of play that it returns: as arrays, and as records."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,12 +7,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from pong_mcts.errors import DataError
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.protocols import Start
 from pong_mcts.nets.checkpoint import Weights, load_weights
+from pong_mcts.nets.frames import court
 from pong_mcts.nets.policy import Policy, PolicyConfig
-from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
-from pong_mcts.train.impala.loss import Rollouts
+from pong_mcts.ops.png import decode_png
+from pong_mcts.records.record import RecordData, frame_message, png_of
+from pong_mcts.spec import (
+    ACTION_NAMES,
+    COURT,
+    COURT_SHAPE,
+    FRAME_STACK,
+    MAX_NOOPS,
+    MAX_SEED,
+    MAX_STEPS,
+)
+from pong_mcts.train.impala.learner import Rollouts
 
 MAX_PARALLEL_GAMES = 1024
 _STREAM = 3  # Apart from the streams that `collect` and `eval` draw their games from.
@@ -176,3 +188,86 @@ def rollouts_of(fragments: Sequence[Fragment], device: torch.device) -> Rollouts
         state=states,
         resets=timesteps == 0,
     )
+
+
+_EARLIER = FRAME_STACK - 1
+
+
+class RecordingActor:
+    """An `Actor` that answers in records."""
+
+    def __init__(
+        self, config: PolicyConfig, seeds: Sequence[Sequence[int]], **options: Any
+    ) -> None:
+        self._actor = Actor(config, seeds, **options, keep_frames=True)
+
+    def __call__(self, weights: Weights, version: int) -> list[RecordData]:
+        return [record_of(fragment) for fragment in self._actor(weights, version)]
+
+
+def record_of(fragment: Fragment) -> RecordData:
+    assert fragment.frames is not None
+    messages = [frame_message(frame) for frame in fragment.frames[:_EARLIER]]
+    if fragment.state is not None:
+        messages[0]["state"] = {name: part.tolist() for name, part in fragment.state.items()}
+    logprobs, returns = {}, iter(fragment.returns)
+    for t, timestep in enumerate(fragment.timesteps.tolist()):
+        messages.append(frame_message(fragment.frames[_EARLIER + t]) | {"step": timestep})
+        if t == len(fragment.actions):
+            break
+        if fragment.over[t]:
+            messages[-1]["return"] = next(returns)
+        else:
+            logprobs[len(messages)] = float(fragment.logprobs[t])
+            action, reward = ACTION_NAMES[fragment.actions[t]], float(fragment.rewards[t])
+            messages.append({"role": "assistant", "content": action, "reward": reward})
+    return RecordData(
+        messages=messages,
+        tools=[],
+        scores={},
+        advantages={},
+        created_at_step=dict.fromkeys(logprobs, fragment.version),
+        reward=float(fragment.rewards.sum()),
+        step=int(fragment.timesteps[0]),
+        logprobs=logprobs,
+    )
+
+
+def fragment_of(record: RecordData, steps: int) -> Fragment:
+    """Undo `record_of`, for a fragment of `steps`."""
+    messages = record.messages
+    try:
+        shown = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        if len(shown) != steps + FRAME_STACK:
+            raise DataError(f"it has {len(shown)} frames, expected {steps + FRAME_STACK}")
+        rows = [
+            (0, 0.0, 0.0, True)
+            if "return" in messages[index]
+            else (
+                ACTION_NAMES.index(messages[index + 1]["content"]),
+                record.logprobs[index + 1],
+                messages[index + 1]["reward"],
+                False,
+            )
+            for index in shown[_EARLIER:-1]
+        ]
+        actions, logprobs, rewards, over = zip(*rows, strict=True)
+        frames = np.stack([decode_png(png_of(messages[index])) for index in shown])
+        state = messages[0].get("state")
+        return Fragment(
+            courts=court(frames).numpy().copy(),
+            timesteps=np.array([messages[index]["step"] for index in shown[_EARLIER:]]),
+            actions=np.array(actions),
+            logprobs=np.array(logprobs, np.float32),
+            rewards=np.array(rewards, np.float32),
+            over=np.array(over),
+            state=state and {name: np.array(part, np.float32) for name, part in state.items()},
+            returns=[message["return"] for message in messages if "return" in message],
+            version=max(record.created_at_step.values(), default=0),
+        )
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        reason = error if isinstance(error, DataError) else repr(error)
+        raise DataError(
+            f"A record in the store is not from this run's actors: {reason}. "
+            "Give each run a database of its own."
+        ) from None

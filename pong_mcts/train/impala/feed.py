@@ -7,9 +7,8 @@ from typing import Any, Self
 from pong_mcts.nets.checkpoint import Weights
 from pong_mcts.nets.policy import PolicyConfig
 from pong_mcts.runtime.ranks import Ranks
-from pong_mcts.train.impala.actor import Actor, Fragment
+from pong_mcts.train.impala.actor import Actor, Fragment, RecordingActor
 from pong_mcts.train.impala.pool import ActorPool, Seeds
-from pong_mcts.train.impala.records import RecordingActor
 
 
 class FragmentFeed:

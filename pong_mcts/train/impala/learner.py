@@ -1,22 +1,229 @@
-"""IMPALA's learner, with the interface of RLlib 2.7's."""
+"""IMPALA's learner, with its settings and its loss, and the interface of RLlib 2.7's."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
+from numbers import Real
 from typing import Any, Self
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pong_mcts.errors import ShapeError, UsageError, check_choice, warn_ignored
-from pong_mcts.ops.masks import is_sequence
-from pong_mcts.ops.schedule import Scheduler
+from pong_mcts.batching.tensor_fields import TensorFields
+from pong_mcts.errors import (
+    ShapeError,
+    UsageError,
+    check_choice,
+    check_count,
+    check_fraction,
+    warn_ignored,
+)
+from pong_mcts.ops.losses import Term, floored
+from pong_mcts.ops.masks import as_tensor, is_sequence
+from pong_mcts.ops.schedule import Schedule, Scheduler
+from pong_mcts.ops.vtrace import vtrace
 from pong_mcts.runtime.ranks import ALONE, Ranks
-from pong_mcts.train.impala.hyperparameters import ImpalaLearnerHyperparameters
-from pong_mcts.train.impala.loss import Rollouts, impala_terms
 from pong_mcts.train.optimiser import descend, joined_loss
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImpalaLearnerHyperparameters:
+    """The settings of an `ImpalaLearner`.
+
+    Attributes:
+        rollout_frag_or_episode_len: The rollout length for actors to use. The learner itself
+            takes rollouts of any length.
+        recurrent_seq_len: If set, rollouts of any other length are refused. A rollout is one
+            sequence: the learner does not see a module's state, so it cannot cut one shorter.
+        vtrace_clip_rho_threshold, vtrace_clip_pg_rho_threshold, vtrace_lambda: As for `vtrace`.
+        entropy_coeff, learning_rate: Each a number or a schedule.
+        entropy_coeff_schedule: Replaces `entropy_coeff` if given.
+        cloning_coeff: The weight of the actions' negative log-likelihood, in which each action
+            counts by its behaviour probability. An exploratory one therefore counts for little.
+        sum_losses: Sum the policy and value terms over steps, as RLlib does, though entropy is
+            still averaged. Otherwise every term is a mean.
+        per_module_overrides: For a module's id, the fields that differ.
+    """
+
+    rollout_frag_or_episode_len: int = 50
+    recurrent_seq_len: int | None = None
+    discount_factor: float = 0.99
+    vtrace_clip_rho_threshold: float | None = 1.0
+    vtrace_clip_pg_rho_threshold: float | None = 1.0
+    vtrace_lambda: float = 1.0
+    vf_loss_coeff: float = 0.5
+    entropy_coeff: Schedule = 0.01
+    entropy_coeff_schedule: Schedule | None = None
+    cloning_coeff: float = 0.0
+    learning_rate: Schedule = 5e-4
+    grad_clip: float = 40.0
+    sum_losses: bool = False
+    per_module_overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_count("rollout_frag_or_episode_len", self.rollout_frag_or_episode_len)
+        if self.recurrent_seq_len is not None:
+            check_count("recurrent_seq_len", self.recurrent_seq_len, 0)
+        for name in ("discount_factor", "vtrace_lambda"):
+            check_fraction(name, getattr(self, name))
+        for name in ("vf_loss_coeff", "cloning_coeff", "grad_clip"):
+            _check_weight(name, getattr(self, name))
+        for name in ("vtrace_clip_rho_threshold", "vtrace_clip_pg_rho_threshold"):
+            if getattr(self, name) is not None:
+                _check_weight(name, getattr(self, name))
+        Scheduler.validate(self.entropy_coeff_schedule, "entropy_coeff_schedule")
+        for name, value in ("entropy_coeff", self.entropy), ("learning_rate", self.learning_rate):
+            if value is None:
+                raise UsageError(f"{name} must be a number or a schedule, got None.")
+            Scheduler.validate(value, name)
+        for module_id in self.per_module_overrides:
+            self.get_hps_for_module(module_id)
+
+    @property
+    def entropy(self) -> Schedule:
+        """Whichever of `entropy_coeff_schedule` and `entropy_coeff` is in force."""
+        schedule = self.entropy_coeff_schedule
+        return self.entropy_coeff if schedule is None else schedule
+
+    def rollout_steps(self, recurrent: bool) -> int:
+        return (recurrent and self.recurrent_seq_len) or self.rollout_frag_or_episode_len
+
+    def get_hps_for_module(self, module_id: str) -> "ImpalaLearnerHyperparameters":
+        """These settings with the module's overrides. Fields that it does not name are kept."""
+        changes = self.per_module_overrides.get(module_id, {})
+        if not isinstance(changes, Mapping):
+            raise UsageError(f"The overrides of {module_id!r} must be a dict of fields.")
+        for name in changes:
+            check_choice("hyperparameter", name, [f.name for f in fields(self)][:-1])
+        if "entropy_coeff" in changes:  # Or the shared schedule would hide it.
+            changes = {"entropy_coeff_schedule": None, **changes}
+        return replace(self, **changes, per_module_overrides={})
+
+
+def _check_weight(name: str, value: object) -> None:
+    if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+        raise UsageError(f"{name} must be a finite number, 0 or more; got {value!r}.")
+
+
+@dataclass(eq=False)
+class Rollouts(TensorFields):
+    """`B` fragments of `T` steps, time first.
+
+    The slot after a truncated step holds the episode's final observation. It is bootstrapped
+    from, and its own step is not learned from.
+
+    Attributes:
+        observations: `[T + 1, B, ...]`; the last is only bootstrapped from.
+        actions: int64 `[T, B]`.
+        behaviour_logprobs, rewards: float `[T, B]`.
+        terminated, truncated: bool `[T, B]`. Nothing is bootstrapped after termination.
+        mask: bool `[T, B]`, false on padding.
+        state: A recurrent module's state before the first step.
+        resets: bool `[T + 1, B]`, true on an episode's first observation.
+    """
+
+    observations: Tensor
+    actions: Tensor
+    behaviour_logprobs: Tensor
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor | None = None
+    mask: Tensor | None = None
+    state: Any = None
+    resets: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray | list) and name != "state":
+                setattr(self, name, as_tensor(value))
+        if self.actions.is_floating_point() and (self.actions % 1).any():
+            raise UsageError("actions must be whole numbers.")
+        self.actions = self.actions.long()
+        if self.actions.ndim != 2:
+            raise ShapeError(f"actions must be [T, B], got {list(self.actions.shape)}.")
+        steps, batch = self.actions.shape
+        for name, value in vars(self).items():
+            if value is None or name == "state":
+                continue
+            wanted = [steps + (name in ("observations", "resets")), batch]
+            if list(value.shape[:2] if name == "observations" else value.shape) != wanted:
+                raise ShapeError(
+                    f"With actions of [T, B] = {[steps, batch]}, {name} must have the shape "
+                    f"{wanted}, got {list(value.shape)}."
+                )
+
+    def check_actions(self, count: int) -> None:
+        """Refuse an action that a module with `count` logits does not have. It waits for a GPU."""
+        actions = self.actions[self.learned_steps()]
+        if len(wrong := actions[(actions < 0) | (actions >= count)]):
+            raise UsageError(f"The module has {count} logits, but an action is {wrong[0]}.")
+
+    def learned_steps(self) -> Tensor:
+        """bool `[T, B]`: neither padding nor a truncated episode's final observation."""
+        steps = torch.ones_like(self.actions) if self.mask is None else self.mask
+        steps = steps.to(torch.bool, copy=True)
+        if self.truncated is not None:
+            steps[1:] &= ~(self.truncated.bool() & ~self.terminated.bool())[:-1]
+        return steps
+
+
+def impala_terms(
+    logits: Tensor,
+    values: Tensor,
+    rollouts: Rollouts,
+    hps: ImpalaLearnerHyperparameters,
+    entropy_coeff: float,
+) -> dict[str, Term]:
+    """The loss's terms. With `sum_losses` the first two are sums over steps, and means over `B`.
+
+    Args:
+        logits: `[T + 1, B, A]`, unnormalised.
+        values: `[T + 1, B]`.
+    """
+    if not logits.shape[:-1] == values.shape == rollouts.observations.shape[:2]:
+        raise ShapeError(
+            "A module must give logits [T + 1, B, A] and values [T + 1, B], with [T + 1, B] = "
+            f"{list(rollouts.observations.shape[:2])}; got {list(logits.shape)} and "
+            f"{list(values.shape)}."
+        )
+    real = rollouts.learned_steps()
+
+    def total(terms: Tensor) -> Tensor:
+        return terms.where(real, 0).sum()
+
+    logprobs = floored(logits[:-1]).log_softmax(-1)
+    actions = rollouts.actions.where(real, 0)
+    taken = logprobs.gather(-1, actions[..., None]).squeeze(-1)
+    # A weight of zero cuts the trace, and leaves the step before to bootstrap from this value.
+    vs, advantages = vtrace(
+        (taken - rollouts.behaviour_logprobs).where(real, -torch.inf),
+        hps.discount_factor * ~rollouts.terminated.bool(),
+        rollouts.rewards.where(real, 0),
+        values[:-1],
+        values[-1],
+        hps.vtrace_clip_rho_threshold,
+        hps.vtrace_clip_pg_rho_threshold,
+        trace=hps.vtrace_lambda,
+    )
+    count, behaviour_probs = real.sum(), rollouts.behaviour_logprobs.exp().where(real, 0)
+    size = count.new_tensor(real.shape[1]) if hps.sum_losses else count
+
+    def term(summed: Tensor, size: Tensor, weight: float) -> Term:
+        return Term(summed / size.clamp(min=1e-12), size, weight)
+
+    return {
+        "pi_loss": term(-total(taken * advantages), size, 1.0),
+        "vf_loss": term(0.5 * total((values[:-1] - vs).square()), size, hps.vf_loss_coeff),
+        "entropy": term(-total((logprobs.exp() * logprobs).sum(-1)), count, -entropy_coeff),
+        "cloning_loss": term(
+            -total(behaviour_probs * taken), total(behaviour_probs), hps.cloning_coeff
+        ),
+    }
+
 
 DEFAULT_MODULE = "default_policy"
 ALL_MODULES = "__all__"

@@ -19,9 +19,8 @@ from pong_mcts.runtime.processes import MAX_WORKERS
 from pong_mcts.runtime.progress import progress_bar, say
 from pong_mcts.runtime.ranks import Ranks
 from pong_mcts.spec import FORMAT_VERSIONS, MAX_SEED
-from pong_mcts.train.impala.actor import MAX_PARALLEL_GAMES, Fragment
+from pong_mcts.train.impala.actor import MAX_PARALLEL_GAMES, Fragment, RecordingActor, fragment_of
 from pong_mcts.train.impala.pool import ActorPool
-from pong_mcts.train.impala.records import RecordingActor, fragment_of
 
 _ROUNDS_AHEAD = 2  # Actors rest while this many rounds wait, so that records stay fresh.
 _PAUSE = 0.05

@@ -19,7 +19,7 @@ from pong_mcts.nets.custom import CustomPolicy, new_policy
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.ops.schedule import Schedule
 from pong_mcts.runtime.files import sha256_file
-from pong_mcts.train.impala.hyperparameters import ImpalaLearnerHyperparameters
+from pong_mcts.train.impala.learner import ImpalaLearnerHyperparameters
 from pong_mcts.train.settings import Core, Settings
 
 

@@ -11,7 +11,7 @@ from pong_mcts.nets.actor_critic import ActorCritic
 from pong_mcts.nets.policy import PolicyNetwork
 from pong_mcts.ops.losses import Term
 from pong_mcts.ops.schedule import Scheduler
-from pong_mcts.train.impala.loss import Rollouts, impala_terms
+from pong_mcts.train.impala.learner import Rollouts, impala_terms
 from pong_mcts.train.impala.settings import ImpalaSettings
 from pong_mcts.train.method import Method
 

@@ -23,10 +23,14 @@ from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import MAX_SIMULATIONS
 from pong_mcts.spec import COURT, FRAME_STACK, NUM_ACTIONS
 from pong_mcts.train.method import Method
-from pong_mcts.train.muzero.learner import MuZeroLearner, sample_steps
-from pong_mcts.train.muzero.segments import Segments
-from pong_mcts.train.muzero.settings import MuZeroSettings
-from pong_mcts.train.muzero.targets import Targets, reanalyse
+from pong_mcts.train.muzero import (
+    MuZeroLearner,
+    MuZeroSettings,
+    Segments,
+    Targets,
+    reanalyse,
+    sample_steps,
+)
 from pong_mcts.train.settings import Discount, Updates
 
 _STEPS_PER_UNROLL = 16  # Steps that a round reanalyses, for each unroll of one update.

@@ -15,8 +15,7 @@ from pong_mcts.game.recorder import Recorder
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import result_of
 from pong_mcts.spec import COURT, FRAME_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED
-from pong_mcts.train.muzero.segments import Segments
-from pong_mcts.train.muzero.targets import improved_policy
+from pong_mcts.train.muzero import Segments, improved_policy
 
 EPSILON = 0.02
 _STREAM = 4  # Apart from the streams that `collect` and `eval` draw their games from.

@@ -9,7 +9,7 @@ import torch
 
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors
 from pong_mcts.spec import COURT_SHAPE, FRAME_STACK
-from pong_mcts.train.muzero.segments import Segments
+from pong_mcts.train.muzero import Segments
 
 _CODEC = pa.Codec("zstd", 1)
 _FORMAT_1 = {"ages": "timesteps", "sights": "positions", "chances": "behaviour_probs"}

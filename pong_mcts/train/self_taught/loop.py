@@ -19,8 +19,7 @@ from pong_mcts.runtime.ranks import ALONE, join_ranks
 from pong_mcts.runtime.threads import at_most_threads
 from pong_mcts.train.curve import Curve
 from pong_mcts.train.migration import as_started
-from pong_mcts.train.muzero.learner import MuZeroLearner, sample_steps
-from pong_mcts.train.muzero.targets import reanalyse
+from pong_mcts.train.muzero import MuZeroLearner, reanalyse, sample_steps
 from pong_mcts.train.optimiser import Muon, descend, joined_loss
 from pong_mcts.train.run import open_run, pick_device, recorded_run
 from pong_mcts.train.self_taught.actor import Actor

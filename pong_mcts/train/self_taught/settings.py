@@ -8,7 +8,7 @@ from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import MAX_SIMULATIONS
 from pong_mcts.spec import MAX_STEPS
 from pong_mcts.train.impala.actor import MAX_PARALLEL_GAMES
-from pong_mcts.train.muzero.settings import MuZeroSettings
+from pong_mcts.train.muzero import MuZeroSettings
 from pong_mcts.train.settings import Updates
 
 _MAX_HELD = 65_536  # With their frames, a little over 2 GB.

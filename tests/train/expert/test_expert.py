@@ -14,9 +14,8 @@ from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import to_hidden_states
 from pong_mcts.ops.returns import generalised_advantages
 from pong_mcts.spec import EXPERT_WEIGHTS, RELEASE_LOGS
-from pong_mcts.train.expert import actor
-from pong_mcts.train.expert.buffer import ReplayBuffer, Steps
-from pong_mcts.train.expert.self_play import LAMBDA, SelfPlayer, value_targets
+from pong_mcts.train.expert import play
+from pong_mcts.train.expert.play import LAMBDA, ReplayBuffer, SelfPlayer, Steps, value_targets
 from pong_mcts.train.expert.teacher import Teacher
 
 
@@ -154,7 +153,7 @@ def test_self_play_values_match_the_recursive_definition(seed):
 
 @pytest.mark.slow
 def test_reanalysis_with_the_same_weights_finds_the_same_targets(monkeypatch):
-    monkeypatch.setattr(actor, "FRAGMENT", 12)
+    monkeypatch.setattr(play, "FRAGMENT", 12)
     model = load_agent("expert").model
     player = SelfPlayer(weights_of(Teacher()), model.config, [0])
     played, _ = player(weights_of(model), 0, None)

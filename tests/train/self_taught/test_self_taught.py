@@ -16,9 +16,7 @@ from pong_mcts.game.replay import replay
 from pong_mcts.ops.returns import retrace
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.spec import COURT
-from pong_mcts.train.muzero.learner import MuZeroLearner
-from pong_mcts.train.muzero.settings import MuZeroSettings
-from pong_mcts.train.muzero.targets import PRIOR_EXPONENT, reanalyse
+from pong_mcts.train.muzero import PRIOR_EXPONENT, MuZeroLearner, MuZeroSettings, reanalyse
 from pong_mcts.train.self_taught import actor, loop
 from pong_mcts.train.self_taught.buffer import ReplayBuffer
 

@@ -1,0 +1,221 @@
+"""The games that the expert's world model learns from, their targets, and their replay buffer."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pong_mcts.agents.expert import SEARCH, Expert
+from pong_mcts.nets.checkpoint import Weights, load_weights
+from pong_mcts.nets.frames import court
+from pong_mcts.nets.world_model import PREFIX_HORIZON, WorldModel, WorldModelConfig
+from pong_mcts.ops.returns import discounted_sums
+from pong_mcts.search.mcts import SearchSettings
+from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
+from pong_mcts.train.expert.teacher import Drills, Teacher, ram_features
+
+UNROLL = PREFIX_HORIZON
+
+
+class Steps(NamedTuple):
+    """`[T, B, ...]` arrays. Row `t` is what was seen, then done, then received."""
+
+    courts: np.ndarray  # uint8 [72, 96]
+    actions: np.ndarray
+    rewards: np.ndarray
+    ended: np.ndarray  # true if the next row starts another game
+    policies: np.ndarray  # [A], the target
+    values: np.ndarray  # the target
+    features: np.ndarray  # the teacher's inputs, which the auxiliary head predicts
+
+
+class Unrolls(NamedTuple):
+    """`[K + 1, B, ...]` from `Steps`; `courts` is `[B, K + 4, 72, 96]`, from 3 steps earlier."""
+
+    courts: Tensor
+    actions: Tensor
+    rewards: Tensor
+    policies: Tensor
+    values: Tensor
+    features: Tensor
+
+
+class ReplayBuffer:
+    """A ring of `capacity` fragments of play, each of the same length.
+
+    Sampling is prioritised towards steps just before the value jumps. These are the hits and the
+    misses, where an action matters most.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.fragments: list[Steps] = []
+        self._weights: list[np.ndarray] = []
+        self._capacity = capacity
+
+    def add(self, steps: Steps) -> None:
+        self.fragments = [*self.fragments, steps][-self._capacity :]
+        self._weights = [*self._weights, _sampling_weights(steps)][-self._capacity :]
+
+    def replace(self, index: int, steps: Steps) -> None:
+        self.fragments[index], self._weights[index] = steps, _sampling_weights(steps)
+
+    def sample(self, count: int, rng: np.random.Generator) -> Unrolls:
+        span = FRAME_STACK + UNROLL
+        columns: list[list[np.ndarray]] = []
+        for index in rng.integers(len(self.fragments), size=count):
+            steps, cumulative = self.fragments[index], self._weights[index]
+            spot = cumulative.searchsorted(rng.random() * cumulative[-1], side="right")
+            first, game = divmod(int(spot), steps.actions.shape[1])
+            rows = slice(first + FRAME_STACK - 1, first + span)
+            labels = [getattr(steps, name)[rows, game] for name in Unrolls._fields[1:]]
+            columns.append([steps.courts[first : first + span, game], *labels])
+        courts, *rest = zip(*columns, strict=True)
+        labelled = (torch.from_numpy(np.stack(column, axis=1)) for column in rest)
+        return Unrolls(torch.from_numpy(np.stack(courts)), *labelled)
+
+
+def _sampling_weights(steps: Steps) -> np.ndarray:
+    """Cumulative weights over (first frame, game); zero where a window would cross games."""
+    windows = np.lib.stride_tricks.sliding_window_view
+    transitions = FRAME_STACK - 1 + UNROLL
+    jumps = np.abs(np.diff(steps.values, axis=0)) * (steps.rewards[:-1] == 0)
+    ahead = windows(jumps, transitions, axis=0)[..., FRAME_STACK - 1 :].sum(axis=-1)
+    crosses = windows(steps.ended[:-1], transitions, axis=0).any(axis=-1)
+    return np.cumsum((0.15 + np.minimum(ahead, 0.6)) * ~crosses, dtype=np.float64)
+
+
+GAMES, FRAGMENT = 16, 128
+# A rate of random actions for each game, so that the dynamics also learn what bad moves do.
+_EPSILONS = np.linspace(0, 1, GAMES) ** 3 * 0.3
+_TEACHER_PLAYS_UNTIL = 0.2  # The teacher's share of the actions falls to 0 by this progress.
+
+
+class DaggerActor:
+    """Plays sticky games with drills, and labels them with the teacher's outputs (DAgger)."""
+
+    def __init__(self, teacher: Weights, config: WorldModelConfig, seed: list[int]) -> None:
+        self._rng = np.random.default_rng(seed)
+        self._games = Drills(GAMES, self._rng, pixels=True, delay=UNROLL)
+        self._teacher, self._model = Teacher(), WorldModel(config)
+        load_weights(self._teacher, teacher)
+        self._stacks = self._observe()[:, None].repeat(FRAME_STACK, axis=1)
+
+    def _observe(self) -> np.ndarray:
+        return court(np.stack([game.observation() for game in self._games.games])).numpy().copy()
+
+    @torch.inference_mode()
+    def __call__(
+        self, weights: Weights, progress: float, old: Steps | None
+    ) -> tuple[Steps, Steps | None]:
+        """Play a fragment, and give `old` new targets.
+
+        Args:
+            weights: The model's current weights.
+            progress: The share of the stage that is done.
+        """
+        load_weights(self._model, weights)
+        return self._play(progress), old  # The teacher's targets do not go stale.
+
+    def _play(self, progress: float) -> Steps:
+        rows = []
+        for _ in range(FRAGMENT):
+            courts, features = self._stacks[:, -1].copy(), ram_features(self._games.positions)
+            logits, values = self._teacher(features)
+            actions = self._explore(self._logits(logits.numpy(), progress))
+            rewards, ended = self._games.step(actions)
+            targets = logits.softmax(1).numpy(), values.numpy(), features.numpy()
+            rows.append((courts, actions, rewards, ended, *targets))
+
+            seen = self._observe()[:, None]
+            self._stacks = np.concatenate([self._stacks[:, 1:], seen], axis=1)
+            self._stacks[ended] = seen[ended]
+        return Steps(*map(np.stack, zip(*rows, strict=True)))
+
+    def _logits(self, teacher_logits: np.ndarray, progress: float) -> np.ndarray:
+        """`[B, A]`, to draw this step's actions from."""
+        if self._rng.random() >= progress / _TEACHER_PLAYS_UNTIL:
+            return teacher_logits
+        return self._model.predict(self._model.represent(torch.tensor(self._stacks)))[0].numpy()
+
+    def _explore(self, logits: np.ndarray) -> np.ndarray:
+        sampled = (logits + self._rng.gumbel(size=logits.shape)).argmax(axis=1)
+        noise = self._rng.integers(NUM_ACTIONS, size=GAMES)
+        return np.where(self._rng.random(GAMES) < _EPSILONS, noise, sampled)
+
+
+SIMULATIONS = 16
+LAMBDA = 0.9  # Of the lambda-returns.
+# The search's share of each target; the rest is the teacher's. It has seen ten times as many
+# steps as self-play will, and visit counts alone would give no weight to actions that a short
+# search never tries.
+SEARCH_SHARE = 0.5
+_ROWS_AT_ONCE = 8
+
+
+class SelfPlayer(DaggerActor):
+    """Draws its actions from the search's visit counts."""
+
+    def __init__(self, teacher: Weights, config: WorldModelConfig, seed: list[int]) -> None:
+        super().__init__(teacher, config, seed)
+        settings = SearchSettings(SIMULATIONS, min_value_range=SEARCH.min_value_range)
+        self._expert = Expert(self._model, settings)
+        self._results: list[tuple[np.ndarray, np.ndarray]] = []
+
+    @torch.inference_mode()
+    def __call__(
+        self, weights: Weights, progress: float, old: Steps | None
+    ) -> tuple[Steps, Steps | None]:
+        played, _ = super().__call__(weights, progress, None)
+        return self._label(played), old and self._reanalyse(old)
+
+    def _logits(self, teacher_logits: np.ndarray, progress: float) -> np.ndarray:
+        counts = self._search(self._stacks[None])
+        return 2 * np.log(counts + 1e-3)  # A temperature of 0.5.
+
+    def _search(self, stacks: np.ndarray) -> np.ndarray:
+        """Search from `[T, B, 4, 72, 96]`, and keep the results for `_label`."""
+        found = self._expert.think(torch.tensor(stacks).flatten(0, 1))
+        shape = stacks.shape[:2]
+        result = found.visit_counts.reshape(*shape, -1), found.root_values.reshape(shape)
+        self._results.append(result)
+        return found.visit_counts
+
+    def _reanalyse(self, steps: Steps) -> Steps:
+        # A stack that reaches before the fragment or its game is wrong, and is never a target.
+        offsets = np.arange(1 - FRAME_STACK, 1)
+        for first in range(0, len(steps.courts), _ROWS_AT_ONCE):
+            rows = np.arange(first, min(first + _ROWS_AT_ONCE, len(steps.courts)))
+            self._search(steps.courts[(rows[:, None] + offsets).clip(0)].swapaxes(1, 2))
+        return self._label(steps)
+
+    def _label(self, steps: Steps) -> Steps:
+        counts, root_values = map(np.concatenate, zip(*self._results, strict=True))
+        self._results = []
+        visits = counts / SIMULATIONS
+        values = value_targets(steps, visits, root_values, self._model.config.discount)
+        logits, teacher_values = self._teacher(torch.from_numpy(steps.features).flatten(0, 1))
+
+        def blend(teachers: torch.Tensor, own: np.ndarray) -> np.ndarray:
+            kept = (1 - SEARCH_SHARE) * teachers.view(own.shape).numpy()
+            return (kept + SEARCH_SHARE * own).astype(np.float32)
+
+        policies = blend(logits.softmax(1), visits)
+        return steps._replace(policies=policies, values=blend(teacher_values, values))
+
+
+def value_targets(
+    steps: Steps, visits: np.ndarray, root_values: np.ndarray, discount: float
+) -> np.ndarray:
+    """`[T, B]` lambda-returns over the search's `root_values` `[T, B]`.
+
+    A return stops at a point. It falls back on the root value at a restart, at the fragment's
+    end, and at an action that has no share in the search's `visits` `[T, B, A]`.
+    """
+    rewards = steps.rewards[:-1]
+    tried = np.take_along_axis(visits, steps.actions[..., None], axis=2)[:-1, :, 0] > 0
+    followed = tried & ((rewards != 0) | ~steps.ended[:-1])
+    discounts = discount * (rewards == 0)
+    errors = rewards + discounts * root_values[1:] - root_values[:-1]
+    advantages = discounted_sums(errors * followed, discounts * LAMBDA * followed)
+    return root_values + np.pad(advantages, ((0, 1), (0, 0)))

@@ -1,1 +1,0 @@
-"""The MuZero learner, which offline MuZero and the self-taught agent share."""
