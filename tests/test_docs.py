@@ -179,13 +179,9 @@ def test_the_page_for_a_new_method_gives_a_row(small_tasks, tmp_path, monkeypatc
     assert found.methods["mine"].cells["replay"].mean_return.value < 0
 
 
-def test_the_api_reference_is_the_one_that_the_docstrings_give(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    from write_api import PAGE, page
-
-    is_current = PAGE.read_text() == page()  # Kept apart, so that pytest prints no long diff.
-    assert is_current, "docs/api.md is out of date. Run `python scripts/write_api.py`."
-    assert {name.lower() for name in pong_mcts.__all__} - anchors(PAGE) == {"__version__"}
+def test_the_api_reference_lists_every_export():
+    listed = re.findall(r":: pong_mcts\.(\w+)", (ROOT / "docs/api.md").read_text())
+    assert sorted(listed) == sorted({*dir(pong_mcts)} - {"__version__"})
 
 
 def test_the_citation_names_this_version():
@@ -196,4 +192,4 @@ def test_the_citation_names_this_version():
 def test_the_site_builds_without_warnings(tmp_path):
     options = "--quiet", "--fail-on-warning", "--conf-dir", "docs"
     subprocess.run([sys.executable, "-m", "sphinx", *options, ".", tmp_path], cwd=ROOT, check=True)
-    assert 'id="make-loader"' in (tmp_path / "docs/api.html").read_text()
+    assert 'id="pong_mcts.make_loader"' in (tmp_path / "docs/api.html").read_text()
