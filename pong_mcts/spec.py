@@ -27,7 +27,15 @@ MAX_SEED: Final = 2**31 - 1  # The emulator takes a signed 32-bit seed.
 SPLITS: Final = ("train", "validation", "test")
 
 # One version for each kind of stored file. Readers refuse a higher one.
-FORMAT_VERSIONS: Final = {"dataset": 1, "game log": 1, "checkpoint": 2, "record": 1, "score": 1}
+FORMAT_VERSIONS: Final = {
+    "dataset": 1,
+    "game log": 1,
+    "checkpoint": 3,
+    "run": 3,
+    "record": 1,
+    "score": 2,
+    "loader state": 2,
+}
 
 ASSETS: Final = Path(__file__).parent / "assets"
 EXPERT_WEIGHTS: Final = ASSETS / "expert.safetensors"
