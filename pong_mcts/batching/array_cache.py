@@ -12,10 +12,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from pong_mcts.runtime.cache import cache_dir, remembered_sha256, writable
+from pong_mcts.runtime.cache import build_lock, cache_dir, remembered_sha256, writable
 from pong_mcts.runtime.files import delete_unless_open, staged_folder, write_json
-from pong_mcts.runtime.progress import say
-from pong_mcts.runtime.waiting import build_lock, say_if_slow
+from pong_mcts.runtime.progress import say, say_if_slow
 
 # Stores are only a cache. A new layout, or a stricter check of their values, takes a new number.
 _STORES = "frames-3"

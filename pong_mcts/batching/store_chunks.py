@@ -14,8 +14,7 @@ from pong_mcts.batching.tables import LoggedGames, Tables
 from pong_mcts.dataset.points import scoreboard_hashes
 from pong_mcts.errors import DataError
 from pong_mcts.ops.png import decode_pngs
-from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.runtime.waiting import PATIENCE
+from pong_mcts.runtime.progress import PATIENCE, progress_bar
 
 Chunk = dict[str, np.ndarray]
 

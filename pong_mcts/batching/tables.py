@@ -16,8 +16,7 @@ from pong_mcts.dataset.tasks import Task
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.log import GameLog
 from pong_mcts.runtime.cache import remembered_sha256
-from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.runtime.waiting import PATIENCE
+from pong_mcts.runtime.progress import PATIENCE, progress_bar
 
 IDS_APART = 1_000_000
 _ROWS = 256

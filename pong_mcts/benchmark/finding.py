@@ -9,8 +9,7 @@ from pong_mcts.benchmark.runs import TaskRun, task_run
 from pong_mcts.benchmark.scores import SCORES, Entry, NotAScore, Score, Trial, is_ours, read_score
 from pong_mcts.errors import UsageError
 from pong_mcts.nets.checkpoint import MODEL_FILE
-from pong_mcts.runtime.progress import progress_bar, say
-from pong_mcts.runtime.waiting import PATIENCE, say_if_slow
+from pong_mcts.runtime.progress import PATIENCE, progress_bar, say, say_if_slow
 from pong_mcts.train.run import RUN_FILE
 
 TUNING_MARK = ".tuning"

@@ -19,8 +19,7 @@ from pong_mcts.errors import DataError
 from pong_mcts.runtime.cache import remembered_sha256, writable
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.hub import open_stream
-from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.runtime.waiting import PATIENCE
+from pong_mcts.runtime.progress import PATIENCE, progress_bar
 
 _HUB = "hf://"
 

@@ -6,7 +6,8 @@ import os
 import shutil
 import tempfile
 import time
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from pong_mcts.runtime.files import (
     sha256_file,
     write_atomically,
 )
-from pong_mcts.runtime.progress import say
+from pong_mcts.runtime.progress import say, say_if_slow
 
 # The cache may share its folder with a user's files, so only these are ever counted or deleted.
 _PARTS = {"frames-[0-9]/" + "[0-9a-f]" * 64 + "*": "frame stores"}
@@ -65,6 +66,15 @@ def _temporary_folder(folder: Path, variable: str, reason: str) -> Path:
 def _remove(folder: Path, owner: int) -> None:
     if os.getpid() == owner:  # A forked child must not delete the folder of its parent.
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def build_lock(folder: Path) -> Iterator[None]:
+    """Let one process at a time build `folder`. The others say what they are waiting for."""
+    with ExitStack() as stack:
+        with say_if_slow(f"Waiting for another process, which is building {folder}."):
+            stack.enter_context(FileLock(f"{folder}.lock"))
+        yield
 
 
 def remembered_sha256(path: Path) -> str:

@@ -10,8 +10,7 @@ from numba import njit
 from numba.core import event
 
 from pong_mcts.runtime.files import check_writable
-from pong_mcts.runtime.progress import say
-from pong_mcts.runtime.waiting import PATIENCE
+from pong_mcts.runtime.progress import PATIENCE, say
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

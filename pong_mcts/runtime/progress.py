@@ -1,9 +1,14 @@
 """Progress on stderr, so that stdout holds only results."""
 
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
+
+PATIENCE = 2.0  # Seconds of waiting before anything is shown.
 
 
 def progress_bar(description: str, total: int | None, unit: str, **options: Any) -> tqdm:
@@ -23,3 +28,16 @@ def progress_bar(description: str, total: int | None, unit: str, **options: Any)
 
 def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
+
+
+@contextmanager
+def say_if_slow(message: str) -> Iterator[None]:
+    """Print `message` if the block is still running after `PATIENCE` seconds."""
+    timer = threading.Timer(PATIENCE, say, [message])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()

@@ -4,9 +4,12 @@ Calls and results cross as pickles, as they do to local workers. Ray's own seria
 back read-only arrays.
 """
 
+import os
 import pickle
 import socket
+import subprocess
 import sys
+import uuid
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from itertools import islice
@@ -40,6 +43,19 @@ _RETRIES = 5
 _COMMAND_LINE = "ray._private.utils.get_entrypoint_name"
 _SILENT: dict[str, Any] = {"log_to_driver": False, "logging_level": "ERROR"}
 _SAME_PACKAGE = f"Install pong-mcts {VERSION} on every node."
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_MARK = "PONG_MCTS_RAY"
+
+# Ray's agents outlive a killed driver by a minute. When its stdin closes, this ends the processes
+# that inherited this cluster's mark.
+_REAPER = """
+import contextlib, psutil, sys
+sys.stdin.read()
+for process in psutil.process_iter():
+    with contextlib.suppress(psutil.Error):
+        if process.environ().get(sys.argv[1]) == sys.argv[2]:
+            process.kill()
+"""
 
 
 @contextmanager
@@ -66,8 +82,6 @@ class RayCluster:
         with needs_extra("ray", "Running on Ray"):
             import psutil  # noqa: F401  # For `local_ray`'s reaper.
             import ray
-
-            from pong_mcts.runtime.ray_local import local_ray
         self._ray: Any = ray
         self._workers = workers
         with ExitStack() as stack:
@@ -215,3 +229,26 @@ def _check_listening(address: str) -> None:
             f"No Ray cluster answers at {address} ({summary(error)}). "
             "Start one with `ray start --head`, or give the address `local`."
         ) from None
+
+
+@contextmanager
+def local_ray(cpus: int, **options: Any) -> Iterator[None]:
+    """Start Ray on loopback, contacting nobody and leaving nothing. `options` are `ray.init`'s."""
+    import ray
+
+    mark = uuid.uuid4().hex
+    reaper = [sys.executable, "-P", "-c", _REAPER, _MARK, mark]
+    with subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True):
+        try:
+            # Even without the dashboard and usage statistics, Ray's API server asks the clouds'
+            # metadata addresses where it runs. No setting stops that, and nothing here needs it.
+            # Ray's process titles would overwrite the mark, but for SPT_NOENV.
+            with (
+                patch.dict(os.environ, _QUIET | {_MARK: mark, "SPT_NOENV": "1"}),
+                patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+                patch("ray._private.node.Node.start_api_server"),
+            ):
+                ray.init("local", num_cpus=cpus, num_gpus=0, include_dashboard=False, **options)
+            yield
+        finally:
+            ray.shutdown()

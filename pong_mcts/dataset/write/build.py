@@ -27,9 +27,8 @@ from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.game.log import GameLog, write_logs
 from pong_mcts.runtime.files import StrPath, sha256_file, write_atomically, write_json
 from pong_mcts.runtime.processes import Cluster, run_jobs
-from pong_mcts.runtime.progress import progress_bar
+from pong_mcts.runtime.progress import PATIENCE, progress_bar
 from pong_mcts.runtime.ray_cluster import open_workers
-from pong_mcts.runtime.waiting import PATIENCE
 
 
 def build(

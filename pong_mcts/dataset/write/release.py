@@ -10,10 +10,9 @@ from pong_mcts.dataset.manifest import MANIFEST_FILE, Manifest
 from pong_mcts.dataset.write.build import write_dataset
 from pong_mcts.dataset.write.describe import describe
 from pong_mcts.errors import UsageError
-from pong_mcts.runtime.cache import cache_dir, writable
+from pong_mcts.runtime.cache import build_lock, cache_dir, writable
 from pong_mcts.runtime.files import sha256_file
 from pong_mcts.runtime.progress import say
-from pong_mcts.runtime.waiting import build_lock
 from pong_mcts.spec import FORMAT_VERSIONS
 
 

@@ -28,8 +28,7 @@ from pong_mcts.game.log import GameLog, read_logs
 from pong_mcts.ops.png import decode_png
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.processes import default_workers, run_jobs
-from pong_mcts.runtime.progress import progress_bar, say
-from pong_mcts.runtime.waiting import PATIENCE
+from pong_mcts.runtime.progress import PATIENCE, progress_bar, say
 
 # Convolutions round differently on other processors.
 HIDDEN_STATE_TOLERANCE = 1e-3
