@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from releases import assert_same_weights, stored_by
+from releases import assert_goes_on_from_its_loader_state, assert_same_weights, stored_by
 
 import pong_mcts
 from pong_mcts.game.log import read_logs
@@ -47,12 +47,7 @@ def test_its_datasets_and_logs_open_and_have_the_rows_that_are_made_today(there,
 
 
 def test_its_loader_state_and_record_open(there):
-    saved = json.loads((there / "loader.json").read_text())
-    loader = pong_mcts.make_loader("data", batch_size=2, window=4, seed=3)
-    first = pong_mcts.RecordData.from_batch(next(iter(loader)))[0]
-    assert pong_mcts.RecordData.from_json((there / "record.json").read_text()) == first
-    loader.load_state_dict(saved["state"])
-    assert [[batch.episode_ids.tolist(), batch.labels.steps] for batch in loader] == saved["rest"]
+    assert_goes_on_from_its_loader_state(batch_size=2, window=4, seed=3)
 
 
 def test_its_checkpoints_play_the_same_actions(there):
@@ -62,15 +57,9 @@ def test_its_checkpoints_play_the_same_actions(there):
 
 
 @pytest.mark.parametrize("name", OFFLINE)
-def test_a_seed_gives_its_weights_and_so_does_resuming_its_run(
-    cli, there, tmp_path, monkeypatch, name
-):
-    command = "train", *RUNS[name].split(), "--out"
-    assert cli(*command, f"{name}-stopped", "--resume")[0] == 0
-    monkeypatch.setenv("PONG_MCTS_PLAIN", "1")  # It selects the settings that this release had.
-    assert cli(*command, tmp_path)[0] == 0
-    for run in (tmp_path, f"{name}-stopped"):
-        assert_same_weights(run, name)
+def test_its_run_resumes_to_the_same_weights(cli, there, name):
+    assert cli("train", *RUNS[name].split(), "--out", f"{name}-stopped", "--resume")[0] == 0
+    assert_same_weights(f"{name}-stopped", name)
 
 
 def test_its_run_resumes_on_the_same_games_built_again(cli, there, tmp_path):

@@ -1,12 +1,16 @@
 """Running a released version, whose source is taken from git history."""
 
+import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 from oracles import ROOT, run_python
 from safetensors.torch import load_file
+
+import pong_mcts
 
 
 def stored_by(commit, script, folder, *args):
@@ -25,3 +29,13 @@ def stored_by(commit, script, folder, *args):
 def assert_same_weights(run, other, atol=0):
     found, wanted = (load_file(f"{folder}/model.safetensors") for folder in (run, other))
     torch.testing.assert_close(found, wanted, rtol=0, atol=atol)
+
+
+def assert_goes_on_from_its_loader_state(**options):
+    """The working folder has a loader's state on `data`, and a record of its first batch."""
+    saved = json.loads(Path("loader.json").read_text())
+    loader = pong_mcts.make_loader("data", **options)
+    first = pong_mcts.RecordData.from_batch(next(iter(loader)))[0]
+    assert pong_mcts.RecordData.from_json(Path("record.json").read_text()) == first
+    loader.load_state_dict(saved["state"])
+    assert [[batch.episode_ids.tolist(), batch.labels.steps] for batch in loader] == saved["rest"]
