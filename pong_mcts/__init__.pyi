@@ -1,5 +1,3 @@
-from .agents.evaluate import evaluate as evaluate
-from .agents.load import load_agent as load_agent
 from .batching.batch import Batch as Batch
 from .batching.collate import collate_sequences as collate_sequences
 from .batching.collate import collate_steps as collate_steps
@@ -71,6 +69,8 @@ from .records.queue import RecordQueue as RecordQueue
 from .records.record import RecordData as RecordData
 from .records.record import collate_records as collate_records
 from .report.view import view as view
+from .run.load import evaluate as evaluate
+from .run.load import load_agent as load_agent
 from .runtime.ranks import Ranks as Ranks
 from .runtime.ranks import join_ranks as join_ranks
 from .search.mcts import SearchResult as SearchResult

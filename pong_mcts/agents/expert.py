@@ -1,7 +1,7 @@
 """The searching agent: pUCT or Gumbel search in a world model's latent space."""
 
 from collections.abc import Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pong_mcts.agents.compiled_rollout import CompiledRollout, Weights
 from pong_mcts.agents.model_rollout import ModelRollout, to_numpy
-from pong_mcts.game.play import Decision
+from pong_mcts.game.play import Agent, Decision
 from pong_mcts.nets.fast_paths import contents, is_eager_on_cpu
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.modules import device_of
@@ -26,7 +26,7 @@ from pong_mcts.search.mcts import (
     result_of,
     with_pruned_priors,
 )
-from pong_mcts.search.tree import Tree
+from pong_mcts.search.tree import Tree, root_action_values, root_visits
 from pong_mcts.spec import NUM_ACTIONS
 
 SEARCH = SearchSettings(simulations=50, min_value_range=0.03)
@@ -69,25 +69,29 @@ class Planner:
         return settings.grow(priors, to_numpy(values), rollout)
 
 
-class Expert:
+class Expert(Agent):
     """Plays the search's choice. With no simulations, it plays the prior's top action.
 
     Args:
         settings: If left out, those of the search that `model` was trained with.
     """
 
+    name, storable, takes_cropped = "Expert", True, True
+    search_settings: SearchSettings
+
     def __init__(
-        self, model: WorldModel, settings: SearchSettings = SEARCH, sha256: str = ""
+        self, model: WorldModel, settings: SearchSettings | None = None, sha256: str = ""
     ) -> None:
-        self.model, self.sha256 = model.eval(), sha256
-        self.settings = SEARCHES[model.config.search] if settings is SEARCH else settings
+        self.model = self.network = self.world_model = model.eval()
+        self.search_settings, self.sha256 = settings or SEARCHES[model.config.search], sha256
+        self.settings = self.search_settings
         self._cached_planner: tuple[object, Any] = None, None
 
     def grow(self, courts: Tensor) -> tuple[Tree, np.ndarray]:
         """The trees from uint8 `[B, 4, 72, 96]`, and the action chosen in each."""
         with threads_for([self.model], len(courts)):
             planner = self._planner()
-            return planner.grow(planner.represent(courts), self.settings)
+            return planner.grow(planner.represent(courts), self.search_settings)
 
     def _planner(self) -> Planner:
         model = self.model
@@ -95,18 +99,26 @@ class Expert:
         if model.config.search == "puct" or not _can_compile(model):
             return Planner(model, fast=False)
         if self._cached_planner[0] != (key := (model.config, contents(model.parameters()))):
-            copy = deepcopy(model)
-            copy.encoder.sparse = True
-            self._cached_planner = key, Planner(copy)
+            sparse = deepcopy(model)
+            sparse.encoder.sparse = True
+            self._cached_planner = key, Planner(sparse)
         return self._cached_planner[1]
 
     def with_simulations(self, simulations: int) -> "Expert":
-        return Expert(self.model, replace(self.settings, simulations=simulations), self.sha256)
+        agent = copy(self)
+        agent.search_settings = replace(self.search_settings, simulations=simulations)
+        agent.settings = agent.search_settings
+        return agent
 
     def think(self, courts: Tensor) -> SearchResult:
         """Search from uint8 `[B, 4, 72, 96]`."""
         return result_of(*self.grow(courts))
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
-        found = self.think(court(stacks))
-        return Decision(np.eye(NUM_ACTIONS)[found.actions], search=found)
+        tree, actions = self.grow(court(stacks))
+        return Decision(
+            np.eye(NUM_ACTIONS)[actions],
+            search=result_of(tree, actions),
+            q_values=np.where(root_visits(tree) > 0, root_action_values(tree), np.nan),
+            tree=tree,
+        )

@@ -1,16 +1,17 @@
 """Players without search: a trained policy, and random play."""
 
 from collections.abc import Sequence
+from copy import copy
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from pong_mcts.errors import ShapeError, UsageError
-from pong_mcts.game.play import Decision
+from pong_mcts.game.play import Agent, Decision
 from pong_mcts.nets.modules import device_of
-from pong_mcts.nets.policy import PolicyNetwork
+from pong_mcts.nets.policy import Policy, PolicyNetwork
 from pong_mcts.spec import NUM_ACTIONS
 
 # Without sticky actions a greedy player can lose one rally over and over. Sampling breaks that.
@@ -23,32 +24,54 @@ def check_temperature(temperature: float) -> None:
 
 
 def probabilities_of(scores: torch.Tensor, temperature: float) -> np.ndarray:
-    """`[B, A]`: the softmax of `scores` at `temperature`; at 0, all on the highest."""
     if temperature == 0:
         return np.eye(NUM_ACTIONS)[scores.argmax(1).cpu().numpy()]
     return (scores.cpu().double() / temperature).softmax(1).numpy()
 
 
-class PolicyAgent:
-    """Samples the policy at `temperature`; 0 plays its most likely action."""
+class SamplingAgent(Agent):
+    """Samples from the softmax of a network's scores at `temperature`; 0 plays the highest."""
+
+    temperature: float = 0.0
+
+    def with_temperature(self, temperature: float) -> Self:
+        check_temperature(temperature)
+        agent = copy(self)
+        agent.temperature = temperature
+        return agent
+
+    def decision(self, scores: torch.Tensor, memories: Sequence[Any] | None = None) -> Decision:
+        """From scores `[B, A]`."""
+        scores = scores.cpu().double()
+        if scores.isnan().any():
+            raise ShapeError("The policy gave NaN for its scores, so it cannot choose an action.")
+        return Decision(probabilities_of(scores, self.temperature), memories, scores=scores.numpy())
+
+
+class PolicyAgent(SamplingAgent):
+    """Plays a `PolicyNetwork`. Its memory of a game is the network's recurrent state."""
+
+    storable = True
 
     def __init__(
         self, policy: PolicyNetwork, temperature: float = TEMPERATURE, sha256: str = ""
     ) -> None:
         check_temperature(temperature)
-        self.policy, self.temperature, self.sha256 = policy.eval(), temperature, sha256
+        self.policy = self.network = policy.eval()
+        self.name, self.temperature, self.sha256 = type(policy).__name__, temperature, sha256
+        self.takes_cropped = type(policy) is Policy
 
     @torch.no_grad()
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
         observations = torch.from_numpy(stacks)[:, None].to(device_of(self.policy))
         logits, memories = self.policy(observations, state=memories)
-        if logits.isnan().any():
-            raise ShapeError("The policy gave NaN for its scores, so it cannot choose an action.")
-        return Decision(probabilities_of(logits[:, 0], self.temperature), memories)
+        return self.decision(logits[:, 0], memories)
 
 
-class RandomAgent:
+class RandomAgent(Agent):
     """Uniformly random play."""
+
+    name, takes_cropped = "random", True
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
         return Decision(np.full((len(stacks), NUM_ACTIONS), 1 / NUM_ACTIONS))

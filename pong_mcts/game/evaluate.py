@@ -1,14 +1,17 @@
-"""The result of evaluating an agent in the emulator."""
+"""Scoring an agent in the emulator."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 
-from pong_mcts.game.log import GameLog
+from pong_mcts.errors import check_count
+from pong_mcts.game.log import GameLog, Plan
+from pong_mcts.game.play import Agent, draw_starts, play
 from pong_mcts.game.protocols import PROTOCOLS
+from pong_mcts.runtime.processes import MAX_WORKERS
+from pong_mcts.spec import MAX_STEPS
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,19 @@ def score(logs: Iterable[GameLog], protocol: str, seed: int) -> Evaluation:
     return Evaluation(float(np.mean(returns)), error, returns, lengths, protocol, int(seed), logs)
 
 
-def __getattr__(name: str) -> Any:
-    """Keep the released import path of `evaluate`, which is now in `agents/`."""
-    if name != "evaluate":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return resolve_name("pong_mcts:evaluate")
+def evaluate_agent(
+    agent: Agent,
+    episodes: int,
+    protocol: str,
+    seed: int,
+    *,
+    max_steps: int = MAX_STEPS,
+    workers: int = 1,
+    block_size: int | None = None,
+) -> Evaluation:
+    """Play the evaluation games of `seed`. See `evaluate`."""
+    starts = draw_starts(episodes, protocol, seed, "evaluate")
+    check_count("workers", workers, 1, MAX_WORKERS)
+    plans = [Plan(i, start) for i, start in enumerate(starts)]
+    logs = play(agent, plans, workers=workers, max_steps=max_steps, block_size=block_size)
+    return score(logs, protocol, seed)

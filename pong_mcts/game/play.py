@@ -1,23 +1,30 @@
-"""Playing an agent in several games at once, and logging them."""
+"""The `Agent`, and the two things that one does: `play` new games, and `follow` a recorded one."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from inspect import signature
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
+from torch import nn
 
-from pong_mcts.errors import UsageError, check_count, warn_ignored
-from pong_mcts.game.log import GameLog, Plan
+from pong_mcts.errors import UsageError, check_count
+from pong_mcts.game.log import GameLog, Plan, read_logs, write_logs
 from pong_mcts.game.protocols import Start
-from pong_mcts.game.recorder import Recorder
+from pong_mcts.game.recorder import Recorder, search_row
+from pong_mcts.nets.modules import device_of
+from pong_mcts.nets.world_model import WorldModel
+from pong_mcts.ops.stacks import stacks_of
 from pong_mcts.runtime.processes import Cluster, run_jobs
 from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.spec import MAX_GAMES, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS
-
-if TYPE_CHECKING:
-    from pong_mcts.search.mcts import SearchResult
+from pong_mcts.runtime.seeding import seeded
+from pong_mcts.runtime.threads import threads_for
+from pong_mcts.search.mcts import SearchResult, SearchSettings
+from pong_mcts.search.tree import Tree
+from pong_mcts.spec import FRAME_STACK, MAX_GAMES, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS
 
 # Each purpose draws from its own stream, so no seed scores an agent on games it was trained on.
 _STREAMS = {"collect": 1, "evaluate": 2, "learn": 4, "validate": 5}
@@ -27,28 +34,71 @@ _BLOCK = 32
 class Decision(NamedTuple):
     """An agent's output for `B` games. The game loop samples the actions from it.
 
+    Only `probabilities` is required. `scores` and `q_values` are shown on the game page.
+
     Attributes:
         probabilities: `[B, A]`, the probability of each action.
         memories: Any state for each game, which is passed back at that game's next step.
         search: The result of the agent's search, if it has one.
+        scores: `[B, A]`, its network's outputs, such as logits.
+        q_values: `[B, A]`, its estimate of each action's value; NaN where it has none.
+        details: Other `[B, A]` arrays by name, such as a behaviour model's probabilities.
+        tree: The whole search trees, from an agent with a world model.
+        stated: False if the agent chose its actions itself, so that their true probabilities are
+            unknown and `probabilities` only marks them.
     """
 
     probabilities: np.ndarray
     memories: Sequence[Any] | None = None
-    search: "SearchResult | None" = None
+    search: SearchResult | None = None
+    scores: np.ndarray | None = None
+    q_values: np.ndarray | None = None
+    details: dict[str, np.ndarray] | None = None
+    tree: Tree | None = None
+    stated: bool = True
+
+    def has_memories(self) -> bool:
+        """Whether the agent wants anything passed back at the next step."""
+        return self.memories is not None and any(each is not None for each in self.memories)
 
 
 class Choice(Decision):
-    """A `Decision` of one action for each game, whose true probability the agent did not state."""
+    """Replaced by `Decision.stated`."""
 
 
-@runtime_checkable
-class Agent(Protocol):
-    """The interface of a policy that plays many games at once.
+class Critic(NamedTuple):
+    """What a run learned about actions besides the policy that it plays. `follow` reports it.
+
+    Attributes:
+        note: Sentences that say how to read the estimates, or why there are none.
+        estimate: From uint8 stacks `[B, 4, 96, 96, 3]` to `[B, A]` arrays by name. `q` becomes a
+            decision's `q_values`, and the others its `details`.
+    """
+
+    note: str
+    estimate: Callable[[np.ndarray], dict[str, np.ndarray]] = lambda stacks: {}
+
+
+class Agent:
+    """A policy that plays many games at once. Any object with this `act` can serve as one.
 
     If it has `observe(actions, rewards)`, that is called after each step, with one entry for each
     game in the preceding call of `act`.
     """
+
+    name = "The agent"  # For messages and pages.
+    sha256 = ""  # Of the file that its weights came from.
+    network: nn.Module | None = None  # What it runs, if that is known.
+    storable = False  # Whether a model file of `network` gives this agent again.
+    world_model: WorldModel | None = None  # What it searches in,
+    search_settings: SearchSettings | None = None  # and how.
+    temperature: float | None = None  # At which it samples from a network's scores.
+    critic: Critic | None = None
+    frame_stack: int | None = FRAME_STACK  # The frames that it reads; `None` for a bare frame.
+    takes_cropped = False  # Whether `act` also reads cropped stacks `[B, 4, 72, 96]`.
+    batched = True  # Whether `act` takes more than one game.
+    local = False  # Whether it must play in this process, because it may keep state there.
+    observes = False  # Whether it depends on being told of each game's start or steps.
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
         """Return the action probabilities for `B` games.
@@ -57,7 +107,74 @@ class Agent(Protocol):
             stacks: uint8 `[B, 4, 96, 96, 3]`, oldest first; a game's first frame repeats.
             memories: What the last `Decision` held for each game; `None` at its first step.
         """
-        ...
+        raise NotImplementedError
+
+    def observe(self, actions: np.ndarray, rewards: np.ndarray) -> None:
+        """Hear the actions `[B]` that were taken after the last `act`, and their rewards."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.observe is not Agent.observe:
+            cls.observes = True
+
+    def with_simulations(self, simulations: int) -> "Agent":
+        """The same agent, searching with this many simulations."""
+        if simulations:
+            raise UsageError(
+                f"{self.name} has no world model to search in. Leave out `simulations`."
+            )
+        return self
+
+    def with_temperature(self, temperature: float) -> "Agent":
+        """The same agent, sampling at this temperature."""
+        raise UsageError(
+            f"{self.name} does not sample from a network's scores. Leave out `temperature`."
+        )
+
+
+def decide(agent: Agent, stacks: np.ndarray, memories: Sequence[Any] | None = None) -> Decision:
+    """`agent.act`, with its answer checked. Without `memories`, each game is at its first step."""
+    memories = [None] * len(stacks) if memories is None else memories
+    return checked_decision(agent.act(stacks, memories), len(stacks))
+
+
+def checked_decision(decision: object, games: int) -> Decision:
+    if not isinstance(decision, Decision):
+        raise UsageError(f"An agent's `act` must return a `Decision`, got {decision!r:.80}.")
+    if decision.memories is not None and len(decision.memories) != games:
+        raise UsageError(f"The agent gave {len(decision.memories)} memories for {games} games.")
+    probabilities = _per_action("probabilities", decision.probabilities, games)
+    if not ((probabilities >= 0).all() and (abs(probabilities.sum(axis=1) - 1) < 1e-3).all()):
+        raise UsageError("The agent's probabilities must be finite, not negative, and sum to 1.")
+    return decision._replace(probabilities=probabilities)
+
+
+def _per_action(name: str, values: Any, games: int) -> np.ndarray:
+    if (array := as_array(values)).shape != (games, NUM_ACTIONS):
+        raise UsageError(
+            f"The agent gave {name} of shape {array.shape}, expected {(games, NUM_ACTIONS)}."
+        )
+    return array
+
+
+def as_array(answer: Any) -> np.ndarray:
+    """From a list, an array, or a tensor on any device. Anything but numbers becomes NaN."""
+    try:
+        array = np.asarray(answer.tolist() if hasattr(answer, "detach") else answer)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    return array if array.dtype.kind in "biuf" else np.asarray(np.nan)
+
+
+@contextmanager
+def playing(agent: Agent, games: int, seed: int) -> Iterator[None]:
+    """Seed the global generators and choose torch's threads for `agent`, and then restore both."""
+    if agent.network is None:  # It may still run one, on the GPU if that is in use.
+        with seeded(seed, torch.device("cuda" if torch.cuda.is_initialized() else "cpu")):
+            yield
+    else:
+        with seeded(seed, device_of(agent.network)), threads_for([agent.network], games):
+            yield
 
 
 def draw_starts(count: int, protocol: str, seed: int, purpose: str) -> list[Start]:
@@ -72,17 +189,62 @@ def draw_starts(count: int, protocol: str, seed: int, purpose: str) -> list[Star
     ]
 
 
-@contextmanager
-def playing(agent: object, games: int, seed: int) -> Iterator[None]:
-    """Seed the global generators and choose torch's threads for `agent`, and then restore both."""
-    # Imported here, since replaying logs needs no torch.
-    from pong_mcts.runtime.seeding import seeded
-    from pong_mcts.runtime.threads import networks_in, threads_for
+def play(
+    agent: Agent,
+    plans: Sequence[Plan],
+    *old: Any,
+    workers: int | Cluster = 1,
+    max_steps: int = MAX_STEPS,
+    block_size: int | None = None,
+    kept: Path | None = None,
+) -> list[GameLog]:
+    """Play whole games, and return their logs in the order of their ids.
 
-    networks = networks_in(agent)
-    devices = [weight.device for network in networks for weight in islice(network.parameters(), 1)]
-    with seeded(seed, *devices[:1]), threads_for(networks, games):
-        yield
+    Args:
+        workers: The processes that share the blocks of games. A `local` agent uses none.
+        block_size: The number of games that are played side by side. See `blocks_for`.
+        kept: A folder for the logs of finished blocks, where a second try finds them.
+    """
+    if old:
+        return run_jobs(Player, (agent, old[1]), plans, old[0])  # type: ignore
+    logs: list[GameLog] = []
+    missing, files = [], {}
+    for block in blocks_for(agent, plans, block_size):
+        if kept is not None:
+            identity = (agent.sha256, agent.search_settings, max_steps), block
+            file = kept / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.parquet"
+            if file.exists():
+                logs += read_logs(file)
+                continue
+            files[block[0]] = file
+        missing.append(block)
+    played = run_jobs(Player, (agent, max_steps), missing, 1 if agent.local else workers)
+    with progress_bar("Playing", sum(map(len, missing)), "game") as bar, closing(played):
+        for new in played:
+            if files:
+                write_logs(files[new[0].plan], new)
+            logs += new
+            bar.update(len(new))
+    return sorted(logs, key=lambda log: log.plan.episode_id)
+
+
+def blocks_for(agent: Agent, plans: Sequence[Plan], size: int | None) -> list[Sequence[Plan]]:
+    """Blocks of `size` games; if that is left out, an even number of blocks of at most 32.
+
+    A network's floating-point error can depend on its batch. Blocks depend on the plans alone, so
+    the games are the same for any number of workers.
+    """
+    if not agent.batched and size not in (None, 1):
+        raise UsageError("This function plays one game at a time. Leave out `block_size`.")
+    return in_blocks(plans, size if agent.batched else 1)
+
+
+def in_blocks(plans: Sequence[Plan], size: int | None = None) -> list[Sequence[Plan]]:
+    if size is not None:
+        check_count("block_size", size, 1, 1024)
+        return [plans[first : first + size] for first in range(0, len(plans), size)]
+    count = 2 * -(-len(plans) // (2 * _BLOCK))
+    return [plans[first::count] for first in range(min(count, len(plans)))]
 
 
 class Player:
@@ -95,88 +257,132 @@ class Player:
     def __call__(self, plans: Sequence[Plan]) -> list[GameLog]:
         """The games' logs. An agent that draws from a global generator finds it seeded."""
         with playing(self._agent, len(plans), hash(tuple(plan.start.seed for plan in plans))):
-            return self._play(plans)
+            recorders = [Recorder(plan, self._max_steps) for plan in plans]
+            while live := [recorder for recorder in recorders if not recorder.game.over]:
+                self._step(live)
+        return [recorder.log(self._agent.sha256) for recorder in recorders]
 
-    def _play(self, plans: Sequence[Plan]) -> list[GameLog]:
-        recorders = [Recorder(plan, self._max_steps) for plan in plans]
-        observe = hook_of(self._agent, "observe", 2)
-        while live := [recorder for recorder in recorders if not recorder.game.over]:
-            stacks = np.array([recorder.frames for recorder in live])
-            decision = self._agent.act(stacks, [recorder.memory for recorder in live])
-            decision = checked_decision(decision, len(live))
-            stated = not isinstance(decision, Choice)
-            steps = [
-                recorder.advance(decision.probabilities[row], decision.search, row, stated)
-                for row, recorder in enumerate(live)
-            ]
-            if decision.memories is not None:
-                for row, recorder in enumerate(live):
-                    recorder.memory = decision.memories[row]
-            if observe is not None:
-                observe(*map(np.array, zip(*steps, strict=True)))
-        return [recorder.log(getattr(self._agent, "sha256", "")) for recorder in recorders]
+    def _step(self, live: Sequence[Recorder]) -> None:
+        stacks = np.array([recorder.frames for recorder in live])
+        decision = decide(self._agent, stacks, [recorder.memory for recorder in live])
+        steps = [
+            recorder.advance(decision.probabilities[row], decision.search, row, decision.stated)
+            for row, recorder in enumerate(live)
+        ]
+        if decision.memories is not None:
+            for row, recorder in enumerate(live):
+                recorder.memory = decision.memories[row]
+        if self._agent.observes:
+            self._agent.observe(*map(np.array, zip(*steps, strict=True)))
 
 
-def hook_of(policy: object, name: str, arguments: int) -> Callable[..., Any] | None:
-    """`policy`'s method `name`, if it takes that many arguments. A layer by that name is none."""
-    hook = getattr(policy, name, None)
-    if not callable(hook) or hasattr(hook, "state_dict"):
-        return None
-    try:
-        with suppress(ValueError):  # A built-in function may have no signature.
-            signature(hook).bind(*range(arguments))
-    except TypeError:
-        warn_ignored(f"{type(policy).__name__}.{name}", f"it does not take {arguments} arguments")
-        return None
-    return hook
+class RecordedGame(Protocol):
+    """What `follow` reads of a game: `observation`, and `action` and `reward` if it has them."""
+
+    @property
+    def length(self) -> int: ...
+
+    @property
+    def columns(self) -> Collection[str]: ...
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[dict[str, np.ndarray]]: ...
 
 
-def checked_decision(decision: object, games: int) -> Decision:
-    if not isinstance(decision, Decision):
-        raise UsageError(f"An agent's `act` must return a `Decision`, got {decision!r:.80}.")
-    if decision.memories is not None and len(decision.memories) != games:
-        raise UsageError(f"The agent gave {len(decision.memories)} memories for {games} games.")
-    probabilities = as_array(decision.probabilities)
-    if probabilities.shape != (games, NUM_ACTIONS):
-        raise UsageError(
-            f"The agent gave probabilities of shape {probabilities.shape}, "
-            f"expected {(games, NUM_ACTIONS)}."
-        )
-    if not ((probabilities >= 0).all() and (abs(probabilities.sum(axis=1) - 1) < 1e-3).all()):
-        raise UsageError("The agent's probabilities must be finite, not negative, and sum to 1.")
-    return decision._replace(probabilities=probabilities)
+class Followed(NamedTuple):
+    """Some steps `[n]` of a recorded game, their frame stacks, and an agent's decision at each."""
+
+    steps: np.ndarray
+    stacks: np.ndarray
+    decision: Decision
 
 
-def as_array(answer: Any) -> np.ndarray:
-    """From a list, an array, or a tensor on any device. Anything but numbers becomes NaN."""
-    try:
-        array = np.asarray(answer.tolist() if hasattr(answer, "detach") else answer)
-    except (TypeError, ValueError):
-        array = np.asarray(None)
-    return array if array.dtype.kind in "biuf" else np.asarray(np.nan)
+def follow(
+    agent: Agent, game: RecordedGame, steps: np.ndarray | None = None, batch_size: int = 100
+) -> Iterator[Followed]:
+    """The agent's decisions when its history is the recorded game, and not its own choices.
 
+    An agent without a memory is asked about `batch_size` steps at once. Any other is shown every
+    step from the first, and observes the recorded actions and rewards.
 
-def in_blocks(plans: Sequence[Plan], size: int | None = None) -> list[Sequence[Plan]]:
-    """Blocks of `size` games; if that is left out, an even number of blocks of at most 32.
-
-    A network's floating-point error can depend on its batch. Blocks depend on the plans alone, so
-    the games are the same for any number of workers.
+    Args:
+        steps: The steps to report on, sorted and distinct; by default, all.
     """
-    if size is not None:
-        check_count("block_size", size, 1, 1024)
-        return [plans[first : first + size] for first in range(0, len(plans), size)]
-    count = 2 * -(-len(plans) // (2 * _BLOCK))
-    return [plans[first::count] for first in range(min(count, len(plans)))]
+    steps = np.arange(game.length) if steps is None else steps
+    if agent.batched and not agent.observes and batch_size > 1:
+        for batch, stacks in _stacks_at(game, steps, batch_size):
+            decision = _ask(agent, stacks, None, batch[0])
+            if decision.has_memories():  # Only an answer tells. Show it the game from its start.
+                break
+            steps = steps[len(batch) :]
+            yield Followed(batch, stacks, decision)
+    if not len(steps):
+        return
+    wanted, memories = set(steps.tolist()), None
+    for step, (stack, action, reward) in enumerate(islice(_each_step(game), steps[-1] + 1)):
+        decision = _ask(agent, stack, memories, step)
+        memories = memories if decision.memories is None else [decision.memories[0]]
+        agent.observe(action, reward)
+        if step in wanted:
+            yield Followed(np.array([step]), stack, decision)
 
 
-def play(
-    agent: Agent,
-    blocks: Sequence[Sequence[Plan]],
-    workers: int | Cluster = 1,
-    max_steps: int = MAX_STEPS,
-) -> Generator[list[GameLog], None, None]:
-    """Yield each block's logs as it ends."""
-    with progress_bar("Playing", sum(map(len, blocks)), "game") as bar:
-        for logs in run_jobs(Player, (agent, max_steps), blocks, workers):
-            bar.update(len(logs))
-            yield logs
+def _stacks_at(
+    game: RecordedGame, steps: np.ndarray, size: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Batches of `size` of `steps`, each with its stacks."""
+    every = (stack for stacks in stacks_of(_column(game, "observation")) for stack in stacks)
+    wanted = set(steps.tolist())
+    chosen = (stack.copy() for step, stack in enumerate(every) if step in wanted)
+    for first in range(0, len(steps), size):
+        batch = steps[first : first + size]
+        yield batch, np.stack([*islice(chosen, len(batch))])
+
+
+def _each_step(game: RecordedGame) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Each step's stack, action and reward, as batches of one. A missing column gives zeros."""
+    actions, rewards = (
+        np.concatenate([*_column(game, name)]) if name in game.columns else np.zeros(game.length)
+        for name in ("action", "reward")
+    )
+    for step, stack in _stacks_at(game, np.arange(game.length), 1):
+        yield stack, actions[step].astype(np.int64), rewards[step].astype(np.float64)
+
+
+def _column(game: RecordedGame, name: str) -> Iterator[np.ndarray]:
+    return (chunk[name] for chunk in game.chunks([name]))
+
+
+def _ask(agent: Agent, stacks: np.ndarray, memories: Sequence[Any] | None, seed: int) -> Decision:
+    """Its decision with its critic's estimates, in new arrays: it may fill its own again."""
+    count = len(stacks)
+    with playing(agent, count, int(seed)):
+        decision = decide(agent, stacks.copy(), memories)  # A user's code may write to them.
+        details = {
+            **(decision.details or {}),
+            **(agent.critic.estimate(stacks) if agent.critic else {}),
+        }
+    search = None
+    if decision.search is not None:
+        rows = [search_row(decision.search, row) for row in range(count)]
+        search = SearchResult(
+            actions=decision.probabilities.argmax(1),
+            visit_counts=np.array([counts.tolist() for counts, _, _ in rows]),
+            root_values=np.array([float(value) for _, value, _ in rows]),
+            lines=[[*map(int, line)] for _, _, line in rows],
+        )
+
+    def copied(name: str, values: Any) -> Any:
+        return None if values is None else _per_action(name, values, count).astype(np.float64)
+
+    return decision._replace(
+        probabilities=decision.probabilities.astype(np.float64),
+        search=search,
+        scores=copied("scores", decision.scores),
+        q_values=copied("q_values", details.pop("q", decision.q_values)),
+        details={name: copied(name, values) for name, values in details.items()},
+    )
+
+
+def hook_of(policy: object, name: str, arguments: int) -> Any:
+    """Replaced by `Agent.observes`."""
+    return getattr(policy, name) if getattr(policy, "observes", False) else None

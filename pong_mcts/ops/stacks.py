@@ -1,0 +1,27 @@
+"""Frame stacks: each step's last frames, oldest first. A game's first frame repeats before it."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from pong_mcts.spec import FRAME_STACK
+
+
+def stack_rows(rows: np.ndarray, steps: np.ndarray, size: int = FRAME_STACK) -> np.ndarray:
+    """`[..., size]`: the rows that make up the stack at each of `rows`, to index frames with.
+
+    Args:
+        rows: `[...]`, indices into frames that are stored in the order of play.
+        steps: `[...]`, each row's step in its game.
+    """
+    return rows[..., None] - np.minimum(np.arange(size - 1, -1, -1), steps[..., None])
+
+
+def stacks_of(chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """For each chunk `[n, ...]` of one game's frames, from its first, the stacks `[n, 4, ...]`."""
+    earlier = None
+    for chunk in chunks:
+        frames = chunk if earlier is None else np.concatenate([earlier, chunk])
+        rows = np.arange(len(frames) - len(chunk), len(frames))
+        earlier = frames[1 - FRAME_STACK :].copy()
+        yield frames[stack_rows(rows, rows)]

@@ -1,0 +1,1 @@
+"""Runs, their scores, and the public functions that make an agent or a run."""

@@ -1,0 +1,126 @@
+"""From a name, a run or a user's object to an agent, and `evaluate`, which scores one."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pong_mcts.agents.load import AnyPolicy, weights_path
+from pong_mcts.agents.own import ObjectAgent, as_agent
+from pong_mcts.agents.policy import RandomAgent
+from pong_mcts.errors import UsageError
+from pong_mcts.game.evaluate import Evaluation, evaluate_agent
+from pong_mcts.game.play import Agent
+from pong_mcts.nets.checkpoint import BY_METHOD, MODEL_FILE, Checkpoint
+from pong_mcts.runtime.files import sha256_file
+from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
+from pong_mcts.train.restore import trained_policy
+
+
+def load_agent(
+    source: AnyPolicy = "expert",
+    *,
+    simulations: int | None = None,
+    temperature: float | None = None,
+    network: nn.Module | None = None,
+    frame_stack: int | None = None,
+    batched: bool = False,
+    revision: str | None = None,
+    method: type | None = None,
+) -> Any:
+    """Make an agent from a name, a run, a checkpoint, a Hub id, a function or a module.
+
+    The names are `expert`, `self-taught`, `medium`, `random` and those of `POLICIES`.
+
+    A function maps one observation, uint8 `[96, 96, 3]`, to an action or to six probabilities. It
+    plays one game at a time, so it may keep state. Its `reset()` is called before each game and
+    its `observe(action, reward)` after each step, if it has them. A module maps a uint8 tensor
+    `[B, 4, 96, 96, 3]` to scores `[B, 6]`, such as logits or action values. An `Agent` is returned
+    as it is.
+
+    Args:
+        simulations: For an agent that searches; 0 plays its prior alone. If left out, 50 for
+            `expert` and 16 for a self-taught one.
+        temperature: 0 plays the highest score. If left out, 0 for a module; for a run, the one
+            that it was trained for, or else 0.25.
+        network: For a run that trained a network of your own: an instance to load the weights into.
+        frame_stack: Give a function or a module the last 1 to 4 frames, oldest first.
+        batched: Call a function with a batch of observations, one for each game.
+        revision: A branch, tag or commit of a Hub id.
+        method: For a run of your own `Method`: its class, which makes the network and the agent.
+    """
+    agent = open_agent(
+        source,
+        simulations=simulations,
+        temperature=temperature,
+        network=network,
+        frame_stack=frame_stack,
+        batched=batched,
+        revision=revision,
+        method=method,
+    )
+    return agent.own if isinstance(agent, ObjectAgent) else agent
+
+
+def open_agent(
+    source: AnyPolicy,
+    *,
+    network: nn.Module | None = None,
+    revision: str | None = None,
+    method: type | None = None,
+    **options: Any,
+) -> Agent:
+    """As `load_agent`, but a user's object comes as an `Agent` too. `options` go to `as_agent`."""
+    if isinstance(source, str | os.PathLike) and source != "random":
+        checkpoint = Checkpoint.read(weights_path(source, revision))
+        if method is None and checkpoint.header["kind"] != BY_METHOD:
+            policy = checkpoint.model(network)
+        else:
+            policy = trained_policy(checkpoint, method, network)
+        agent = as_agent(policy, **options)
+        agent.name, agent.sha256 = _name_of(Path(source)), sha256_file(checkpoint.path)
+        return agent
+    agent = as_agent(RandomAgent() if isinstance(source, str) else source, **options)
+    for name, value in {"network": network, "method": method, "revision": revision}.items():
+        if value is not None:
+            raise UsageError(f"{agent.name} is not a run or a Hub id. Leave out `{name}`.")
+    return agent
+
+
+def _name_of(path: Path) -> str:
+    """A name goes onto pages that get shared, so it has no folder above the run."""
+    path = (path.parent if path.name == MODEL_FILE else path).expanduser()
+    return path.resolve().name if path.is_absolute() or not path.name else path.as_posix()
+
+
+def evaluate(
+    agent: AnyPolicy,
+    episodes: int = MAX_NOOPS,
+    protocol: str = "v4",
+    seed: int = 0,
+    *,
+    frame_stack: int | None = None,
+    max_steps: int = MAX_STEPS,
+    workers: int = 1,
+    block_size: int | None = None,
+) -> Evaluation:
+    """Play whole games and return their scores. The same arguments give the same games.
+
+    Args:
+        agent, frame_stack: Anything that `load_agent` takes: a name, a run, a Hub id, a function,
+            a torch module or an `Agent`.
+        episodes: The number of games. 30 games use each of `v4`'s starts once.
+        workers: The number of processes. A function or a module always plays in this process.
+        block_size: The number of games that a worker plays at once. By default it is at most 32,
+            with at least two blocks. It affects floating-point error, so it can change the games.
+    """
+    return evaluate_agent(
+        open_agent(agent, frame_stack=frame_stack),
+        episodes,
+        protocol,
+        seed,
+        max_steps=max_steps,
+        workers=workers,
+        block_size=block_size,
+    )
