@@ -42,9 +42,8 @@ def rank(
     It also prints how well that estimator ordered the bundled policies on that task.
     """
     from pong_mcts.dataset.tasks import find_task
-    from pong_mcts.ope.candidates import refuse_duplicates
-    from pong_mcts.ope.estimate import check_estimator, estimate
-    from pong_mcts.ope.estimators import NOT_VALUES
+    from pong_mcts.ope.estimators import NOT_VALUES, check_estimator, estimate
+    from pong_mcts.ope.rallies import refuse_duplicates
     from pong_mcts.ope.scores import stored_score
 
     find_task(task)
@@ -72,7 +71,7 @@ def _agent(run: str, classes: dict[str, Any], frame_stack: int | None) -> Any:
     """The agent, made by that one of `classes` which its checkpoint names."""
     from pong_mcts.agents.load import load_agent, weights_path
     from pong_mcts.nets.checkpoint import Checkpoint
-    from pong_mcts.ope.candidates import naming
+    from pong_mcts.ope.rallies import naming
 
     with naming(run):
         policy, method = find_policy(run), None

@@ -1,4 +1,9 @@
-"""A learned model of how the ball and the paddles move, and of when a point is scored."""
+"""A learned model of how the ball and the paddles move, and of when a point is scored.
+
+A task has only a few thousand hits of the ball, and a network that reads everything memorises them.
+So a paddle does not see the other paddle, the ball sees a paddle only when it is near, and heights
+are given relative to the other object or to a nearby wall. How anything moves is learned.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,17 +13,108 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pong_mcts.ope import dynamics_inputs as inputs
-from pong_mcts.ope.dynamics_inputs import Step
-from pong_mcts.ope.networks import Schedule, mlp, train
-from pong_mcts.ope.objects import BALL_X, BALL_Y, OPPONENT, PLAYER, PLAYER_LENGTH, UNITS
-from pong_mcts.ope.rallies import Rallies
+from pong_mcts.game.objects import (
+    BALL_X,
+    BALL_Y,
+    COURT_ROWS,
+    OPPONENT,
+    PLAYER,
+    PLAYER_LENGTH,
+    UNITS,
+)
+from pong_mcts.ope.networks import TYPICAL_MOVE, Schedule, joined, mlp, train, waves
+from pong_mcts.spec import FRAME_SHAPE, NUM_ACTIONS
+
+_MIDDLE = FRAME_SHAPE[1] / 2
+# In pixels.
+_SIGHT = 12.0  # A wall or a paddle that is further above or below looks this far away.
+_NEAR = 24.0  # The ball is near a paddle when it is this far from the middle.
+_MOST_HITS = 12
 
 WIDTH = 96
 # A softmax gives every outcome some probability. Over a rally's hundreds of draws that would make
 # the ball swerve, so outcomes below this fraction of the likeliest one's are never drawn.
 MIN_RATIO = 0.03
 NEAR_WEIGHT = 5.0  # For the ball's parts, of the steps near a paddle, where rallies are decided.
+
+
+class Step(NamedTuple):
+    """A batch of steps.
+
+    Attributes:
+        positions, actions: `[B, 4, 5]` and `[B, 4]`, of the last four steps, ending with this one.
+        hits: `[B]`, how often the ball has turned round in this rally.
+        following: `[B, 5]`, the next positions. A part reads only those that are drawn before it.
+    """
+
+    positions: Tensor
+    actions: Tensor
+    hits: Tensor
+    following: Tensor
+
+
+def _sides(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether a ball at `x` is near the opponent, and whether it is near the player."""
+    return x < _MIDDLE - _NEAR, x > _MIDDLE + _NEAR
+
+
+def _for_player(step: Step) -> Tensor:
+    y, length = step.positions[:, -1, [PLAYER, PLAYER_LENGTH]].T
+    actions = F.one_hot(step.actions, NUM_ACTIONS)
+    moves = _moves(step, PLAYER, PLAYER_LENGTH)
+    return joined(y / _MIDDLE - 1, _walls(y), length / 2 - TYPICAL_MOVE, moves, actions)
+
+
+def _for_length(step: Step) -> Tensor:
+    return joined(_for_player(step), waves(_drawn(step, PLAYER) / TYPICAL_MOVE))
+
+
+def _for_reward(step: Step) -> Tensor:
+    return _ball(step, step.positions[:, -1])
+
+
+def _for_ball_x(step: Step) -> Tensor:
+    return _ball(step, step.following)
+
+
+def _for_ball_y(step: Step) -> Tensor:
+    return joined(_for_ball_x(step), waves(_drawn(step, BALL_X) / _SIGHT))
+
+
+def _for_opponent(step: Step) -> Tensor:
+    ball, y = step.positions[:, -1, [BALL_Y, OPPONENT]].T
+    moves = _moves(step, OPPONENT, BALL_Y), _drawn(step, BALL_Y) / TYPICAL_MOVE
+    return joined(_walls(y), _walls(ball), _gap(ball - y), *moves)
+
+
+def _ball(step: Step, later: Tensor) -> Tensor:
+    x, y, _, opponent, _ = step.positions[:, -1].T
+    heights = step.positions[:, -1], later
+    edges = [p[:, PLAYER] + end * p[:, PLAYER_LENGTH] for p in heights for end in (-0.5, 0.5)]
+    actions = F.one_hot(step.actions[:, -2:], NUM_ACTIONS)
+    player = joined(*(_gap(y - edge) for edge in edges), actions)
+    other = joined(_gap(y - opponent), _moves(step, OPPONENT))
+    left, right = (near[:, None] for near in _sides(x))
+    hits = step.hits[:, None] > torch.arange(_MOST_HITS)
+    across = waves((abs(x - _MIDDLE) - _NEAR).clamp(min=0) / _SIGHT - 1)
+    own = x / _MIDDLE - 1, across, _walls(y), _moves(step, BALL_X, BALL_Y)
+    return joined(*own, left, right, left * other, right * player, (left | right) * hits)
+
+
+def _moves(step: Step, *columns: int) -> Tensor:
+    return step.positions[:, :, columns].diff(dim=1) / TYPICAL_MOVE
+
+
+def _drawn(step: Step, column: int) -> Tensor:
+    return step.following[:, column] - step.positions[:, -1, column]
+
+
+def _gap(distance: Tensor) -> Tensor:
+    return waves((distance / _SIGHT).clamp(-1, 1))
+
+
+def _walls(y: Tensor) -> Tensor:
+    return joined(_gap(y - COURT_ROWS.start), _gap(COURT_ROWS.stop - y))
 
 
 class Part(NamedTuple):
@@ -31,22 +127,25 @@ class Part(NamedTuple):
 
 # In the order in which they are drawn. Hits are few, so the ball's parts are regularised more.
 PARTS = (
-    Part(None, inputs.for_reward, Schedule(400)),
-    Part(PLAYER, inputs.for_player, Schedule(1_200)),
-    Part(PLAYER_LENGTH, inputs.for_length, Schedule(600)),
-    Part(BALL_X, inputs.for_ball_x, Schedule(1_500, weight_decay=0.8)),
-    Part(BALL_Y, inputs.for_ball_y, Schedule(2_000, weight_decay=0.8)),
-    Part(OPPONENT, inputs.for_opponent, Schedule(1_200)),
+    Part(None, _for_reward, Schedule(400)),
+    Part(PLAYER, _for_player, Schedule(1_200)),
+    Part(PLAYER_LENGTH, _for_length, Schedule(600)),
+    Part(BALL_X, _for_ball_x, Schedule(1_500, weight_decay=0.8)),
+    Part(BALL_Y, _for_ball_y, Schedule(2_000, weight_decay=0.8)),
+    Part(OPPONENT, _for_opponent, Schedule(1_200)),
 )
 
 
 class Dynamics:
-    """Each part is a categorical distribution over the outcomes that occur in the data."""
+    """Each part is a categorical distribution over the outcomes that occur in the data.
 
-    def __init__(self, rallies: Rallies) -> None:
-        extremes = [extreme.reduce(rallies.positions) for extreme in (np.fmin, np.fmax)]
+    Args:
+        steps, rewards: The data. `steps.following` is NaN where a rally ended.
+    """
+
+    def __init__(self, steps: Step, rewards: Tensor) -> None:
+        extremes = [pick.reduce(steps.positions[:, -1].numpy()) for pick in (np.fmin, np.fmax)]
         self._lowest, self._highest = torch.from_numpy(np.array(extremes))
-        steps, rewards = logged_steps(rallies), torch.from_numpy(rallies.rewards)
         self._networks = [_fitted(part, steps, rewards) for part in PARTS]
 
     def step(
@@ -77,16 +176,6 @@ def turned(positions: Tensor) -> Tensor:
     return (before * last <= 0) & (before != 0)
 
 
-def logged_steps(rallies: Rallies) -> Step:
-    history = rallies.history(np.arange(len(rallies)))
-    positions = torch.from_numpy(rallies.positions[history])
-    following = positions[:, -1].roll(-1, 0)
-    following[rallies.ends] = torch.nan  # A simulated rally stops there.
-    turns = turned(positions).cumsum(0)
-    hits = turns - turns[np.repeat(rallies.starts, rallies.ends + 1 - rallies.starts)]
-    return Step(positions, torch.from_numpy(rallies.actions[history]), hits, following)
-
-
 def _fitted(part: Part, steps: Step, rewards: Tensor) -> tuple[nn.Module, Tensor]:
     """A network that gives logits, and the outcome that each stands for."""
     now, outcomes, unit = steps.positions[:, -1], rewards, 1.0
@@ -97,7 +186,7 @@ def _fitted(part: Part, steps: Step, rewards: Tensor) -> tuple[nn.Module, Tensor
     if part.column not in (PLAYER, PLAYER_LENGTH):
         weights *= ~now[:, BALL_X].isnan()  # Until the serve, a simulated rally follows the data.
     if part.column in (None, BALL_X, BALL_Y):  # Weights that depend on the inputs add no bias.
-        weights[torch.logical_or(*inputs.sides(now[:, BALL_X]))] *= NEAR_WEIGHT
+        weights[torch.logical_or(*_sides(now[:, BALL_X]))] *= NEAR_WEIGHT
     given = part.inputs(steps)
     network = nn.Sequential(mlp(given.shape[1], WIDTH, WIDTH), nn.Linear(WIDTH, len(multiples)))
 

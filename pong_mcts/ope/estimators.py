@@ -1,24 +1,160 @@
-"""The table of our estimators, and the work that they share."""
+"""`estimate` and our estimators: agents' point values from a task's data alone."""
 
+import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
-from typing import Any
+from inspect import signature
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from pong_mcts.ope.agreement import agreement
-from pong_mcts.ope.candidates import Candidate
-from pong_mcts.ope.doubly_robust import doubly_robust
-from pong_mcts.ope.features import learn_features
-from pong_mcts.ope.fqe import FittedQ, value_at_serves
-from pong_mcts.ope.importance_sampling import importance_sampling, normalised_weights
-from pong_mcts.ope.model import Simulator
-from pong_mcts.ope.rallies import Rallies
+from pong_mcts.dataset.tasks import find_task
+from pong_mcts.errors import UsageError, check_choice
+from pong_mcts.game.play import as_array
+from pong_mcts.ope.fqe import FittedQ, learn_features, value_at_serves
+from pong_mcts.ope.policies import POLICIES
+from pong_mcts.ope.rallies import Agents, Candidate, Rallies, as_candidates, load_rallies
+from pong_mcts.ope.simulator import Simulator
+from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.runtime.seeding import seeded
 from pong_mcts.runtime.threads import at_most_threads
 from pong_mcts.spec import NUM_ACTIONS
+
+Estimator: TypeAlias = str | Callable[..., Mapping[Any, Any]]
+
+
+def estimate(
+    agents: Agents, task: str, *, estimator: Estimator = "model", source: StrPath | None = None
+) -> dict[Any, float]:
+    """Estimate each agent's point value, the mean next point from a serve, without playing Pong.
+
+    An estimate is not a score: `score_estimator` tells how far to trust one.
+
+    Args:
+        agents: A dict from names to anything that `load_agent` takes, or a list of runs. Each must
+            state its probabilities, and decide from the last four frames alone.
+        task: The benchmark task whose training games are the data.
+        estimator: `model`, `fqe`, `doubly-robust`, `importance-sampling` or `agreement`; or a
+            function `(agents, task) -> {name: estimate}`. It gets the task's name, and agents that
+            have only `probabilities(stacks)` and `act`.
+        source: A dataset folder or a Hub id that holds the task's games; the bundled release if
+            left out. A function gets it as the keyword `source`.
+    """
+    find_task(task)
+    options = check_estimator(estimator, source)
+    candidates = as_candidates(agents)
+    if isinstance(estimator, str):
+        found: Any = Problem(load_rallies(task, source), candidates).estimates(estimator)
+    else:
+        found = estimator(dict(candidates), task, **options)
+    return _checked(found, candidates, name_of(estimator))
+
+
+def name_of(estimator: Any) -> str:
+    if isinstance(estimator, str):
+        return estimator
+    function = getattr(estimator, "func", estimator)  # A `functools.partial` has no name.
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def check_estimator(estimator: object, source: StrPath | None) -> dict[str, Any]:
+    """Refuse what cannot be called as an estimator. Returns the keywords to call it with."""
+    options = {} if source is None else {"source": source}
+    if not callable(estimator):
+        check_choice("estimator", estimator, ESTIMATORS)
+        return options
+    try:
+        signature(estimator).bind("agents", "task", **options)
+    except TypeError as error:
+        raise UsageError(
+            f"The estimator {name_of(estimator)} must take (agents, task"
+            f"{', source=...' if options else ''}), but it cannot: {error}."
+        ) from None
+    return options
+
+
+def _checked(found: Any, names: Collection[Any], estimator: str) -> dict[Any, float]:
+    if not isinstance(found, Mapping):
+        raise UsageError(
+            f"The estimator {estimator} returned {found!r:.80}. It must return a dict with a "
+            "number for each agent's name."
+        )
+    if missing := [name for name in names if name not in found]:
+        raise UsageError(
+            f"The estimator {estimator} gave no estimate for {missing}. Give one for each agent."
+        )
+    # Estimates that were made earlier for all the bundled policies serve for either split.
+    if extra := [name for name in found if name not in names and name not in POLICIES]:
+        raise UsageError(
+            f"The estimator {estimator} gave estimates for {extra!r:.200}, which it was not asked "
+            "about. Use the agents' names alone."
+        )
+    estimates = {}
+    for name in names:
+        number = as_array(math.nan if np.ma.is_masked(found[name]) else found[name])
+        if number.size != 1 or not math.isfinite(number.item()):
+            raise UsageError(
+                f"The estimator {estimator} gave {found[name]!r:.80} for {name!r}. An estimate "
+                "must be one finite number."
+            )
+        estimates[name] = float(number.item())
+    return estimates
+
+
+def agreement(rallies: Rallies, probabilities: np.ndarray) -> float:
+    """The mean probability that a policy `[N, A]` gives to the logged action.
+
+    It can order policies if the data's player is better than they are. It is not a value.
+    """
+    return float(rallies.taken(probabilities).mean(dtype=np.float64))
+
+
+def normalised_weights(rallies: Rallies, probabilities: np.ndarray) -> np.ndarray:
+    """`[N]`: the product of pi / mu over a rally's steps so far, over its sum across the rallies.
+
+    A rally that has ended keeps its last product in that sum, as if it stayed in an absorbing
+    state. From a step at which every product is 0, the weights are 0.
+    """
+    with np.errstate(divide="ignore"):
+        log_ratios = np.log(rallies.taken(probabilities) / rallies.behaviour_probs)
+    lengths = rallies.ends + 1 - rallies.starts
+    log_products, weights = np.zeros(len(lengths)), np.zeros(len(rallies))
+    for t in range(lengths.max()):
+        live = lengths > t
+        rows = rallies.starts[live] + t
+        log_products[live] += log_ratios[rows]
+        if (largest := log_products.max()) == -np.inf:
+            break
+        products = np.exp(log_products - largest)
+        weights[rows] = products[live] / products.sum()
+    return weights
+
+
+def importance_sampling(rallies: Rallies, probabilities: np.ndarray) -> float:
+    """Weighted per-decision importance sampling (Precup, Sutton and Singh, 2000), of `[N, A]`."""
+    return float(normalised_weights(rallies, probabilities) @ rallies.rewards)
+
+
+def effective_sample_size(rallies: Rallies, probabilities: np.ndarray) -> float:
+    """The number of equally weighted rallies that the rewards' weights are worth."""
+    weights = normalised_weights(rallies, probabilities)[rallies.ends]
+    if not weights.any():
+        return 0.0
+    weights /= weights.max()
+    return float(weights.sum() ** 2 / (weights**2).sum())
+
+
+def doubly_robust(rallies: Rallies, probabilities: np.ndarray, q: np.ndarray) -> float:
+    """The weighted doubly robust estimator (Thomas and Brunskill, arXiv 1604.00923).
+
+    It is the estimate of action values `q` `[N, A]`, plus their importance-weighted TD errors.
+    """
+    v = (probabilities * q).sum(1)
+    next_v = np.where(rallies.rewards == 0, np.roll(v, -1), 0)
+    td_errors = rallies.rewards + next_v - rallies.taken(q)
+    return float(v[rallies.starts].mean() + normalised_weights(rallies, probabilities) @ td_errors)
 
 
 class Problem:

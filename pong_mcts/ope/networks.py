@@ -11,6 +11,7 @@ from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.train.optimiser import Muon, descend, learning_rate
 
 BATCH = 512
+TYPICAL_MOVE = 4.0  # In pixels a step. It scales the networks' inputs.
 
 _FREQUENCIES = torch.pi * torch.tensor([1.0, 2.0, 4.0])
 _MOST_EPOCHS = 32

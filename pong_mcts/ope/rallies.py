@@ -1,25 +1,187 @@
-"""A task's games as rallies: the episodes whose value an estimator estimates."""
+"""What an estimator is given: a task's games as rallies, and agents that state probabilities."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from torch import nn
 
+from pong_mcts.agents.expert import Expert
+from pong_mcts.agents.function import FunctionAgent, keeps_state
+from pong_mcts.agents.load import AnyPolicy, load_agent
+from pong_mcts.agents.policy import PolicyAgent, RandomAgent
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.batching.loader import find_rows
 from pong_mcts.batching.sources import CONFIG
 from pong_mcts.dataset.tasks import find_task
-from pong_mcts.errors import DataError
-from pong_mcts.ope.candidates import Agents, as_candidates
-from pong_mcts.ope.objects import measure_objects
+from pong_mcts.errors import DataError, PongError, UsageError
+from pong_mcts.game.objects import measure_objects
+from pong_mcts.game.play import Agent, Choice, Decision, checked_decision, hook_of
+from pong_mcts.nets.modules import unwrapped
+from pong_mcts.nets.policy import Policy
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
+from pong_mcts.runtime.threads import networks_in, threads_for
+from pong_mcts.spec import COURT_COLOUR, COURT_SHAPE, FRAME_SHAPE, FRAME_STACK, NUM_ACTIONS
+
+Agents: TypeAlias = Mapping[Any, AnyPolicy] | Sequence[str | os.PathLike[str]]
+
+_STACK = FRAME_STACK, *FRAME_SHAPE
+_CROPPED_STACK = FRAME_STACK, *COURT_SHAPE
+_NEEDS_MEMORY = (
+    "It needs a memory of its own play, which logged games cannot give it. Only an agent that "
+    f"decides from the last {FRAME_STACK} frames can be estimated; play this one with `evaluate`."
+)
 
 _BATCH = 256
+
+
+class Candidate:
+    """An agent that shows its action probabilities, and not its values, weights or search.
+
+    Attributes:
+        takes_cropped: Whether it also reads cropped stacks `[B, 4, 72, 96]`, which is faster.
+    """
+
+    def __init__(self, name: object, agent: Agent) -> None:
+        self.takes_cropped = _takes_cropped(agent)
+        self._ask = partial(_probabilities, name, agent)
+
+    def probabilities(self, stacks: np.ndarray) -> np.ndarray:
+        """`[B, 6]`, from uint8 `[B, 4, 96, 96, 3]`."""
+        stacks = np.asarray(stacks)
+        shapes = [_STACK, _CROPPED_STACK] if self.takes_cropped else [_STACK]
+        if stacks.dtype != np.uint8 or stacks.shape[1:] not in shapes:
+            raise UsageError(
+                f"`probabilities` takes a batch of uint8 frame stacks, each of shape {_STACK}, "
+                f"but got {stacks.dtype} of shape {stacks.shape}."
+            )
+        return self._ask(stacks) if len(stacks) else np.empty((0, NUM_ACTIONS))
+
+    def act(self, stacks: np.ndarray, memories: Sequence[Any] = ()) -> Decision:
+        """The same, as an `Agent` gives it."""
+        return Decision(self.probabilities(stacks))
+
+
+def as_candidates(agents: Agents) -> dict[Any, Candidate]:
+    """Load each agent, and refuse by name any that cannot be estimated."""
+    if isinstance(agents, list | tuple) and all(isinstance(a, str | os.PathLike) for a in agents):
+        names = [*map(os.fspath, agents)]
+        refuse_duplicates(names)
+        agents = dict(zip(names, agents, strict=True))
+    if not isinstance(agents, Mapping):
+        raise UsageError(
+            "agents must be a dict from names to agents, such as {'mine': 'runs/cql'}, or a list "
+            f"of runs. Got {agents!r:.80}."
+        )
+    if not agents:
+        raise UsageError("agents is empty. Give at least one, such as {'mine': 'runs/cql'}.")
+    return {name: _candidate(name, agent) for name, agent in agents.items()}
+
+
+def refuse_duplicates(runs: Sequence[str]) -> None:
+    """Refuse a run that is listed twice, even if the two paths to it are spelled differently."""
+    seen: dict[object, str] = {}
+    for run in runs:
+        path = Path(run).expanduser()
+        if (key := path.resolve() if path.exists() else run) in seen:
+            raise UsageError(f"{run} is given twice, first as {seen[key]}. Give each run once.")
+        seen[key] = run
+
+
+@contextmanager
+def naming(name: object) -> Iterator[None]:
+    """Say which agent an error in the block is about."""
+    try:
+        yield
+    except PongError as error:
+        if isinstance(error, OSError):
+            raise
+        raise type(error)(f"The agent {name!r} cannot be estimated. {error}") from None
+    except Exception as error:
+        error.add_note(f"This error was raised by the agent {name!r}.")
+        raise
+
+
+def _candidate(name: object, given: AnyPolicy) -> Candidate:
+    if isinstance(given, Candidate):
+        return given
+    with naming(name):
+        agent = load_agent(given)
+        if _is_told_of_its_play(agent):
+            raise UsageError(_NEEDS_MEMORY)
+    candidate, stacks = Candidate(name, agent), _trial_stacks()
+    first, rng = candidate.probabilities(stacks), np.random.default_rng(0)
+    # A user's code is asked often enough to show a rare random action, or a count of steps.
+    for _ in range(1 if candidate.takes_cropped else 20):
+        order = rng.permutation(len(stacks))
+        if not np.allclose(first[order], candidate.probabilities(stacks[order]), atol=1e-3):
+            with naming(name):
+                raise UsageError(
+                    "It gave other probabilities when it was shown the same frames again, so it "
+                    "keeps state or draws its own action. Decide from the frames alone, and return "
+                    "the probabilities that the action is drawn from."
+                )
+    return candidate
+
+
+def _probabilities(name: object, agent: Agent, stacks: np.ndarray) -> np.ndarray:
+    if not _takes_cropped(agent) or not stacks.flags.writeable or min(stacks.strides) < 0:
+        stacks = stacks.copy()  # A user's code may write to frames that other agents also read.
+    is_function = isinstance(agent, FunctionAgent)
+    one_by_one = isinstance(agent, FunctionAgent) and not agent.batched
+    found = []
+    with naming(name), threads_for(networks_in(agent), len(stacks)):
+        for part in stacks[:, None] if one_by_one else [stacks]:
+            decision = checked_decision(agent.act(part, [None] * len(part)), len(part))
+            if isinstance(decision, Choice):
+                raise UsageError(
+                    "It gives actions and states no probabilities. Return six probabilities from "
+                    "a function (all on one action, if it is deterministic), or scores from a "
+                    "module."
+                )
+            memories = () if is_function or decision.memories is None else decision.memories
+            if any(memory is not None for memory in memories):
+                raise UsageError(_NEEDS_MEMORY)
+            found.append(decision.probabilities)
+    probabilities = np.concatenate(found, dtype=np.float64)
+    return probabilities / probabilities.sum(1, keepdims=True)
+
+
+def _is_told_of_its_play(agent: Agent) -> bool:
+    if not isinstance(agent, FunctionAgent):
+        return hook_of(agent, "observe", 2) is not None
+    function = agent.function
+    return keeps_state(unwrapped(function) if isinstance(function, nn.Module) else function)
+
+
+def _takes_cropped(agent: Agent) -> bool:
+    if type(agent) is PolicyAgent:
+        return type(agent.policy) is Policy
+    return type(agent) in (Expert, RandomAgent)
+
+
+def _trial_stacks(count: int = 12) -> np.ndarray:
+    """Stacks to try an agent on before any data is built.
+
+    As in Pong, some show no ball, and one of those shows no opponent either.
+    """
+    stacks = np.full((count, *_STACK), COURT_COLOUR, np.uint8)
+    places = np.random.default_rng(0).integers(20, 76, (count, 4))
+    for index, (stack, (x, y, player, opponent)) in enumerate(zip(stacks, places, strict=True)):
+        stack[:, player : player + 7, 84:86] = 92, 186, 92
+        if index > 0:
+            stack[:, opponent : opponent + 7, 10:12] = 213, 130, 74
+        if index % 3 > 0:
+            for step, frame in enumerate(stack):
+                frame[y + step : y + step + 2, x + 2 * step] = 236
+    return stacks
 
 
 @dataclass(frozen=True, eq=False)

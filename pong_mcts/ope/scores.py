@@ -1,22 +1,23 @@
-"""`score_estimator`: an estimator's row of the off-policy evaluation benchmark."""
+"""`score_estimator`: an estimator's row of the off-policy evaluation benchmark.
+
+Its metrics are those of DOPE (Fu et al., arXiv 2103.16596).
+"""
 
 import json
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import check_choice
-from pong_mcts.ope.estimate import Estimator, estimate, name_of
-from pong_mcts.ope.estimators import NOT_VALUES
-from pong_mcts.ope.metrics import METRICS, with_intervals
-from pong_mcts.ope.plot import scatter_plots
+from pong_mcts.ope.estimators import NOT_VALUES, Estimator, estimate, name_of
 from pong_mcts.ope.policies import POLICIES
-from pong_mcts.ops.intervals import Interval
+from pong_mcts.ops.intervals import Interval, expected_best
 from pong_mcts.report.comparison import aligned, check_plot_path
 from pong_mcts.runtime.files import StrPath, new_file
 from pong_mcts.spec import POLICY_FOLDER
@@ -24,6 +25,11 @@ from pong_mcts.spec import POLICY_FOLDER
 ESTIMATES_FILE = POLICY_FOLDER / "estimates.json"
 SPLITS = "test", "development"
 HEADING = "Estimator", "Rank correlation", "Regret at 1", "Regret at 5", "Absolute error"
+
+_RESAMPLES = 1_000
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -133,3 +139,69 @@ def stored_score(estimator: str, task: str, split: str = "test") -> EstimatorSco
 def _stored_estimates(task: str) -> dict[str, dict[str, float]]:
     stored = json.loads(ESTIMATES_FILE.read_bytes()).get(task, {})
     return stored["estimates"] if stored.get("task_hash") == find_task(task).hash else {}
+
+
+def rank_correlation(estimates: np.ndarray, truth: np.ndarray) -> float:
+    """Spearman's, with tied values at their mean rank. Constant estimates get 0."""
+    x, y = (np.sign(np.subtract.outer(values, values)).sum(1) for values in (estimates, truth))
+    return float(x @ y / np.sqrt((x @ x) * (y @ y))) if x.any() and y.any() else 0.0
+
+
+def regret(estimates: np.ndarray, truth: np.ndarray, k: int) -> float:
+    """The best true value, minus the best among the `k` highest estimates.
+
+    It is the mean over all ways to break ties, so the policies' order does not matter.
+    """
+    k = min(k, len(truth))
+    last = np.sort(estimates)[-k]
+    sure, tied = truth[estimates > last], truth[estimates == last]
+    shortfalls = np.maximum(tied, sure.max(initial=-np.inf)) - truth.max()
+    return abs(float(expected_best(shortfalls.tolist())[k - len(sure) - 1]))
+
+
+def absolute_error(estimates: np.ndarray, truth: np.ndarray) -> float:
+    return float(abs(estimates - truth).mean())
+
+
+METRICS: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
+    "rank_correlation": rank_correlation,
+    "regret_at_1": partial(regret, k=1),
+    "regret_at_5": partial(regret, k=5),
+    "absolute_error": absolute_error,
+}
+
+
+def with_intervals(estimates: np.ndarray, truth: np.ndarray) -> dict[str, Interval]:
+    """Each metric, with a 95% percentile bootstrap interval over the policies."""
+    samples = np.random.default_rng(0).integers(len(truth), size=(_RESAMPLES, len(truth)))
+    found = {}
+    for name, metric in METRICS.items():
+        value, resampled = (
+            metric(estimates, truth),
+            [metric(estimates[s], truth[s]) for s in samples],
+        )
+        low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
+        found[name] = Interval(value, min(low, value), max(high, value))
+    return found
+
+
+def scatter_plots(rows: Sequence[Sequence[EstimatorScore]]) -> "Figure":
+    """A panel for each score, with a point for each policy. A row's scores are of one task."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((0.8 + 2.2 * len(rows[0]), 0.4 + 2.3 * len(rows)), layout="constrained")
+    grid = figure.subplots(len(rows), len(rows[0]), sharex=True, squeeze=False)
+    for panels, scores in zip(grid, rows, strict=True):
+        panels[0].set_ylabel(f"Estimate on {scores[0].task}")
+        for panel, score in zip(panels, scores, strict=True):
+            truth = [POLICIES[name].point_value for name in score.estimates]
+            errors = [1.96 * POLICIES[name].point_value_error for name in score.estimates]
+            if score.estimator not in NOT_VALUES:
+                panel.plot([-1, 1], [-1, 1], color="grey", linewidth=0.8, linestyle="--")
+            panel.errorbar(truth, [*score.estimates.values()], xerr=errors, fmt="o", markersize=4)
+            name = textwrap.shorten(score.estimator, 28, placeholder="...")
+            title = f"{name}\nrank correlation {score.rank_correlation:.2f}"
+            panel.set_title(title, fontsize="medium", parse_math=False)
+            panel.grid(alpha=0.3)
+    figure.supxlabel("True point value", fontsize="medium")
+    return figure

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pong_mcts.ope.plot import scatter_plots
 from pong_mcts.ope.policies import POLICIES, TRUTH_FILE, BundledPolicy
-from pong_mcts.ope.scores import ESTIMATES_FILE, HEADING, stored_scores
+from pong_mcts.ope.scores import ESTIMATES_FILE, HEADING, scatter_plots, stored_scores
 from pong_mcts.runtime.files import write_json
 from results.ope_policies import NAMED, RUNS
 from results.ope_scores import FOLDER, REPORTED_TASKS

@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from pong_mcts import TASKS, load_rallies
-from pong_mcts.ope.candidates import as_candidates
-from pong_mcts.ope.estimators import Problem
-from pong_mcts.ope.importance_sampling import effective_sample_size
+from pong_mcts.ope.estimators import Problem, effective_sample_size
+from pong_mcts.ope.rallies import as_candidates
 from pong_mcts.runtime.files import write_json
 from pong_mcts.spec import POLICY_FILES
 

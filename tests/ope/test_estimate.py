@@ -15,9 +15,9 @@ from pong_mcts import PongError, estimate, load_agent
 from pong_mcts.errors import WriteError
 from pong_mcts.nets.checkpoint import save_model
 from pong_mcts.nets.policy import Policy, PolicyConfig
-from pong_mcts.ope import model
+from pong_mcts.ope import simulator
 from pong_mcts.ope.estimators import ESTIMATORS
-from pong_mcts.ope.sprites import Sprites
+from pong_mcts.ope.simulator import Sprites
 from pong_mcts.spec import COURT
 from pong_mcts.train.methods.dt import DecisionTransformer, TransformerConfig
 
@@ -72,8 +72,8 @@ def test_sprites_redraw_the_logged_frames(small_tasks):
 def test_an_estimate_is_repeatable_and_ignores_the_other_agents(
     estimator, small_tasks, monkeypatch
 ):
-    monkeypatch.setattr(model, "RALLIES", 8)
-    monkeypatch.setattr(model, "MAX_STEPS", 25)
+    monkeypatch.setattr(simulator, "RALLIES", 8)
+    monkeypatch.setattr(simulator, "MAX_STEPS", 25)
     monkeypatch.setattr("pong_mcts.ope.networks._MOST_EPOCHS", 3)
     options, state = {"estimator": estimator, "source": small_tasks}, torch.get_rng_state()
     agents = {"other": lambda frame: UNIFORM, 1: "policy-02", 2: pong_mcts.POLICIES["policy-02"]}
@@ -216,7 +216,7 @@ def test_rank_orders_runs_as_estimate_does(cli, small_tasks, tmp_path):
 
 
 def test_rank_prints_the_stored_reliability(cli, monkeypatch):
-    monkeypatch.setattr("pong_mcts.ope.estimate.load_rallies", lambda *_: None)
+    monkeypatch.setattr("pong_mcts.ope.estimators.load_rallies", lambda *_: None)
     monkeypatch.setitem(ESTIMATORS, "model", lambda problem, name: 0.25)
     stored = json.loads((ROOT / "results/ope/replay.json").read_text())["estimators"]["model"]
     wanted = pong_mcts.score_estimator(lambda agents, task: stored["estimates"], "replay")

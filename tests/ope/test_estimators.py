@@ -8,13 +8,15 @@ import pytest
 import pong_mcts
 from pong_mcts.game.objects import object_positions
 from pong_mcts.ope import networks
-from pong_mcts.ope.agreement import agreement
-from pong_mcts.ope.candidates import as_candidates
-from pong_mcts.ope.doubly_robust import doubly_robust
-from pong_mcts.ope.estimators import Problem
+from pong_mcts.ope.estimators import (
+    Problem,
+    agreement,
+    doubly_robust,
+    effective_sample_size,
+    importance_sampling,
+)
 from pong_mcts.ope.fqe import FittedQ, value_at_serves
-from pong_mcts.ope.importance_sampling import effective_sample_size, importance_sampling
-from pong_mcts.ope.rallies import Rallies
+from pong_mcts.ope.rallies import Rallies, as_candidates
 from pong_mcts.spec import COURT, COURT_COLOUR
 
 # Three states. A step leads to one of them, or to a win or a loss, and low actions are better.

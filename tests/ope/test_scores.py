@@ -14,7 +14,7 @@ from scipy.stats import spearmanr
 import pong_mcts
 from pong_mcts import POLICIES, PongError, load_rallies, score_estimator
 from pong_mcts.ope.estimators import ESTIMATORS
-from pong_mcts.ope.metrics import rank_correlation, regret
+from pong_mcts.ope.scores import rank_correlation, regret
 from pong_mcts.runtime.files import sha256_file
 from pong_mcts.spec import POLICY_FILES
 

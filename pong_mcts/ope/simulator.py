@@ -1,0 +1,200 @@
+"""The model-based estimator: each agent plays rallies in a simulator that is learned from the data.
+
+The dynamics move the ball and the paddles, and sprites turn their positions back into frames. So
+the agent itself plays, from pixels, and meets the states that its own mistakes lead to.
+"""
+
+import numpy as np
+import torch
+
+from pong_mcts.game.objects import (
+    BALL_X,
+    BALL_Y,
+    COURT_ROWS,
+    OPPONENT,
+    PADDLE_COLUMNS,
+    PLAYER,
+    PLAYER_LENGTH,
+)
+from pong_mcts.ope.dynamics import PARTS, Dynamics, Step, draw, turned
+from pong_mcts.ope.rallies import Candidate, Rallies
+from pong_mcts.spec import COURT, COURT_COLOUR, FRAME_SHAPE
+
+RALLIES = 512
+MAX_STEPS = 600  # A rally that lasts longer counts as 0.
+_POINTS_IN_A_GAME = 32
+_NOT_THE_PLAYER = np.array([BALL_X, BALL_Y, OPPONENT])
+
+_GREEN = COURT[3]
+_SIDE = FRAME_SHAPE[0]
+_BALL_COLUMNS = 19, 77  # Between these, a sprite of the ball holds no part of a paddle.
+_AROUND = np.arange(-3, 4)  # The pixels of the ball's sprite, from its centre.
+_WHITE = 236
+_MOST_SPRITES = 2_500
+# A faster object looks longer. So the ball's and the opponent's sprites are chosen by their
+# position and, with this weight, by their last move.
+_MOVE_WEIGHT = 0.1
+
+
+class Simulator:
+    """Pong as the logged rallies show it.
+
+    Until the ball has been served, it and the opponent follow a logged rally. A serve depends on
+    who won the last point, so half of the rallies start after a win, and half after a loss.
+    """
+
+    def __init__(self, rallies: Rallies) -> None:
+        self._rallies = rallies
+        self._dynamics = Dynamics(_logged_steps(rallies), torch.from_numpy(rallies.rewards))
+        self._sprites = Sprites(rallies)
+        starts, served = rallies.starts, _served(rallies)
+        # A game's first serve follows no point.
+        last_point = np.where(rallies.steps[starts] > 0, rallies.rewards[starts - 1], 0)
+        rng, chosen = np.random.default_rng(0), []
+        for point in (1, -1):
+            (fitting,) = np.nonzero(last_point == point)
+            order = rng.permutation(fitting if len(fitting) else np.arange(len(starts)))
+            chosen.append(np.resize(order, RALLIES // 2))
+        self._starts, self._served = starts[np.ravel(chosen)], served[np.ravel(chosen)]
+
+    def point_value(self, agent: Candidate) -> float:
+        """The mean point over a game, in which each point decides the kind of the next serve."""
+        after_win, after_loss = self.play(agent).reshape(2, -1).mean(1)
+        values = [0.0]
+        for _ in range(_POINTS_IN_A_GAME):
+            won = (1 + values[-1]) / 2
+            values.append(won * after_win + (1 - won) * after_loss)
+        return float(np.mean(values[1:]))
+
+    def play(self, agent: Candidate) -> np.ndarray:
+        """Each rally's point. All agents get the same serves and the same random numbers."""
+        rallies, cropped = self._rallies, agent.takes_cropped
+        history = rallies.history(self._starts)
+        stacks = rallies.frames(history, cropped)
+        positions = torch.from_numpy(rallies.positions[history])
+        actions = torch.from_numpy(rallies.actions[history[:, :-1]])
+        live, points = np.arange(len(history)), np.zeros(len(history))
+        hits = torch.zeros(len(history), dtype=torch.int64)
+        generator = torch.Generator().manual_seed(0)
+        for step in range(1, MAX_STEPS + 1):
+            noise = torch.rand(len(history), 1 + len(PARTS), generator=generator)[live]
+            action = draw(torch.from_numpy(agent.probabilities(stacks)), noise[:, 0])
+            actions = torch.cat([actions[:, -3:], action[:, None]], dim=1)
+            following, rewards = self._dynamics.step(positions, actions, hits, noise[:, 1:])
+
+            rows = self._starts[live] + step
+            (waiting,) = np.nonzero(rows <= self._served[live])
+            logged = rallies.positions[np.ix_(rows[waiting], _NOT_THE_PLAYER)]
+            following.numpy()[np.ix_(waiting, _NOT_THE_PLAYER)], rewards[waiting] = logged, 0
+
+            points[live] = rewards.numpy()
+            (going,) = np.nonzero(points[live] == 0)
+            if not len(going):
+                break
+            live, actions = live[going], actions[going]
+            positions = torch.cat([positions[going, 1:], following[going, None]], dim=1)
+            hits = hits[going] + turned(positions)
+            frames = self._sprites.draw(positions[:, -1].numpy(), positions[:, -2].numpy(), cropped)
+            stacks = np.concatenate([stacks[going, 1:], frames[:, None]], axis=1)
+        return points
+
+
+def _logged_steps(rallies: Rallies) -> Step:
+    history = rallies.history(np.arange(len(rallies)))
+    positions = torch.from_numpy(rallies.positions[history])
+    following = positions[:, -1].roll(-1, 0)
+    following[rallies.ends] = torch.nan  # A simulated rally stops there.
+    turns = turned(positions).cumsum(0)
+    hits = turns - turns[np.repeat(rallies.starts, rallies.ends + 1 - rallies.starts)]
+    return Step(positions, torch.from_numpy(rallies.actions[history]), hits, following)
+
+
+def _served(rallies: Rallies) -> np.ndarray:
+    """For each rally, the second row that shows its ball, by which the ball's velocity is known."""
+    seen = ~np.isnan(rallies.positions[:, BALL_X])
+    (appearances,) = np.nonzero(seen[1:] & ~seen[:-1])
+    firsts = np.append(appearances, len(rallies))[appearances.searchsorted(rallies.starts)]
+    return np.minimum(firsts + 2, rallies.ends)
+
+
+class Sprites:
+    """How the three objects looked in the logged frames."""
+
+    def __init__(self, rallies: Rallies) -> None:
+        positions = rallies.positions
+        moves = np.nan_to_num(np.diff(positions, axis=0, prepend=positions[:1]))
+        x, y = positions[:, BALL_X], positions[:, BALL_Y]
+        clear = (x > _BALL_COLUMNS[0]) & (x < _BALL_COLUMNS[1])
+        # The scoreboard is that of a game's start. Our networks never see it.
+        self._background = rallies.frames(np.array([min(2, len(rallies) - 1)]), False)[0].copy()
+        self._background[COURT_ROWS] = COURT_COLOUR
+
+        self._paddles = {}
+        for paddle, columns in PADDLE_COLUMNS.items():
+            keys = _paddle_keys(positions, moves, paddle)
+            rows = _commonest(keys, clear | np.isnan(x))
+            self._paddles[paddle] = (
+                keys[rows],
+                rallies.frames(rows, False)[:, COURT_ROWS, columns].copy(),
+            )
+
+        keys = _ball_keys(positions, moves)
+        rows = _commonest(keys, clear & (y > COURT_ROWS.start + 4) & (y < COURT_ROWS.stop - 4))
+        cut = np.arange(len(rows))[:, None, None], *_ball_pixels(positions[rows])
+        self._balls = keys[rows], rallies.frames(rows, False)[cut]
+
+    def draw(self, positions: np.ndarray, before: np.ndarray, cropped: bool) -> np.ndarray:
+        """uint8 frames `[B, 96, 96, 3]`, or `[B, 72, 96]` if `cropped`.
+
+        Args:
+            positions, before: `[B, 5]`, now and a step earlier.
+        """
+        channels = slice(_GREEN, _GREEN + 1) if cropped else slice(None)
+        frames = np.repeat(self._background[None, ..., channels], len(positions), axis=0)
+        moves = np.nan_to_num(positions - before)
+        for paddle, (keys, sprites) in self._paddles.items():
+            seen, nearest = _nearest(_paddle_keys(positions, moves, paddle), keys)
+            frames[seen, COURT_ROWS, PADDLE_COLUMNS[paddle]] = sprites[nearest, ..., channels]
+        keys, sprites = self._balls
+        seen, nearest = _nearest(_ball_keys(positions, moves), keys)
+        place = seen[:, None, None], *_ball_pixels(positions[seen])
+        # The ball is white, so it covers a share of what lies under it.
+        empty = np.array(COURT_COLOUR, np.float32)[channels]
+        share = (sprites[nearest, ..., channels] - empty) / (_WHITE - empty)
+        under = frames[place].astype(np.float32)
+        frames[place] = np.rint(under + share * (_WHITE - under)).clip(0, 255)
+        return frames[:, COURT_ROWS, :, 0] if cropped else frames
+
+
+def _paddle_keys(positions: np.ndarray, moves: np.ndarray, paddle: int) -> np.ndarray:
+    if paddle == PLAYER:
+        return positions[:, [PLAYER, PLAYER_LENGTH]]
+    return np.column_stack([positions[:, paddle], _MOVE_WEIGHT * moves[:, paddle]])
+
+
+def _ball_keys(positions: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    """The ball looks alike wherever it has the same place within a pixel."""
+    ball = positions[:, :PLAYER]
+    return np.hstack([ball - np.rint(ball), _MOVE_WEIGHT * moves[:, :PLAYER]])
+
+
+def _ball_pixels(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows `[B, 7, 1]` and columns `[B, 1, 7]`."""
+    x, y = np.rint(positions[:, :PLAYER]).astype(int).T[:, :, None, None]
+    return (y + _AROUND[:, None]).clip(0, _SIDE - 1), (x + _AROUND).clip(0, _SIDE - 1)
+
+
+def _commonest(keys: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    """A row for each of the commonest keys, among the `usable` rows that show the object."""
+    (rows,) = np.nonzero(usable & ~np.isnan(keys).any(1))
+    rounded = np.rint(keys[rows] * 8).astype(int)
+    _, firsts, counts = np.unique(rounded, axis=0, return_index=True, return_counts=True)
+    return rows[firsts[np.argsort(-counts, kind="stable")[:_MOST_SPRITES]]]
+
+
+def _nearest(wanted: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of `wanted` whose object is visible, and for each the nearest of `keys`."""
+    (seen,) = np.nonzero(~np.isnan(wanted).any(1))
+    known, asked = torch.from_numpy(keys), torch.from_numpy(wanted[seen])
+    distances = torch.addmm(known.square().sum(1), asked, known.T, alpha=-2)
+    return seen, distances.numpy().argmin(1)
