@@ -1,3 +1,8 @@
+from .analysis.action_values import ActionValues as ActionValues
+from .analysis.action_values import true_action_values as true_action_values
+from .analysis.label import label as label
+from .analysis.trees import SearchTree as SearchTree
+from .analysis.trees import search_tree as search_tree
 from .batching.batch import Batch as Batch
 from .batching.collate import collate_sequences as collate_sequences
 from .batching.collate import collate_steps as collate_steps
@@ -20,15 +25,10 @@ from .dataset.load import load as load
 from .dataset.tasks import TASKS as TASKS
 from .dataset.tasks import Task as Task
 from .dataset.upstream.importer import import_file as import_file
-from .dataset.write.action_values import ActionValues as ActionValues
-from .dataset.write.action_values import true_action_values as true_action_values
 from .dataset.write.build import build as build
 from .dataset.write.collect import collect as collect
 from .dataset.write.export import export as export
-from .dataset.write.label import label as label
 from .dataset.write.publish import publish as publish
-from .dataset.write.trees import SearchTree as SearchTree
-from .dataset.write.trees import search_tree as search_tree
 from .dataset.write.verify import Report as Report
 from .dataset.write.verify import verify as verify
 from .errors import CheckpointError as CheckpointError
@@ -51,7 +51,7 @@ from .nets.recurrent import LSTM as LSTM
 from .nets.recurrent import PytorchLSTM as PytorchLSTM
 from .nets.recurrent import get_lstm as get_lstm
 from .nets.world_model import WorldModel as WorldModel
-from .ope.estimate import estimate as estimate
+from .ope.estimators import estimate as estimate
 from .ope.policies import POLICIES as POLICIES
 from .ope.policies import BundledPolicy as BundledPolicy
 from .ope.rallies import Rallies as Rallies
@@ -76,12 +76,10 @@ from .runtime.ranks import join_ranks as join_ranks
 from .search.mcts import SearchResult as SearchResult
 from .search.own_model import mcts as mcts
 from .train.fit import fit as fit
-from .train.impala.hyperparameters import (
-    ImpalaLearnerHyperparameters as ImpalaLearnerHyperparameters,
-)
 from .train.impala.learner import ImpalaLearner as ImpalaLearner
+from .train.impala.learner import ImpalaLearnerHyperparameters as ImpalaLearnerHyperparameters
+from .train.impala.learner import Rollouts as Rollouts
 from .train.impala.learner import reduce_impala_results as reduce_impala_results
-from .train.impala.loss import Rollouts as Rollouts
 from .train.method import Method as Method
 from .train.restore import load_network as load_network
 

@@ -1,6 +1,6 @@
 """Moved."""
 
-from pong_mcts.agents.own import FunctionAgent  # moved
+from pong_mcts.agents.own import FunctionAgent
 
 
 def keeps_state(policy: object) -> bool:

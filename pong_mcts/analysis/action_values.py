@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pong_mcts.agents.function import FunctionAgent
 from pong_mcts.agents.load import AnyPolicy, load_agent
+from pong_mcts.agents.own import FunctionAgent
 from pong_mcts.dataset.logged_games import Integers, LoggedGames
 from pong_mcts.errors import UsageError, check_count, check_fraction, warn_ignored
 from pong_mcts.game.rollouts import RolloutJob, RolloutPlayer

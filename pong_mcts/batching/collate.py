@@ -9,8 +9,9 @@ import torch
 from pong_mcts.batching.batch import DISCOUNT, Batch, assemble
 from pong_mcts.batching.points import points_or_rewards
 from pong_mcts.batching.rows import Rows, is_columns, read_rows
-from pong_mcts.dataset.points import find_points, points_of_single_steps, scoreboard_hashes
 from pong_mcts.errors import DataError, check_fraction
+from pong_mcts.game.points import find_points, points_of_single_steps
+from pong_mcts.game.points import read_scoreboards as scoreboard_hashes
 from pong_mcts.ops.returns import returns_to_go
 
 SAME_ID = "Two games may have the same id: to join datasets, give `make_loader` a list of them."

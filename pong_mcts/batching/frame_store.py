@@ -17,8 +17,8 @@ from pong_mcts.batching.points import points_or_rewards
 from pong_mcts.batching.store_chunks import extra_column_chunks, frame_chunks, hidden_state_chunks
 from pong_mcts.batching.tables import LoggedGames, Tables
 from pong_mcts.batching.windows import game_bounds
-from pong_mcts.dataset.points import find_points
 from pong_mcts.errors import DataError, check_choice
+from pong_mcts.game.points import find_points
 from pong_mcts.spec import FRAME_SHAPE
 
 _CODE = {"background": np.uint64, "ends": np.int64, "places": np.uint16, "words": np.uint64}

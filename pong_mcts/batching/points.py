@@ -4,8 +4,8 @@ import warnings
 
 import numpy as np
 
-from pong_mcts.dataset.points import is_unshaped
 from pong_mcts.errors import DataError
+from pong_mcts.game.points import is_unshaped
 
 
 def points_or_rewards(

@@ -9,9 +9,10 @@ from contextlib import closing
 import numpy as np
 
 from pong_mcts.batching import frame_codec
-from pong_mcts.dataset.points import BOARD_ROWS, scoreboard_hashes
 from pong_mcts.game.emulator import Outcome, scoreboard_frames
 from pong_mcts.game.log import GameLog
+from pong_mcts.game.points import BOARD_ROWS
+from pong_mcts.game.points import read_scoreboards as scoreboard_hashes
 from pong_mcts.game.replay import replay_in_chunks
 from pong_mcts.ops.png import decode_pngs
 from pong_mcts.runtime.processes import default_workers, run_jobs

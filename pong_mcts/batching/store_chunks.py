@@ -11,8 +11,8 @@ from pong_mcts.batching import frame_codec
 from pong_mcts.batching.batch import COLUMNS
 from pong_mcts.batching.rows import from_arrow, to_column, to_frame, to_numbers
 from pong_mcts.batching.tables import LoggedGames, Tables
-from pong_mcts.dataset.points import scoreboard_hashes
 from pong_mcts.errors import DataError
+from pong_mcts.game.points import read_scoreboards as scoreboard_hashes
 from pong_mcts.ops.png import decode_pngs
 from pong_mcts.runtime.progress import PATIENCE, progress_bar
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pong_mcts.agents.evaluate import evaluate
-from pong_mcts.agents.function import FunctionAgent
 from pong_mcts.agents.load import AnyPolicy, load_agent
+from pong_mcts.agents.own import FunctionAgent
 from pong_mcts.benchmark.scores import SCORES, Entry, Score, Trial, read_score, score_files
 from pong_mcts.errors import CheckpointError, DataError, differences, summary
 from pong_mcts.game.evaluate import Evaluation
 from pong_mcts.nets.checkpoint import MODEL_FILE
+from pong_mcts.run.load import evaluate
 from pong_mcts.runtime.files import sha256_file, write_json
 from pong_mcts.runtime.progress import say
 from pong_mcts.train.run import RUN_FILE, recorded_run

@@ -167,12 +167,12 @@ def evaluate(
 
     If it is a run that was trained on a task, the score is also saved in its folder.
     """
-    from pong_mcts.agents.evaluate import evaluate
-    from pong_mcts.agents.function import FunctionAgent
     from pong_mcts.agents.load import load_agent
+    from pong_mcts.agents.own import FunctionAgent
     from pong_mcts.benchmark.runs import keep_score
     from pong_mcts.benchmark.scores import Trial
     from pong_mcts.report.gif import check_gif_path, write_gif
+    from pong_mcts.run.load import evaluate
     from pong_mcts.runtime.processes import default_workers
 
     if video:

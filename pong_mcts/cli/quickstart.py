@@ -5,10 +5,10 @@ from typing import Any
 
 import datasets
 
-from pong_mcts.agents.evaluate import evaluate
 from pong_mcts.dataset.write.build import build
 from pong_mcts.errors import check_count
 from pong_mcts.report.gif import write_gif
+from pong_mcts.run.load import evaluate
 from pong_mcts.runtime.cache import writable
 from pong_mcts.runtime.files import StrPath, check_free, first_free
 from pong_mcts.runtime.processes import default_workers

@@ -9,7 +9,7 @@ from datasets import Array3D, ClassLabel, Features, Image, List, Value
 from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.errors import DataError, check_choice
 from pong_mcts.game.log import GameLog
-from pong_mcts.game.ram import RAM_FACTS
+from pong_mcts.game.objects import RAM_FACTS
 from pong_mcts.spec import ACTION_NAMES, FRAME_SHAPE, HIDDEN_SHAPE, NUM_ACTIONS
 
 OF_ROOTS = "prior", "action_values"

@@ -16,8 +16,8 @@ import numpy as np
 from ale_py import roms
 
 from pong_mcts.errors import UsageError, summary
+from pong_mcts.game.objects import RAM_FACTS
 from pong_mcts.game.protocols import PROTOCOLS, Start
-from pong_mcts.game.ram import RAM_FACTS
 from pong_mcts.game.screen import Screens, resize_screen
 from pong_mcts.game.sticky import StickyActions
 from pong_mcts.spec import FRAME_SKIP, MAX_NOOPS, MAX_STEPS, NUM_ACTIONS

@@ -11,8 +11,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from pong_mcts.errors import UsageError, check_choice, check_count
 from pong_mcts.game.emulator import Pong
+from pong_mcts.game.objects import read_ram
 from pong_mcts.game.protocols import PROTOCOLS, Start
-from pong_mcts.game.ram import read_ram
 from pong_mcts.game.seek import Trajectory, seek
 from pong_mcts.spec import FRAME_SHAPE, FRAME_SKIP, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS
 

@@ -13,8 +13,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import nn
 
 from pong_mcts.agents.expert import Expert
-from pong_mcts.agents.function import FunctionAgent, keeps_state
+from pong_mcts.agents.function import keeps_state
 from pong_mcts.agents.load import AnyPolicy, load_agent
+from pong_mcts.agents.own import FunctionAgent
 from pong_mcts.agents.policy import PolicyAgent, RandomAgent
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.batching.loader import find_rows

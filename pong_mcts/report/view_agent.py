@@ -11,9 +11,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from pong_mcts.agents.expert import Expert
-from pong_mcts.agents.function import FunctionAgent
 from pong_mcts.agents.load import AnyPolicy, load_agent
-from pong_mcts.agents.module import ModuleAgent
+from pong_mcts.agents.own import FunctionAgent, ModuleAgent
 from pong_mcts.agents.policy import PolicyAgent
 from pong_mcts.dataset.bundled import bundled_players
 from pong_mcts.errors import UsageError

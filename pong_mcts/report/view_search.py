@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pong_mcts.agents.expert import Expert
-from pong_mcts.dataset.write.trees import searcher_of
+from pong_mcts.analysis.trees import searcher_of
 from pong_mcts.errors import DataError
 from pong_mcts.nets.frames import stacks_at
 from pong_mcts.report.view_game import Game

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from pong_mcts.agents.function import FunctionAgent
 from pong_mcts.agents.load import load_agent
+from pong_mcts.agents.own import FunctionAgent
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader
 from pong_mcts.errors import UsageError, check_count

@@ -22,8 +22,7 @@ import pong_mcts
 from pong_mcts import DBRecordData, RecordData, RecordQueue
 from pong_mcts.errors import ClusterError, DataError, UsageError
 from pong_mcts.nets.checkpoint import weights_of
-from pong_mcts.train.impala.actor import Actor
-from pong_mcts.train.impala.records import fragment_of, record_of
+from pong_mcts.train.impala.actor import Actor, fragment_of, record_of
 
 pytestmark = pytest.mark.slow
 

@@ -9,8 +9,9 @@ from datasets import Features
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import EPISODES, split_of
 from pong_mcts.dataset.upstream.recording import Recording
-from pong_mcts.dataset.upstream.scoreboard import Game, UnreadableError, find_games
 from pong_mcts.dataset.write.rows import CHUNK_ROWS, Chunk
+from pong_mcts.game.points import FoundGame as Game
+from pong_mcts.game.points import UnreadableError, find_games
 from pong_mcts.runtime.progress import progress_bar, say
 
 _FROM_SCOREBOARD = ("reward", "terminated", "truncated", "episode_id", "step")

@@ -12,8 +12,8 @@ import numpy as np
 from torch import nn
 
 from pong_mcts.agents.expert import Expert
-from pong_mcts.agents.function import FunctionAgent
 from pong_mcts.agents.load import AnyPolicy, load_agent, weights_path
+from pong_mcts.agents.own import FunctionAgent
 from pong_mcts.agents.policy import RandomAgent
 from pong_mcts.dataset.configs import EPISODES, split_of
 from pong_mcts.dataset.manifest import Manifest

@@ -11,7 +11,7 @@ from datasets import Features, Image
 
 from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.game.log import GameLog
-from pong_mcts.game.ram import read_ram
+from pong_mcts.game.objects import read_ram
 from pong_mcts.game.replay import replay_in_chunks
 from pong_mcts.ops.png import encode_pngs
 

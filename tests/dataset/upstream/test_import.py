@@ -13,9 +13,9 @@ from safetensors.torch import save_file as save_torch
 import pong_mcts
 from pong_mcts.dataset.builder import PongMCTS
 from pong_mcts.dataset.configs import games_of
-from pong_mcts.dataset.upstream.scoreboard import find_games
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import read_logs
+from pong_mcts.game.points import find_games
 from pong_mcts.game.replay import replay
 from pong_mcts.spec import RELEASE_LOGS
 

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from pong_mcts.run.load import evaluate  # noqa: F401  # moved

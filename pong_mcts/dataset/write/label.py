@@ -1,1 +1,0 @@
-from pong_mcts.analysis.label import label  # noqa: F401  # moved

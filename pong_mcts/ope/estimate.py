@@ -1,1 +1,0 @@
-from pong_mcts.ope.estimators import estimate  # noqa: F401  # moved

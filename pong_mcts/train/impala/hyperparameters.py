@@ -1,1 +1,0 @@
-from pong_mcts.train.impala.learner import ImpalaLearnerHyperparameters  # noqa: F401  # moved

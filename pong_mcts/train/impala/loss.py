@@ -1,1 +1,0 @@
-from pong_mcts.train.impala.learner import Rollouts, impala_terms  # noqa: F401  # moved
