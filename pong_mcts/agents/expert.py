@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from pong_mcts.agents.compiled_rollout import CompiledRollout, Weights
-from pong_mcts.agents.model_rollout import ModelRollout, to_numpy
 from pong_mcts.game.play import Agent, Decision
-from pong_mcts.nets.fast_paths import contents, is_eager_on_cpu
+from pong_mcts.kernels.compiled import LANES
+from pong_mcts.kernels.expansion import MIN_ALIVE, Weights, expand
+from pong_mcts.kernels.fast_paths import contents, is_eager_on_cpu
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.modules import device_of
-from pong_mcts.nets.world_model import FoldedModel, Latent, WorldModel, can_fold
+from pong_mcts.nets.world_model import PREFIX_HORIZON, FoldedModel, Latent, WorldModel, can_fold
 from pong_mcts.runtime.threads import threads_for
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import (
+    Expansion,
     SearchResult,
     SearchSettings,
     pruned,
@@ -32,6 +34,99 @@ from pong_mcts.spec import NUM_ACTIONS
 SEARCH = SearchSettings(simulations=50, min_value_range=0.03)
 # By the name in a network's config.
 SEARCHES = {"puct": SEARCH, "gumbel": GumbelSettings(simulations=16, min_value_range=0.15)}
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.float().cpu().numpy()
+
+
+class ModelRollout:
+    """A model as the search's recurrent function. It keeps every node's state, `[N, B, ...]`."""
+
+    def __init__(self, model: WorldModel, root: Latent, simulations: int) -> None:
+        self._model = model
+        self._rows = np.arange(len(root.cells))
+        self._states = [
+            part.new_empty(simulations + 1, *part.shape)
+            for part in (*root, model.blank_memory(root))
+        ]
+        self._store(0, *root, model.blank_memory(root))
+        self._depths = np.zeros((simulations + 1, len(self._rows)), np.int64)
+        # The probabilities that the value prefix is -1, 0 and +1.
+        self._prefixes = np.zeros((*self._depths.shape, 3), np.float32)
+        self._prefixes[0, :, 1] = 1
+
+    def _store(self, node: int, *parts: Tensor) -> None:
+        for states, part in zip(self._states, parts, strict=True):
+            states[node] = part
+
+    def __call__(self, parents: np.ndarray, actions: np.ndarray, leaf: int) -> Expansion:
+        model = self._model
+        device = self._states[0].device
+        flat = torch.from_numpy(parents * len(self._rows) + self._rows).to(device)
+        cells, features, memory = (s.flatten(0, 1).index_select(0, flat) for s in self._states)
+        latent = model.dynamics(Latent(cells, features), torch.from_numpy(actions).to(device))
+        prefix_logits, memory = model.value_prefix(latent, memory)
+        logits, values = model.predict(latent)
+
+        # The step's own reward and its probability of ending the rally, given that it is still on.
+        prefix, before = to_numpy(prefix_logits.softmax(1)), self._prefixes[parents, self._rows]
+        alive = np.maximum(before[:, 1], MIN_ALIVE)
+        gained = prefix - before
+        reward = ((gained[:, 2] - gained[:, 0]) / alive).clip(-1, 1)
+        discount = model.config.discount * np.minimum(prefix[:, 1] / alive, 1)
+
+        # Training never runs the LSTM past the horizon, so search resets it there too.
+        self._depths[leaf] = self._depths[parents, self._rows] + 1
+        reset = self._depths[leaf] % PREFIX_HORIZON == 0
+        memory.masked_fill_(torch.from_numpy(reset[:, None]).to(device), 0)
+        prefix[reset] = 0, 1, 0
+        self._prefixes[leaf] = prefix
+        self._store(leaf, *latent, memory)
+        return Expansion(reward, discount, to_numpy(logits.softmax(1)), to_numpy(values))
+
+
+class CompiledRollout:
+    """`ModelRollout` for a `FoldedModel`, compiled."""
+
+    def __init__(self, weights: Weights, root: Latent, simulations: int) -> None:
+        nodes, (rows, width) = simulations + 1, root.features.shape
+        memory = len(weights.gates) - 1 - width
+        self._weights = weights
+        self._cells = np.empty((nodes, rows, width), np.float32)
+        self._features = np.empty((nodes, rows, width + memory), np.float32)  # Then the LSTM's.
+        # The LSTM's cell, the probabilities that the value prefix is -1, 0 and +1, and the depth.
+        self._rest = np.zeros((nodes, rows, memory + 4), np.float32)
+        self._cells[0], self._rest[0, :, -3] = root.cells.numpy(), 1
+        self._features[0] = np.pad(root.features.numpy(), ((0, 0), (0, memory)))
+
+    def __call__(self, parents: np.ndarray, actions: np.ndarray, leaf: int) -> Expansion:
+        states = self._cells, self._features, self._rest
+        return Expansion(*expand(self._weights, *states, parents, actions, leaf))
+
+
+@torch.no_grad()
+def packed_weights(folded: FoldedModel) -> Weights:
+    model, mlp = folded.model, folded.model.readout.mlp
+    lstm, heads = model.prefix_lstm, (model.policy_head, model.value_head, model.prefix_head)
+    reading = torch.cat([head.weight for head in heads[:2]])
+    linear = [
+        model.transition_in.parameters(),
+        model.transition_out[1].parameters(),
+        (folded.weight, folded.bias),
+        mlp[3].parameters(),
+        (torch.cat([lstm.weight_ih, lstm.weight_hh], 1), lstm.bias_ih + lstm.bias_hh),
+        (torch.block_diag(reading, heads[2].weight), torch.cat([head.bias for head in heads])),
+    ]
+    transition, inner, into_readout, second, gates, outputs = (_packed(*layer) for layer in linear)
+    norms = torch.stack([torch.stack([*mlp[i].parameters()]) for i in (1, 4)]).numpy()
+    embedding = model.action_embedding.weight.detach().numpy().copy()
+    dynamics = embedding, transition, inner, into_readout, second, norms
+    return Weights(*dynamics, gates, outputs, model.config.discount, PREFIX_HORIZON)
+
+
+def _packed(weight: Tensor, bias: Tensor) -> np.ndarray:
+    return F.pad(torch.cat([weight.T, bias[None]]), (0, -len(bias) % LANES)).contiguous().numpy()
 
 
 def _can_compile(model: WorldModel) -> bool:
@@ -53,7 +148,7 @@ class Planner:
         self._rollout: partial[Any] = partial(ModelRollout, model)
         if fast and _can_compile(model):
             self.model = FoldedModel(model)
-            self._rollout = partial(CompiledRollout, Weights.of(self.model))
+            self._rollout = partial(CompiledRollout, packed_weights(self.model))
 
     @torch.no_grad()
     def represent(self, courts: Tensor) -> Latent:

@@ -13,7 +13,7 @@ from pong_mcts.errors import UsageError, check_choice, check_count
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.objects import read_ram
 from pong_mcts.game.protocols import PROTOCOLS, Start
-from pong_mcts.game.seek import Trajectory, seek
+from pong_mcts.game.replay import Trajectory, seek
 from pong_mcts.spec import FRAME_SHAPE, FRAME_SKIP, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS
 
 Info = dict[str, Any]

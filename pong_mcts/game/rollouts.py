@@ -9,7 +9,7 @@ import numpy as np
 from pong_mcts.game.emulator import Pong, Snapshot
 from pong_mcts.game.play import Agent, checked_decision
 from pong_mcts.game.recorder import sample_action
-from pong_mcts.game.seek import Trajectory, seek
+from pong_mcts.game.replay import Trajectory, seek
 from pong_mcts.spec import FRAME_STACK, MAX_SEED, NUM_ACTIONS
 
 

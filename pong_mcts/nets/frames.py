@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from pong_mcts.errors import ShapeError
-from pong_mcts.nets.fast_paths import contents, has_hooks, is_eager_on_cpu, is_full_precision
+from pong_mcts.kernels.fast_paths import contents, has_hooks, is_eager_on_cpu, is_full_precision
 from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_SHAPE, FRAME_STACK, HIDDEN_SHAPE
 
 if TYPE_CHECKING:
-    from pong_mcts.nets.sparse import SparseMaps
+    from pong_mcts.kernels.sparse import SparseMaps
 
 _BACKGROUND = 72  # The green value of the empty court.
 _PIXEL_SCALE = 16  # Pixels, less the background, are divided by this.
@@ -107,11 +107,11 @@ class FrameEncoder(nn.Module):
 
     def _encode_sparse(self, courts: Tensor) -> "SparseMaps | None":
         """`None` if the kernels do not apply, or too many patches differ for them to be faster."""
-        from pong_mcts.nets import patches, sparse  # They import Numba, which takes a while.
+        from pong_mcts.kernels import sparse  # It imports Numba, which takes a while.
 
         if not is_full_precision(self.patches.weight):
             return None
-        if (changed := patches.changed_patches(courts, _BACKGROUND)) is None:
+        if (changed := sparse.changed_patches(courts, _BACKGROUND)) is None:
             return None
         background, convolutions = self.patches.bias.relu(), (self.middle, self.last)
         if torch.is_grad_enabled():

@@ -1,17 +1,145 @@
 """Recurrent encoders with DI-engine's interface and parameter names."""
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pong_mcts.errors import UsageError, check_choice, check_count, check_fraction, warn_ignored
-from pong_mcts.nets.fast_paths import has_hooks, is_eager_on_cpu, is_full_precision
-from pong_mcts.nets.fused_lstm import FusedLayer
-from pong_mcts.nets.recurrent_state import Recurrent
+from pong_mcts.errors import ShapeError, UsageError, check_choice, check_count, check_fraction
+from pong_mcts.kernels.fast_paths import has_hooks, is_eager_on_cpu, is_full_precision
+from pong_mcts.kernels.lstm import FusedLayer, plain_layer
+from pong_mcts.ops.masks import as_lengths, is_sequence
+
+State = dict[str, Tensor] | list[dict[str, Tensor]]
+
+
+class Recurrent:
+    """Gives `forward` to a module that can `_advance` over steps without padding or resets."""
+
+    input_size: int
+    hidden_size: int
+    num_layers: int
+
+    def _advance(self, inputs: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Output `[T, B, H]`, `h` and `c` `[layers, B, H]`, after `inputs` `[T, B, in]`."""
+        raise NotImplementedError
+
+    def forward(
+        self,
+        inputs: Tensor,
+        prev_state: Any = None,
+        list_next_state: bool = True,
+        *,
+        lengths: Tensor | Sequence[int] | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor, State]:
+        """Run over a batch of sequences.
+
+        Args:
+            inputs: `[T, B, in]`.
+            prev_state: `None`; a dict with `h` and `c` of `[layers, B, H]`; or a list or tuple
+                with an entry a sample: `None`, a dict or a pair, of `[layers, 1, H]`.
+            list_next_state: Return the state as such a list of dicts, not as one dict.
+            lengths: `[B]`. Past its length a sequence's state stands still, its input is not
+                read and its output is zero.
+            resets: `[T, B]` bool, true on a game's first step: the state is zeroed before it.
+
+        Returns:
+            The output, `[T, B, H]`, and the last state.
+        """
+        if inputs.ndim != 3 or inputs.shape[2] != self.input_size:
+            raise ShapeError(f"inputs must be [T, B, {self.input_size}], got {list(inputs.shape)}.")
+        if inputs.numel() == 0:
+            raise ShapeError(f"The batch is empty: inputs has shape {list(inputs.shape)}.")
+        h, c = self._read_state(prev_state, inputs)
+        if lengths is None and resets is None:
+            output, h, c = self._advance(inputs, h, c)
+        else:
+            output, h, c = self._advance_in_pieces(inputs, h, c, *_flags(inputs, lengths, resets))
+        if not list_next_state:
+            return output, {"h": h, "c": c}
+        samples = zip(h.split(1, dim=1), c.split(1, dim=1), strict=True)
+        return output, [{"h": one_h, "c": one_c} for one_h, one_c in samples]
+
+    def _advance_in_pieces(
+        self, inputs: Tensor, h: Tensor, c: Tensor, real: Tensor, resets: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Cut time wherever a sequence ends or resets, and advance only the real rows."""
+        changes = (real[1:] != real[:-1]).any(dim=1) | resets[1:].any(dim=1)
+        cuts = [0, *(changes.nonzero().flatten() + 1).tolist(), len(inputs)]
+        pieces = inputs.split([end - first for first, end in pairwise(cuts)])
+        outputs = []
+        for first, piece in zip(cuts, pieces, strict=False):
+            fresh = resets[first, :, None]
+            h, c = h.masked_fill(fresh, 0), c.masked_fill(fresh, 0)
+            rows = real[first].nonzero().flatten()
+            output = piece.new_zeros(*piece.shape[:2], self.hidden_size)
+            if len(rows):
+                results = self._advance(piece[:, rows], h[:, rows], c[:, rows])
+                output, h, c = (
+                    whole.index_copy(1, rows, part.to(whole.dtype))
+                    for whole, part in zip((output, h, c), results, strict=True)
+                )
+            outputs.append(output)
+        return torch.cat(outputs), h, c
+
+    def _read_state(self, state: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        batch = inputs.shape[1]
+        if state is None or isinstance(state, Mapping):
+            return self._read_pair(state, batch, inputs)
+        if not is_sequence(state):
+            raise TypeError(
+                "prev_state must be None, a dict with 'h' and 'c', or a list with an entry a "
+                f"sample; got {type(state).__name__}."
+            )
+        if len(state) != batch:
+            raise ShapeError(f"prev_state has {len(state)} entries for a batch of {batch}.")
+        hs, cs = zip(*(self._read_pair(entry, 1, inputs) for entry in state), strict=True)
+        return torch.cat(hs, dim=1), torch.cat(cs, dim=1)
+
+    def _read_pair(self, state: Any, batch: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        shape = (self.num_layers, batch, self.hidden_size)
+        if state is None:
+            return inputs.new_zeros(shape), inputs.new_zeros(shape)
+        if isinstance(state, Mapping):
+            if not {"h", "c"} <= state.keys():
+                raise ShapeError(f"A state needs the keys 'h' and 'c', got {list(state)}.")
+            state = state["h"], state["c"]
+        if not (is_sequence(state) and len(state) == 2 and all(map(torch.is_tensor, state))):
+            raise TypeError(
+                "A sample's state must be None, a dict or a pair of tensors; got "
+                f"{type(state).__name__}. Give a whole batch's state as {{'h': h, 'c': c}}."
+            )
+        for name, tensor in zip("hc", state, strict=True):
+            if tensor.shape != shape:
+                raise ShapeError(
+                    f"State {name!r} must be [layers, batch, hidden] = {list(shape)}, "
+                    f"got {list(tensor.shape)}."
+                )
+        return state[0], state[1]
+
+
+def _flags(
+    inputs: Tensor, lengths: Tensor | Sequence[int] | None, resets: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`[T, B]` bool each: the real steps, and the resets among them."""
+    steps, batch = inputs.shape[:2]
+    ends = as_lengths([steps] * batch if lengths is None else lengths).to(inputs.device)
+    if len(ends) != batch:
+        raise ShapeError(f"lengths has {len(ends)} entries for a batch of {batch}.")
+    if ends.max() > steps:
+        raise ShapeError(f"lengths goes up to {int(ends.max())}, but inputs has {steps} steps.")
+    real = torch.arange(steps, device=inputs.device)[:, None] < ends
+    if resets is None:
+        return real, torch.zeros_like(real)
+    resets = torch.as_tensor(resets, device=inputs.device)
+    if resets.shape != real.shape:
+        raise ShapeError(f"resets must be [T, B] = {[steps, batch]}, got {list(resets.shape)}.")
+    return real, resets.bool() & real
 
 
 class _StepwiseBatchNorm(nn.BatchNorm1d):
@@ -91,10 +219,8 @@ class LSTM(Recurrent, nn.Module):
         wx, wh, bias = self.wx[layer], self.wh[layer], self.bias[layer]
         if is_eager_on_cpu(x, h, c, wx) and len(x) > 1 and _can_fuse(norm_x, norm_h):
             weights = wx, norm_x.weight, norm_x.bias, wh, norm_h.weight, norm_h.bias, bias
-            return FusedLayer.apply(
-                partial(_with_layer_norm, norm_x.eps), norm_x.eps, x, h, c, *weights
-            )
-        return _plain_layer(norm_x(x @ wx) + bias, h, c, lambda state: norm_h(state @ wh))
+            return FusedLayer.apply(norm_x.eps, x, h, c, *weights)
+        return plain_layer(norm_x(x @ wx) + bias, h, c, lambda state: norm_h(state @ wh))
 
 
 def _can_fuse(norm_x: Any, norm_h: Any) -> bool:
@@ -104,29 +230,6 @@ def _can_fuse(norm_x: Any, norm_h: Any) -> bool:
         and norm_x.eps == norm_h.eps
         and is_full_precision(norm_x.weight)
         and not has_hooks(norm_x, norm_h)
-    )
-
-
-def _plain_layer(
-    from_inputs: Tensor, h: Tensor, c: Tensor, from_state: Callable[[Tensor], Tensor]
-) -> tuple[Tensor, Tensor]:
-    """The outputs and the last `c`, given the inputs' projection onto the gates, `[T, B, 4H]`."""
-    outputs = []
-    for from_input in from_inputs.unbind():
-        gates, candidate = (from_input + from_state(h)).split(3 * h.shape[1], dim=1)
-        input_gate, forget_gate, output_gate = gates.contiguous().sigmoid().chunk(3, dim=1)
-        c = torch.addcmul(forget_gate * c, input_gate, candidate.contiguous().tanh())
-        outputs.append(h := output_gate * c.tanh())
-    return torch.stack(outputs), c
-
-
-def _with_layer_norm(
-    eps: float, x: Tensor, h: Tensor, c: Tensor, *weights: Tensor
-) -> tuple[Tensor, Tensor]:
-    wx, gain_x, shift_x, wh, gain_h, shift_h, bias = weights
-    from_inputs = F.layer_norm(x @ wx, bias.shape, gain_x, shift_x, eps) + bias
-    return _plain_layer(
-        from_inputs, h, c, lambda s: F.layer_norm(s @ wh, bias.shape, gain_h, shift_h, eps)
     )
 
 
@@ -189,8 +292,6 @@ def get_lstm(
         seq_len, batch_size: Accepted for compatibility with DI-engine, and not used.
     """
     check_choice("lstm_type", lstm_type, ("normal", "pytorch", "gru", "hpc"))
-    if lstm_type in ("pytorch", "gru") and norm_type not in ("LN", None):
-        warn_ignored("norm_type", f"the type {lstm_type!r} has no normalisation")
     if lstm_type == "pytorch":
         return PytorchLSTM(input_size, hidden_size, num_layers, dropout=dropout)
     if lstm_type == "gru":

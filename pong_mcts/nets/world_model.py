@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pong_mcts.errors import check_choice, check_count, check_fraction
-from pong_mcts.nets.fast_paths import has_hooks, layer_types
+from pong_mcts.kernels.fast_paths import has_hooks, layer_types
 from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, smooth_patterns
 from pong_mcts.spec import FRAME_STACK, HIDDEN_SHAPE, NUM_ACTIONS
 

@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from pong_mcts.runtime.compiled import compiled
+from pong_mcts.kernels.compiled import compiled
 from pong_mcts.search.mcts import Model, SearchSettings, grow
 from pong_mcts.search.tree import UNVISITED, Tree, root_visits
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pong_mcts.runtime.compiled import compiled
+from pong_mcts.kernels.compiled import compiled
 
 UNVISITED = -1
 

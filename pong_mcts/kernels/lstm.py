@@ -5,27 +5,50 @@ Second derivatives and vectorised backward passes go through the plain formula.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from pong_mcts.nets.fast_paths import autograd_backward, needs_autograd
+from pong_mcts.kernels.fast_paths import autograd_backward, needs_autograd
 
 aten = torch.ops.aten
 
 
+def plain_layer(
+    from_inputs: Tensor, h: Tensor, c: Tensor, from_state: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The outputs and the last `c`, given the inputs' projection onto the gates, `[T, B, 4H]`."""
+    outputs = []
+    for from_input in from_inputs.unbind():
+        gates, candidate = (from_input + from_state(h)).split(3 * h.shape[1], dim=1)
+        input_gate, forget_gate, output_gate = gates.contiguous().sigmoid().chunk(3, dim=1)
+        c = torch.addcmul(forget_gate * c, input_gate, candidate.contiguous().tanh())
+        outputs.append(h := output_gate * c.tanh())
+    return torch.stack(outputs), c
+
+
+def _with_layer_norm(
+    eps: float, x: Tensor, h: Tensor, c: Tensor, *weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    wx, gain_x, shift_x, wh, gain_h, shift_h, bias = weights
+    from_inputs = F.layer_norm(x @ wx, bias.shape, gain_x, shift_x, eps) + bias
+    return plain_layer(
+        from_inputs, h, c, lambda s: F.layer_norm(s @ wh, bias.shape, gain_h, shift_h, eps)
+    )
+
+
 class FusedLayer(torch.autograd.Function):
-    """`plain(*tensors)`, which gives the outputs `[T, B, H]` and the last `c`.
+    """`_with_layer_norm(eps, *tensors)`, which gives the outputs `[T, B, H]` and the last `c`.
 
     The tensors are `x`, `h`, `c`, then a weight, a gain and a shift for the inputs and for the
     state, then the bias.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, plain: Callable[..., tuple[Tensor, Tensor]], eps: float, *tensors: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, eps: float, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         x, h, c, wx, gain_x, shift_x, wh, gain_h, shift_h, bias = tensors
         size, shift = h.shape[1], shift_x + shift_h + bias
         # tanh(z) is 2 * sigmoid(2z) - 1, so one sigmoid serves all four gates. `candidate`
@@ -50,7 +73,7 @@ class FusedLayer(torch.autograd.Function):
             torch.mul(output_gate, tanh_c, out=outputs[t + 1])
             steps.append((step, stats_x, from_h, stats_h, gates, c_prev, tanh_c))
         ctx.save_for_backward(*tensors)
-        ctx.plain, ctx.steps, ctx.outputs = plain, steps, outputs
+        ctx.plain, ctx.steps, ctx.outputs = partial(_with_layer_norm, eps), steps, outputs
         ctx.scaled = gain_x, gain_h, shift, doubled
         return outputs[1:].clone(), c
 
@@ -58,7 +81,7 @@ class FusedLayer(torch.autograd.Function):
     def backward(ctx: Any, grad_outputs: Tensor, grad_c: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         if needs_autograd(grad_outputs, grad_c):
-            return None, None, *autograd_backward(ctx.plain, tensors, grad_outputs, grad_c)
+            return None, *autograd_backward(ctx.plain, tensors, grad_outputs, grad_c)
 
         x, h, _, wx, _, _, wh, *_ = tensors
         gain_x, gain_h, shift, doubled = ctx.scaled
@@ -110,4 +133,4 @@ class FusedLayer(torch.autograd.Function):
             grad_shift.clone(),
             grad_shift.clone(),
         )
-        return None, None, grad_inputs, grad_h, grad_c, *grad_weights
+        return None, grad_inputs, grad_h, grad_c, *grad_weights

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from pong_mcts.nets import patches
+from pong_mcts.kernels.sparse import changed_patches
 from pong_mcts.nets.frames import FrameEncoder, court
 
 
@@ -29,7 +29,7 @@ def test_skipping_the_background_gives_the_convolutions_and_their_gradients(
     frames[..., 1][torch.rand(9, 5, 96, 96) >= density] = 72
     courts = court(frames.unfold(1, 4, 1).movedim(-1, 2)).transpose(0, 1)
     courts = courts if view else courts.contiguous()
-    assert (patches.changed_patches(courts, 72) is None) == (density >= 0.02)
+    assert (changed_patches(courts, 72) is None) == (density >= 0.02)
 
     found, wanted, weights = encoder(courts), literal(encoder, courts), list(encoder.parameters())
     torch.testing.assert_close(found, wanted)

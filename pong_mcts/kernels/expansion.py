@@ -1,4 +1,4 @@
-"""`ModelRollout` for a `FoldedModel`, compiled.
+"""One simulation's step through a world model, compiled: dynamics, value prefix and prediction.
 
 A search of a few games spends nine tenths of its time between torch's calls, not in them.
 """
@@ -7,18 +7,13 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional as F
 
-from pong_mcts.agents.model_rollout import MIN_ALIVE
-from pong_mcts.nets.sparse_loops import spread
-from pong_mcts.nets.world_model import PREFIX_HORIZON, FoldedModel, Latent
-from pong_mcts.runtime.compiled import compiled_loosely
-from pong_mcts.runtime.lanes import LANES
-from pong_mcts.search.mcts import Expansion
+from pong_mcts.kernels.compiled import compiled_loosely
+from pong_mcts.kernels.sparse_loops import spread
 from pong_mcts.spec import NUM_ACTIONS
 
+# Below this probability that the rally is still on, dividing by it would only magnify noise.
+MIN_ALIVE = 0.05
 _NORM_EPSILON = 1e-5
 
 
@@ -34,48 +29,7 @@ class Weights(NamedTuple):
     gates: np.ndarray  # from the features and the LSTM's output, side by side
     heads: np.ndarray  # from the same: the policy's logits, the value, the prefix's logits
     discount: float
-
-    @classmethod
-    @torch.no_grad()
-    def of(cls, folded: FoldedModel) -> "Weights":
-        model, mlp = folded.model, folded.model.readout.mlp
-        lstm, heads = model.prefix_lstm, (model.policy_head, model.value_head, model.prefix_head)
-        reading = torch.cat([head.weight for head in heads[:2]])
-        linear = [
-            model.transition_in.parameters(),
-            model.transition_out[1].parameters(),
-            (folded.weight, folded.bias),
-            mlp[3].parameters(),
-            (torch.cat([lstm.weight_ih, lstm.weight_hh], 1), lstm.bias_ih + lstm.bias_hh),
-            (torch.block_diag(reading, heads[2].weight), torch.cat([head.bias for head in heads])),
-        ]
-        *dynamics, gates, outputs = (_packed(*layer) for layer in linear)
-        norms = torch.stack([torch.stack([*mlp[i].parameters()]) for i in (1, 4)]).numpy()
-        embedding = model.action_embedding.weight.detach().numpy().copy()
-        return cls(embedding, *dynamics, norms, gates, outputs, model.config.discount)  # type: ignore[call-arg, arg-type]
-
-
-def _packed(weight: Tensor, bias: Tensor) -> np.ndarray:
-    return F.pad(torch.cat([weight.T, bias[None]]), (0, -len(bias) % LANES)).contiguous().numpy()
-
-
-class CompiledRollout:
-    """The search's recurrent function. It keeps the state of every node, as `[N, B, ...]`."""
-
-    def __init__(self, weights: Weights, root: Latent, simulations: int) -> None:
-        nodes, (rows, width) = simulations + 1, root.features.shape
-        memory = len(weights.gates) - 1 - width
-        self._weights = weights
-        self._cells = np.empty((nodes, rows, width), np.float32)
-        self._features = np.empty((nodes, rows, width + memory), np.float32)  # Then the LSTM's.
-        # The LSTM's cell, the probabilities that the value prefix is -1, 0 and +1, and the depth.
-        self._rest = np.zeros((nodes, rows, memory + 4), np.float32)
-        self._cells[0], self._rest[0, :, -3] = root.cells.numpy(), 1
-        self._features[0] = np.pad(root.features.numpy(), ((0, 0), (0, memory)))
-
-    def __call__(self, parents: np.ndarray, actions: np.ndarray, leaf: int) -> Expansion:
-        states = self._cells, self._features, self._rest
-        return Expansion(*_expand(self._weights, *states, parents, actions, leaf))
+    prefix_horizon: int
 
 
 @compiled_loosely
@@ -125,7 +79,7 @@ def _softmax(logits: np.ndarray, b: int, first: int, count: int) -> None:
 
 
 @compiled_loosely
-def _expand(
+def expand(
     w: Weights,
     cells: np.ndarray,
     features: np.ndarray,
@@ -134,6 +88,7 @@ def _expand(
     actions: np.ndarray,
     leaf: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Fill node `leaf` of the states, and return its rewards, discounts, priors and values."""
     (nodes, count, width), size, zero = cells.shape, rest.shape[2] - 4, np.float32(0)
     rows, new, state = np.arange(count), features[leaf], rest[leaf]
     x = _linear(features.reshape(nodes * count, -1), parents * count + rows, w.transition)
@@ -169,7 +124,7 @@ def _expand(
         alive, gained = max(before[1], MIN_ALIVE), x[b, prefix + 2] - x[b, prefix]
         rewards[b] = min(max((gained - before[2] + before[0]) / alive, -1), 1)
         discounts[b] = w.discount * min(x[b, prefix + 1] / alive, 1)
-        state[b, size + 3] = (before[3] + 1) % PREFIX_HORIZON
+        state[b, size + 3] = (before[3] + 1) % w.prefix_horizon
         reset = state[b, size + 3] == 0
         for j in range(3):
             state[b, size + j] = j == 1 if reset else x[b, prefix + j]

@@ -7,10 +7,98 @@ Rows are a multiple of `LANES` wide where they are written.
 
 import numpy as np
 
-from pong_mcts.runtime.compiled import compiled, compiled_loosely
-from pong_mcts.runtime.lanes import LANES, add_product, add_to, load, zeros
+from pong_mcts.kernels.compiled import (
+    LANES,
+    add_product,
+    add_to,
+    compiled,
+    compiled_loosely,
+    load,
+    zeros,
+)
 
+SIDE = 24  # Patches along each side of a court. Each convolution halves it.
+PATCH_ROWS, PATCH_COLUMNS = 3, 4
 _STACKS = 16  # In a group.
+
+
+@compiled
+def scan_words(
+    memory: np.ndarray, starts: np.ndarray, background: int, indices: np.ndarray, pixels: np.ndarray
+) -> int:
+    """As `scan`, for courts without gaps, in which a patch's row is one word."""
+    changed, found, plain = np.empty(PATCH_ROWS * SIDE**2, np.uint32), 0, np.uint32(background)
+    for stack in range(len(starts)):
+        for i in range(len(changed)):
+            changed[i] = 0
+        for start in starts[stack]:
+            court = memory[start:]
+            for i in range(len(changed)):
+                changed[i] |= court[i] ^ plain
+        for y in range(SIDE):
+            for x in range(SIDE):
+                corner = y * PATCH_ROWS * SIDE + x
+                if not changed[corner] | changed[corner + SIDE] | changed[corner + 2 * SIDE]:
+                    continue
+                if found == len(indices):
+                    return -1
+                indices[found] = (stack * SIDE + y) * SIDE + x
+                for frame in range(starts.shape[1]):
+                    for line in range(PATCH_ROWS):
+                        place = starts[stack, frame] + corner + line * SIDE
+                        pixels[found, frame, line] = memory[place]
+                found += 1
+    return found
+
+
+@compiled
+def scan(
+    memory: np.ndarray,
+    starts: np.ndarray,
+    down: int,
+    across: int,
+    background: int,
+    indices: np.ndarray,
+    pixels: np.ndarray,
+) -> int:
+    """Fill `indices` and `pixels`, and return how many there are; -1 if they do not fit."""
+    width, found, plain = SIDE * PATCH_COLUMNS, 0, np.uint8(background)
+    # A court is a strided view of frames. Whole rows under a mask are read much faster.
+    mask, changed = (
+        np.zeros((width - 1) * across + 1, np.uint8),
+        np.zeros((width - 1) * across + 1, np.uint8),
+    )
+    for x in range(width):
+        mask[x * across] = 255
+    for stack in range(len(starts)):
+        for y in range(SIDE):
+            for frame in range(starts.shape[1]):
+                for line in range(PATCH_ROWS):
+                    row = memory[starts[stack, frame] + (y * PATCH_ROWS + line) * down :]
+                    for i in range(len(mask)):
+                        changed[i] |= (row[i] ^ plain) & mask[i]
+            for x in range(SIDE):
+                differs = 0
+                for i in range(x * PATCH_COLUMNS, (x + 1) * PATCH_COLUMNS):
+                    differs |= changed[i * across]
+                if differs == 0:
+                    continue
+                if found == len(indices):
+                    return -1
+                indices[found] = (stack * SIDE + y) * SIDE + x
+                for frame in range(starts.shape[1]):
+                    corner = (
+                        starts[stack, frame] + y * PATCH_ROWS * down + x * PATCH_COLUMNS * across
+                    )
+                    for line in range(PATCH_ROWS):
+                        for i in range(PATCH_COLUMNS):
+                            pixels[found, frame, line, i] = memory[
+                                corner + line * down + i * across
+                            ]
+                found += 1
+            for i in range(len(mask)):
+                changed[i] = 0
+    return found
 
 
 @compiled

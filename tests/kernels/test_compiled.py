@@ -2,7 +2,7 @@
 
 import numba
 
-from pong_mcts.runtime import compiled
+from pong_mcts.kernels import compiled
 
 
 def test_a_long_wait_for_our_loops_is_explained_once(monkeypatch, capsys):

@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from pong_mcts.agents.compiled_rollout import CompiledRollout, Weights
-from pong_mcts.agents.expert import Expert
-from pong_mcts.agents.model_rollout import ModelRollout
+from pong_mcts.agents.expert import CompiledRollout, Expert, ModelRollout, packed_weights
 from pong_mcts.nets.world_model import FoldedModel, WorldModel, WorldModelConfig
 
 
@@ -22,7 +20,7 @@ def test_the_compiled_folded_model_imagines_what_the_plain_one_does(sizes):
     model, courts = scrambled(discount=0.9, **sizes)
     folded, rng = FoldedModel(model), np.random.default_rng(0)
     plain = ModelRollout(model, model.represent(courts), 20)
-    quick = CompiledRollout(Weights.of(folded), folded.represent(courts), 20)
+    quick = CompiledRollout(packed_weights(folded), folded.represent(courts), 20)
     for leaf in range(1, 21):  # Deep enough for the value prefix to be reset twice.
         step = rng.integers(max(0, leaf - 2), leaf, 5), rng.integers(6, size=5), leaf
         for found, wanted in zip(quick(*step), plain(*step), strict=True):

@@ -14,11 +14,37 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pong_mcts.nets import sparse_loops as loops
-from pong_mcts.nets.fast_paths import autograd_backward, needs_autograd
-from pong_mcts.runtime.lanes import LANES
+from pong_mcts.kernels import sparse_loops as loops
+from pong_mcts.kernels.compiled import LANES
+from pong_mcts.kernels.fast_paths import autograd_backward, needs_autograd
+from pong_mcts.kernels.sparse_loops import PATCH_COLUMNS, PATCH_ROWS, SIDE
 
-_SIDE = 24  # Of the first layer's map. Each convolution halves it.
+_MOST_CHANGED = 0.2  # If a larger fraction of the patches differs, dense convolutions are faster.
+
+
+def changed_patches(courts: Tensor, background: int) -> tuple[np.ndarray, Tensor] | None:
+    """The patches of uint8 `[..., S, 72, 96]` that differ from `background`, or `None` if many do.
+
+    Returns:
+        Their indices, counted row by row and stack by stack, and their pixels `[n, S * 12]`.
+    """
+    starts = np.array(courts.storage_offset())
+    for size, stride in zip(courts.shape[:-2], courts.stride(), strict=False):
+        starts = np.add.outer(starts, np.arange(size) * stride)
+    starts = starts.reshape(-1, courts.shape[-3])
+    memory = torch.empty(0, dtype=torch.uint8).set_(courts.untyped_storage()).numpy()
+    room = int(len(starts) * SIDE**2 * _MOST_CHANGED)
+    indices = np.empty(room, np.int64)
+    pixels = np.empty((room, starts.shape[1], PATCH_ROWS, PATCH_COLUMNS), np.uint8)
+    packed = courts.stride()[-2:] == (SIDE * PATCH_COLUMNS, 1)
+    if packed and not (len(memory) % 4 or (starts % 4).any()):
+        words, pixel_words = memory.view(np.uint32), pixels.view(np.uint32)[..., 0]
+        found = loops.scan_words(words, starts // 4, background * 0x01010101, indices, pixel_words)
+    else:
+        found = loops.scan(
+            memory, starts, courts.stride(-2), courts.stride(-1), background, indices, pixels
+        )
+    return None if found < 0 else (indices[:found], torch.from_numpy(pixels[:found]).flatten(1))
 
 
 class Layer(NamedTuple):
@@ -66,7 +92,7 @@ def prepare(background: Tensor, convolutions: Sequence[nn.Conv2d]) -> list[Layer
     layers: list[Layer] = []
     for convolution in convolutions:
         assert convolution.bias is not None
-        side = _SIDE >> len(layers)
+        side = SIDE >> len(layers)
         reach, under = _wiring(side, convolution.kernel_size[0])
         weights = convolution.weight.flatten(2).permute(2, 1, 0).contiguous()
         if layers:
@@ -83,7 +109,7 @@ def convolve(
     count: int, indices: np.ndarray, changes: Tensor, layers: Sequence[Layer]
 ) -> SparseMaps:
     """From the first layer's `changes` at the patches `indices` of `count` stacks."""
-    stacks, cells = np.divmod(indices, _SIDE**2)
+    stacks, cells = np.divmod(indices, SIDE**2)
     for weights, background, reach, side in layers:
         *pairs, stacks, cells = loops.wire(stacks, cells, reach, side)
         changes = _Convolve.apply(pairs, cells, changes, weights, background)
