@@ -21,6 +21,7 @@ from .benchmark.push import push_policy as push_policy
 from .benchmark.tune import Tuning as Tuning
 from .benchmark.tune import TuningTrial as TuningTrial
 from .benchmark.tune import tune as tune
+from .dataset.env import make_env as make_env
 from .dataset.load import load as load
 from .dataset.tasks import TASKS as TASKS
 from .dataset.tasks import Task as Task
@@ -41,7 +42,6 @@ from .errors import TrainingError as TrainingError
 from .errors import UsageError as UsageError
 from .errors import WorkerDied as WorkerDied
 from .errors import WriteError as WriteError
-from .game.env import make_env as make_env
 from .game.evaluate import Evaluation as Evaluation
 from .game.log import GameLog as GameLog
 from .game.play import Agent as Agent

@@ -2,15 +2,14 @@
 
 import operator
 from collections import deque
-from pkgutil import resolve_name
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 
 from pong_mcts.errors import UsageError, check_choice, check_count
 from pong_mcts.game.emulator import Pong
+from pong_mcts.game.log import GameLog
 from pong_mcts.game.objects import read_ram
 from pong_mcts.game.protocols import PROTOCOLS, Start
 from pong_mcts.game.replay import Trajectory, seek
@@ -19,12 +18,10 @@ from pong_mcts.spec import FRAME_SHAPE, FRAME_SKIP, MAX_NOOPS, MAX_SEED, MAX_STE
 Info = dict[str, Any]
 
 _ROW_OPTIONS = "episode_id", "step", "source"
-# `dataset/` builds on this layer, so its lookup is found by name, and only by a reset to a row.
-_FIND_ROW = "pong_mcts.dataset.logged_games:find_row"
 
 
 class PongEnv(gymnasium.Env[np.ndarray, Any]):
-    """The environment that `make_env` returns."""
+    """Pong, with the arguments of `make_env`. The subclass that it makes can also find rows."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // FRAME_SKIP}  # noqa: RUF012
 
@@ -80,7 +77,7 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
                 f"A reset to a row takes the option `episode_id`, and may take `step` and "
                 f"`source`, but not `noops`. Got {', '.join(options)}."
             )
-        log, step = resolve_name(_FIND_ROW)(
+        log, step = self._find_row(
             options.get("source"), options["episode_id"], options.get("step", 0)
         )
         if step >= self.max_steps:
@@ -94,6 +91,12 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
         if seed is not None:
             game.rewind(game.snapshot(), seed)
         self._game, self._episode_id = game, log.plan.episode_id
+
+    def _find_row(self, source: Any, episode_id: int, step: int) -> tuple[GameLog, int]:
+        """The log of the game that a row of a dataset is in, and the row's step."""
+        raise UsageError(
+            "This environment only starts new games. To reset to a row, use `make_env`."
+        )
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Info]:
         game = self._current_game()
@@ -131,38 +134,3 @@ def _as_int(value: Any) -> Any:
         return operator.index(value)
     except TypeError:
         return value
-
-
-def make_env(
-    protocol: str = "sticky",
-    *,
-    frame_stack: int | None = None,
-    max_steps: int = MAX_STEPS,
-    render_mode: str | None = None,
-    details: bool = False,
-) -> gymnasium.Env[np.ndarray, Any]:
-    """A Gymnasium environment with the dataset's observations. It can be copied and pickled.
-
-    `reset(seed=S, options={"noops": N})` starts a new game, and draws whichever is left out. Every
-    `info` has both numbers, and so does each row of the config `episodes`.
-
-    `reset(options={"episode_id": E, "step": T, "source": None})` continues from that row of a
-    dataset folder, a Hub id or the bundled release. The game keeps its own protocol, and its
-    recorded actions replay exactly. With a `seed`, other sticky actions are drawn from there on.
-
-    `gymnasium.make(env.spec)` makes another environment with the same arguments.
-
-    Args:
-        frame_stack: Observe the last frames, `[frame_stack, 96, 96, 3]`, and not one `[96, 96, 3]`.
-        max_steps: Truncate a game at this step, counted from the game's start.
-        details: Add to `info` the console's `ram`, and the positions and scores that the config
-            `details` reads from it.
-    """
-    env = PongEnv(protocol, frame_stack, max_steps, render_mode, details)
-    given = {"protocol": protocol, "max_steps": int(max_steps), "render_mode": render_mode}
-    env.spec = EnvSpec(
-        f"pong_mcts/Pong-{protocol}-v0",
-        entry_point=f"{__name__}:{PongEnv.__name__}",
-        kwargs=given | {"frame_stack": frame_stack and int(frame_stack), "details": bool(details)},
-    )
-    return env

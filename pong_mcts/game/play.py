@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +16,7 @@ from pong_mcts.game.protocols import Start
 from pong_mcts.game.recorder import Recorder, search_row
 from pong_mcts.nets.modules import device_of
 from pong_mcts.nets.world_model import WorldModel
-from pong_mcts.ops.stacks import stacks_of
+from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.runtime.processes import Cluster, run_jobs
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.runtime.seeding import seeded
@@ -29,6 +28,7 @@ from pong_mcts.spec import FRAME_STACK, MAX_GAMES, MAX_NOOPS, MAX_SEED, MAX_STEP
 # Each purpose draws from its own stream, so no seed scores an agent on games it was trained on.
 _STREAMS = {"collect": 1, "evaluate": 2, "learn": 4, "validate": 5}
 _BLOCK = 32
+_MOST_FRAMES = 4_000  # Of a recorded game, in memory at once. They take 110 MB.
 
 
 class Decision(NamedTuple):
@@ -287,6 +287,29 @@ class RecordedGame(Protocol):
 
     def chunks(self, columns: Sequence[str]) -> Iterator[dict[str, np.ndarray]]: ...
 
+    def read(
+        self, columns: Sequence[str], steps: np.ndarray | None = None
+    ) -> dict[str, np.ndarray]: ...
+
+
+class RecordedFrames(NamedTuple):
+    """A game's frames `[T, ...]`, whole or cropped, for an agent that needs nothing else of it."""
+
+    frames: np.ndarray
+    columns: Collection[str] = ("observation",)
+
+    @property
+    def length(self) -> int:
+        return len(self.frames)
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
+        yield self.read(columns)
+
+    def read(
+        self, columns: Sequence[str], steps: np.ndarray | None = None
+    ) -> dict[str, np.ndarray]:
+        return {"observation": self.frames if steps is None else self.frames[steps]}
+
 
 class Followed(NamedTuple):
     """Some steps `[n]` of a recorded game, their frame stacks, and an agent's decision at each."""
@@ -318,38 +341,41 @@ def follow(
     if not len(steps):
         return
     wanted, memories = set(steps.tolist()), None
-    for step, (stack, action, reward) in enumerate(islice(_each_step(game), steps[-1] + 1)):
-        decision = _ask(agent, stack, memories, step)
+    told = [name for name in ("action", "reward") if agent.observes and name in game.columns]
+    played = {"action": np.zeros(game.length), "reward": np.zeros(game.length)}
+    played |= game.read(told) if told else {}
+    for step, stack in _stacks_at(game, np.arange(steps[-1] + 1), 1):
+        decision = _ask(agent, stack, memories, step[0])
         memories = memories if decision.memories is None else [decision.memories[0]]
-        agent.observe(action, reward)
-        if step in wanted:
-            yield Followed(np.array([step]), stack, decision)
+        agent.observe(played["action"][step].astype(int), played["reward"][step].astype(float))
+        if step[0] in wanted:
+            yield Followed(step, stack, decision)
 
 
 def _stacks_at(
     game: RecordedGame, steps: np.ndarray, size: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Batches of `size` of `steps`, each with its stacks."""
-    every = (stack for stacks in stacks_of(_column(game, "observation")) for stack in stacks)
-    wanted = set(steps.tolist())
-    chosen = (stack.copy() for step, stack in enumerate(every) if step in wanted)
+    needed, places = np.unique(stack_rows(steps, steps).ravel(), return_inverse=True)
+    chunks = _frames_at(game, needed)
+    held, dropped = np.empty(0), 0  # The needed frames, but for the first `dropped`.
     for first in range(0, len(steps), size):
-        batch = steps[first : first + size]
-        yield batch, np.stack([*islice(chosen, len(batch))])
+        rows = places.reshape(-1, FRAME_STACK)[first : first + size]
+        held, dropped = held[rows.min() - dropped :], rows.min()
+        while len(held) <= rows.max() - dropped:
+            held = np.concatenate([held, next(chunks)]) if len(held) else next(chunks)
+        yield steps[first : first + size], held[rows - dropped]
 
 
-def _each_step(game: RecordedGame) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Each step's stack, action and reward, as batches of one. A missing column gives zeros."""
-    actions, rewards = (
-        np.concatenate([*_column(game, name)]) if name in game.columns else np.zeros(game.length)
-        for name in ("action", "reward")
-    )
-    for step, stack in _stacks_at(game, np.arange(game.length), 1):
-        yield stack, actions[step].astype(np.int64), rewards[step].astype(np.float64)
-
-
-def _column(game: RecordedGame, name: str) -> Iterator[np.ndarray]:
-    return (chunk[name] for chunk in game.chunks([name]))
+def _frames_at(game: RecordedGame, steps: np.ndarray) -> Iterator[np.ndarray]:
+    """The frames of `steps`, in chunks. If they are few, no others are decoded."""
+    if len(steps) < min(game.length, _MOST_FRAMES):
+        yield game.read(["observation"], steps)["observation"]
+        return
+    wanted = np.isin(np.arange(game.length), steps)
+    for chunk in game.chunks(["observation"]):
+        here, wanted = np.split(wanted, [len(frames := chunk["observation"])])
+        yield frames if here.all() else frames[here]
 
 
 def _ask(agent: Agent, stacks: np.ndarray, memories: Sequence[Any] | None, seed: int) -> Decision:
@@ -357,10 +383,8 @@ def _ask(agent: Agent, stacks: np.ndarray, memories: Sequence[Any] | None, seed:
     count = len(stacks)
     with playing(agent, count, int(seed)):
         decision = decide(agent, stacks.copy(), memories)  # A user's code may write to them.
-        details = {
-            **(decision.details or {}),
-            **(agent.critic.estimate(stacks) if agent.critic else {}),
-        }
+        estimates = agent.critic.estimate(stacks) if agent.critic else {}
+    details = (decision.details or {}) | estimates
     search = None
     if decision.search is not None:
         rows = [search_row(decision.search, row) for row in range(count)]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pong_mcts.game.emulator import Pong, Snapshot
-from pong_mcts.game.play import Agent, checked_decision
+from pong_mcts.game.play import Agent, decide
 from pong_mcts.game.recorder import sample_action
 from pong_mcts.game.replay import Trajectory, seek
 from pong_mcts.spec import FRAME_STACK, MAX_SEED, NUM_ACTIONS
@@ -39,14 +39,13 @@ class RolloutPlayer:
 
     Args:
         max_steps: A rollout with no point after this many steps returns 0.
-        batch_size: The most rollouts in one call of the agent; `None` for all of a job's.
     """
 
     def __init__(
-        self, agent: Agent, discount: float, seed: int, max_steps: int, batch_size: int | None
+        self, agent: Agent, discount: float, seed: int, max_steps: int, _: object = None
     ) -> None:
         self._agent, self._discount, self._seed = agent, discount, seed
-        self._max_steps, self._batch_size = max_steps, batch_size
+        self._max_steps = max_steps
 
     def __call__(self, job: RolloutJob) -> tuple[RolloutJob, np.ndarray]:
         """The job, and its returns `[A, len(job.rollouts)]`."""
@@ -61,7 +60,7 @@ class RolloutPlayer:
                 )
                 game.rewind(root, seed=int(rng.integers(MAX_SEED)))
                 rollouts.append(_Rollout(action, game.snapshot(pixels=False), frames, rng))
-        size = self._batch_size or len(rollouts)
+        size = len(rollouts) if self._agent.batched else 1
         for first in range(0, len(rollouts), size):
             self._play(game, rollouts[first : first + size])
         returns = np.array([rollout.discounted_return for rollout in rollouts])
@@ -71,8 +70,7 @@ class RolloutPlayer:
         for t in range(self._max_steps):
             # The agent also sees the first step, whose action is forced, to start its memory.
             stacks = np.array([rollout.frames for rollout in live])
-            decision = self._agent.act(stacks, [rollout.memory for rollout in live])
-            decision = checked_decision(decision, len(live))
+            decision = decide(self._agent, stacks, [rollout.memory for rollout in live])
             actions, rewards = np.zeros(len(live), int), np.zeros(len(live))
             for row, rollout in enumerate(live):
                 sampled = sample_action(decision.probabilities[row], rollout.rng)
@@ -84,8 +82,7 @@ class RolloutPlayer:
                 rollout.frames = [*rollout.frames[1:], game.observation()]
                 if decision.memories is not None:
                     rollout.memory = decision.memories[row]
-            if observe := getattr(self._agent, "observe", None):
-                observe(actions, rewards)
+            self._agent.observe(actions, rewards)
             live = [rollout for row, rollout in enumerate(live) if not rewards[row]]
             if not live:
                 return

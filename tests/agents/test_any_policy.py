@@ -151,8 +151,9 @@ def test_an_agent_of_a_script_reaches_the_workers_or_the_reason_is_given():
     agent.lock = threading.Lock()
     with pytest.raises(UsageError, match=r"cannot be sent to a worker.*lock"):
         evaluate(agent, 2, max_steps=3, workers=2)
-    with pytest.warns(UserWarning, match="`workers` has no effect"):
-        evaluate(lambda _: 0, 2, max_steps=3, workers=2)
+    seen = []
+    evaluate(lambda _: seen.append(1) or 0, 2, max_steps=3, workers=2)
+    assert len(seen) == 6  # A function stays in this process.
 
 
 def test_the_commands_take_a_function_from_a_file(cli, tmp_path, monkeypatch):
@@ -190,3 +191,56 @@ def test_an_interrupted_collection_keeps_no_games_of_a_function(tmp_path):
 def test_a_bad_answer_is_named(policy, message):
     with pytest.raises((ShapeError, UsageError), match=message):
         evaluate(policy, 1)
+
+
+def test_an_object_with_act_is_played_by_it_and_is_handed_back_as_it_is():
+    class Both(Prefers):
+        def act(self, observations, state):
+            return Decision(np.eye(6)[[5] * len(observations)])
+
+    class EpsilonGreedy(Prefers):
+        def act(self, observation, epsilon):
+            raise NotImplementedError
+
+    assert load_agent(agent := Always(1)) is agent
+    assert actions_of(evaluate(Both(), 1, **SMALL)) == [[5] * 6]
+    assert actions_of(evaluate(EpsilonGreedy(), 1, **SMALL)) == [[2] * 6]
+
+
+def test_the_error_of_a_module_that_fails_its_trial_is_chained():
+    with pytest.raises(ShapeError, match="must map frames to scores") as caught:
+        load_agent(Prefers(axes=2))
+    assert isinstance(caught.value.__cause__, AssertionError)
+
+
+def test_a_hook_that_cannot_be_called_is_refused():
+    class Seeded(Prefers):
+        def reset(self, seed):
+            raise NotImplementedError
+
+    with pytest.raises(UsageError, match=r"`Seeded.reset` takes \(seed\).*as `reset\(\)`"):
+        load_agent(Seeded())
+
+
+@pytest.mark.parametrize(
+    ("policy", "option"),
+    [
+        ("random", {"simulations": 5}),
+        ("random", {"frame_stack": 1}),
+        ("random", {"revision": "main"}),
+        ("expert", {"temperature": 1}),
+        ("expert", {"batched": True}),
+        (lambda _: 0, {"temperature": 1}),
+        (Always(0), {"network": Prefers()}),
+    ],
+)
+def test_an_option_that_cannot_take_effect_is_refused(policy, option):
+    with pytest.raises(UsageError, match=f"Leave out `{next(iter(option))}`"):
+        load_agent(policy, **option)
+
+
+def test_an_option_leaves_the_given_agent_as_it_was():
+    expert, policy = load_agent("expert"), load_agent(opinionated_policy("none"))
+    fewer, greedy = load_agent(expert, simulations=3), load_agent(policy, temperature=0)
+    assert [agent.search_settings.simulations for agent in (expert, fewer)] == [50, 3]
+    assert (policy.temperature, greedy.temperature) == (0.25, 0) and fewer.sha256 == expert.sha256

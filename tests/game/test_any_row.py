@@ -16,7 +16,7 @@ from oracles import raw_game
 import pong_mcts
 from pong_mcts import make_env
 from pong_mcts.errors import DataError, UsageError
-from pong_mcts.game import sticky
+from pong_mcts.game import emulator
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import read_logs, write_logs
 from pong_mcts.game.protocols import Start
@@ -47,7 +47,7 @@ def random_games(tmp_path_factory):
 
 
 def test_sticky_actions_are_ales_own_through_long_games_and_restarts(monkeypatch):
-    monkeypatch.setattr(sticky, "_FIRST_FRAMES", 16)  # So the draws are extended many times.
+    monkeypatch.setattr(emulator, "_FIRST_FRAMES", 16)  # So the draws are extended many times.
     ale = ale_py.ALEInterface()
     ale.setInt("random_seed", 2**31 - 1)
     ale.loadROM(str(roms.get_rom_path("pong")))

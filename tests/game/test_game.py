@@ -15,7 +15,7 @@ from pong_mcts import evaluate, load_agent
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import Plan, read_logs, write_logs
-from pong_mcts.game.play import Decision, Player, draw_starts
+from pong_mcts.game.play import Agent, Decision, Player, draw_starts
 from pong_mcts.game.protocols import Start
 from pong_mcts.game.replay import replay, replay_in_chunks
 from pong_mcts.game.screen import Screens, Tiles, resize_screen
@@ -95,7 +95,7 @@ def test_damaged_and_newer_logs_are_refused(tmp_path, lost_game):
 
 
 def test_actions_are_drawn_with_the_logged_probabilities():
-    class Biased:
+    class Biased(Agent):
         def act(self, stacks, memories):
             return Decision(np.array([[0.75, 0.25, 0, 0, 0, 0]]))
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from pong_mcts.dataset.bundled import bundled_games, bundled_players, epsilon_range
 from pong_mcts.dataset.configs import CONFIGS
+from pong_mcts.dataset.env import make_env
 from pong_mcts.dataset.stored import StoredGame
 from pong_mcts.errors import DataError, UsageError, needs_extra
-from pong_mcts.game.env import make_env
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.ops.png import decode_png
