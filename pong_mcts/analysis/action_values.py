@@ -9,8 +9,8 @@ from pong_mcts.agents.load import AnyPolicy, load_agent
 from pong_mcts.agents.own import FunctionAgent
 from pong_mcts.dataset.logged_games import Integers, LoggedGames
 from pong_mcts.errors import UsageError, check_count, check_fraction, warn_ignored
+from pong_mcts.game.replay import Trajectory
 from pong_mcts.game.rollouts import RolloutJob, RolloutPlayer
-from pong_mcts.game.seek import Trajectory
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.processes import MAX_WORKERS, run_jobs
 from pong_mcts.runtime.progress import progress_bar

@@ -87,7 +87,7 @@ def _court_bytes() -> tuple[np.ndarray, np.ndarray]:
 
 @cache
 def _compiled(loop: Callable[..., None]) -> Callable[..., None]:
-    from pong_mcts.runtime.compiled import compiled
+    from pong_mcts.kernels.compiled import compiled
 
     return compiled(loop)
 

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from pong_mcts.errors import CheckpointError, summary
+from pong_mcts.kernels.fast_paths import layer_types
 from pong_mcts.nets.custom import CustomPolicy
-from pong_mcts.nets.fast_paths import layer_types
 from pong_mcts.nets.modules import load_state, state_of, unwrapped
 from pong_mcts.nets.policy import Policy, PolicyConfig, PolicyNetwork
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors

@@ -19,8 +19,7 @@ import torch
 import typer
 from timing import race
 
-from pong_mcts.agents.expert import SEARCH
-from pong_mcts.agents.model_rollout import ModelRollout
+from pong_mcts.agents.expert import SEARCH, ModelRollout
 from pong_mcts.game.log import read_logs
 from pong_mcts.game.replay import replay
 from pong_mcts.nets.checkpoint import load_model

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 import typer
 
-from pong_mcts.agents.expert import Expert
-from pong_mcts.agents.model_rollout import ModelRollout
+from pong_mcts.agents.expert import Expert, ModelRollout
 from pong_mcts.dataset.bundled import bundled_games, bundled_players
 from pong_mcts.dataset.configs import games_of
 from pong_mcts.game.log import GameLog

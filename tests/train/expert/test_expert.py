@@ -7,7 +7,7 @@ from small_expert import shrink_the_expert
 from torch.nn import functional as F
 
 from pong_mcts import evaluate, load_agent, make_loader
-from pong_mcts.agents.model_rollout import ModelRollout
+from pong_mcts.agents.expert import ModelRollout
 from pong_mcts.game.log import read_logs
 from pong_mcts.nets.checkpoint import weights_of
 from pong_mcts.nets.frames import court

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from pong_mcts.agents.expert import ModelRollout  # noqa: F401  # moved

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from pong_mcts.game.replay import Trajectory  # noqa: F401  # moved

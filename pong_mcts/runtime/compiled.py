@@ -1,3 +1,0 @@
-"""Moved."""
-
-from pong_mcts.kernels.compiled import compiled  # noqa: F401  # moved
