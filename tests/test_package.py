@@ -12,9 +12,9 @@ from oracles import ROOT, run_python
 import pong_mcts
 
 LAYERS = [
-    *("spec", "errors", "runtime", "ops", "nets", "search", "game", "agents", "dataset"),
-    *("batching", "records", "train", "benchmark", "report", "ope", "cli"),
-    *("__main__", "__init__"),
+    *("spec", "errors", "migrations", "runtime", "ops", "kernels", "nets", "search", "game"),
+    *("agents", "dataset", "batching", "records", "train", "run", "analysis", "benchmark"),
+    *("report", "ope", "cli", "__main__", "__init__"),
 ]
 
 
@@ -26,6 +26,8 @@ def imports_by_file():
                 names |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 names |= {f"{node.module}.{alias.name}" for alias in node.names}
+            elif isinstance(node, ast.Constant):  # Such as the argument of `import_module`.
+                names |= {*re.findall(r"^(pong_mcts\.[a-z_]+)(?:[.:][\w.:]*)?$", str(node.value))}
         yield path.relative_to(ROOT / "pong_mcts"), names
 
 

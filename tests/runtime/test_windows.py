@@ -131,7 +131,7 @@ def test_a_damaged_cache_is_rebuilt(data, own_cache, in_use):
 
 def test_compiled_code_runs_from_a_folder_that_denies_writes(denied):
     code = """
-from pong_mcts.runtime.compiled import compiled
+from pong_mcts.kernels.compiled import compiled
 import installed
 print(compiled(installed.double)(21))
 """
