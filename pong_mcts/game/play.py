@@ -67,7 +67,7 @@ class Choice(Decision):
 
 
 class Critic(NamedTuple):
-    """What a run learned about actions besides the policy that it plays. `follow` reports it.
+    """A run's Q-function, where that is not what it plays with. Only `follow` calls it.
 
     Attributes:
         note: Sentences that say how to read the estimates, or why there are none.
@@ -83,22 +83,41 @@ class Agent:
     """A policy that plays many games at once. Any object with this `act` can serve as one.
 
     If it has `observe(actions, rewards)`, that is called after each step, with one entry for each
-    game in the preceding call of `act`.
+    game in the preceding call of `act`. A subclass inherits these attributes, with their defaults.
+
+    Attributes:
+        name: What messages and pages call it.
+        sha256: The hash of the file that its weights came from.
+        network: The torch module that it runs, if that is known.
+        storable: Whether a model file of `network` gives this agent again.
+        world_model, search_settings: What it searches in, and how.
+        temperature: The temperature at which it samples from a network's scores.
+        critic: What it learned about actions besides the policy that it plays.
+        frame_stack: The number of frames that it reads, or `None` for one without a stack axis.
+        takes_cropped: Whether `act` also reads cropped stacks `[B, 4, 72, 96]`.
+        batched: Whether `act` takes more than one game.
+        local: Whether it must play in this process, because it may keep state here.
+        observes: Whether it depends on being told of each game's start or of its steps.
     """
 
-    name = "The agent"  # For messages and pages.
-    sha256 = ""  # Of the file that its weights came from.
-    network: nn.Module | None = None  # What it runs, if that is known.
-    storable = False  # Whether a model file of `network` gives this agent again.
-    world_model: WorldModel | None = None  # What it searches in,
-    search_settings: SearchSettings | None = None  # and how.
-    temperature: float | None = None  # At which it samples from a network's scores.
+    name: str = "The agent"
+    sha256: str = ""
+    network: nn.Module | None = None
+    storable: bool = False
+    world_model: WorldModel | None = None
+    search_settings: SearchSettings | None = None
+    temperature: float | None = None
     critic: Critic | None = None
-    frame_stack: int | None = FRAME_STACK  # The frames that it reads; `None` for a bare frame.
-    takes_cropped = False  # Whether `act` also reads cropped stacks `[B, 4, 72, 96]`.
-    batched = True  # Whether `act` takes more than one game.
-    local = False  # Whether it must play in this process, because it may keep state there.
-    observes = False  # Whether it depends on being told of each game's start or steps.
+    frame_stack: int | None = FRAME_STACK
+    takes_cropped: bool = False
+    batched: bool = True
+    local: bool = False
+    observes: bool = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.observe is not Agent.observe:
+            cls.observes = True
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
         """Return the action probabilities for `B` games.
@@ -111,11 +130,6 @@ class Agent:
 
     def observe(self, actions: np.ndarray, rewards: np.ndarray) -> None:
         """Hear the actions `[B]` that were taken after the last `act`, and their rewards."""
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if cls.observe is not Agent.observe:
-            cls.observes = True
 
     def with_simulations(self, simulations: int) -> "Agent":
         """The same agent, searching with this many simulations."""
