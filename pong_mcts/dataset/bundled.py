@@ -1,6 +1,7 @@
 """The games and weights that the package carries."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 
@@ -72,5 +73,6 @@ def epsilon_range(logs: Sequence[GameLog]) -> str:
     return f"{lowest:g}" if lowest == highest else f"{lowest:g} to {highest:g}"
 
 
+@cache
 def bundled_players() -> Players:
     return {sha256_file(path): path for path in AGENTS.values()}

@@ -3,11 +3,18 @@
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 
 from pong_mcts.dataset.configs import CONFIGS
-from pong_mcts.dataset.manifest import LOGS_FILE, MANIFEST_FILE, Manifest, read_manifest
+from pong_mcts.dataset.manifest import (
+    LOGS_FILE,
+    MANIFEST_FILE,
+    Manifest,
+    read_manifest,
+    weights_files,
+)
 from pong_mcts.errors import DataError, UsageError, check_choice, check_count
 from pong_mcts.game.log import GameLog, read_logs
 from pong_mcts.runtime.files import StrPath, unfinished_folder
@@ -37,7 +44,20 @@ class Source:
 
     def logs(self) -> list[GameLog]:
         """Every game's log. Imported data has none."""
-        return read_logs(self.path(LOGS_FILE)) if LOGS_FILE in self.manifest["files"] else []
+        return list(self._logs.values())
+
+    def log(self, episode_id: int) -> GameLog | None:
+        return self._logs.get(episode_id)
+
+    @cached_property
+    def _logs(self) -> dict[int, GameLog]:
+        logs = read_logs(self.path(LOGS_FILE)) if LOGS_FILE in self.manifest["files"] else []
+        return {log.plan.episode_id: log for log in logs}
+
+    def weights(self, agent: str) -> Path | None:
+        """The weights with the SHA-256 `agent`, which played some of its games."""
+        name = weights_files(self.logs()).get(agent)
+        return None if name is None else self.path(name)
 
     def folder(self) -> Path:
         """The whole dataset, downloaded if necessary."""

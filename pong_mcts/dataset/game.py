@@ -1,0 +1,237 @@
+"""`Game`, one episode, and the kind of game that is replayed from its log.
+
+Workers that replay games import this module, so it imports neither torch nor `datasets`.
+"""
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import xxhash
+
+from pong_mcts.dataset.bundled import bundled_players
+from pong_mcts.dataset.schema import COLUMNS, absent_from, made_by, pad_paths
+from pong_mcts.errors import DataError
+from pong_mcts.game.log import GameLog
+from pong_mcts.game.objects import read_ram
+from pong_mcts.ops.png import decode_png
+from pong_mcts.runtime.cache import remembered_sha256
+
+if TYPE_CHECKING:
+    from pong_mcts.dataset.encoder import Encoder
+    from pong_mcts.dataset.source import Source
+
+# The rows of a Parquet row group. The Hub's viewer reads whole groups, and wants them this small.
+CHUNK_ROWS = 100
+
+Chunk = dict[str, np.ndarray]
+
+
+def digest(*parts: object) -> str:
+    """The SHA-256 of plain values."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Game(ABC):
+    """One episode. A kind of game defines `_content`, and either `_chunks` or `_take`.
+
+    Attributes:
+        id: Its `episode_id`.
+        columns: The columns that it offers. `episode_id` and `step` can be read in any case.
+        config: The config that it was opened as, if any.
+        source: The folder or Hub repo that holds it, if any.
+    """
+
+    id: int
+    split: str
+    length: int
+    columns: tuple[str, ...]
+    config: str | None = None
+    source: "Source | None" = field(default=None, repr=False)
+
+    def _chunks(self, columns: Sequence[str], size: int) -> Iterator[Chunk]:
+        """All of its rows. They may have further columns, and lack `episode_id` and `step`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def _content(self) -> str:
+        """Text that changes if any value in the game's columns does."""
+
+    @property
+    def key(self) -> str:
+        """A hash of its id and of its columns' content."""
+        return digest(self.id, self.length, self.columns, self._content())
+
+    @property
+    def log(self) -> GameLog | None:
+        """`None` for imported data, and for a `datasets.Dataset`."""
+        return None
+
+    @property
+    def final_frame(self) -> np.ndarray | None:
+        """The frame after its last step, which only a log holds."""
+        return None if self.log is None else decode_png(self.log.final_frame)
+
+    @property
+    def score(self) -> float:
+        """Its return; NaN if it has neither rewards nor a log."""
+        if "reward" in self.columns:
+            return float(self.read(["reward"])["reward"].sum())
+        return math.nan if self.log is None else self.log.score
+
+    @property
+    def weights(self) -> Path | None:
+        """The file of its player's weights, if there is one."""
+        if self.log is None:
+            return None
+        bundled = bundled_players().get(self.log.agent)
+        return bundled or (self.source and self.source.weights(self.log.agent))
+
+    def chunks(
+        self, columns: Iterable[str], size: int = CHUNK_ROWS, steps: np.ndarray | None = None
+    ) -> Iterator[Chunk]:
+        """Its rows, `size` at a time, with each column as `schema.to_column` gives it.
+
+        Args:
+            steps: Give only the rows at these distinct, ascending positions. A chunk then holds
+                those that lie in one stretch of `size` rows.
+        """
+        names = list(columns)
+        if absent := [name for name in names if name not in (*self.columns, "episode_id", "step")]:
+            raise DataError(
+                f"Game {self.id} has no {absent[0]!r} column; it has {list(self.columns)}."
+            )
+        steps = np.arange(self.length) if steps is None else np.asarray(steps)
+        groups = np.split(steps, np.flatnonzero(np.diff(steps // size)) + 1)
+        for group, chunk in zip(groups, self._take(names, size, groups), strict=True):
+            ids = np.full(len(group), self.id, np.int64)
+            chunk = {"step": group} | chunk | {"episode_id": ids}
+            yield {name: chunk[name] for name in names}
+
+    def read(self, columns: Iterable[str], steps: np.ndarray | None = None) -> Chunk:
+        """As `chunks`, but all at once."""
+        chunks = list(self.chunks(columns, steps=steps))
+        return {name: _join([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+    def _take(self, columns: Sequence[str], size: int, groups: list[np.ndarray]) -> Iterator[Chunk]:
+        """A chunk for each group of steps. A kind that can skip rows defines its own."""
+        chunks, following = self._chunks(columns, size), 0
+        for steps in groups:
+            number = steps[0] // size
+            chunk, following = next(islice(chunks, number - following, None)), number + 1
+            is_whole = len(steps) == min(size, self.length - number * size)
+            yield chunk if is_whole else {name: chunk[name][steps % size] for name in chunk}
+
+
+def _join(arrays: list[np.ndarray]) -> np.ndarray:
+    """End to end. Only search paths differ in width, and they are padded with -1."""
+    if arrays[0].ndim == 2:
+        width = max(array.shape[1] for array in arrays)
+        arrays = [np.pad(a, [(0, 0), (0, width - a.shape[1])], constant_values=-1) for a in arrays]
+    return np.concatenate(arrays)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ReplayedGame(Game):
+    """A game that is made from its log. The emulator and the network run only if they are needed.
+
+    Attributes:
+        weights_file: Its player's weights, if they are neither bundled nor in `source`.
+        encoder: Its player's network, for a machine that cannot read the weights' file.
+    """
+
+    replayed: GameLog = field(repr=False)
+    weights_file: Path | None = None
+    encoder: "Encoder | None" = None
+
+    @classmethod
+    def of(cls, log: GameLog, columns: Iterable[str] = COLUMNS, **fields: Any) -> Self:
+        """The game of `log`, with those of `columns` that can be made from it."""
+        absent, plan = absent_from(log), log.plan
+        return cls(
+            id=plan.episode_id,
+            split=plan.split,
+            length=len(log),
+            columns=tuple(name for name in columns if name not in absent),
+            replayed=log,
+            **{"config": plan.config} | fields,
+        )
+
+    @property
+    def log(self) -> GameLog:
+        return self.replayed
+
+    @property
+    def score(self) -> float:
+        return self.log.score
+
+    @property
+    def weights(self) -> Path | None:
+        return self.weights_file or super().weights
+
+    def _content(self) -> str:
+        log, labels = self.log, xxhash.xxh3_128()
+        search = vars(log.search).values() if log.search else ()
+        for array in (log.actions, log.behaviour_logprobs, log.created_at_steps, *search):
+            labels.update(b"" if array is None else array.tobytes())
+        return digest(log.checksum, log.agent, labels.hexdigest())
+
+    def _chunks(self, columns: Sequence[str], size: int) -> Iterator[Chunk]:
+        logged, firsts = self._logged(columns), range(0, self.length, size)
+        needs_replay = not {*columns}.isdisjoint(made_by("emulator", "ram", "network"))
+        replayed = self._replay(columns, size) if needs_replay else ({} for _ in firsts)
+        for first, chunk in zip(firsts, replayed, strict=True):
+            chunk |= {name: values[first : first + size] for name, values in logged.items()}
+            yield {n: v.astype(COLUMNS[n].dtype, copy=False) for n, v in chunk.items()}
+
+    def _logged(self, columns: Sequence[str]) -> Chunk:
+        log = self.log
+        found: dict[str, Any] = {
+            "action": log.actions,
+            "behaviour_logprob": log.behaviour_logprobs,
+            "created_at_step": log.created_at_steps,
+        }
+        if search := log.search:
+            found |= {"visit_counts": search.visit_counts, "root_value": search.root_values}
+            if "search_path" in columns:
+                found["search_path"] = pad_paths(search.path_actions, search.path_lengths)
+        return {name: values for name, values in found.items() if name in columns}
+
+    def _replay(self, columns: Sequence[str], size: int) -> Iterator[Chunk]:
+        # Imported late: reading a finished folder does not need the emulator.
+        from pong_mcts.game.replay import replay_in_chunks
+
+        needs_network = not {*columns}.isdisjoint(made_by("network"))
+        needs_ram = not {*columns}.isdisjoint(made_by("ram"))
+        encode = self.load_encoder().new_game(self.log, columns) if needs_network else None
+        for frames, ram, outcomes in replay_in_chunks(self.log, size):
+            chunk = dict(zip(outcomes[0]._fields, np.transpose(outcomes), strict=True))
+            chunk |= read_ram(ram) | {"ram": ram} if needs_ram else {}
+            yield chunk | {"observation": frames} | (encode(frames) if encode else {})
+
+    def load_encoder(self) -> "Encoder":
+        """Its player's network. The games of one player share it."""
+        if self.encoder is not None:
+            return self.encoder
+        if (weights := self.weights) is None:
+            raise DataError(
+                f"The weights that played game {self.id} are missing, so it has no hidden states. "
+                f"Give the weights whose SHA-256 is {self.log.agent}."
+            )
+        return _encoder(weights, remembered_sha256(weights), self.log.agent)
+
+
+@lru_cache(maxsize=4)
+def _encoder(weights: Path, content: str, agent: str) -> "Encoder":
+    """Imported late, so that work without hidden states does not wait for torch, or hold it."""
+    from pong_mcts.dataset.encoder import Encoder
+
+    return Encoder(weights, agent)

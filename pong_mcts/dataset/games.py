@@ -1,0 +1,531 @@
+"""`Games`, and `open_games`: the only code that knows what a source, a config or a task means."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial, reduce
+from operator import add
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import datasets
+import numpy as np
+
+from pong_mcts.dataset.bundled import bundled_games
+from pong_mcts.dataset.configs import CONFIGS, DETAILS, EPISODES, games_of, without_hidden_states
+from pong_mcts.dataset.game import Game, ReplayedGame, digest
+from pong_mcts.dataset.manifest import LOGS_FILE, damaged, is_imported
+from pong_mcts.dataset.schema import columns_of
+from pong_mcts.dataset.source import Source, find_source, refuse_revision
+from pong_mcts.dataset.tables import LoadedRows, Shard, StoredGame, check_has_games, find_games
+from pong_mcts.dataset.tasks import TASKS, find_task
+from pong_mcts.errors import DataError, UsageError, check_choice, check_count
+from pong_mcts.game.log import GameLog
+from pong_mcts.runtime.files import StrPath
+from pong_mcts.runtime.progress import PATIENCE, progress_bar, say
+
+IDS_APART = 1_000_000
+
+OneSource: TypeAlias = "StrPath | datasets.Dataset | Games | None"
+Sources: TypeAlias = "OneSource | Sequence[OneSource | tuple[StrPath | None, str]]"
+Integers: TypeAlias = int | Sequence[int] | np.ndarray
+
+
+@dataclass(frozen=True)
+class Part:
+    """One split of one config of one source, before any of its rows is read.
+
+    Attributes:
+        source: `None` for the bundled release.
+        config: `None` for a loaded `Dataset`.
+        task, logs: A task's name, and those of its games that lie here, perhaps among others.
+        added: What was added to its episode ids when it was joined to other sources.
+    """
+
+    source: Source | LoadedRows | None
+    config: str | None
+    split: str
+    task: str | None = None
+    logs: Sequence[GameLog] = ()
+    added: int = 0
+
+    def config_to_read(self, hidden_states: bool) -> str:
+        """The config with its frames. Where two have its rows, hidden states decide."""
+        assert self.config is not None
+        if self.task is None and self.config != DETAILS:
+            return self.config
+        whole = "default" if self.config == DETAILS else self.config
+        choices = [whole, without_hidden_states(whole)][:: 1 if hidden_states else -1]
+        return next((name for name in choices if name in _configs(self.source)), choices[0])
+
+    def holds_its_task(self, hidden_states: bool) -> bool:
+        if not isinstance(self.source, Source):
+            return True
+        if (config := self.config_to_read(hidden_states)) not in _configs(self.source):
+            return False
+        there = games_of(config, self.source.logs()).get(self.split, [])
+        known = {(log.plan.episode_id, log.checksum) for log in there}
+        return all((log.plan.episode_id, log.checksum) in known for log in self.logs)
+
+    def check_task(self, hidden_states: bool) -> None:
+        if isinstance(self.source, Source) and self.task and not self.holds_its_task(hidden_states):
+            raise DataError(
+                f"{self.source.name} does not hold the games of the task {self.task}: "
+                f"{len(self.logs)} {self.split} game(s) of the release's `{self.config}`. Leave "
+                "out the source, or use a folder from `pong-mcts build --config all`."
+            )
+
+    def games(self, columns: Collection[str] | None) -> Sequence[Game]:
+        """Its games, with the extra `columns` if they can be had. See `open_games`."""
+        if isinstance(self.source, LoadedRows):
+            check_has_games(names := tuple(self.source.columns))
+            game = partial(StoredGame, split=self.split, columns=names)
+            found = find_games([self.source]).items()
+            return [
+                game(id=i, length=n, places=((table, first),)) for i, (table, first, n) in found
+            ]
+        offered = TASKS[self.task].columns if self.task else ["hidden_state"]
+        hidden_states = "hidden_state" in (offered if columns is None else columns)
+        config = self.config_to_read(hidden_states)
+        self.check_task(hidden_states)
+        details = [name for name in _DETAILS if name in (columns or ())]
+        details = details if config in ("default", "light") and not self.task else []
+        if self.source is None:
+            return self._replayed(config, details)
+        games = _stored(self.source, config, self.split)
+        if details:
+            return _with_details(self.source, games, details)
+        return self._of_task(self.source, games) if self.task else list(games.values())
+
+    def _replayed(self, config: str, details: list[str]) -> list[ReplayedGame]:
+        if self.task:
+            logs, names = self.logs, TASKS[self.task].columns
+        else:
+            logs = games_of(config, bundled_games([config]))[self.split]
+            names = _numbered(columns_of(config))
+        return [ReplayedGame.of(log, (*names, *details), config=config) for log in logs]
+
+    def _of_task(self, source: Source, stored: dict[int, StoredGame]) -> list[StoredGame]:
+        games, offered = [], TASKS[str(self.task)].columns
+        for log in self.logs:
+            game = stored.get(log.plan.episode_id)
+            if game is None or game.length != len(log):
+                raise DataError(
+                    f"{source.name} lacks rows of game {log.plan.episode_id}. Run `verify` on it."
+                )
+            names = tuple(name for name in offered if name in game.columns)
+            games.append(replace(game, columns=names, find_log=partial(_same, log)))
+        return games
+
+
+def _same(log: GameLog) -> GameLog:
+    return log
+
+
+_DETAILS = [name for name in columns_of(DETAILS) if name not in ("episode_id", "step")]
+
+
+def _numbered(columns: Sequence[str]) -> tuple[str, ...]:
+    """`columns`, with the two that a config without them gets from its games' logs."""
+    return tuple(dict.fromkeys([*columns, "episode_id", "step"]))
+
+
+def _stored(source: Source, config: str, split: str) -> dict[int, StoredGame]:
+    shards = [Shard(source.path(name)) for name in source.file_names(config, split)]
+    names, lengths = tuple(shards[0].columns if shards else ()), None
+    for shard in shards:
+        if tuple(shard.columns) != names:
+            raise damaged(shard.path, f"its columns are not those of {shards[0].path.name}")
+    if "episode_id" not in names and not is_imported(source.manifest):
+        logs = games_of(config, source.logs()).get(split, []) if config in CONFIGS else []
+        names, lengths = _numbered(names), {log.plan.episode_id: len(log) for log in logs}
+    game = partial(StoredGame, split=split, columns=names, config=config, source=source)
+    return {
+        i: game(id=i, length=length, places=((shard, first),), find_log=partial(source.log, i))
+        for i, (shard, first, length) in find_games(shards, lengths).items()
+    }
+
+
+def _with_details(
+    source: Source, games: dict[int, StoredGame], details: list[str]
+) -> list[StoredGame]:
+    if DETAILS not in source.manifest["configs"]:
+        raise DataError(
+            f"{details[0]} is a column of the config `details`, which {source.name} lacks. "
+            "Build the release with `--config light --config details`."
+        )
+    beside, widened = _stored(source, DETAILS, next(iter(games.values())).split), []
+    for game in games.values():
+        if (more := beside.get(game.id)) is None or more.length != game.length:
+            raise DataError(f"{source.name} lacks details of game {game.id}. Run `verify` on it.")
+        names = (*game.columns, *(name for name in details if name in more.columns))
+        widened.append(replace(game, columns=names, places=game.places + more.places))
+    return widened
+
+
+class Row(NamedTuple):
+    """One step of a game."""
+
+    game: Game
+    step: int
+
+
+class Games(Sequence[Game]):
+    """Some games, each with its own id. Choosing games is a filter, and joining them is `+`.
+
+    Attributes:
+        parts: What they were opened from.
+        whole: The games that they were chosen from.
+        columns: The columns that all of them offer.
+    """
+
+    def __init__(
+        self, games: Iterable[Game], parts: Sequence[Part] = (), whole: "Games | None" = None
+    ) -> None:
+        self._games, self.parts, self._whole = list(games), tuple(parts), whole
+        self._by_id = {game.id: game for game in self._games}
+        kinds = list(dict.fromkeys(game.columns for game in whole or self._games))
+        self.columns = tuple(c for kind in kinds[:1] for c in kind if all(c in k for k in kinds))
+        if len(self._by_id) < len(self._games):
+            twice = next(game.id for game in self._games if self._by_id[game.id] is not game)
+            raise DataError(f"Two games have the same id, {twice}. Run `verify` on the dataset.")
+
+    def __len__(self) -> int:
+        return len(self._games)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._games[index]
+
+    def __iter__(self) -> Iterator[Game]:
+        return iter(self._games)
+
+    @property
+    def whole(self) -> "Games":
+        return self if self._whole is None else self._whole
+
+    @property
+    def ids(self) -> list[int]:
+        return list(self._by_id)
+
+    @property
+    def steps(self) -> int:
+        return sum(game.length for game in self)
+
+    @property
+    def task(self) -> str | None:
+        """The task that they were opened as, unless other games were joined to them."""
+        return None if not self.parts or self.parts[-1].added else self.parts[0].task
+
+    @property
+    def config(self) -> Any:
+        """`None` for a task or a loaded `Dataset`. For joined sources, a list."""
+        names = list({p.added: None if p.task else p.config for p in self.parts}.values())
+        return names if len(names) > 1 else next(iter(names), None)
+
+    @property
+    def key(self) -> str:
+        """A hash of the games' ids and of their columns' content."""
+        games = progress_bar("Hashing the data", None, "game", iterable=self, delay=PATIENCE)
+        return digest(*(replace(game, columns=self.columns).key for game in games))
+
+    def get(self, episode_id: int) -> Game:
+        """The game with this id."""
+        check_count("episode_id", episode_id, 0)
+        if episode_id not in self._by_id:
+            raise UsageError(
+                f"There is no logged game {episode_id}. The episode ids are {_as_ranges(self.ids)}."
+            )
+        return self._by_id[episode_id]
+
+    def row(self, episode_id: int, step: int) -> Row:
+        game = self.get(episode_id)
+        check_count(f"A step of game {episode_id}", step, 0, game.length - 1)
+        return Row(game, step)
+
+    def rows(self, episode_id: Integers, step: Integers) -> tuple[list[Row], tuple[int, ...]]:
+        """The rows of ids and steps that broadcast together, flattened, and their shape."""
+        try:
+            ids, steps = np.broadcast_arrays(episode_id, step)
+        except ValueError:
+            raise UsageError(
+                "episode_id and step must be numbers, or lists of one length."
+            ) from None
+        if ids.size and {ids.dtype.kind, steps.dtype.kind} - {"i", "u"}:
+            raise UsageError(
+                "episode_id and step must be whole numbers or lists of them, "
+                f"got {episode_id!r:.60} and {step!r:.60}."
+            )
+        return list(map(self.row, ids.ravel().tolist(), steps.ravel().tolist())), ids.shape
+
+    def where(self, is_wanted: Callable[[Game], bool]) -> "Games":
+        return Games(filter(is_wanted, self), self.parts, self.whole)
+
+    def select(self, episodes: Iterable[int] | None) -> "Games":
+        """The games with these ids, in their present order; all of them for `None`."""
+        if episodes is None:
+            return self
+        ids = _as_ids(episodes)
+        if unknown := sorted(ids - self._by_id.keys()):
+            raise UsageError(
+                f"Unknown episode ids {unknown[:10]}. These {len(self)} games have the ids "
+                f"{_as_ranges(self.ids)}."
+            )
+        return self.where(lambda game: game.id in ids)
+
+    def only(self, columns: Iterable[str]) -> "Games":
+        """The same games with only those of `columns` that they have, in that order."""
+        names = tuple(name for name in columns if name in self.columns)
+        return self._changed(lambda game: replace(game, columns=names), self.parts)
+
+    def with_columns(self, columns: Collection[str]) -> "Games":
+        """The same games with `columns` too, where another config of their source has them."""
+        if self.task is not None:
+            find_task(self.task, list(columns), "The loader")
+        if not self.parts or {*columns} <= {*self.columns}:
+            return self
+        return _open(self.parts, [*self.columns, *columns]).select(self.ids)
+
+    def __add__(self, other: "Games") -> "Games":
+        """These games and then the others, whose ids are raised by a million for each source."""
+        sources = max((part.added for part in self.parts), default=0) // IDS_APART + 1
+        for games in (self, other):
+            is_joined = games.parts and games.parts[-1].added
+            if not is_joined and not all(0 <= i < IDS_APART for i in games.whole.ids):
+                raise DataError(f"To be joined, episode ids must be 0 to {IDS_APART - 1:,}.")
+        added = sources * IDS_APART
+        parts = [*self.parts, *(replace(part, added=part.added + added) for part in other.parts)]
+        raised = other._changed(lambda game: replace(game, id=game.id + added), ())
+        return Games([*self, *raised], parts, Games([*self.whole, *raised.whole], parts))
+
+    def _changed(self, change: Callable[[Game], Game], parts: Sequence[Part]) -> "Games":
+        whole = None if self._whole is None else self._whole._changed(change, parts)
+        return Games(map(change, self), parts, whole)
+
+
+def _as_ids(episodes: Any) -> set[int]:
+    listed = isinstance(episodes, Iterable) and not isinstance(episodes, str)
+    ids = np.asarray(list(episodes) if listed else [""])
+    if len(ids) == 0:
+        raise UsageError("episodes is empty. Give some episode ids, or None for all.")
+    if ids.ndim != 1 or ids.dtype.kind not in "iuf" or (ids % 1).any():
+        raise UsageError(f"episodes must be a list of episode ids, got {episodes!r:.80}.")
+    return set(ids.astype(int).tolist())
+
+
+def _as_ranges(ids: list[int]) -> str:
+    runs = np.split(sorted(ids), np.flatnonzero(np.diff(sorted(ids)) > 1) + 1) if ids else []
+    texts = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ", ".join(texts[:10]) + (" and more" if len(texts) > 10 else "") or "none"
+
+
+def open_games(
+    source: Sources = None,
+    *,
+    config: str | None = None,
+    split: str | None = None,
+    task: str | None = None,
+    revision: str | None = None,
+    episodes: Iterable[int] | None = None,
+    columns: Collection[str] | None = None,
+    all_splits: bool = False,
+    prefer: str | None = None,
+) -> Games:
+    """The games that a public function's arguments name. Nothing is built or replayed yet.
+
+    Args:
+        source: A dataset folder, a Hub id, a `datasets.Dataset`, `Games`, `None` for the bundled
+            release, a pair `(source, config)`, or a list of those.
+        config: If left out, `prefer` if the source has it, or else its first that has frames.
+        split: If left out, `train`; or with `all_splits`, every split, in the order of the ids.
+        columns: The columns that are needed beyond a batch's usual ones. They are fetched from
+            `details` if necessary. If left out, the games have all that their config or task has.
+    """
+    if _is_pair(source) and config is None:
+        source, config = source  # type: ignore[misc,assignment]
+    if isinstance(source, Games):
+        if (config, split, task, revision) != (None,) * 4:
+            raise UsageError(
+                "These games are already chosen. Leave out config, split, task and revision."
+            )
+        return source.with_columns(columns or ()).select(episodes)
+    if task is not None:
+        find_task(task, list(columns or ()), "The loader")
+        return _open(task_parts(task, source, config, split, revision), columns).select(episodes)
+    if isinstance(source, list | tuple):
+        pairs = (e if isinstance(e, tuple) and len(e) == 2 else (e, config) for e in source)
+        entry = partial(open_games, split=split, revision=revision, columns=columns, prefer=prefer)
+        return _join([entry(item, config=name) for item, name in pairs]).select(episodes)
+    if isinstance(source, datasets.Dataset):
+        return _open([_loaded_part(source, config, split, revision)], columns).select(episodes)
+
+    found = find_origin(source, revision)
+    config = _choose_config(found, config, prefer, takes_details=columns is not None)
+    splits = _splits(found, Part(found, config, "train").config_to_read(False))
+    if split is None and all_splits:
+        games = _open([Part(found, config, name) for name in splits], columns)
+        return Games(sorted(games, key=lambda game: game.id), games.parts).select(episodes)
+    check_choice("split", split := "train" if split is None else split, splits)
+    return _open([Part(found, config, split)], columns).select(episodes)
+
+
+def open_training_games(
+    source: "Sources | datasets.DatasetDict",
+    *,
+    config: str | None = None,
+    task: str | None = None,
+    prefer: str = "default",
+    columns: Collection[str] = (),
+) -> tuple[Games, Games | None]:
+    """The games to train on, and those of the validation split if a single source has one."""
+    open_ = partial(open_games, config=config, task=task, prefer=prefer, columns=columns)
+    if isinstance(source, datasets.DatasetDict):
+        check_choice("split", "train", source)
+        held_out = source.get("validation")
+        return open_(source["train"]), None if held_out is None else open_(held_out)
+    train = open_(source)
+    if isinstance(source, Games) or (isinstance(source, list | tuple) and not _is_pair(source)):
+        return train, None
+    part, hidden_states = train.parts[0], "hidden_state" in columns
+    if task is not None:
+        parts = _task_parts(task, part.source, "validation") if TASKS[task].validation_logs else []
+        parts = parts if all(part.holds_its_task(hidden_states) for part in parts) else []
+    elif part.config and "validation" in _splits(part.source, part.config_to_read(hidden_states)):
+        parts = [replace(part, split="validation")]
+    else:
+        parts = []
+    return train, _open(parts, columns) if parts else None
+
+
+def _open(parts: Sequence[Part], columns: Collection[str] | None) -> Games:
+    games = [replace(g, id=g.id + part.added) for part in parts for g in part.games(columns)]
+    return Games(games, parts)
+
+
+def _join(entries: list[Games]) -> Games:
+    if not entries:
+        raise UsageError("The list of sources is empty.")
+    games = reduce(add, entries)
+    check_has_games(games.columns)
+    some = {name for entry in entries for name in entry.columns}
+    if dropped := sorted(some - {*games.columns, "hidden_state"}):
+        say(f"Only some of the sources have {', '.join(dropped)}, so the batches will not.")
+    return games
+
+
+def _is_pair(source: object) -> bool:
+    """Whether it is `(source, config)`, and not two sources."""
+    return (
+        isinstance(source, tuple)
+        and len(source) == 2
+        and isinstance(source[1], str)
+        and source[1] in CONFIGS
+    )
+
+
+def find_origin(source: object, revision: str | None = None) -> Source | None:
+    """The dataset in a folder or under a Hub id; `None` for the bundled release."""
+    if source is None:
+        refuse_revision(revision, "the bundled release")
+        return None
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(
+            "source must be a dataset folder, a Hub id, one unstreamed split or a list of those; "
+            f"got {type(source).__name__}."
+        )
+    return find_source(source, revision)
+
+
+def _configs(source: object) -> Collection[str]:
+    return source.manifest["configs"] if isinstance(source, Source) else CONFIGS
+
+
+def _splits(source: object, config: str) -> list[str]:
+    check_choice("config", config, _configs(source))
+    if isinstance(source, Source):
+        return list(source.manifest["configs"][config]["splits"])
+    return list(games_of(config, bundled_games([config])))
+
+
+def _choose_config(
+    source: Source | None, config: str | None, prefer: str | None, takes_details: bool
+) -> str:
+    choices = [name for name in _configs(source) if name not in (EPISODES, DETAILS)]
+    if source is not None and not choices:
+        raise UsageError(f"{source.name} has no config that holds frames and steps.")
+    if config is None:
+        config = prefer if prefer in choices else choices[0]
+        if prefer not in (None, config):
+            say(f"This data has no config `{prefer}`, so training takes `{config}`.")
+    if config == EPISODES and takes_details:
+        check_has_games(columns_of(EPISODES))
+    if not (config == DETAILS and takes_details):
+        check_choice("config", config, choices)
+    return str(config)
+
+
+def _loaded_part(
+    dataset: datasets.Dataset, config: str | None, split: str | None, revision: str | None
+) -> Part:
+    own_config, own_split = dataset.info.config_name, dataset.split and str(dataset.split)
+    for name, asked, own, default in [
+        ("config", config, own_config, "default"),
+        ("split", split, own_split, "train"),
+        ("revision", revision, None, None),
+    ]:
+        if asked not in (None, own or default):
+            known = f", and this one's {name} is {own!r}" if own else ""
+            raise UsageError(
+                f"{name}={asked!r} cannot choose from a Dataset that is already loaded{known}. "
+                "Leave it out, or give the dataset's folder."
+            )
+    return Part(LoadedRows(dataset), None, own_split or "train")
+
+
+def task_parts(
+    task: str, source: object, config: str | None, split: str | None, revision: str | None
+) -> list[Part]:
+    """Where the games of one split of a task lie, in the release or in a copy of it."""
+    find_task(task)
+    if config is not None:
+        raise UsageError(f"A task names its own games. Leave out `config`, which is {config!r}.")
+    if not (source is None or isinstance(source, str | os.PathLike)):
+        raise UsageError(
+            "A task's games are checked against their logs, so its source must be one dataset "
+            "folder or Hub id, or else left out."
+        )
+    return _task_parts(task, find_origin(source, revision), "train" if split is None else split)
+
+
+def _task_parts(task: str, source: Source | LoadedRows | None, split: str) -> list[Part]:
+    games = TASKS[task].logs_of(split).items()
+    return [Part(source, config, logs[0].plan.split, task, logs) for config, logs in games]
+
+
+def logged_games(source: StrPath | None) -> Games:
+    """Every game that a source has a log of, whatever its config, to be replayed."""
+    if source is None:
+        return Games(map(ReplayedGame.of, bundled_games(list(CONFIGS))))
+    found = find_source(source)
+    if is_imported(found.manifest):
+        raise DataError(
+            f"{found.name} is imported data, which has no game logs and so cannot be replayed. "
+            "Use a dataset from `pong-mcts build` or `collect`."
+        )
+    return Games(ReplayedGame.of(log, source=found) for log in found.logs())
+
+
+def find_row(source: StrPath | None, episode_id: int, step: int) -> Row:
+    """For repeated calls: a folder's logs are read again only if they change, a Hub id's never."""
+    if source is not None and not isinstance(source, str | os.PathLike):
+        return logged_games(source).row(episode_id, step)  # It refuses such a source.
+    source = Path(source) if isinstance(source, os.PathLike) else source  # A Path is hashable.
+    version = None
+    if source is not None and (file := Path(source).expanduser() / LOGS_FILE).is_file():
+        stat = file.stat()
+        version = file.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns
+    return _cached_games(source, version).row(episode_id, step)
+
+
+@lru_cache(maxsize=8)
+def _cached_games(source: str | Path | None, version: object) -> Games:
+    return logged_games(source)

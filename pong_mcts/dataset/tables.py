@@ -1,0 +1,203 @@
+"""Games whose rows are stored: in a dataset's Parquet files, or in a `datasets.Dataset`."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from pathlib import Path
+from typing import TypeAlias
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pong_mcts.dataset.game import Chunk, Game, digest
+from pong_mcts.dataset.manifest import damaged
+from pong_mcts.dataset.schema import to_column
+from pong_mcts.errors import DataError, UsageError
+from pong_mcts.game.log import GameLog
+from pong_mcts.runtime.cache import remembered_sha256
+from pong_mcts.runtime.progress import PATIENCE, progress_bar
+
+SAME_ID = "Two games may have the same id: to join datasets, give `make_loader` a list of them."
+_HASHED_ROWS = 256  # A `Dataset`'s hash depends on it.
+
+Slicer = Callable[[int, int], pa.Table]  # Gives the rows from a first one to before an end.
+
+
+class Shard:
+    """One Parquet file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._metadata = path, None
+        with self._file() as file:
+            self._metadata, self.columns = file.metadata, file.schema_arrow.names
+            self.rows = file.metadata.num_rows
+
+    @contextmanager
+    def _file(self) -> Iterator[pq.ParquetFile]:
+        try:
+            with pq.ParquetFile(self.path, metadata=self._metadata) as file:
+                yield file
+        except (pa.ArrowException, OSError) as error:
+            raise damaged(self.path, error) from None
+
+    def episode_ids(self) -> pa.ChunkedArray:
+        with self._file() as file:
+            return file.read(["episode_id"], use_threads=False)[0]
+
+    @contextmanager
+    def open(self, columns: Sequence[str]) -> Iterator[Slicer]:
+        with self._file() as file:
+            sizes = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
+            edges = np.cumsum([0, *sizes])
+            read = lru_cache(1)(lambda i: file.read_row_group(i, columns, use_threads=False))
+
+            def rows(first: int, end: int) -> pa.Table:
+                groups = range(edges.searchsorted(first, "right") - 1, edges.searchsorted(end))
+                table = pa.concat_tables(map(read, groups))
+                return table.slice(first - edges[groups[0]], end - first)
+
+            yield rows
+
+    @cached_property
+    def sha256(self) -> str:
+        return remembered_sha256(self.path)
+
+    def key(self, columns: Sequence[str]) -> str:
+        return self.sha256
+
+
+class LoadedRows:
+    """A `datasets.Dataset`, with whatever selection the user made of it."""
+
+    def __init__(self, dataset: datasets.Dataset) -> None:
+        if dataset.format["type"] == "custom":
+            raise UsageError(
+                "This dataset has a transform, which cannot be applied here: its rows are read "
+                "once. Apply it with `dataset.map`, or to the batches, or use `pong_mcts.windows`."
+            )
+        self.dataset, self.columns, self.rows = dataset, dataset.column_names, len(dataset)
+        self._selections: dict[tuple[str, ...], datasets.Dataset] = {}
+        self._hashes: dict[tuple[str, ...], str] = {}
+
+    def _select(self, columns: Sequence[str]) -> datasets.Dataset:
+        if (names := tuple(columns)) not in self._selections:
+            self._selections[names] = self.dataset.select_columns([*names]).with_format("arrow")
+        return self._selections[names]
+
+    def episode_ids(self) -> pa.ChunkedArray:
+        return self._select(["episode_id"])[:][0]
+
+    def open(self, columns: Sequence[str]) -> AbstractContextManager[Slicer]:
+        return nullcontext(lambda first, end: self._select(columns)[first:end])
+
+    def sha256(self, columns: Sequence[str]) -> str:
+        """A hash of the bytes of `columns`."""
+        if (names := tuple(columns)) not in self._hashes:
+            total = hashlib.sha256(repr([*names]).encode())
+            with progress_bar("Hashing the data", self.rows, "row", delay=PATIENCE) as bar:
+                for table in self._select(names).iter(_HASHED_ROWS):
+                    for batch in table.to_batches():
+                        total.update(batch.serialize())
+                    bar.update(len(table))
+            self._hashes[names] = total.hexdigest()
+        return self._hashes[names]
+
+    def key(self, columns: Sequence[str]) -> str:
+        return digest(self.sha256(columns), str(self._select(columns).data.schema.types))
+
+
+Table: TypeAlias = Shard | LoadedRows
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StoredGame(Game):
+    """A game that is a stretch of a table's rows.
+
+    Attributes:
+        places: Each table that has columns of it, and its first row there.
+        find_log: Logs are read only if one is asked for.
+    """
+
+    places: tuple[tuple[Table, int], ...] = field(repr=False)
+    find_log: Callable[[], GameLog | None] = field(default=lambda: None, repr=False)
+
+    @property
+    def log(self) -> GameLog | None:
+        return self.find_log()
+
+    def _holders(self, columns: Sequence[str]) -> Iterator[tuple[Table, int, list[str]]]:
+        """The places to read, each with the columns that no earlier one has."""
+        for table, first in self.places:
+            if held := [name for name in columns if name in table.columns]:
+                yield table, first, held
+            columns = [name for name in columns if name not in held]
+
+    def _content(self) -> str:
+        return repr([(table.key(held), row) for table, row, held in self._holders(self.columns)])
+
+    def _take(self, columns: Sequence[str], size: int, groups: list[np.ndarray]) -> Iterator[Chunk]:
+        with ExitStack() as stack:
+            holders = self._holders([name for name in columns if name != "episode_id"])
+            opened = [(stack.enter_context(table.open(held)), row) for table, row, held in holders]
+            for steps in groups:
+                chunk = {}
+                for rows, first in opened:
+                    table = rows(first + int(steps[0]), first + int(steps[-1]) + 1)
+                    if len(table) != len(steps):
+                        table = table.take(steps - steps[0])
+                    chunk |= {name: to_column(name, table[name]) for name in table.column_names}
+                yield chunk
+
+
+def find_games(
+    tables: Sequence[Table], lengths: Mapping[int, int] | None = None
+) -> dict[int, tuple[Table, int, int]]:
+    """For each game's id: its table, its first row there and its length.
+
+    Args:
+        lengths: For rows without ids, each game's steps by its id. If those are unknown too, a
+            table counts as one game.
+    """
+    sizes = [table.rows for table in tables]
+    if not sum(sizes):
+        raise DataError("The dataset is empty: it has no rows.")
+    if "episode_id" in tables[0].columns:
+        ids = [to_column("episode_id", t.episode_ids()) if t.rows else [] for t in tables]
+    elif lengths is None:
+        ids = [np.full(size, number) for number, size in enumerate(sizes)]
+    elif sum(lengths.values()) == sum(sizes):
+        ids = [*np.split(np.repeat([*lengths], [*lengths.values()]), np.cumsum(sizes)[:-1])]
+    else:
+        raise DataError(
+            f"The config has {sum(sizes):,} rows, but its games' logs have "
+            f"{sum(lengths.values()):,} steps. Build or copy the dataset again."
+        )
+    found: dict[int, tuple[Table, int, int]] = {}
+    for table, column in zip(tables, ids, strict=True):
+        edges = [0, *(np.flatnonzero(np.diff(column)) + 1).tolist(), len(column)]
+        for first, end in pairwise(edges if len(column) else ()):
+            if (episode := int(column[first])) in found:
+                raise scattered(episode)
+            found[episode] = table, first, end - first
+    return found
+
+
+def scattered(episode: int) -> DataError:
+    return DataError(
+        f"The episode id {episode} appears in more than one place. {SAME_ID} "
+        "Or the rows are mixed up: make windows before any shuffling."
+    )
+
+
+def check_has_games(columns: Sequence[str] | Mapping[str, object]) -> None:
+    if "episode_id" not in columns or "observation" not in columns:
+        raise DataError(
+            "Games need the columns 'observation' and 'episode_id', but this data has "
+            f"{list(columns)}. Use a config with one row per step. For one without ids, give "
+            "the dataset's folder and the config's name."
+        )
