@@ -60,9 +60,10 @@ class Ranks:
         """
         if self.size == 1:
             return partial(work, module)
-        return nn.parallel.DistributedDataParallel(
-            _Forward(work, module), find_unused_parameters=unused
-        )
+        forward = _Forward(work, module)
+        if unused:  # DDP prints a warning unless some weight really is unused.
+            forward.spare = nn.Parameter(next(module.parameters()).new_zeros(1))
+        return nn.parallel.DistributedDataParallel(forward, find_unused_parameters=unused)
 
     def gather(self, value: Value) -> list[Value]:
         values = [value] * self.size
