@@ -15,9 +15,11 @@ class DatasetEnv(PongEnv):
     """The environment that `make_env` returns."""
 
     def _find_row(self, source: Any, episode_id: int, step: int) -> tuple[GameLog, int]:
-        from pong_mcts.dataset.logged_games import find_row  # New games need none of its libraries.
+        from pong_mcts.dataset.games import find_row  # New games need none of its libraries.
 
-        return find_row(source, episode_id, step)
+        game, step = find_row(source, episode_id, step)
+        assert game.log is not None
+        return game.log, step
 
 
 def make_env(

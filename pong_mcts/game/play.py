@@ -28,7 +28,6 @@ from pong_mcts.spec import FRAME_STACK, MAX_GAMES, MAX_NOOPS, MAX_SEED, MAX_STEP
 # Each purpose draws from its own stream, so no seed scores an agent on games it was trained on.
 _STREAMS = {"collect": 1, "evaluate": 2, "learn": 4, "validate": 5}
 _BLOCK = 32
-_MOST_FRAMES = 4_000  # Of a recorded game, in memory at once. They take 110 MB.
 
 
 class Decision(NamedTuple):
@@ -299,11 +298,8 @@ class RecordedGame(Protocol):
     @property
     def columns(self) -> Collection[str]: ...
 
-    def chunks(self, columns: Sequence[str]) -> Iterator[dict[str, np.ndarray]]: ...
-
-    def read(
-        self, columns: Sequence[str], steps: np.ndarray | None = None
-    ) -> dict[str, np.ndarray]: ...
+    def chunks(self, columns: Sequence[str], *, steps: np.ndarray) -> Iterator[dict[str, Any]]:
+        """The rows at the ascending `steps`, some at a time."""
 
 
 class RecordedFrames(NamedTuple):
@@ -316,13 +312,8 @@ class RecordedFrames(NamedTuple):
     def length(self) -> int:
         return len(self.frames)
 
-    def chunks(self, columns: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
-        yield self.read(columns)
-
-    def read(
-        self, columns: Sequence[str], steps: np.ndarray | None = None
-    ) -> dict[str, np.ndarray]:
-        return {"observation": self.frames if steps is None else self.frames[steps]}
+    def chunks(self, columns: Sequence[str], *, steps: np.ndarray) -> Iterator[dict[str, Any]]:
+        yield {"observation": self.frames if len(steps) == self.length else self.frames[steps]}
 
 
 class Followed(NamedTuple):
@@ -354,14 +345,15 @@ def follow(
             yield Followed(batch, stacks, decision)
     if not len(steps):
         return
-    wanted, memories = set(steps.tolist()), None
-    told = [name for name in ("action", "reward") if agent.observes and name in game.columns]
-    played = {"action": np.zeros(game.length), "reward": np.zeros(game.length)}
-    played |= game.read(told) if told else {}
-    for step, stack in _stacks_at(game, np.arange(steps[-1] + 1), 1):
+    wanted, shown, memories = set(steps.tolist()), np.arange(steps[-1] + 1), None
+    actions, rewards = np.zeros(len(shown), int), np.zeros(len(shown))
+    for name, values in {"action": actions, "reward": rewards}.items():
+        if agent.observes and name in game.columns:
+            values[:] = np.concatenate([chunk[name] for chunk in game.chunks([name], steps=shown)])
+    for step, stack in _stacks_at(game, shown, 1):
         decision = _ask(agent, stack, memories, step[0])
         memories = memories if decision.memories is None else [decision.memories[0]]
-        agent.observe(played["action"][step].astype(int), played["reward"][step].astype(float))
+        agent.observe(actions[step], rewards[step])
         if step[0] in wanted:
             yield Followed(step, stack, decision)
 
@@ -369,9 +361,9 @@ def follow(
 def _stacks_at(
     game: RecordedGame, steps: np.ndarray, size: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Batches of `size` of `steps`, each with its stacks."""
+    """Batches of `size` of `steps`, each with its stacks. No other frames are decoded."""
     needed, places = np.unique(stack_rows(steps, steps).ravel(), return_inverse=True)
-    chunks = _frames_at(game, needed)
+    chunks = (chunk["observation"] for chunk in game.chunks(["observation"], steps=needed))
     held, dropped = np.empty(0), 0  # The needed frames, but for the first `dropped`.
     for first in range(0, len(steps), size):
         rows = places.reshape(-1, FRAME_STACK)[first : first + size]
@@ -379,17 +371,6 @@ def _stacks_at(
         while len(held) <= rows.max() - dropped:
             held = np.concatenate([held, next(chunks)]) if len(held) else next(chunks)
         yield steps[first : first + size], held[rows - dropped]
-
-
-def _frames_at(game: RecordedGame, steps: np.ndarray) -> Iterator[np.ndarray]:
-    """The frames of `steps`, in chunks. If they are few, no others are decoded."""
-    if len(steps) < min(game.length, _MOST_FRAMES):
-        yield game.read(["observation"], steps)["observation"]
-        return
-    wanted = np.isin(np.arange(game.length), steps)
-    for chunk in game.chunks(["observation"]):
-        here, wanted = np.split(wanted, [len(frames := chunk["observation"])])
-        yield frames if here.all() else frames[here]
 
 
 def _ask(agent: Agent, stacks: np.ndarray, memories: Sequence[Any] | None, seed: int) -> Decision:

@@ -17,12 +17,9 @@ class Recorded:
     def __init__(self, **columns):
         self.columns, self.length = columns, len(columns["observation"])
 
-    def chunks(self, names):
-        for first in range(0, self.length, 7):
-            yield {name: self.columns[name][first : first + 7] for name in names}
-
-    def read(self, names, steps=None):
-        return {name: self.columns[name][slice(None) if steps is None else steps] for name in names}
+    def chunks(self, names, steps):
+        for first in range(0, len(steps), 7):
+            yield {name: self.columns[name][steps[first : first + 7]] for name in names}
 
 
 def numbered(length, **columns):
@@ -54,9 +51,7 @@ class Reader(Agent):
         ([], []),
     ],
 )
-@pytest.mark.parametrize("most_frames", [0, 100])
-def test_an_agent_without_a_memory_gets_batches(monkeypatch, most_frames, steps, batches):
-    monkeypatch.setattr("pong_mcts.game.play._MOST_FRAMES", most_frames)
+def test_an_agent_without_a_memory_gets_batches_of_the_wanted_steps(steps, batches):
     parts = [*follow(agent := Reader(), numbered(20), np.array(steps, int), batch_size=8)]
     wanted = [[max(step - age, 0) for age in (3, 2, 1, 0)] for step in steps]
     assert agent.batches == batches and [s for part in parts for s in part.steps] == [*steps]
