@@ -2,22 +2,26 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow as pa
 
-from pong_mcts.dataset import schema
-from pong_mcts.dataset.bundled import bundled_players, held_games, logs_files, say_what_is_left_out
-from pong_mcts.dataset.configs import CONFIGS, EPISODES, games_of
-from pong_mcts.dataset.upstream.games import RecordedGames
+from pong_mcts.dataset.bundled import held_games, logs_files
+from pong_mcts.dataset.configs import CONFIGS, EPISODES
+from pong_mcts.dataset.game import Game, ReplayedGame
+from pong_mcts.dataset.games import Games
+from pong_mcts.dataset.schema import to_numpy
+from pong_mcts.dataset.upstream.importer import imported_configs, imported_games
 from pong_mcts.dataset.upstream.recording import open_recording
-from pong_mcts.dataset.write.rows import episodes_table, game_chunks, load_encoder
+from pong_mcts.dataset.write.build import say_what_is_left_out
+from pong_mcts.dataset.write.shards import episodes_table, features_for, splits_of, step_tables
 from pong_mcts.errors import DataError, UsageError, check_choice, check_count
-from pong_mcts.game.log import GameLog, read_logs
+from pong_mcts.game.log import read_logs
 from pong_mcts.runtime.files import sha256_file
-from pong_mcts.spec import EXPERT_WEIGHTS, FORMAT_VERSIONS
+from pong_mcts.spec import FORMAT_VERSIONS
 
 
 @dataclass
@@ -38,16 +42,34 @@ class PongConfig(datasets.BuilderConfig):
     file: str | None = None
 
     @property
-    def logs_path(self) -> Path:
-        return Path(self.logs or logs_files([self.name])[0])
+    def path(self) -> Path:
+        """The file that the games come from."""
+        path = Path(self.file or self.logs or logs_files([self.name])[0])
+        if not path.is_file():
+            raise DataError(f"There is no file {path}.")
+        return path
 
     def create_config_id(self, config_kwargs: dict[str, Any], custom_features: Any = None) -> str:
         # By content: with paths alone, new logs in an old place would be served stale rows.
-        path = Path(self.file or self.logs_path)
-        if not path.is_file():
-            raise DataError(f"There is no file {path}.")
-        identity = {"source": sha256_file(path), "episodes": self.episodes or 0}
+        identity = {"source": sha256_file(self.path), "episodes": self.episodes or 0}
         return super().create_config_id(identity, custom_features)
+
+    def read_games(self) -> Games:
+        """The games that these options name."""
+        if self.file:
+            if self.logs or self.expert or self.episodes:
+                raise UsageError("`file` cannot be combined with `logs`, `expert` or `episodes`.")
+            games = imported_games(partial(open_recording, self.path), sha256_file(self.path))
+            check_choice("config", self.name, imported_configs(games))
+            return games
+        logs = held_games(read_logs(self.path), [self.name])
+        if self.episodes is not None:
+            check_count("episodes", self.episodes, 1, len(logs))
+            logs = logs[: self.episodes]
+            if self.logs is None:
+                say_what_is_left_out([self.name], logs)
+        weights = Path(self.expert) if self.expert else None
+        return Games(ReplayedGame.of(log, weights_file=weights) for log in logs)
 
 
 class PongMCTS(datasets.GeneratorBasedBuilder):
@@ -68,65 +90,36 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
         super().__init__(*args, **options)
 
     @cached_property
-    def _logs(self) -> list[GameLog]:
-        config = self.config
-        logs = held_games(read_logs(config.logs_path), [config.name])
-        if config.episodes is not None:
-            check_count("episodes", config.episodes, 1, len(logs))
-            if config.logs is None:
-                say_what_is_left_out([config.name], logs[: config.episodes])
-        return logs[: config.episodes]
-
-    @cached_property
-    def _recorded(self) -> RecordedGames:
-        if self.config.logs or self.config.expert or self.config.episodes:
-            raise UsageError("`file` cannot be combined with `logs`, `expert` or `episodes`.")
-        with open_recording(Path(str(self.config.file))) as recording:
-            recorded = RecordedGames(recording)
-        check_choice("config", self.config.name, recorded.features)
-        return recorded
+    def _games(self) -> Games:
+        return self.config.read_games()
 
     def _info(self) -> datasets.DatasetInfo:
-        if self.config.file:
-            return datasets.DatasetInfo(features=self._recorded.features[self.config.name])
-        return datasets.DatasetInfo(
-            description="Atari Pong played by an EfficientZero-style search expert.",
-            features=schema.features(self.config.name, self._logs),
-            license="apache-2.0",
-        )
+        info = datasets.DatasetInfo(features=features_for(self.config.name, self._games))
+        if not self.config.file:
+            info.description = "Atari Pong played by an EfficientZero-style search expert."
+            info.license = "apache-2.0"
+        return info
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
         # `datasets` shares out the items of a list among its workers: here, whole games.
-        splits: dict[str, list[Any]]
-        if not self.config.file:
-            splits = games_of(self.config.name, self._logs)
-        elif self.config.name == EPISODES:
-            splits = {"train": list(range(len(self._recorded.games)))}
-        else:
-            splits = self._recorded.splits()
-        return [datasets.SplitGenerator(split, {"games": games}) for split, games in splits.items()]
+        splits = splits_of(self.config.name, self._games).items()
+        return [datasets.SplitGenerator(split, {"games": games}) for split, games in splits]
 
-    def _generate_examples(self, games: list[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
-        rows_of = self._imported_rows if self.config.file else self._replayed_rows
+    def _generate_examples(self, games: list[Game]) -> Iterator[tuple[Any, dict[str, Any]]]:
         for index, game in enumerate(games):
-            for step, row in enumerate(rows_of(game)):
+            for step, row in enumerate(self._rows(game)):
                 yield datasets.builder.Key(index, step), row
 
-    def _replayed_rows(self, log: GameLog) -> Iterator[dict[str, Any]]:
-        features, encoder = self.info.features, None
+    def _rows(self, game: Game) -> Iterator[dict[str, Any]]:
+        features = self.info.features
         if self.config.name == EPISODES:
-            yield from episodes_table([log], features).to_pylist()
+            yield from episodes_table([game], features).to_pylist()
             return
-        if any(name in features for name in schema.OF_NETWORKS):
-            ours = bundled_players().get(log.agent, EXPERT_WEIGHTS)
-            encoder = load_encoder(Path(self.config.expert or ours), [log])
-        for chunk in game_chunks(log, encoder, features):
-            yield from chunk.rows(features)
-
-    def _imported_rows(self, index: int) -> Iterator[dict[str, Any]]:
-        if self.config.name == EPISODES:
-            yield from self._recorded.episodes().slice(index, 1).to_pylist()
-            return
-        with open_recording(Path(str(self.config.file))) as recording:
-            for chunk in self._recorded.chunks(recording, index):
-                yield from chunk.rows(self.info.features)
+        for _, (table,) in step_tables(game, [features]):
+            columns = [  # Arrays stay in NumPy, because nested lists are far slower.
+                to_numpy(column)
+                if isinstance(column.type, pa.ExtensionType)
+                else column.to_pylist()
+                for column in table.columns
+            ]
+            yield from (dict(zip(features, row, strict=True)) for row in zip(*columns, strict=True))

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import typer
 
-from pong_mcts.agents.load import load_agent
 from pong_mcts.dataset.configs import split_of
-from pong_mcts.dataset.write.collect import EPSILON, play_and_keep
 from pong_mcts.game.log import Plan, write_logs
-from pong_mcts.game.play import draw_starts
+from pong_mcts.game.play import draw_starts, play
+from pong_mcts.run.collect import EPSILON
+from pong_mcts.run.load import load_agent
 from pong_mcts.runtime.processes import default_workers
 
 SEED = 2026
@@ -35,7 +35,8 @@ def main(out: Path) -> None:
     if out.exists():
         raise typer.BadParameter(f"{out} already exists.")
     kept = out.with_name(f".{out.name}.games")
-    write_logs(out, play_and_keep(load_agent("expert"), release_plans(), kept, default_workers()))
+    logs = play(load_agent("expert"), release_plans(), workers=default_workers(), kept=kept)
+    write_logs(out, logs)
     shutil.rmtree(kept)
 
 

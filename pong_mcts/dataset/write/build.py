@@ -1,34 +1,42 @@
-"""From game logs to a dataset folder, which is a Hub repo as it stands."""
+"""From games to a dataset folder, which is a Hub repo as it stands."""
 
 import hashlib
+import math
 import shutil
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from pong_mcts.dataset.bundled import Players, bundled_games, bundled_players, say_what_is_left_out
-from pong_mcts.dataset.configs import ALL, CONFIGS, EPISODES
+from pong_mcts.dataset.bundled import bundled_games, logs_files
+from pong_mcts.dataset.configs import ALL, CONFIGS, EPISODES, games_of
+from pong_mcts.dataset.game import Game, ReplayedGame
+from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.manifest import LOGS_FILE, MANIFEST_FILE, Manifest, weights_files
-from pong_mcts.dataset.write.card import CARD_FILE, render_card
-from pong_mcts.dataset.write.describe import describe
+from pong_mcts.dataset.schema import columns_of
+from pong_mcts.dataset.write.card import write_card, write_pictures
 from pong_mcts.dataset.write.draft import Draft, open_draft
-from pong_mcts.dataset.write.picture import PICTURE_FILE, RETURNS_FILE, write_picture, write_returns
 from pong_mcts.dataset.write.shards import (
+    EPISODES_FILE,
     Shard,
-    ShardSender,
     ShardWriter,
+    features_for,
+    logs_of,
     plan_shards,
+    splits_of,
     write_episodes,
 )
 from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.game.log import GameLog, write_logs
+from pong_mcts.runtime.cache import build_lock, cache_dir, writable
 from pong_mcts.runtime.files import StrPath, sha256_file, write_atomically, write_json
 from pong_mcts.runtime.processes import Cluster, run_jobs
-from pong_mcts.runtime.progress import PATIENCE, progress_bar
+from pong_mcts.runtime.progress import PATIENCE, progress_bar, say
 from pong_mcts.runtime.ray_cluster import open_workers
+from pong_mcts.spec import FORMAT_VERSIONS, SPLITS, VERSION
 
 
 def build(
@@ -60,116 +68,223 @@ def build(
     logs = bundled_games(chosen, episodes)
     if episodes is not None:
         say_what_is_left_out(chosen, logs)
-    return write_dataset(Path(out).expanduser(), logs, chosen, bundled_players(), workers, ray)
+    return write_games(Path(out).expanduser(), _replayed(logs), chosen, workers, ray)
 
 
-def write_dataset(
-    out: Path,
-    logs: Sequence[GameLog],
-    configs: Sequence[str],
-    players: Players,
+def _replayed(logs: Sequence[GameLog]) -> Games:
+    return Games(map(ReplayedGame.of, logs))
+
+
+def say_what_is_left_out(configs: Sequence[str], logs: Sequence[GameLog]) -> None:
+    """Say how each config of the release differs from the whole of it, if it has only `logs`."""
+    every = bundled_games(configs)
+    for config in configs:
+        whole, part = games_of(config, every), games_of(config, logs)
+        some, all_ = ([log for games in s.values() for log in games] for s in (part, whole))
+        if not CONFIGS[config].games or len(some) == len(all_):
+            continue
+        if not some:
+            say(
+                f"`{config}` is left out, because none of its games is among the first. "
+                f"To get its first games, build it alone: --config {config}."
+            )
+            continue
+        notes = [f"`{config}` has only the first {len(some)} of its {len(all_)} games."]
+        if missing := [split for split in whole if split not in part]:
+            notes.append(f"It has no {' or '.join(missing)} split.")
+        if (epsilon := epsilon_range(some)) != epsilon_range(all_):
+            noise = "no noise" if epsilon == "0" else "less varied noise"
+            notes.append(
+                f"This part has {noise}: its probability of a random action (epsilon) is "
+                f"{epsilon}, and the whole config's is {epsilon_range(all_)}."
+            )
+        means = [fmean(log.score for log in games) for games in (some, all_)]
+        if abs(means[0] - means[1]) > 2:
+            notes.append("Its mean return is {:.1f}, against {:.1f} for all.".format(*means))
+        say(" ".join(notes))
+
+
+def epsilon_range(logs: Sequence[GameLog]) -> str:
+    """The games' probability of a random action, as text for a message."""
+    lowest, highest = (pick(log.plan.epsilon for log in logs) for pick in (min, max))
+    return f"{lowest:g}" if lowest == highest else f"{lowest:g} to {highest:g}"
+
+
+def cached_release(
+    config: str,
+    split: str | None,
+    episodes: Collection[int] | None = None,
     workers: int | None = None,
-    ray: str | None = None,
-) -> Manifest:
-    """Replay `logs`, played by `players`, into `out`. It appears whole or not at all."""
-    games = hashlib.sha256(repr([(log.plan, log.checksum) for log in logs]).encode()).hexdigest()
-    settings = {"command": "build", "configs": list(configs), "episodes": len(logs)}
-    with (
-        open_draft(out, settings | {"games": games[:16]}) as draft,
-        open_workers(workers, ray) as pool,
-    ):
-        return draft.deliver(draft.sealed() or fill(draft, logs, configs, players, pool))
+) -> Path:
+    """A folder that holds `config`, built if necessary.
+
+    If `episodes` or a split other than `train` is asked for, only those games are built.
+    """
+    root = cache_dir() / "release"
+    key = f"{FORMAT_VERSIONS['dataset']}-{sha256_file(*logs_files([config]))[:16]}"
+    if episodes is None and (root / key / config / MANIFEST_FILE).exists():
+        return root / key / config
+    names, logs = [config], bundled_games([config])
+    splits = games_of(config, logs)
+    held = {log.plan.episode_id for log in (splits.get(split, []) if split else logs)}
+    if episodes is None and split not in ("train", None) and held:
+        episodes = held
+    if episodes is not None and set(episodes) != {log.plan.episode_id for log in logs}:
+        if unknown := sorted(set(episodes) - held):
+            raise UsageError(f"Unknown episode ids {unknown[:10]}. This split has {sorted(held)}.")
+        logs = [log for log in logs if log.plan.episode_id in episodes]
+        names.insert(
+            0, f"{config}-{hashlib.sha256(repr(sorted(episodes)).encode()).hexdigest()[:16]}"
+        )
+    for name in names:
+        if (root / key / name / MANIFEST_FILE).exists():
+            return root / key / name
+    folder = writable(root) / key / names[0]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with build_lock(folder):
+        if not (folder / MANIFEST_FILE).exists():
+            say(f"Building {len(logs)} game(s) of the release's {config!r} into {folder}, once.")
+            write_games(folder, _replayed(logs), (config,), workers)
+    return folder
 
 
-def fill(
-    draft: Draft,
-    logs: Sequence[GameLog],
-    configs: Sequence[str],
-    players: Players,
-    workers: int | Cluster,
-    facts: Manifest | None = None,
-) -> Manifest:
-    """Write what the draft's contents lack of the dataset. `facts` go into its manifest."""
-    manifest, folder = describe(logs, configs) | (facts or {}), draft.contents
-    shards = list(plan_shards(logs, configs))
-    _write_shards(draft, shards, players, workers)
-    frames: dict[str, dict[str, list[np.ndarray]]] = {}
-    for shard in shards:
-        hashes = np.fromfile(_receipt(draft, shard), np.uint64)
-        for config in shard.configs:
-            frames.setdefault(config, {}).setdefault(shard.split, []).append(hashes)
-    for config, splits in frames.items():
-        manifest["configs"][config] |= _variety(splits)
-    if EPISODES in configs:
-        write_episodes(folder, logs)
-
-    write_picture(folder / PICTURE_FILE, logs[0], players.get(logs[0].agent))
-    if any(CONFIGS[config].player for config in manifest["configs"]):
-        write_returns(folder / RETURNS_FILE, logs)
-    write_logs(folder / LOGS_FILE, logs)
-    for digest, name in weights_files(logs).items():
-        shutil.copyfile(players[digest], folder / name)
-    seal(folder, manifest)
+def describe_release() -> Manifest:
+    """Each config as it is when it is built alone, so `episodes` has only the expert's games."""
+    experts = [name for name, config in CONFIGS.items() if not config.player]
+    manifest = describe(_replayed(bundled_games(experts)), experts)
+    others = [name for name in CONFIGS if name not in experts]
+    manifest["configs"] |= describe(_replayed(bundled_games(others)), others)["configs"]
     return manifest
 
 
-def _receipt(draft: Draft, shard: Shard) -> Path:
-    """It holds the shard's frame hashes, and is named for their kind."""
-    return draft.receipts / f"xxh3-{shard.configs[0]}-{shard.split}-{shard.number}.bin"
+def write_games(
+    out: Path,
+    games: Games,
+    configs: Sequence[str],
+    workers: int | None = None,
+    ray: str | None = None,
+) -> Manifest:
+    """Write logged games into `out` as `configs`. The dataset appears whole or not at all."""
+    logs = repr([(log.plan, log.checksum) for log in logs_of(games)])
+    settings = {"command": "build", "configs": list(configs), "episodes": len(games)}
+    settings["games"] = hashlib.sha256(logs.encode()).hexdigest()[:16]
+    with open_draft(out, settings) as draft, open_workers(workers, ray) as pool:
+        return draft.deliver(draft.sealed() or fill(draft, games, configs, pool))
 
 
-def _write_shards(
-    draft: Draft, shards: Sequence[Shard], players: Players, workers: int | Cluster
-) -> None:
+def fill(
+    draft: Draft, games: Games, configs: Sequence[str], workers: int | Cluster, **facts: str
+) -> Manifest:
+    """Write what the draft's contents lack of the dataset. `facts` go into its manifest."""
+    manifest, folder = describe(games, configs) | facts, draft.contents
+    shards = list(plan_shards(games, configs))
+    _write_shards(draft, shards, workers)
+    if EPISODES in configs:
+        write_episodes(folder, games)
+    if logs := logs_of(games):
+        for config in {config for shard in shards for config in shard.features}:
+            manifest["configs"][config] |= _variety(draft, shards, config)
+        write_pictures(folder, games, manifest)
+        write_logs(folder / LOGS_FILE, logs)
+        players = {log.agent: log.plan.episode_id for log in logs}
+        for digest, name in weights_files(logs).items():
+            shutil.copyfile(str(games.get(players[digest]).weights), folder / name)
+
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    paths_bar = progress_bar("Hashing", None, "file", iterable=paths, delay=PATIENCE)
+    manifest["files"] = {p.relative_to(folder).as_posix(): describe_file(p) for p in paths_bar}
+    write_card(folder, manifest)
+    write_json(folder / MANIFEST_FILE, manifest)
+    return manifest
+
+
+def _write_shards(draft: Draft, shards: Sequence[Shard], workers: int | Cluster) -> None:
     """Keep the shards that an earlier try finished, drop all else, and write the rest."""
-    whole, missing = set(), []
+    whole, missing = set(), {}
     for shard in shards:
-        files = {draft.contents / shard.file(config) for config in shard.configs}
-        if all(path.exists() for path in (_receipt(draft, shard), *files)):
+        files = {draft.contents / name for name in shard.files.values()}
+        if all(path.exists() for path in (draft.receipt(shard.name), *files)):
             whole |= files
         else:
-            _receipt(draft, shard).unlink(missing_ok=True)
-            missing.append(shard)
+            draft.receipt(shard.name).unlink(missing_ok=True)
+            missing[shard.name] = shard
     draft.contents.mkdir(exist_ok=True)
     for path in set(draft.contents.rglob("*")) - whole:
         if path.is_file():
             path.unlink()
 
-    results: Generator[Any, None, None]
-    if isinstance(workers, Cluster):
-        each = {shard.player: shard for shard in missing if shard.needs_network}
-        encoders = {digest: shard.encoder(players) for digest, shard in each.items()}
-        results = run_jobs(ShardSender, (encoders,), missing, workers)
-    else:
-        results = run_jobs(ShardWriter, (draft.contents, players), missing, workers)
-    rows, left = (sum(shard.rows for shard in group) for group in (shards, missing))
+    is_remote = isinstance(workers, Cluster)  # Its machines share no disk with this one.
+    jobs = [shard.with_networks() if is_remote else shard for shard in missing.values()]
+    results = run_jobs(ShardWriter, (None if is_remote else draft.contents,), jobs, workers)
+    rows, left = (sum(shard.rows for shard in group) for group in (shards, jobs))
     with progress_bar("Building", rows, "row", initial=rows - left) as bar, closing(results):
-        for shard, hashes, *sent in results:
-            for name, data in dict(*sent).items():
-                write_atomically(draft.contents / name, data)
-            write_atomically(_receipt(draft, shard), hashes.tobytes())
-            bar.update(shard.rows)
+        for name, hashes, unwritten in results:
+            for file, data in unwritten.items():
+                write_atomically(draft.contents / file, data)
+            write_atomically(draft.receipt(name), hashes)
+            bar.update(missing[name].rows)
 
 
-def seal(folder: Path, manifest: Manifest) -> None:
-    """Add the hashes of the folder's files to `manifest`, and write it and the card."""
-    paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    manifest["files"] = {
-        path.relative_to(folder).as_posix(): {
-            "bytes": path.stat().st_size,
-            "sha256": sha256_file(path),
-        }
-        for path in progress_bar("Hashing", None, "file", iterable=paths, delay=PATIENCE)
-    }
-    (folder / CARD_FILE).write_text(render_card(manifest), encoding="utf-8", newline="\n")
-    write_json(folder / MANIFEST_FILE, manifest)
-
-
-def _variety(splits: dict[str, list[np.ndarray]]) -> dict[str, float]:
-    """From frame hashes: the share that is distinct, and the share of test frames in train."""
-    hashes = {split: np.concatenate(parts) for split, parts in splits.items()}
+def _variety(draft: Draft, shards: Sequence[Shard], config: str) -> dict[str, float]:
+    """The share of a config's frames that is distinct, and that of its test frames in train."""
+    parts: dict[str, list[np.ndarray]] = {}
+    for shard in shards:
+        if config in shard.features:
+            found = np.fromfile(draft.receipt(shard.name), np.uint64)
+            parts.setdefault(shard.split, []).append(found)
+    hashes = {split: np.concatenate(arrays) for split, arrays in parts.items()}
     every = np.concatenate(list(hashes.values()))
     shares = {"distinct_frames": len(np.unique(every)) / len(every)}
     if "test" in hashes and "train" in hashes:
         shares["test_frames_in_train"] = float(np.isin(hashes["test"], hashes["train"]).mean())
     return shares
+
+
+def describe(games: Games, configs: Sequence[str]) -> Manifest:
+    """The part of a manifest that the games determine. Configs without games are left out."""
+    from pong_mcts.game.emulator import emulator_identity  # Reading a folder needs no emulator.
+
+    manifest: Manifest = {"format_version": FORMAT_VERSIONS["dataset"], "pong_mcts": VERSION}
+    if (log := games[0].log) is not None:
+        manifest |= emulator_identity() | {"expert_sha256": log.agent or None}
+        manifest["simulations"] = log.search.simulations if log.search else None
+    described = manifest["configs"] = {}
+    for config in configs:
+        if not (splits := splits_of(config, games)):
+            continue
+        columns = list(features_for(config, games))
+        entry: dict[str, Any] = {"columns": columns}
+        if log is None:
+            entry["absent"] = [name for name in columns_of(config) if name not in columns]
+        entry["splits"] = {s: _describe_split(config, splits[s]) for s in SPLITS if s in splits}
+        described[config] = entry
+    for shard in plan_shards(games, configs):
+        for config, file in shard.files.items():
+            described[config]["splits"][shard.split]["files"].append(file)
+    return manifest
+
+
+def _describe_split(config: str, games: Sequence[Game]) -> dict[str, Any]:
+    scores = [game.score for game in games]
+    has_games = not math.isnan(scores[0])  # Without rewards, their boundaries are unknown too.
+    facts: dict[str, Any] = {
+        "rows": len(games) if config == EPISODES else sum(game.length for game in games),
+        "games": len(games) if has_games else None,
+        "mean_return": float(np.mean(scores)) if has_games else None,
+    }
+    if plans := [log.plan for log in logs_of(games)]:
+        facts["return_range"] = [min(scores), max(scores)]
+        facts["epsilon_range"] = [pick(plan.epsilon for plan in plans) for pick in (min, max)]
+        facts["protocols"] = sorted({plan.start.protocol for plan in plans})
+    return facts | {"files": [EPISODES_FILE] if config == EPISODES else []}
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    """A file's entry in a manifest."""
+    return {"bytes": path.stat().st_size, "sha256": sha256_file(path)}
+
+
+def write_dataset(out: Path, logs: Any, configs: Any, players: Any, workers: Any = None) -> Any:
+    """Replaced by `write_games`."""
+    games = Games(ReplayedGame.of(log, weights_file=players.get(log.agent)) for log in logs)
+    return write_games(out, games, configs, workers)

@@ -1,23 +1,40 @@
-"""A dataset's `README.md`: `dataset_card.md` with generated YAML and statistics."""
+"""A dataset's card: `dataset_card.md` filled in from the manifest, and its pictures."""
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from datasets.info import DatasetInfo, DatasetInfosDict
-from huggingface_hub import DatasetCardData
+from huggingface_hub import DatasetCard, DatasetCardData
+from PIL import Image
 
-from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import CONFIGS
+from pong_mcts.dataset.game import Game
 from pong_mcts.dataset.manifest import Manifest, is_imported
-from pong_mcts.dataset.write.picture import RETURNS_FILE
+from pong_mcts.dataset.schema import only
 from pong_mcts.runtime.files import sha256_file
-from pong_mcts.spec import AGENTS, ASSETS, EXPERT_WEIGHTS
+from pong_mcts.spec import AGENTS, ASSETS, EXPERT_WEIGHTS, FRAME_SHAPE
 
-CARD_FILE = "README.md"
-
+CARD_FILE, PICTURE_FILE, RETURNS_FILE = "README.md", "sample.png", "returns.png"
+_PANELS, _GAP = 8, 4
 _SIZE_CATEGORIES = "n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M"
+_IMPORTED_CARD = """# Imported games of Pong
+
+`pong-mcts import` made this from a file with SHA-256 `{{ manifest.imported_sha256 }}`.
+Its player and licence are that file's. Rewards and game boundaries, if present, were
+read from the scoreboard in the frames. Row `t` holds what was seen, the action then
+taken, and the reward that it led to.
+
+| Config | Rows | Columns | Absent |
+| --- | ---: | --- | --- |
+{%- for name, config in manifest.configs.items() %}
+| `{{ name }}` | {{ "{:,}".format(config.splits.values() | sum("rows")) }} \
+| {{ config.columns | join(", ") }} | {{ config.absent | join(", ") }} |
+{%- endfor %}
+"""
 
 
 def project_file(name: str) -> Path:
@@ -29,18 +46,21 @@ def read_card(folder: Path) -> str:
     return (folder / CARD_FILE).read_text(encoding="utf-8-sig")
 
 
-def render_card(manifest: Manifest) -> str:
-    if is_imported(manifest):
-        text = _imported_card(manifest)
-    else:
+def write_card(folder: Path, manifest: Manifest) -> None:
+    text, player = _IMPORTED_CARD, ""
+    if not is_imported(manifest):
         text = project_file("dataset_card.md").read_text(encoding="utf-8")
-        for name, part in {
-            "player": _player,
-            "statistics": _statistics,
-            "configs": _configs,
-        }.items():
-            text = text.replace(f"<!-- {name} -->", part(manifest))
-    return f"---\n{card_metadata(manifest).to_yaml()}\n---\n\n{text}"
+        player = _player(manifest)
+    card = DatasetCard.from_template(
+        card_metadata(manifest),
+        template_str="---\n{{ card_data }}\n---\n\n" + text + "\n",  # Jinja drops a last newline.
+        manifest=manifest,
+        player=player,
+        all_configs=CONFIGS,
+        span=lambda low, high: f"{low:.3g}" if low == high else f"{low:.3g} to {high:.3g}",
+        megabytes=lambda files: sum(manifest["files"][file]["bytes"] for file in files) / 1e6,
+    )
+    (folder / CARD_FILE).write_text(card.content, encoding="utf-8", newline="\n")
 
 
 def card_metadata(manifest: Manifest) -> DatasetCardData:
@@ -58,7 +78,7 @@ def card_metadata(manifest: Manifest) -> DatasetCardData:
         configs.append(
             {"config_name": name, "data_files": files, "description": f"Contents {digest}"}
         )
-        infos[name] = DatasetInfo(features=schema.only(name, config["columns"]))
+        infos[name] = DatasetInfo(features=only(name, config["columns"]))
         most_rows = max(most_rows, sum(split["rows"] for split in splits.values()))
     configs[0]["default"] = True
     size = min(max(len(str(most_rows)) - 3, 0), len(_SIZE_CATEGORIES) - 1)
@@ -73,22 +93,6 @@ def card_metadata(manifest: Manifest) -> DatasetCardData:
     )
     infos.to_dataset_card_data(metadata)
     return metadata
-
-
-def _imported_card(manifest: Manifest) -> str:
-    lines = [
-        "# Imported games of Pong\n",
-        f"`pong-mcts import` made this from a file with SHA-256 `{manifest['imported_sha256']}`.",
-        "Its player and licence are that file's. Rewards and game boundaries, if present, were",
-        "read from the scoreboard in the frames. Row `t` holds what was seen, the action then",
-        "taken, and the reward that it led to.\n",
-        "| Config | Rows | Columns | Absent |\n| --- | ---: | --- | --- |",
-    ]
-    for name, config in manifest["configs"].items():
-        rows = sum(split["rows"] for split in config["splits"].values())
-        columns, absent = (", ".join(config[key]) for key in ("columns", "absent"))
-        lines.append(f"| `{name}` | {rows:,} | {columns} | {absent} |")
-    return "\n".join(lines) + "\n"
 
 
 def _player(manifest: Manifest) -> str:
@@ -127,33 +131,47 @@ def _first_player(manifest: Manifest) -> list[str]:
     return lines
 
 
-def _configs(manifest: Manifest) -> str:
-    lines = [f"| `{name}` | {config.holds} |" for name, config in CONFIGS.items()]
-    return "\n".join(["| Config | Holds |", "| --- | --- |", *lines])
+def write_pictures(folder: Path, games: Sequence[Game], manifest: Manifest) -> None:
+    _write_sample(folder / PICTURE_FILE, games[0])
+    if any(CONFIGS[config].player for config in manifest["configs"]):
+        _write_returns(folder / RETURNS_FILE, games)
 
 
-def _statistics(manifest: Manifest) -> str:
-    lines = [
-        "| Config | Split | Games | Rows | Mean return | Returns | Protocol | Epsilon | MB |",
-        "| --- | --- | ---: | ---: | ---: | --- | --- | --- | ---: |",
-    ]
-    notes = []
-    for name, config in manifest["configs"].items():
-        for split, facts in config["splits"].items():
-            size = sum(manifest["files"][file]["bytes"] for file in facts["files"]) / 1e6
-            lines.append(
-                f"| `{name}` | {split} | {facts['games']} | {facts['rows']:,} "
-                f"| {facts['mean_return']:.1f} | {_span(*facts['return_range'])} "
-                f"| {', '.join(facts['protocols'])} | {_span(*facts['epsilon_range'])} "
-                f"| {size:.1f} |"
-            )
-        if "distinct_frames" in config:
-            note = f"- `{name}`: {config['distinct_frames']:.1%} of frames are distinct"
-            if "test_frames_in_train" in config:
-                note += f"; {config['test_frames_in_train']:.1%} of test frames are also in train"
-            notes.append(f"{note}.")
-    return "\n".join([*lines, "", *notes])
+def hidden_state_picture(hidden_state: np.ndarray) -> np.ndarray:
+    """uint8 `[48, 48]`: the 64 maps of `[64, 6, 6]` in an 8x8 grid, brighter where larger."""
+    grid = hidden_state.reshape(8, 8, 6, 6).swapaxes(1, 2).reshape(48, 48).clip(0)
+    return (255 * np.sqrt(grid / max(grid.max(), 1e-6))).astype(np.uint8)
 
 
-def _span(low: float, high: float) -> str:
-    return f"{low:.3g}" if low == high else f"{low:.3g} to {high:.3g}"
+def _write_sample(path: Path, game: Game) -> None:
+    """Frames from the game's first 100 steps; below them, if it has any, its hidden states."""
+    chunk = next(game.chunks(c for c in ("observation", "hidden_state") if c in game.columns))
+    frames = chunk["observation"]
+    steps = np.linspace(len(frames) // 5, len(frames) - 1, _PANELS).astype(int)
+    rows = [list(frames[steps])]
+    if "hidden_state" in chunk:
+        rows.append([hidden_state_picture(state) for state in chunk["hidden_state"][steps]])
+
+    side = FRAME_SHAPE[0]
+    pitch = side + _GAP
+    sheet = Image.new("RGB", (_PANELS * pitch - _GAP, len(rows) * pitch - _GAP), "white")
+    for y, row in enumerate(rows):
+        for x, panel in enumerate(row):
+            image = Image.fromarray(panel).resize((side, side), Image.Resampling.NEAREST)
+            sheet.paste(image, (x * pitch, y * pitch))
+    sheet.save(path)
+
+
+def _write_returns(path: Path, games: Sequence[Game]) -> None:
+    """Each config's games in order, against the steps that it has up to their ends."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for config in dict.fromkeys(game.config for game in games):
+        held = [game for game in games if game.config == config]
+        ends = np.cumsum([game.length for game in held]) / 1000
+        axes.plot(ends, [game.score for game in held], ".", label=config)
+    axes.set(xlabel="thousand steps of the config", ylabel="a game's return", ylim=(-22, 22))
+    figure.legend(loc="outside right upper")
+    figure.savefig(path, metadata={"Software": None})

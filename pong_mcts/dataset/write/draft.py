@@ -1,4 +1,4 @@
-"""A `build` or `collect` under way: a hidden folder with one writer, which outlives a crash."""
+"""A dataset that is being written: a hidden folder with one writer, which outlives a crash."""
 
 import json
 import shutil
@@ -29,14 +29,17 @@ class Draft:
     Attributes:
         contents: The dataset so far.
         games: Finished blocks of games.
-        receipts: A file for each shard that is whole.
     """
 
     def __init__(self, out: Path) -> None:
         self.out, self.folder = out, unfinished_folder(out)
         self.contents = self.folder / "contents"
-        self.games, self.receipts = self.folder / "games", self.folder / "receipts"
+        self.games, self._receipts = self.folder / "games", self.folder / "receipts"
         self._settings, self._sealed = self.folder / "settings.json", self.folder / "sealed.json"
+
+    def receipt(self, shard: str) -> Path:
+        """The file that says that a shard is whole. It holds the hashes of the shard's frames."""
+        return self._receipts / f"xxh3-{shard}.bin"
 
     def check_free(self) -> None:
         way_out = "Choose a new or empty folder."
@@ -50,9 +53,7 @@ class Draft:
             write_json(self._settings, settings)
             return
         try:
-            odd = differences(
-                {"format": 1} | dict(json.loads(self._settings.read_bytes())), settings
-            )
+            odd = differences(dict(json.loads(self._settings.read_bytes())), settings)
         except (TypeError, ValueError):
             raise DataError(f"{self._settings} is damaged. Delete its folder.") from None
         if odd:
@@ -87,11 +88,11 @@ class Draft:
         return manifest
 
     def has_finished_work(self) -> bool:
-        pieces = chain(self.games.glob("*.parquet"), self.receipts.glob("*.bin"))
+        pieces = chain(self.games.glob("*.parquet"), self._receipts.glob("*.bin"))
         return any(pieces) or self._sealed.exists()
 
     def discard_work(self) -> None:
-        for large in (self.games, self.receipts, self.contents):
+        for large in (self.games, self._receipts, self.contents):
             shutil.rmtree(large, ignore_errors=True)
 
     def clear(self) -> None:

@@ -1,37 +1,36 @@
-"""`export`: a dataset as one safetensors file in upstream's layout, or as a Minari dataset."""
+"""`export`: games as one safetensors file in upstream's layout, or as a Minari dataset."""
 
 import json
 import math
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pong_mcts.dataset.stored import StoredGame, open_steps, stored_games
-from pong_mcts.dataset.task_parts import TaskPart, open_whole_task
-from pong_mcts.dataset.tasks import TASKS, refuse_config
-from pong_mcts.dataset.upstream.recording import KEYS, SHAPES
-from pong_mcts.dataset.write.to_minari import About, check_minari_options, write_minari
-from pong_mcts.errors import DataError, UsageError, check_choice
-from pong_mcts.runtime.files import StrPath, check_free, check_new_file, new_file
+from pong_mcts.dataset.bundled import bundled_games, bundled_players
+from pong_mcts.dataset.configs import CONFIGS
+from pong_mcts.dataset.env import make_env
+from pong_mcts.dataset.game import Game
+from pong_mcts.dataset.games import Games, open_games
+from pong_mcts.dataset.schema import BATCHED, COLUMNS
+from pong_mcts.dataset.tasks import TASKS
+from pong_mcts.dataset.upstream.recording import KEYS
+from pong_mcts.dataset.write.build import epsilon_range
+from pong_mcts.dataset.write.shards import logs_of
+from pong_mcts.errors import DataError, UsageError, check_choice, needs_extra
+from pong_mcts.game.log import GameLog
+from pong_mcts.game.protocols import PROTOCOLS
+from pong_mcts.runtime.files import StrPath, check_free, check_new_file, new_file, staged_folder
 from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.spec import NUM_ACTIONS, SEARCH_PATH_STEPS
+from pong_mcts.spec import NUM_ACTIONS, SEARCH_PATH_STEPS, VERSION
 
 FORMATS = ("safetensors", "minari")
-# Each column's type and one row's shape. Widest first, which keeps every array aligned.
-_ARRAYS: dict[str, tuple[str, tuple[int, ...]]] = {
-    **dict.fromkeys(("action", "episode_id", "step"), ("<i8", ())),
-    "hidden_state": ("<f4", SHAPES["hidden_state"]),
-    **dict.fromkeys(("reward", "behaviour_logprob", "root_value"), ("<f4", ())),
-    "visit_counts": ("<i4", (NUM_ACTIONS,)),
-    "created_at_step": ("<i4", ()),
-    "observation": ("u1", SHAPES["observation"]),
-    "search_path": ("i1", (SEARCH_PATH_STEPS,)),
-    **dict.fromkeys(("terminated", "truncated"), ("?", ())),
-}
-_CODES = {"<i8": "I64", "<f4": "F32", "<i4": "I32", "u1": "U8", "i1": "I8", "?": "BOOL"}
+_MINARI_ID = re.compile(r"([\w-]{2,}/)*[\w-]+-v\d+", re.ASCII)
+_INFOS = ("behaviour_logprob", "visit_counts", "root_value", "created_at_step", "hidden_state")
 
 
 def export(
@@ -64,70 +63,164 @@ def export(
     out = Path(out).expanduser()
     if format == "minari":
         check_free(out)
-        check_minari_options(out, dataset_id, author)
+        _check_minari_options(out, dataset_id, author)
     else:
         check_new_file(out)
 
-    if task is None:
-        found, config = open_steps(source, config, split=split)
-        games, columns = stored_games(found, config), found.manifest["configs"][config]["columns"]
-        if split is not None:
-            check_choice("split", split, found.manifest["configs"][config]["splits"])
-            games = {episode: game for episode, game in games.items() if game.split == split}
-        logs = found.logs() if format == "minari" else []
-        what = f"the config {config}"
-    else:
-        refuse_config(config)
-        split = "train" if split is None else split
-        parts, columns = open_whole_task(task, split, source)
-        games, logs = _task_games(parts, split), [log for part in parts for log in part.logs]
-        config = " and ".join(part.config for part in parts)
-        what = f"the task {task} (hash {TASKS[task].hash})"
-
+    games = open_games(source, config=config, split=split, task=task, all_splits=True)
+    config = " and ".join(dict.fromkeys(str(game.config) for game in games))
+    what = f"the config {config}"
+    if task is not None:  # It may validate on games that their config has in `train`.
+        what, split = f"the task {task} (hash {TASKS[task].hash})", split or "train"
+        games = Games(replace(game, split=split) for game in games)
     if format == "minari":
-        exported = [log for log in logs if log.plan.episode_id in games]
-        about = About(dataset_id, author, what if split is None else f"{what}, split {split}")
-        write_minari(out, about, exported, _with_progress(games), columns)
+        if "reward" not in games.columns or len(logs_of(games)) < len(games):
+            raise DataError(
+                "Minari needs rewards and each game's final frame, which imported data and the "
+                "upstream-layout config lack. Use `--format safetensors`, or another config."
+            )
+        about = _credits(games, author, what if split is None else f"{what}, split {split}")
+        _write_minari(out, games, dataset_id, about)
     else:
-        kept = [name for name in _ARRAYS if name in columns and (task or name in KEYS)]
-        _write_safetensors(out, games, kept)
+        _write_safetensors(out, games.only(BATCHED if task else KEYS))
     result = {"out": str(out), "format": format, "config": config}
-    result |= {} if task is None else {"task": task}
-    return result | {"rows": sum(game.rows for game in games.values())}
+    return result | ({} if task is None else {"task": task}) | {"rows": games.steps}
 
 
-def _task_games(parts: list[TaskPart], split: str) -> dict[int, StoredGame]:
-    games = {}
-    for part in parts:
-        stored = stored_games(part.source, part.config)
-        for episode, length in part.lengths.items():
-            if episode not in stored or stored[episode].rows != length:
-                raise DataError(f"{part.source.name} lacks rows of game {episode}. Run `verify`.")
-            games[episode] = replace(stored[episode], split=split)
-    return games
+def _with_progress(games: Games) -> Iterator[Game]:
+    with progress_bar("Exporting", games.steps, "row") as bar:
+        for game in games:
+            yield game
+            bar.update(game.length)
 
 
-def _with_progress(games: dict[int, StoredGame]) -> Iterator[tuple[int, StoredGame]]:
-    with progress_bar("Exporting", sum(game.rows for game in games.values()), "row") as bar:
-        for episode, game in games.items():
-            yield episode, game
-            bar.update(game.rows)
-
-
-def _write_safetensors(out: Path, games: dict[int, StoredGame], columns: list[str]) -> None:
+def _write_safetensors(out: Path, games: Games) -> None:
     """Chunk by chunk: the library's writer needs every array whole in memory."""
-    rows, header, places, end = sum(game.rows for game in games.values()), {}, {}, 0
+    types = {name: np.dtype(COLUMNS[name].dtype).newbyteorder("<") for name in games.columns}
+    # The widest type goes first, which keeps every array aligned.
+    columns = sorted(types, key=lambda name: (-types[name].itemsize, "fuib".find(types[name].kind)))
+    header, places, end = {}, {}, 0
     for name in columns:
-        dtype, shape = _ARRAYS[name][0], [rows, *_ARRAYS[name][1]]
-        places[name], end = end, end + math.prod(shape) * np.dtype(dtype).itemsize
-        key = KEYS[name][0] if name in KEYS else name
-        header[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [places[name], end]}
+        kind, size = types[name].kind, types[name].itemsize
+        shape = [games.steps, *COLUMNS[name].shape]
+        places[name], end = end, end + math.prod(shape) * size
+        header[KEYS[name][0] if name in KEYS else name] = {
+            "dtype": "BOOL" if kind == "b" else f"{kind.upper()}{8 * size}",
+            "shape": shape,
+            "data_offsets": [places[name], end],
+        }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with new_file(out) as file:
         start = file.write(len(text).to_bytes(8, "little") + text)
-        for _, game in _with_progress(games):
+        for game in _with_progress(games):
             for chunk in game.chunks(columns):
+                if "search_path" in chunk:  # Cut, as it is in a batch.
+                    chunk["search_path"] = chunk["search_path"][:, :SEARCH_PATH_STEPS]
                 for name, values in chunk.items():
                     file.seek(start + places[name])
-                    places[name] += file.write(values.astype(_ARRAYS[name][0]).tobytes())
+                    places[name] += file.write(values.astype(types[name]).tobytes())
+
+
+def _check_minari_options(out: Path, dataset_id: str | None, author: str | None) -> None:
+    """Refuse what would fail later, before any game is read."""
+    with needs_extra("minari", "Exporting to Minari"):
+        import h5py  # noqa: F401
+        import minari  # noqa: F401
+    _identify(out, dataset_id)
+    if author is not None and not (isinstance(author, str) and author.strip()):
+        raise UsageError(f"author must be a name, got {author!r}.")
+
+
+def _write_minari(out: Path, games: Games, dataset_id: str | None, about: dict[str, Any]) -> None:
+    import minari
+    from minari.data_collector import EpisodeBuffer
+    from minari.dataset.minari_storage import MinariStorage
+    from minari.namespace import create_namespace, list_local_namespaces
+
+    starts = [log.plan.start for log in logs_of(games)]
+    protocol, *others = {start.protocol for start in starts}
+    if others:
+        raise DataError("A Minari dataset has one environment, but these games' protocols differ.")
+    dataset_id, in_place = _identify(out, dataset_id)
+    infos = [name for name in _INFOS if name in games.columns]
+
+    with staged_folder(out) as folder:
+        spec = make_env(protocol).spec
+        storage = MinariStorage.new(folder.resolve() / "data", env_spec=spec, jpeg_encoding=False)
+        for index, game in enumerate(_with_progress(games)):
+            rows = game.read(["observation", "action", "reward", "terminated", "truncated", *infos])
+            buffer = EpisodeBuffer(
+                id=index,
+                seed=starts[index].seed,
+                options={"noops": starts[index].noops},
+                observations=np.concatenate(
+                    [rows.pop("observation"), np.array([game.final_frame])]
+                ),
+                actions=rows["action"],
+                rewards=rows["reward"],
+                terminations=rows["terminated"],
+                truncations=rows["truncated"],
+                infos={name: _with_blank_row(rows.pop(name)) for name in infos},
+            )
+            storage.update_episodes([buffer])
+            storage.update_episode_metadata([{"episode_id": game.id, "split": game.split}], [index])
+        storage.update_metadata(
+            {
+                "dataset_id": dataset_id,
+                "minari_version": minari.__version__,
+                **about,
+                "ref_min_score": PROTOCOLS[protocol].random_return,
+                "ref_max_score": PROTOCOLS[protocol].expert_return,
+            }
+        )
+    namespace = dataset_id.rpartition("/")[0]
+    if in_place and namespace and namespace not in list_local_namespaces():
+        create_namespace(namespace)
+
+
+def _with_blank_row(values: np.ndarray) -> np.ndarray:
+    """Minari has an entry for each observation, and no choice was made at the final one."""
+    blank = np.full_like(values[:1], np.nan if values.dtype.kind == "f" else 0)
+    return np.concatenate([values, blank])
+
+
+def _credits(games: Games, author: str | None, what: str) -> dict[str, Any]:
+    """Minari's fields for who made the data and how. No address is known, so none is given."""
+    logs = logs_of(games)
+    released = {log.checksum for log in bundled_games(list(CONFIGS))}
+    recorder = f"Recorded with pong-mcts {VERSION}"
+    if all(log.checksum in released for log in logs):
+        recorder = "The pong-mcts contributors"
+    names = {digest: path.stem for digest, path in bundled_players().items()}
+    players = "; ".join(dict.fromkeys(_player(log, names) for log in logs))
+    return {
+        "author": {author or recorder},
+        "algorithm_name": f"{players}; epsilon {epsilon_range(logs)}",
+        "requirements": [f"pong-mcts>={VERSION}", "ale-py>=0.12,<0.13"],
+        "description": f"Atari Pong from pong-mcts: {len(logs)} game(s) of {what}.",
+    }
+
+
+def _player(log: GameLog, names: Mapping[str, str]) -> str:
+    """Who played a game. `names` has the bundled agents' names, by the hash of their weights."""
+    if log.created_at_steps is not None:
+        return "the self-taught agent (Gumbel MuZero) during its training"
+    if log.agent in names:
+        kind = "EfficientZero-style MCTS" if names[log.agent] == "expert" else "Gumbel MuZero"
+        return f"the bundled {kind} agent `{names[log.agent]}`"
+    if log.agent:
+        return f"a policy whose weights have SHA-256 {log.agent}"
+    is_random = np.allclose(log.behaviour_logprobs, -np.log(NUM_ACTIONS))
+    return "uniformly random play" if is_random else "a user's policy"
+
+
+def _identify(out: Path, asked: str | None) -> tuple[str, bool]:
+    """The dataset's id, and whether `out` is where Minari looks for that id."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
+    out = out.resolve()
+    place = out.relative_to(root).as_posix() if out.is_relative_to(root) else None
+    if asked is not None and not _MINARI_ID.fullmatch(asked):
+        raise UsageError(f"A Minari id looks like name-v0 or namespace/name-v0, not {asked!r}.")
+    chosen = asked or next(filter(_MINARI_ID.fullmatch, (place or "", out.name)), "pong-mcts-v0")
+    return chosen, chosen == place

@@ -1,160 +1,205 @@
-"""Writing Parquet shards. A shard holds whole games, and is one worker's job."""
+"""From games to Parquet shards. A shard holds whole games, and is one worker's job."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
-from datasets import ClassLabel, Features, Value
+from datasets import ClassLabel, Features, Image, Value
 
-from pong_mcts.dataset import schema
-from pong_mcts.dataset.bundled import Players
 from pong_mcts.dataset.configs import CONFIGS, EPISODES, games_of
-from pong_mcts.dataset.write.rows import CHUNK_ROWS, episodes_table, game_chunks, load_encoder
+from pong_mcts.dataset.game import CHUNK_ROWS, Chunk, Game, ReplayedGame
+from pong_mcts.dataset.games import Games
+from pong_mcts.dataset.schema import OF_NETWORKS, columns_of, features_of
 from pong_mcts.game.log import GameLog
-
-if TYPE_CHECKING:
-    from pong_mcts.dataset.write.encoder import Encoder
+from pong_mcts.ops.png import encode_pngs
 
 SHARD_ROWS = 8_000
 EPISODES_FILE = f"{EPISODES}/train-00000.parquet"
 
 
-Game = TypeVar("Game")
+def logs_of(games: Sequence[Game]) -> list[GameLog]:
+    """Empty for imported games."""
+    return [game.log for game in games if game.log is not None]
 
 
-def shard_file(config: str, split: str, number: int) -> str:
-    return f"{config}/{split}-{number:05d}.parquet"
+def splits_of(config: str, games: Games) -> dict[str, list[Game]]:
+    """Those of `games` that each split of a config holds. Empty splits are left out."""
+    if logs := logs_of(games):
+        held = games_of(config, logs).items()
+        return {split: [games.get(log.plan.episode_id) for log in logs] for split, logs in held}
+    splits: dict[str, list[Game]] = {}
+    for game in games:
+        splits.setdefault("train" if config == EPISODES else game.split, []).append(game)
+    return splits
 
 
-def group_games(games: Sequence[Game], length: Callable[[Game], int]) -> list[list[Game]]:
+def features_for(config: str, games: Games) -> Features:
+    """Those of a config's columns that all of its games can give, with their types."""
+    held = Games(game for split in splits_of(config, games).values() for game in split)
+    offered = _episode_row(games[0]) if config == EPISODES else held.columns
+    return features_of(config, [c for c in columns_of(config, logs_of(games)) if c in offered])
+
+
+def episodes_table(games: Sequence[Game], features: Features) -> pa.Table:
+    """The rows of the `episodes` config, which need no replay."""
+    return pa.Table.from_pylist(list(map(_episode_row, games)), features.arrow_schema)
+
+
+def _episode_row(game: Game) -> dict[str, Any]:
+    row = {"episode_id": game.id, "config": game.config, "split": game.split}
+    row |= {"length": game.length, "return": game.score}
+    if (log := game.log) is not None:
+        row |= vars(log.plan) | vars(log.plan.start) | {"checksum": log.checksum}
+        row["final_frame"] = {"bytes": log.final_frame, "path": None}
+    return row
+
+
+def step_tables(
+    game: Game, kinds: Sequence[Features]
+) -> Iterator[tuple[np.ndarray, list[pa.Table]]]:
+    """For each chunk of a game: its frames, and its rows as a table of each of `kinds`."""
+    columns = dict.fromkeys(["observation", *(name for features in kinds for name in features)])
+    has_images = any(isinstance(features.get("observation"), Image) for features in kinds)
+    for chunk in game.chunks(columns):
+        images = _images(chunk["observation"]) if has_images else None
+        yield chunk["observation"], [_table(chunk, images, features) for features in kinds]
+
+
+def _images(frames: np.ndarray) -> pa.Array:
+    pngs = pa.array(encode_pngs(frames), pa.binary())
+    return pa.StructArray.from_arrays([pngs, pa.nulls(len(pngs), pa.string())], ["bytes", "path"])
+
+
+def _table(chunk: Chunk, images: pa.Array | None, features: Features) -> pa.Table:
+    schema = features.arrow_schema
+    arrays = [
+        images if pa.types.is_struct(field.type) else _to_arrow(chunk[field.name], field.type)
+        for field in schema
+    ]
+    return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def _to_arrow(values: np.ndarray, kind: pa.DataType) -> pa.Array:
+    """A column `[rows, ...]` as Arrow. It never becomes Python lists, which are far slower."""
+    if pa.types.is_list(kind):  # Search paths, whose padding is not stored.
+        ends = np.cumsum([0, *(values >= 0).sum(axis=1)], dtype=np.int32)
+        return pa.ListArray.from_arrays(ends, values[values >= 0]).cast(kind)
+    array = pa.array(values.ravel())
+    if pa.types.is_fixed_size_list(kind):
+        return pa.FixedSizeListArray.from_arrays(array, values.shape[1]).cast(kind)
+    for size in reversed(values.shape[1:]):  # The nested lists that `Array3D` stores.
+        array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
+    return kind.wrap_array(array) if isinstance(kind, pa.ExtensionType) else array.cast(kind)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Games to read once, and the features of each config that keeps them in a file."""
+
+    features: dict[str, Features]
+    split: str
+    number: int
+    games: Sequence[Game]
+
+    @property
+    def name(self) -> str:
+        return f"{next(iter(self.features))}-{self.split}-{self.number}"
+
+    @property
+    def rows(self) -> int:
+        return sum(game.length for game in self.games)
+
+    @property
+    def files(self) -> dict[str, str]:
+        """By config."""
+        return {c: f"{c}/{self.split}-{self.number:05d}.parquet" for c in self.features}
+
+    def with_networks(self) -> "Shard":
+        """The same, carrying any network that it needs, for a machine without the weights."""
+        if not any(name in kind for kind in self.features.values() for name in OF_NETWORKS):
+            return self
+        games = [
+            replace(game, encoder=game.load_encoder()) if isinstance(game, ReplayedGame) else game
+            for game in self.games
+        ]
+        return replace(self, games=games)
+
+
+def plan_shards(games: Games, configs: Sequence[str]) -> Iterator[Shard]:
+    """The shards of every config but `episodes`. Configs of the same games share them."""
+    families: dict[object, dict[str, Features]] = {}
+    for name, config in CONFIGS.items():
+        if name in configs and config.games:
+            families.setdefault((config.games, config.first), {})[name] = features_for(name, games)
+    for features in families.values():
+        for split, held in splits_of(next(iter(features)), games).items():
+            for number, group in enumerate(_groups(held)):
+                yield Shard(features, split, number, group)
+
+
+def _groups(games: Sequence[Game]) -> list[list[Game]]:
     """Consecutive games, up to `SHARD_ROWS` rows in a group unless one game has more."""
     groups: list[list[Game]] = [[]]
     for game in games:
-        if groups[-1] and sum(map(length, groups[-1])) + length(game) > SHARD_ROWS:
+        if groups[-1] and sum(each.length for each in groups[-1]) + game.length > SHARD_ROWS:
             groups.append([])
         groups[-1].append(game)
     return groups
 
 
-@dataclass(frozen=True)
-class Shard:
-    """Games to replay once, and the file that each of `configs` keeps them in."""
+class ShardWriter:
+    """Writes shards into `folder`. With `None` it touches no disk, and returns their files."""
 
-    configs: tuple[str, ...]
-    split: str
-    number: int
-    logs: Sequence[GameLog]
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
 
-    @property
-    def rows(self) -> int:
-        return sum(map(len, self.logs))
-
-    def file(self, config: str) -> str:
-        return shard_file(config, self.split, self.number)
-
-    def features(self) -> dict[str, Features]:
-        return {config: schema.features(config, self.logs) for config in self.configs}
-
-    @property
-    def columns(self) -> set[str]:
-        return {name for features in self.features().values() for name in features}
-
-    @property
-    def needs_network(self) -> bool:
-        return not self.columns.isdisjoint(schema.OF_NETWORKS)
-
-    @property
-    def player(self) -> str:
-        return self.logs[0].agent
-
-    def encoder(self, players: Players) -> "Encoder | None":
-        """The network that played, if a config here has columns that come from it."""
-        return load_encoder(players[self.player], self.logs) if self.needs_network else None
+    def __call__(self, shard: Shard) -> tuple[str, bytes, dict[str, bytes]]:
+        """Returns the shard's name, a 64-bit hash of each frame, and any files left to write."""
+        names, kinds = list(shard.files.values()), list(shard.features.values())
+        sinks = [self._folder / n if self._folder else pa.BufferOutputStream() for n in names]
+        hashes = bytearray()
+        with ExitStack() as stack:
+            writers = [stack.enter_context(writer) for writer in map(_open_writer, sinks, kinds)]
+            for game in shard.games:
+                for frames, tables in step_tables(game, kinds):
+                    hashes += b"".join(map(xxhash.xxh3_64_digest, frames))
+                    for writer, table in zip(writers, tables, strict=True):
+                        writer.write_table(table)
+        unwritten = {}
+        for name, sink in zip(names, sinks, strict=True):
+            if isinstance(sink, Path):  # A receipt must not reach the disk before its shard.
+                with open(sink, "r+b") as file:
+                    os.fsync(file.fileno())
+            else:
+                unwritten[name] = sink.getvalue().to_pybytes()
+        return shard.name, bytes(hashes), unwritten
 
 
-def plan_shards(logs: Sequence[GameLog], configs: Sequence[str]) -> Iterator[Shard]:
-    """The shards of every config but `episodes`. Configs of the same games share replays."""
-    families: dict[object, tuple[str, ...]] = {}
-    for name, config in CONFIGS.items():
-        if name in configs and config.games:
-            key = config.games, config.first
-            families[key] = (*families.get(key, ()), name)
-    for wanted in families.values():
-        for split, games in games_of(wanted[0], logs).items():
-            groups = group_games(games, len)
-            yield from (Shard(wanted, split, number, g) for number, g in enumerate(groups))
+def write_episodes(folder: Path, games: Games) -> None:
+    features = features_for(EPISODES, games)
+    with _open_writer(folder / EPISODES_FILE, features) as writer:
+        writer.write_table(episodes_table(games, features), row_group_size=CHUNK_ROWS)
 
 
-def open_writer(path: Path | pa.NativeFile, features: Features) -> pq.ParquetWriter:
-    if isinstance(path, Path):
-        path.parent.mkdir(exist_ok=True)
+def _open_writer(sink: Path | pa.NativeFile, features: Features) -> pq.ParquetWriter:
+    if isinstance(sink, Path):
+        sink.parent.mkdir(exist_ok=True)
     plain = [name for name, kind in features.items() if isinstance(kind, Value | ClassLabel)]
     # `datasets` 3 does not know `List`, and later versions read `Sequence` as it.
     described = features.arrow_schema.metadata[b"huggingface"]
     old_spelling = {b"huggingface": described.replace(b'"_type": "List"', b'"_type": "Sequence"')}
     return pq.ParquetWriter(
-        path,
+        sink,
         features.arrow_schema.with_metadata(old_spelling),
         compression="zstd",
         use_dictionary=plain,
         write_statistics=plain,
         write_page_index=True,
     )
-
-
-def _write_shard(
-    shard: Shard, encoder: "Encoder | None", sinks: Sequence[Path | pa.NativeFile]
-) -> np.ndarray:
-    """Into a sink for each config, a chunk of rows at a time. Returns each frame's 64-bit hash."""
-    kinds, hashes = list(shard.features().values()), bytearray()
-    with ExitStack() as stack:
-        writers = [stack.enter_context(writer) for writer in map(open_writer, sinks, kinds)]
-        for log in shard.logs:
-            for chunk in game_chunks(log, encoder, shard.columns):
-                hashes += b"".join(map(xxhash.xxh3_64_digest, chunk.frames))
-                for writer, features in zip(writers, kinds, strict=True):
-                    writer.write_table(chunk.table(features))
-    return np.frombuffer(hashes, np.uint64)
-
-
-class ShardWriter:
-    """Writes shards into `folder`."""
-
-    def __init__(self, folder: Path, players: Players) -> None:
-        self._folder, self._players = folder, players
-
-    def __call__(self, shard: Shard) -> tuple[Shard, np.ndarray]:
-        """Write the shard's files. Returns it, with its frames' hashes."""
-        paths = [self._folder / shard.file(config) for config in shard.configs]
-        hashes = _write_shard(shard, shard.encoder(self._players), paths)
-        for path in paths:  # A receipt must not reach the disk before its shard.
-            with open(path, "r+b") as file:
-                os.fsync(file.fileno())
-        return shard, hashes
-
-
-class ShardSender:
-    """A `ShardWriter` for another machine: it touches no disk, and also returns the files."""
-
-    def __init__(self, encoders: dict[str, "Encoder | None"]) -> None:
-        self._encoders = encoders
-
-    def __call__(self, shard: Shard) -> tuple[Shard, np.ndarray, dict[str, bytes]]:
-        sinks = {shard.file(config): pa.BufferOutputStream() for config in shard.configs}
-        encoder = self._encoders[shard.player] if shard.needs_network else None
-        hashes = _write_shard(shard, encoder, list(sinks.values()))
-        return shard, hashes, {name: sink.getvalue().to_pybytes() for name, sink in sinks.items()}
-
-
-def write_episodes(folder: Path, logs: Sequence[GameLog]) -> None:
-    """Write the `episodes` config, which needs no replay."""
-    features = schema.features(EPISODES)
-    with open_writer(folder / EPISODES_FILE, features) as writer:
-        writer.write_table(episodes_table(logs, features), row_group_size=CHUNK_ROWS)

@@ -1,6 +1,6 @@
 """Checking a dataset by making its rows again from its logs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,19 +14,26 @@ from datasets import Features
 from datasets.info import DatasetInfosDict
 from huggingface_hub import CardData, DatasetCard
 
-from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import EPISODES
+from pong_mcts.dataset.game import ReplayedGame
+from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.manifest import LOGS_FILE, Manifest, damaged, is_imported, weights_files
-from pong_mcts.dataset.schema import to_numpy
-from pong_mcts.dataset.source import open_source
+from pong_mcts.dataset.schema import OF_NETWORKS, to_numpy
+from pong_mcts.dataset.source import find_source
+from pong_mcts.dataset.write.build import cached_release, describe, describe_file
 from pong_mcts.dataset.write.card import CARD_FILE, card_metadata, read_card
-from pong_mcts.dataset.write.describe import describe
-from pong_mcts.dataset.write.rows import episodes_table, game_chunks
-from pong_mcts.dataset.write.shards import EPISODES_FILE, Shard, plan_shards
+from pong_mcts.dataset.write.shards import (
+    EPISODES_FILE,
+    Shard,
+    episodes_table,
+    features_for,
+    plan_shards,
+    step_tables,
+)
 from pong_mcts.errors import DataError, PongError
-from pong_mcts.game.log import GameLog, read_logs
+from pong_mcts.game.log import read_logs
 from pong_mcts.ops.png import decode_png
-from pong_mcts.runtime.files import StrPath, sha256_file
+from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.processes import default_workers, run_jobs
 from pong_mcts.runtime.progress import PATIENCE, progress_bar, say
 
@@ -79,34 +86,43 @@ def verify(source: StrPath | None = None, *, workers: int | None = None) -> Repo
 
     It replays every game, and reports the first wrong row of each game in each file.
     """
-    found = open_source(source, "default")
+    found = find_source(
+        cached_release("default", None, workers=workers) if source is None else source
+    )
     folder, manifest = found.folder(), found.manifest
     problems = list(_check_files(folder, manifest))
     if is_imported(manifest):
         return _check_imported(folder, manifest, problems)
     try:
-        logs = read_logs(folder / LOGS_FILE)
-        expected = describe(logs, list(manifest["configs"]))
+        games = _logged_games(folder)
+        expected = describe(games, list(manifest["configs"]))
     except PongError as error:
         problems.append(Problem(LOGS_FILE, f"no game can be replayed. {error}"))
         return Report(len(manifest["files"]), 0, 0, problems)
     problems += _check_description(folder, manifest, expected)
 
-    shards = list(plan_shards(logs, list(manifest["configs"])))
-    in_rows = list(_check_episodes(folder, logs)) if EPISODES in manifest["configs"] else []
+    shards = list(plan_shards(games, list(manifest["configs"])))
+    in_rows = list(_check_episodes(folder, games)) if EPISODES in manifest["configs"] else []
     workers = default_workers() if workers is None else workers
     with progress_bar("Verifying", sum(shard.rows for shard in shards), "row") as bar:
-        for rows, found_there in run_jobs(
-            _ShardChecker, (folder, weights_files(logs)), shards, workers
-        ):
+        for rows, found_there in run_jobs(_ShardChecker, (folder,), shards, workers):
             in_rows += found_there
             bar.update(rows)
     in_rows.sort(key=lambda problem: (problem.file, problem.game or 0))
     # A wrong row says more than its file's wrong hash does.
     named = {problem.file for problem in in_rows}
     problems = in_rows + [problem for problem in problems if problem.file not in named]
-    rows = sum(shard.rows * len(shard.configs) for shard in shards)
-    return Report(len(manifest["files"]), len(logs), rows, problems)
+    rows = sum(shard.rows * len(shard.files) for shard in shards)
+    return Report(len(manifest["files"]), len(games), rows, problems)
+
+
+def _logged_games(folder: Path) -> Games:
+    """The games of a folder's logs, to be replayed with the folder's own copy of the weights."""
+    logs = read_logs(folder / LOGS_FILE)
+    if not logs:
+        raise DataError("It holds no games.")
+    weights = {digest: folder / name for digest, name in weights_files(logs).items()}
+    return Games(ReplayedGame.of(log, weights_file=weights.get(log.agent)) for log in logs)
 
 
 def _check_files(folder: Path, manifest: Manifest) -> Iterator[Problem]:
@@ -114,10 +130,7 @@ def _check_files(folder: Path, manifest: Manifest) -> Iterator[Problem]:
     for name, facts in progress_bar("Hashing", None, "file", iterable=files, delay=PATIENCE):
         if not (folder / name).is_file():
             yield Problem(name, "the file is missing")
-        elif facts != {
-            "bytes": (folder / name).stat().st_size,
-            "sha256": sha256_file(folder / name),
-        }:
+        elif facts != describe_file(folder / name):
             yield Problem(name, "its size or SHA-256 is not the manifest's")
 
 
@@ -182,54 +195,54 @@ def _read(path: Path, features: Features, rows: int) -> pa.Table:
     return table
 
 
-def _check_episodes(folder: Path, logs: Sequence[GameLog]) -> Iterator[Problem]:
-    features = schema.features(EPISODES)
+def _check_episodes(folder: Path, games: Games) -> Iterator[Problem]:
+    features = features_for(EPISODES, games)
     try:
-        stored = _read(folder / EPISODES_FILE, features, len(logs))
+        stored = _read(folder / EPISODES_FILE, features, len(games))
     except DataError as error:
         yield Problem(EPISODES_FILE, str(error))
         return
-    if difference := _first_difference(stored, episodes_table(logs, features)):
-        yield Problem(EPISODES_FILE, difference[1], logs[difference[0]].plan.episode_id)
+    if difference := _first_difference(stored, episodes_table(games, features)):
+        yield Problem(EPISODES_FILE, difference[1], games[difference[0]].id)
 
 
 class _ShardChecker:
-    def __init__(self, folder: Path, weights: dict[str, str]) -> None:
+    """Compares the files of a shard with a replay. Returns its number of rows, and its problems."""
+
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._players = {digest: folder / name for digest, name in weights.items()}
 
     def __call__(self, shard: Shard) -> tuple[int, list[Problem]]:
-        problems, stored = [], []
-        for config, features in shard.features().items():
-            name = shard.file(config)
+        problems, stored = [], {}
+        for config, name in shard.files.items():
             try:
-                stored.append((name, features, _read(self._folder / name, features, shard.rows)))
+                stored[name] = _read(self._folder / name, shard.features[config], shard.rows)
             except DataError as error:
-                games = [log.plan.episode_id for log in shard.logs]
-                problems.append(
-                    Problem(name, f"{error}; it should hold the games {games}", games[0], 0)
-                )
+                ids = [game.id for game in shard.games]
+                what = f"{error}; it should hold the games {ids}"
+                problems.append(Problem(name, what, ids[0], 0))
         try:
-            encoder = shard.encoder(self._players)
-        except PongError as error:
-            return shard.rows, [*problems, Problem(self._players[shard.player].name, str(error))]
+            shard = shard.with_networks()
+        except (OSError, PongError) as error:
+            weights = Path(str(shard.games[0].weights)).name
+            return shard.rows, [*problems, Problem(weights, str(error))]
 
-        origin = 0
-        for log in shard.logs:
-            game, step, unspoilt = log.plan.episode_id, 0, list(stored)
+        first = 0
+        for game in shard.games:
+            step, unspoilt = 0, set(stored)
             try:
-                for chunk in game_chunks(log, encoder, shard.columns):
-                    for index, (name, features, table) in reversed(list(enumerate(unspoilt))):
-                        rows = table.slice(origin + step, len(chunk.frames))
-                        if difference := _first_difference(rows, chunk.table(features)):
-                            problems.append(
-                                Problem(name, difference[1], game, step + difference[0])
-                            )
-                            del unspoilt[index]
-                    step += len(chunk.frames)
+                for frames, tables in step_tables(game, list(shard.features.values())):
+                    for name, true in zip(shard.files.values(), tables, strict=True):
+                        if name not in unspoilt:
+                            continue
+                        rows = stored[name].slice(first + step, len(frames))
+                        if found := _first_difference(rows, true):
+                            problems.append(Problem(name, found[1], game.id, step + found[0]))
+                            unspoilt.remove(name)
+                    step += len(frames)
             except DataError as error:
-                problems.append(Problem(LOGS_FILE, str(error), game))
-            origin += len(log)
+                problems.append(Problem(LOGS_FILE, str(error), game.id))
+            first += game.length
         return shard.rows, problems
 
 
@@ -256,11 +269,11 @@ def _describe(name: str, stored: Any, true: Any) -> str | None:
             stored, true = decode_png((stored or {}).get("bytes") or b""), decode_png(true["bytes"])
         except DataError as error:
             return f"{name}: {error}"
-    if name in schema.OF_ROOTS:
+    if name in OF_NETWORKS:
         stored, true = np.array(stored, float), np.array(true)
     if not isinstance(true, np.ndarray):
         return None if stored == true else f"{name} is {stored!r}, but the replay gives {true!r}"
-    tolerance = HIDDEN_STATE_TOLERANCE if name in schema.OF_NETWORKS else 0
+    tolerance = HIDDEN_STATE_TOLERANCE if name in OF_NETWORKS else 0
     wrong = np.argwhere(~np.isclose(stored, true, rtol=tolerance, atol=tolerance))
     if len(wrong) == 0:
         return None
