@@ -69,18 +69,18 @@ from .records.queue import RecordQueue as RecordQueue
 from .records.record import RecordData as RecordData
 from .records.record import collate_records as collate_records
 from .report.view import view as view
+from .run.fit import fit as fit
 from .run.load import evaluate as evaluate
 from .run.load import load_agent as load_agent
+from .run.load import load_network as load_network
 from .runtime.ranks import Ranks as Ranks
 from .runtime.ranks import join_ranks as join_ranks
 from .search.mcts import SearchResult as SearchResult
 from .search.own_model import mcts as mcts
-from .train.fit import fit as fit
 from .train.impala.learner import ImpalaLearner as ImpalaLearner
 from .train.impala.learner import ImpalaLearnerHyperparameters as ImpalaLearnerHyperparameters
 from .train.impala.learner import Rollouts as Rollouts
 from .train.impala.learner import reduce_impala_results as reduce_impala_results
 from .train.method import Method as Method
-from .train.restore import load_network as load_network
 
 __version__: str

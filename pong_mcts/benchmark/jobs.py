@@ -19,12 +19,12 @@ from pong_mcts.benchmark.runs import name_run, play_trial, task_run
 from pong_mcts.benchmark.scores import Entry, Score, Trial
 from pong_mcts.benchmark.worker_output import LabelledLines
 from pong_mcts.errors import TrainingError, UsageError, check_count
+from pong_mcts.run.fit import fit
 from pong_mcts.runtime.files import StrPath, check_free, sole_writer, write_atomically
 from pong_mcts.runtime.processes import Cluster, run_jobs
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ray_cluster import open_workers
 from pong_mcts.spec import MAX_SEED
-from pong_mcts.train.fit import fit
 
 MAX_SEEDS = 100
 # Arguments of `fit` that differ from run to run, or that would make the runs depend on each other.

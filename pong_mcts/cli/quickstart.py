@@ -8,13 +8,13 @@ import datasets
 from pong_mcts.dataset.write.build import build
 from pong_mcts.errors import check_count
 from pong_mcts.report.gif import write_gif
+from pong_mcts.run.fit import fit
 from pong_mcts.run.load import evaluate
 from pong_mcts.runtime.cache import writable
 from pong_mcts.runtime.files import StrPath, check_free, first_free
 from pong_mcts.runtime.processes import default_workers
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import MAX_GAMES, MAX_NOOPS
-from pong_mcts.train.fit import fit
 from pong_mcts.train.methods.bc import Cloning
 
 GAMES = 29

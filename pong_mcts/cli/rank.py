@@ -76,7 +76,7 @@ def _agent(run: str, classes: dict[str, Any], frame_stack: int | None) -> Any:
     with naming(run):
         policy, method = find_policy(run), None
         if classes and isinstance(policy, str) and policy != "random":
-            method = classes.get(Checkpoint.read(weights_path(run)).header.get("method", ""))
+            method = classes.get(Checkpoint.read(weights_path(run)).method or "")
         return load_agent(policy, frame_stack=frame_stack, method=method)
 
 

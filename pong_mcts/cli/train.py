@@ -47,7 +47,10 @@ app = Typer(
 
 _SUMMARIES = {name: summary for name, (_, summary) in METHODS.items()}
 _SUMMARIES["expert"] = "A searching agent, trained with or without a teacher."
-_FLAGS = {"learning_rate": ("--lr",), "num_envs": ("--num-envs", "--parallel-games")}
+_FLAGS = {
+    "learning_rate": ("--lr", "--learning-rate"),
+    "num_envs": ("--num-envs", "--parallel-games"),
+}
 
 # Each parameter's annotation and default.
 Parameters = dict[str, tuple[Any, Any]]
@@ -67,10 +70,12 @@ _OFFLINE_OPTIONS: Parameters = {
         ("checkpoint_every", int, "Keep a checkpoint every N updates."),
     ]
 }
+_TUNED = Option("--tuned", help="Use the settings that `tune` chose for this method and task.")
+_OFFLINE_OPTIONS["tuned"] = Annotated[bool | None, _TUNED], None
 _ACTOR_OPTIONS: Parameters = {
     "online": (
-        Annotated[bool, Option("--online", help="Learn online, from its own games.")],
-        False,
+        Annotated[bool | None, Option("--online", help="Learn online, from its own games.")],
+        None,
     ),
     "workers": (o.Workers, None),
     "ray": (o.Ray, None),
@@ -91,9 +96,11 @@ def _is_container(annotation: Any) -> bool:
 
 
 def _from_json(text: str) -> Any:
-    with suppress(RecursionError, ValueError):  # The settings then refuse the text, by name.
-        return json.loads(text)
-    return text
+    """A number, a list, `true` or `false` as such. The settings refuse wrong text, by name."""
+    for parse in (json.loads, float):
+        with suppress(RecursionError, ValueError):
+            return parse(text)
+    return text.strip()
 
 
 def _options(
@@ -117,9 +124,7 @@ def _options(
             shown = f"{when}, {shown}"
         elif name in other and other[name].default != field.default:
             shown += f"; {when}, {other[name].default}"
-        renamed = settings.RENAMED | (variant.RENAMED if variant else {})
-        earlier = [old for old, new in renamed.items() if new == name and old not in own]
-        flags = [*_FLAGS.get(name, [_flag(name)]), *map(_flag, earlier)]
+        flags = [*_FLAGS.get(name, [_flag(name)])]
         if kind is bool and field.default is not False:
             flags = [f"{flag}/--no-{flag[2:]}" for flag in flags]
         parser = _from_json if _is_container(field.annotation) else None
@@ -134,6 +139,10 @@ def _options(
     return options
 
 
+def _method(name: str) -> Any:
+    return find_method_class(name) if names_code(name) else find_method(name)
+
+
 def _parameters(name: str) -> Parameters:
     if name == "expert":
         from pong_mcts.train.expert.pipeline import ExpertSettings
@@ -142,17 +151,17 @@ def _parameters(name: str) -> Parameters:
         teacher = Option(
             help="With `ram`, distil a teacher that reads the console's RAM. With `none`, learn "
             "from the agent's own games by search.",
+            show_default="ram",
         )
         options = _options(ExpertSettings, SelfTaughtSettings, "with no teacher")
-        return {"teacher": (Annotated[str, teacher], "ram")} | options
-    method = find_method_class(name) if names_code(name) else find_method(name)
+        return {"teacher": (Annotated[str | None, teacher], None)} | options
+    method = _method(name)
     config = Annotated[
         str | None, Option(help="The dataset config to read.", show_default=method.CONFIG)
     ]
     shared: Parameters = {"data": (o.Data, None), "config": (config, None)}
     shared["task"] = Annotated[str | None, Option(help="A task from `pong-mcts tasks`.")], None
-    tuned = Option("--tuned", help="Use the settings that `tune` chose for this method and task.")
-    shared |= {"tuned": (Annotated[bool | None, tuned], None)} | _OFFLINE_OPTIONS
+    shared |= _OFFLINE_OPTIONS
     if name != "impala":
         return shared | _options(method)
     from pong_mcts.train.impala.online import OnlineSettings
@@ -162,7 +171,7 @@ def _parameters(name: str) -> Parameters:
 
 def command_of(name: str) -> Typer:
     def train(out: Path, as_json: bool, data: str | None = None, **options: Any) -> None:
-        from pong_mcts.train.fit import fit
+        from pong_mcts.run.fit import fit
 
         with redirect_stdout(sys.stderr):  # A user's code may print.
             results = fit(
@@ -173,15 +182,39 @@ def command_of(name: str) -> Typer:
 
     with redirect_stdout(sys.stderr):
         parameters = _parameters(name) | _RUN_OPTIONS
-    train.__annotations__ = {key: kind for key, (kind, _) in parameters.items()}
-    train.__signature__ = Signature(  # type: ignore[attr-defined]
+    return _command(train, parameters, _SUMMARIES.get(name))
+
+
+def parse_settings(method: str, words: list[str]) -> dict[str, Any]:
+    """The settings that `words` give, as options of `train METHOD`."""
+
+    def settings(**options: Any) -> dict[str, Any]:
+        return {name: value for name, value in options.items() if value is not None}
+
+    command = _command(settings, _OFFLINE_OPTIONS | _options(_method(method)))
+    return command(words, f"pong-mcts train {method}", standalone_mode=False)
+
+
+def parse_values(method: str, name: str, text: str) -> list[Any]:
+    """The values `A,B,C` of one of a method's settings. One may be a list, as a schedule is."""
+    field = _method(method).model_fields.get(name)
+    if field is not None and field.annotation in (str, str | None):
+        return [value.strip() for value in text.split(",")]
+    parsed = _from_json(f"[{text}]")
+    return parsed if isinstance(parsed, list) else list(map(_from_json, text.split(",")))
+
+
+def _command(function: Any, parameters: Parameters, summary: str | None = None) -> Typer:
+    """A command that calls `function` with these parameters."""
+    function.__annotations__ = {key: kind for key, (kind, _) in parameters.items()}
+    function.__signature__ = Signature(
         [
             Parameter(key, Parameter.KEYWORD_ONLY, annotation=kind, default=default)
             for key, (kind, default) in parameters.items()
         ]
     )
     command = Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    command.command(help=_SUMMARIES.get(name))(train)
+    command.command(help=summary)(function)
     return command
 
 

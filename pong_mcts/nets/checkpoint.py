@@ -1,37 +1,64 @@
-"""A model's checkpoint: its weights, and a header that says how to make the network again.
+"""A model file: weights, and the method and settings whose `network` they fit.
 
-The shared architectures, `Policy` and `WorldModel`, describe themselves by their configs. Any other
-network is made again by its method or handed in by the user. A file never names code to import.
+A file never names code to import. So that it can play without its method's code, it also describes
+the network that plays, where that is one of the package's own.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import nn
 
-from pong_mcts.errors import CheckpointError, summary
+from pong_mcts.errors import CheckpointError, DataError, UsageError, summary
 from pong_mcts.kernels.fast_paths import layer_types
+from pong_mcts.migrate_loop import model_header
 from pong_mcts.nets.custom import CustomPolicy
 from pong_mcts.nets.modules import load_state, state_of, unwrapped
-from pong_mcts.nets.policy import Policy, PolicyConfig, PolicyNetwork
+from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
+from pong_mcts.runtime.files import StrPath
+from pong_mcts.runtime.hub import could_be_hub_id, download
 from pong_mcts.runtime.seeding import keeping_random_state
+from pong_mcts.spec import AGENTS, POLICY_FILES
 
 MODEL_FILE = "model.safetensors"
 
 Weights = dict[str, np.ndarray]
 
-CUSTOM, BY_METHOD = "custom policy", "method's network"
-_SHARED: dict[str, tuple[Any, Any]] = {
+_BUNDLED = AGENTS | POLICY_FILES
+_ARCHITECTURES: dict[str, tuple[Any, Any]] = {
     "policy": (Policy, PolicyConfig),
     "world model": (WorldModel, WorldModelConfig),
 }
-# Format 1 described two methods' networks by configs, whose fields are those methods' settings.
-_FORMAT_1_METHODS = {"procedure policy": "pc", "decision transformer": "dt"}
+
+
+def weights_path(source: StrPath, revision: str | None = None) -> Path:
+    """The checkpoint that a bundled agent, a run's folder, a file's path or a Hub id stands for."""
+    path = _BUNDLED[source] if _is_bundled(source) else Path(source).expanduser()
+    if not path.exists() and could_be_hub_id(source) and path.suffix != ".safetensors":
+        try:
+            return download(str(source), MODEL_FILE, revision, "model")
+        except DataError as error:
+            raise CheckpointError(f"There is no run or checkpoint at {path}. {error}") from None
+    if not path.exists():
+        raise CheckpointError(
+            f"There is no run or checkpoint at {path}. "
+            f"Give a folder from `pong-mcts train`, a Hub id, `random` or one of {[*AGENTS]}."
+        )
+    if revision is not None:
+        raise UsageError(f"{source} is not a Hub id. Leave out `revision`.")
+    return path / MODEL_FILE if path.is_dir() else path
+
+
+def _is_bundled(source: StrPath) -> TypeGuard[str]:
+    """A run by the name of a bundled agent comes first, unless the name is `expert`."""
+    known = isinstance(source, str) and source in _BUNDLED
+    return known and (source == "expert" or not Path(source, MODEL_FILE).is_file())
 
 
 def weights_of(module: nn.Module) -> Weights:
@@ -43,127 +70,150 @@ def load_weights(module: nn.Module, weights: Weights) -> None:
     module.load_state_dict({name: torch.from_numpy(value) for name, value in weights.items()})
 
 
-def describe(model: Any, **changes: Any) -> dict[str, Any]:
-    """The part of the header that follows from the model, with `changes` to its config."""
-    model = unwrapped(model)
-    header: dict[str, Any] = {"kind": BY_METHOD}
-    if isinstance(model, CustomPolicy):
-        header = {"kind": CUSTOM, "own": type(unwrapped(model.own)).__qualname__}
-    if method := vars(type(model)).get("METHOD"):  # Its config's fields are that method's settings.
-        header |= {"builtin_method": method, "builtin_settings": asdict(model.config)}
-        if getattr(model, "own", None) is not None:
-            header |= {"own": type(unwrapped(model.own)).__qualname__, "takes_network": True}
-    for kind, (network, _) in _SHARED.items():
-        with keeping_random_state():
-            if type(model) is network and layer_types(model) == layer_types(network(model.config)):
-                header = {"kind": kind, "config": asdict(model.config) | changes}
-    # Game logs name the bundled agents by the hash of their files, which must come out again. So a
-    # world model's header leaves out what format 1 lacked, unless it is in use.
-    if header["kind"] == "world model" and not header["config"]["threshold"]:
-        del header["config"]["threshold"]
-        if not header["config"]["sparse_encoder"]:
-            header["format_version"] = 1
-            del header["config"]["sparse_encoder"]
-            if model.config.search == "puct":
-                del header["config"]["search"]
-    if isinstance(model, PolicyNetwork) and hasattr(model, "temperature"):
-        header["temperature"] = model.temperature
-    return header
+class Player(BaseModel):
+    """The network that plays.
+
+    Attributes:
+        architecture: `policy`, `world model`, `custom` for a user's module, or the name of the
+            method whose settings `config` holds.
+    """
+
+    architecture: str
+    config: dict[str, Any]
 
 
-def save_model(path: Path, model: nn.Module, header: dict[str, Any] | None = None) -> None:
-    write_tensors(path, state_of(model), header or describe(model))
+class Checkpoint(BaseModel):
+    """A model file's contents.
 
+    Attributes:
+        method: The name of one of our methods if `is_builtin`, or else of a user's class. It is
+            `None` for a network that was saved by itself.
+        network: The class of the module that was passed to `fit`, if any.
+        is_whole: Whether `state` is that of the method's whole network, and not only its player's.
+    """
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """A model's file, with its header in the current format."""
+    model_config = ConfigDict(frozen=True)
 
-    path: Path
-    state: dict[str, Any]
-    header: dict[str, Any]
+    path: Path = Field(exclude=True)
+    state: dict[str, Any] = Field(exclude=True, repr=False)
+    method: str | None = None
+    is_builtin: bool = False
+    settings: dict[str, Any] = {}
+    network: str | None = None
+    is_whole: bool = False
+    player: Player | None = None
+    temperature: float | None = None
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         state, header = read_tensors(path)
-        kind = str(header.get("kind"))
-        if kind not in (*_SHARED, *_FORMAT_1_METHODS, CUSTOM, BY_METHOD):
-            raise CheckpointError(
-                f"{path} holds a {kind!r}, not a model. Use a run's {MODEL_FILE}."
-            )
         try:
-            return cls(path, state, _upgraded(header))
-        except (KeyError, TypeError) as error:
+            header = model_header(header)
+            if (kind := header.get("kind")) != "model":
+                raise CheckpointError(
+                    f"{path} holds a {kind!r}, not a model. Use a run's {MODEL_FILE}."
+                )
+            return cls(**header | {"path": path, "state": state})
+        except (KeyError, TypeError, ValidationError) as error:
             raise CheckpointError(f"{path} has a damaged header ({summary(error)}).") from None
 
-    def load_into(self, model: Any) -> None:
-        """Give `model` the weights and the temperature, and put it in eval mode."""
-        try:
-            load_state(model, self.state)
-        except RuntimeError as error:
-            raise self._misfit(error) from None
-        is_ours = self.header["kind"] in _SHARED or "builtin_settings" in self.header
-        if is_ours and "own" not in self.header and not _is_finite(model):
-            raise CheckpointError(f"{self.path} is damaged: some weights are not finite.")
-        if "temperature" in self.header:
-            unwrapped(model).temperature = self.header["temperature"]
-        model.eval()
+    def write(self) -> None:
+        write_tensors(self.path, self.state, {"kind": "model", **self.model_dump()})
+
+    @property
+    def architecture(self) -> str | None:
+        return None if self.player is None else self.player.architecture
+
+    @property
+    def needs_method(self) -> bool:
+        """Whether only a method's `network` can make what plays. If not, `model` does."""
+        return self.architecture not in (*_ARCHITECTURES, "custom")
 
     def model(self, own: nn.Module | None = None) -> Any:
-        """The network in eval mode, if it needs no method. Ours come on the CPU.
+        """The network that plays, in eval mode. Ours come on the CPU.
 
         Args:
             own: If a user's network was trained, one like it. It is given the weights.
         """
-        path, header, model = self.path, self.header, own
-        if header["kind"] == BY_METHOD:
-            raise CheckpointError(f"{path} holds neither a plain policy nor a world model.")
-        if header["kind"] == CUSTOM:
-            if own is None:
-                raise self.needs_code()
-            model = CustomPolicy(own)
-        elif own is not None:
-            raise CheckpointError(f"{path} describes its own network. Leave out `network`.")
-        else:
-            network, config = _SHARED[header["kind"]]
-            try:
-                with keeping_random_state():
-                    model = network(config(**header["config"]))
-            except (KeyError, TypeError, ValueError) as error:
-                raise self._misfit(error) from None
-        assert model is not None
-        self.load_into(model)
-        return model
+        if self.player is None or self.needs_method:
+            raise CheckpointError(f"{self.path} holds neither a plain policy nor a world model.")
+        self.check_network(own, needed=self.architecture == "custom")
+        if own is not None:
+            return self.load_into(CustomPolicy(own))
+        network, config = _ARCHITECTURES[self.player.architecture]
+        try:
+            with keeping_random_state():
+                model = network(config(**self.player.config))
+        except (KeyError, TypeError, ValueError) as error:
+            raise self._misfit(error) from None
+        return self.load_into(model)
+
+    def load_into(self, model: nn.Module) -> nn.Module:
+        """`model`, with the weights and the temperature, and in eval mode."""
+        try:
+            load_state(model, self.state)
+        except RuntimeError as error:
+            raise self._misfit(error) from None
+        # A user's network may have a use for infinite weights, as in a mask.
+        is_ours = (self.is_builtin or self.player is not None) and self._own_class is None
+        if is_ours and not all(weight.isfinite().all() for weight in model.parameters()):
+            raise CheckpointError(f"{self.path} is damaged: some weights are not finite.")
+        if self.temperature is not None:
+            unwrapped(model).temperature = self.temperature  # type: ignore[assignment]
+        return model.eval()
+
+    def check_network(self, own: nn.Module | None, needed: bool) -> None:
+        """Refuse a user's network that is missing, or that has no weights in this file."""
+        if own is None and needed:
+            raise self.needs_code()
+        if own is not None and self._own_class is None:
+            raise CheckpointError(f"{self.path} describes its own network. Leave out `network`.")
 
     def needs_code(self) -> CheckpointError:
-        """The error that says which of the user's classes this checkpoint needs."""
-        method, arguments, flag = self.header.get("method"), [], ""
+        """The error that says which of the user's classes this file needs."""
+        method, arguments, flag = None if self.is_builtin else self.method, [], ""
         if method:
             arguments, flag = [f"method={method}"], f", or `--method FILE.py:{method}`"
-        if self.header.get("takes_network") or not method:
-            arguments.append(f"network={self.header.get('own')}(...)")
+        if self.network or not method:
+            arguments.append(f"network={self._own_class}(...)")
             flag = ", in Python"
         return CheckpointError(
             f"{self.path} holds the weights of a network of your own, and not its code. "
             f"Use `load_agent(..., {', '.join(arguments)})`{flag}."
         )
 
+    @property
+    def _own_class(self) -> str | None:
+        return self.network or (self.player.config.get("network") if self.player else None)
+
     def _misfit(self, error: Exception) -> CheckpointError:
         reason = " ".join(str(error).split())[:300]
         return CheckpointError(f"{self.path} does not fit its network: {reason}")
 
 
-def _is_finite(model: nn.Module) -> bool:
-    return all(weight.isfinite().all() for weight in model.parameters())
+def checkpoint_of(path: Path, model: nn.Module, **changes: Any) -> Checkpoint:
+    """A network that plays, as the file `path` would hold it, with `changes` to its config."""
+    inner: Any = unwrapped(model)
+    architecture, network = vars(type(inner)).get("METHOD"), None
+    for name, (kind, _) in _ARCHITECTURES.items():
+        with keeping_random_state():  # One whose layers were replaced no longer fits its config.
+            if type(inner) is kind and layer_types(inner) == layer_types(kind(inner.config)):
+                architecture = name
+    if (own := getattr(inner, "own", None)) is not None:
+        network = type(unwrapped(own)).__qualname__
+    player = None
+    if isinstance(inner, CustomPolicy):
+        player, network = Player(architecture="custom", config={"network": network}), None
+    elif architecture is not None:
+        player = Player(architecture=architecture, config=asdict(inner.config) | changes)
+    temperature = getattr(inner, "temperature", None)
+    return Checkpoint(
+        path=path, state=state_of(model), network=network, player=player, temperature=temperature
+    )
 
 
-def _upgraded(header: dict[str, Any]) -> dict[str, Any]:
-    if header.pop("plays_sparsely", False) and "config" in header:
-        header["config"]["sparse_encoder"] = True
-    if method := _FORMAT_1_METHODS.get(header["kind"]):
-        header |= {"kind": BY_METHOD, "builtin_method": method, "takes_network": "own" in header}
-        header["builtin_settings"] = {"sparse_encoder": False, **header["config"]}
-    return header
+def save_model(path: Path, model: nn.Module, **changes: Any) -> None:
+    checkpoint_of(path, model, **changes).write()
 
 
 def load_model(path: Path, own: nn.Module | None = None) -> Any:

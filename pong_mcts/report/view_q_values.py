@@ -18,11 +18,11 @@ from pong_mcts.nets.checkpoint import Checkpoint
 from pong_mcts.nets.modules import device_of
 from pong_mcts.report.view_game import Game
 from pong_mcts.report.view_opinion import Opinion
+from pong_mcts.run.load import load_network
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.train.methods.bcq import BCQNetwork
 from pong_mcts.train.methods.cql import DuellingQ
 from pong_mcts.train.methods.iql import QAndV
-from pong_mcts.train.restore import load_network
 from pong_mcts.train.state import STATE_FILE
 from pong_mcts.train.value_method import ADVANTAGE_SCALE, ValueMethod
 
@@ -72,7 +72,7 @@ def _q_network(agent: Agent, run: StrPath | None, method: type | None) -> nn.Mod
 
 def _without_the_state_file(opinion: Opinion, run: StrPath) -> None:
     """A model file alone, as on the Hub, has `cql`'s advantages and none of `iql`'s critic."""
-    name = Checkpoint.read(weights_path(run)).header.get("builtin_method")
+    name = Checkpoint.read(weights_path(run)).method
     why = f"Its Q-values need the run's {STATE_FILE}, which could not be read beside the model."
     if name == "cql":
         outputs = opinion.columns.pop("output")

@@ -12,10 +12,11 @@ from pong_mcts.agents.policy import RandomAgent
 from pong_mcts.errors import UsageError
 from pong_mcts.game.evaluate import Evaluation, evaluate_agent
 from pong_mcts.game.play import Agent
-from pong_mcts.nets.checkpoint import BY_METHOD, MODEL_FILE, Checkpoint
-from pong_mcts.runtime.files import sha256_file
+from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint
+from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
-from pong_mcts.train.restore import trained_policy
+from pong_mcts.train.method import Method
+from pong_mcts.train.model import trained_network, trained_policy
 
 
 def load_agent(
@@ -74,11 +75,7 @@ def open_agent(
     """As `load_agent`, but a user's object comes as an `Agent` too. `options` go to `as_agent`."""
     if isinstance(source, str | os.PathLike) and source != "random":
         checkpoint = Checkpoint.read(weights_path(source, revision))
-        if method is None and checkpoint.header["kind"] != BY_METHOD:
-            policy = checkpoint.model(network)
-        else:
-            policy = trained_policy(checkpoint, method, network)
-        agent = as_agent(policy, **options)
+        agent = as_agent(trained_policy(checkpoint, method, network), **options)
         agent.name, agent.sha256 = _name_of(Path(source)), sha256_file(checkpoint.path)
         return agent
     agent = as_agent(RandomAgent() if isinstance(source, str) else source, **options)
@@ -86,6 +83,19 @@ def open_agent(
         if value is not None:
             raise UsageError(f"{agent.name} is not a run or a Hub id. Leave out `{name}`.")
     return agent
+
+
+def load_network(
+    run: StrPath, *, method: type[Method] | None = None, network: nn.Module | None = None
+) -> Any:
+    """Everything that an offline run trained, with its critics and targets, in eval mode.
+
+    Args:
+        run: A run's folder, or one of the folders in its `checkpoints`.
+        method: The class, if the run used a `Method` of your own.
+        network: If the run trained a network that you passed to `fit`, a new instance of it.
+    """
+    return trained_network(Checkpoint.read(weights_path(run)), method, network)
 
 
 def _name_of(path: Path) -> str:

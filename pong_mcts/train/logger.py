@@ -9,7 +9,7 @@ from typing import Any, Self
 from torch import nn
 from torch.optim import Optimizer
 
-from pong_mcts.nets.checkpoint import MODEL_FILE, describe, save_model
+from pong_mcts.nets.checkpoint import MODEL_FILE, save_model
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.runtime.ranks import ALONE, Ranks
 from pong_mcts.train.curve import Curve
@@ -48,7 +48,7 @@ class RunLogger:
         header: dict[str, Any] | None = None,
         keep_every: int | None = None,
     ) -> None:
-        self._header, self._keep_every = header or describe(model), keep_every
+        self._keep_every = keep_every
         self._folder, self._model, self._optimiser, self._total = folder, model, optimiser, total
         self._trained, self._every = trained, math.ceil(_SAVE_EVERY / round_size) * round_size
         self.done = restore_state(folder / STATE_FILE, self._trained, optimiser, ranks)
@@ -92,7 +92,7 @@ class RunLogger:
 
     def _save(self, folder: Path) -> None:
         # The model goes first: a state that says "finished" must never stand without it.
-        save_model(folder / MODEL_FILE, self._model, self._header)
+        save_model(folder / MODEL_FILE, self._model)
         save_state(folder / STATE_FILE, self._trained, self._optimiser, self.done)
 
     def __enter__(self) -> Self:

@@ -1,9 +1,14 @@
-"""What the offline loop asks of a method."""
+"""`Method`: what the loop asks of an algorithm, and what it hands to it."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated, Any, ClassVar, Self
+from inspect import isroutine
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Protocol, Self, TypeAlias
 
 import torch
 from pydantic import Field
@@ -12,43 +17,115 @@ from torch import Tensor, nn
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.batching.tensor_fields import TensorFields
+from pong_mcts.nets.checkpoint import Checkpoint
 from pong_mcts.nets.custom import CustomPolicy, new_policy
 from pong_mcts.nets.modules import can_pin, unwrapped
 from pong_mcts.nets.policy import PolicyConfig, PolicyNetwork
 from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.ops.losses import Term, search_targets
-from pong_mcts.train.optimiser import Muon, learning_rate
+from pong_mcts.runtime.ranks import Ranks
+from pong_mcts.train.device import Backlog
+from pong_mcts.train.optimiser import Muon, descend, learning_rate, weighted_sum
 from pong_mcts.train.settings import Settings
 
+_SAVE_EVERY = 500  # Batches between the checkpoints that a run resumes from.
+
+# Learns from a batch, given the steps done before it, and returns the numbers to log.
+Update: TypeAlias = Callable[[Any, int], Mapping[str, Tensor | float]]
 Temperature = Annotated[
     float | None, Field(ge=0, le=100, description="The sampling temperature in play; 0 is greedy.")
 ]
 
 
+class RunLog(Protocol):
+    """What training needs of a `Run`."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def id(self) -> str: ...
+
+    def begin(
+        self,
+        title: str,
+        total: int,
+        network: nn.Module,
+        optimiser: torch.optim.Optimizer,
+        save: Callable[[Path], None],
+        *,
+        save_every: int,
+        keep_every: int | None,
+        unit: str,
+    ) -> int: ...
+
+    def saves_at(self, step: int) -> bool: ...
+
+    def log(
+        self, step: int, numbers: Mapping[str, float], measured: Mapping[str, float] | None = None
+    ) -> dict[str, float]: ...
+
+
+@dataclass
+class Training:
+    """A run under way, as `Method.batches` and `Method.updater` get it.
+
+    Attributes:
+        loader: This rank's batches, from `Method.loader`. A method that plays has none.
+        step: The steps that had been done when the run was started or resumed.
+        results: What is added here goes into the run's results.
+    """
+
+    network: Any
+    optimiser: torch.optim.Optimizer
+    run: RunLog
+    ranks: Ranks
+    device: torch.device
+    loader: Loader[Any] | None = None
+    step: int = 0
+    results: dict[str, Any] = field(default_factory=dict)
+    backlog: Backlog = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.backlog = Backlog(self.device)
+
+
 class Method(Settings):
-    """An offline method: its settings as fields, and its network, loss, optimiser and agent.
+    """An algorithm: its settings as fields, and its batches, network, loss, optimiser and agent.
 
     Only `losses` is required. The other defaults train a feed-forward policy on single steps.
 
     Attributes:
-        CONFIG: The dataset config that it reads by default.
+        CONFIG: The dataset config that it reads by default, or `None` if it plays its own games.
         COLUMNS: The columns that it needs, besides frames and actions.
         TAKES_NETWORK: Whether it can train a network that is passed to `fit`.
         CROPPED: Whether its batches hold cropped frames (see `make_loader`), which load faster.
-            A subclass does not inherit this, and a network passed to `fit` gets whole frames.
-        ROUND: The number of updates on each batch.
+            A subclass with code of its own gets whole frames unless it sets this again, and so
+            does a network that is passed to `fit`.
+        SAMPLES: Whether its player gives logits, which are meant to be sampled.
+        ROUND: The number of updates on each batch of the loader.
+        UNIT: What `steps` counts: `update`, or `step` for steps of play.
     """
 
-    CONFIG: ClassVar[str] = "light"
+    CONFIG: ClassVar[str | None] = "light"
     COLUMNS: ClassVar[tuple[str, ...]] = ()
     TAKES_NETWORK: ClassVar[bool] = True
     CROPPED: ClassVar[bool] = False
-    ONLY_COURTS: ClassVar[bool] = False  # Ignored. Subclasses written for 0.3.0 may set it.
+    SAMPLES: ClassVar[bool] = False
     ROUND: ClassVar[int] = 1
+    UNIT: ClassVar[str] = "update"
 
     games: int | None = Field(None, ge=1, description="Train on only the first N games.")
     spread: bool = Field(False, description="Spread those N games evenly over the split.")
     temperature: Temperature = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        own = vars(cls)
+        has_code = any(isroutine(v) for name, v in own.items() if not name.startswith("_"))
+        has_mixin = not all(issubclass(base, Method) for base in cls.__bases__)
+        if "CROPPED" not in own and (has_code or has_mixin):
+            cls.CROPPED = False
 
     def label(self, name: str) -> str:
         """Its name in tables: `name`, followed by the settings that are not the defaults."""
@@ -69,6 +146,10 @@ class Method(Settings):
 
     def for_gumbel(self) -> Self:
         """These settings, adapted to data from Gumbel search, whose visit counts are no policy."""
+        return self
+
+    def starting_from(self, checkpoint: Checkpoint) -> Self:
+        """These settings, adapted to the model that `fit`'s `init` names."""
         return self
 
     def loader(self) -> partial[Loader[Any]]:
@@ -111,6 +192,42 @@ class Method(Settings):
         """Preprocess `batch`. `losses` gets the result, in each of the next `ROUND` updates."""
         return batch
 
+    def batches(self, training: Training) -> Iterator[Any]:
+        """What `losses` gets in each update, from `training.step` until `steps`.
+
+        By default they come from `loader`, through `to_device` and `prepare`, and each is used
+        `ROUND` times. A method that plays its own games yields those here.
+        """
+        assert training.loader is not None
+        training.loader.seek(training.step // self.ROUND)
+        loaded = chain.from_iterable(repeat(training.loader))
+        for step in range(training.step, self.steps):
+            if step == training.step or step % self.ROUND == 0:
+                batch = self.to_device(next(loaded), training.device)
+                batch = self.prepare(training.network, batch)
+            yield batch
+
+    def steps_per_batch(self) -> int:
+        """How much of `steps` each of `batches` counts for, such as a round's steps of play."""
+        return 1
+
+    def save_interval(self) -> int:
+        """The number of `batches` between the checkpoints that a run resumes from."""
+        return math.ceil(_SAVE_EVERY / self.ROUND) * self.ROUND
+
+    def updater(self, training: Training) -> Update:
+        """The function that learns from each of `batches`: one gradient step on `losses`."""
+        network, ranks, check = training.network, training.ranks, training.backlog.check
+        losses = ranks.joint(self.losses, network, unused=True)
+
+        def update(batch: Any, step: int) -> Mapping[str, Tensor]:
+            loss, terms = weighted_sum(losses(batch, step), ranks)
+            descend(training.optimiser, loss, self.rate(step), self.max_grad_norm, check)
+            self.after_update(network)
+            return terms
+
+        return update
+
     @abstractmethod
     def losses(self, network: Any, batch: Any, step: int) -> dict[str, Term]:
         """The loss terms of update number `step`. Their weighted sum is minimised."""
@@ -118,18 +235,15 @@ class Method(Settings):
     def after_update(self, network: Any) -> None:
         """Called after each update, for example to move a target network."""
 
-    def logits(self, player: Any, batch: Batch) -> Tensor:
-        """`[B, T, A]`, the player's scores on held-out steps, for the accuracy."""
+    def logits(self, player: Any, batch: Batch) -> Tensor | None:
+        """`[B, T, A]`, the player's scores on held-out steps, or `None` to report no accuracy."""
+        if not isinstance(unwrapped(player), PolicyNetwork):
+            return None
         return player(batch.observations, batch.lengths)[0]
 
     def targets(self, batch: Batch) -> Tensor:
         """`[B, T, A]` probabilities, whose most likely action counts as right for the accuracy."""
         return search_targets(batch.actions, batch.visit_counts)
-
-
-def overrides(method: Method, hook: str) -> bool:
-    # Looked up on the class, since a subclass may have a setting by the same name.
-    return getattr(type(method), hook) is not getattr(Method, hook)
 
 
 def policy_network(method: Method, network: nn.Module) -> nn.Module:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pong_mcts.batching.loader import Loader
 from pong_mcts.dataset.manifest import BEFORE_FAST_FILES
 from pong_mcts.runtime.progress import say
-from pong_mcts.train.settings import PLAIN, Settings
+from pong_mcts.train.settings import Settings
 
 Kind = TypeVar("Kind", bound=Settings)
 
@@ -22,7 +22,7 @@ def _implied(record: dict[str, Any]) -> dict[str, Any]:
     if record["format_version"] > 1:
         return {}
     if _release(record) in BEFORE_FAST_FILES:
-        return PLAIN
+        return {"sparse_encoder": False, "newton_schulz_steps": 5}
     method, has_task = record["settings"].get("method"), "task" in record["settings"]
     steps = 3 if has_task or method == "self-taught" else 5
     return {"sparse_encoder": method != "expert", "newton_schulz_steps": steps}
@@ -31,7 +31,7 @@ def _implied(record: dict[str, Any]) -> dict[str, Any]:
 def current_settings(record: dict[str, Any], kind: type[Settings]) -> dict[str, Any]:
     """A record's settings under their current names. Any that it lacks has its default."""
     defaults = {k: v for k, v in kind.defaults().items() if not kind.model_fields[k].is_required()}
-    return defaults | _implied(record) | kind.with_current_names(record["settings"])
+    return defaults | _implied(record) | record["settings"]
 
 
 def as_started(settings: Kind, record: dict[str, Any], given: Collection[str]) -> Kind:

@@ -5,24 +5,25 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from itertools import islice
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import nn
 
-from pong_mcts.agents.load import load_agent
-from pong_mcts.agents.own import FunctionAgent
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader
 from pong_mcts.errors import UsageError, check_count
 from pong_mcts.game.log import Plan
-from pong_mcts.game.play import Player, draw_starts, in_blocks
+from pong_mcts.game.play import Player, blocks_for, draw_starts
 from pong_mcts.nets.modules import device_of, scratch_copy
 from pong_mcts.runtime.seeding import seed_everything
 from pong_mcts.spec import MAX_GAMES, MAX_STEPS
 from pong_mcts.train.method import Method
-from pong_mcts.train.model import policy_of
+from pong_mcts.train.model import agent_of, played_part
 
 _VALIDATION_BATCHES = 20
+
+# Given the steps done, it measures the network that is being trained.
+Evaluator: TypeAlias = Callable[[int], dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -44,18 +45,19 @@ class Monitoring:
         if self.callback is not None and not callable(self.callback):
             raise UsageError("callback must be a function of the step and a dict of metrics.")
 
-    def is_due(self, step: int) -> bool:
-        return self.eval_every is not None and step % self.eval_every == 0
+    def is_due(self, before: int, step: int) -> bool:
+        """Whether a multiple of `eval_every` was reached on the way from `before` to `step`."""
+        return self.eval_every is not None and before // self.eval_every < step // self.eval_every
 
     def mean_return(self, method: Method, network: nn.Module) -> float:
         """On sticky games that are the same each time, and that the benchmark never plays."""
         starts = draw_starts(self.eval_episodes, "sticky", 0, "validate")
         plans = [Plan(i, start) for i, start in enumerate(starts)]
         with scratch_copy(network) as copy:
-            agent = load_agent(policy_of(method, copy))
-            size = (agent.block_size(None) if isinstance(agent, FunctionAgent) else None) or 32
+            agent = agent_of(method, copy)
+            blocks = blocks_for(agent, plans, 32 if agent.batched else 1)
             play = Player(agent, self.eval_max_steps)
-            return fmean(log.score for block in in_blocks(plans, size) for log in play(block))
+            return fmean(log.score for block in blocks for log in play(block))
 
 
 MONITORING_OPTIONS = [field.name for field in fields(Monitoring)]
@@ -78,13 +80,16 @@ def mean_losses(
     return {name: total / sizes[name] for name, total in sums.items() if sizes[name]}
 
 
-def accuracy(method: Method, player: nn.Module, loader: Loader[Batch]) -> float:
+def accuracy(method: Method, network: nn.Module, loader: Loader[Batch]) -> float | None:
     """The share of steps at which the player's most likely action is the target's."""
     right = steps = 0
-    with scratch_copy(player) as copy:
+    with scratch_copy(network) as copy:
+        player = played_part(method, copy) or method.player(copy)
         for batch in loader:
             batch = batch.to(device_of(copy))
-            chosen, mask = method.logits(copy, batch).argmax(-1), batch.labels.assistant_mask.bool()
-            right += int(((chosen == method.targets(batch).argmax(-1)) & mask).sum())
+            if (logits := method.logits(player, batch)) is None:
+                return None
+            mask = batch.labels.assistant_mask.bool()
+            right += int(((logits.argmax(-1) == method.targets(batch).argmax(-1)) & mask).sum())
             steps += int(mask.sum())
     return right / steps

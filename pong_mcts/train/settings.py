@@ -1,12 +1,12 @@
 """The base of every run's settings. Their fields are also the options of its command."""
 
-import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import to_jsonable_python
 
-from pong_mcts.errors import UsageError
+from pong_mcts.errors import UsageError, summary
 from pong_mcts.spec import MAX_SEED
 
 MAX_UPDATES = 10**9
@@ -30,18 +30,13 @@ NewtonSchulzSteps = Annotated[
     int, Field(description="Muon's orthogonalisation steps: 3, or the slower and more exact 5.")
 ]
 
-# What `PONG_MCTS_PLAIN=1` stands for: the arithmetic of release 0.2.0.
-PLAIN = {"sparse_encoder": False, "newton_schulz_steps": 5}
-
 
 class Settings(BaseModel):
     """Validated, frozen settings. A wrong one raises a `UsageError`.
 
-    Attributes:
-        RENAMED: Settings' earlier names, which still work, and their current ones.
+    A field with `exclude=True` changes how a run is carried out, and not what it learns. It is
+    never stored, so it may hold a password, and may differ when the run is resumed.
     """
-
-    RENAMED: ClassVar[dict[str, str]] = {}
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -57,9 +52,8 @@ class Settings(BaseModel):
     sparse_encoder: SparseEncoder = True
 
     def __init__(self, **given: Any) -> None:
-        plain = PLAIN if os.environ.get("PONG_MCTS_PLAIN") else {}
         try:
-            super().__init__(**plain | self.with_current_names(given))
+            super().__init__(**given)
         except ValidationError as refusal:
             error = refusal.errors()[0]
             name, facts = error["loc"][0] if error["loc"] else "", error.get("ctx", {})
@@ -77,23 +71,11 @@ class Settings(BaseModel):
             raise UsageError(f"newton_schulz_steps must be 3 or 5, got {self.newton_schulz_steps}.")
 
     @classmethod
-    def with_current_names(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
-        settings = dict(settings)
-        for old, new in cls.RENAMED.items():
-            if old in cls.model_fields:  # A subclass gave the setting a default under its old name.
-                settings.setdefault(new, settings.get(old, cls.model_fields[old].default))
-            elif old in settings:
-                if new in settings:
-                    raise UsageError(f"{old} and {new} are one setting. Give only one.")
-                settings[new] = settings.pop(old)
+    def restored(cls, stored: Mapping[str, Any], **given: Any) -> Self:
+        """The settings among `stored`, with `given` in their place. Only those count as set."""
+        settings = cls(**{k: v for k, v in stored.items() if k in cls.model_fields} | given)
+        settings.model_fields_set.intersection_update(given)
         return settings
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            if name in self.RENAMED:
-                return getattr(self, self.RENAMED[name])
-            return super().__getattr__(name)
 
     def windows_in_batch(self, window: int) -> int:
         if self.batch % window:
@@ -102,7 +84,7 @@ class Settings(BaseModel):
 
     def refuse_changed(self, *names: str, because: str) -> None:
         """Refuse settings that would have no effect."""
-        for name in (self.RENAMED.get(name, name) for name in names):
+        for name in names:
             if getattr(self, name) != self.defaults()[name]:
                 raise UsageError(f"{name} would do nothing, because {because}. Leave it out.")
 
@@ -114,5 +96,12 @@ class Settings(BaseModel):
         }
 
     def record(self) -> dict[str, Any]:
-        """What `run.json` keeps, and a resumed run must agree with."""
-        return dict(self)
+        """What a run's files keep, as it is read back: tuples as lists, paths as text."""
+        fields = type(self).model_fields
+        try:
+            return dict(to_jsonable_python({k: v for k, v in self if not fields[k].exclude}))
+        except ValueError as error:
+            raise UsageError(
+                f"A setting cannot be stored in run.json ({summary(error)}). "
+                "Use numbers, text, and lists and dicts of those."
+            ) from None

@@ -1,9 +1,11 @@
 """What the methods that learn action values from transitions share."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -11,13 +13,29 @@ from torch import Tensor, nn
 from pong_mcts.batching.loader import Loader
 from pong_mcts.batching.transitions import Transitions, make_transitions
 from pong_mcts.errors import UsageError, summary
+from pong_mcts.game.play import Critic
+from pong_mcts.nets.modules import device_of
 from pong_mcts.train.method import Method
 from pong_mcts.train.optimiser import soft_update
-from pong_mcts.train.settings import Decay, Discount, Rate
+from pong_mcts.train.settings import Discount
+from pong_mcts.train.state import STATE_FILE
 
 # A typical gap between two actions' values, when a point is worth 1. Networks give advantages in
 # this unit, so that they learn them as readily as a policy learns its logits.
 ADVANTAGE_SCALE = 0.03
+
+# For the game page.
+Q_MEANING = "The Q-values are its learned estimates of the next point, discounted."
+Q_MISSING = f"Its Q-values need the run's {STATE_FILE}, which could not be read beside the model."
+
+NStep = Annotated[int, Field(ge=1, le=100, description="The n of the n-step TD target.")]
+TargetRate = Annotated[
+    float, Field(gt=0, le=1, description="The rate (tau) of the target network's soft update.")
+]
+CriticWeight = Annotated[
+    float,
+    Field(gt=0, description="The weight of the squared value errors, which are small in Pong."),
+]
 
 
 def taken(action_values: Tensor, actions: Tensor) -> Tensor:
@@ -46,16 +64,10 @@ class ValueMethod(Method):
     CONFIG = "mixed"
     COLUMNS = ("reward",)
 
-    discount: Discount = 0.98
-    n_step: int = Field(5, ge=1, le=100, description="The n of the n-step TD target.")
-    target_rate: float = Field(
-        0.03, gt=0, le=1, description="The rate (tau) of the target network's soft update."
-    )
-    critic_weight: float = Field(
-        10.0, gt=0, description="The weight of the squared value errors, which are small in Pong."
-    )
-    learning_rate: Rate = 2.5e-3
-    weight_decay: Decay = 0.03
+    discount: Discount
+    n_step: NStep
+    target_rate: TargetRate
+    critic_weight: CriticWeight
 
     def loader(self) -> partial[Loader[Transitions]]:
         sums = {"n_step": self.n_step, "discount": self.discount, "stop_at_points": True}
@@ -63,3 +75,18 @@ class ValueMethod(Method):
 
     def after_update(self, network: WithTarget) -> None:
         soft_update(network.target, network.online, self.target_rate)
+
+    def critic(self, network: Any, is_whole: bool) -> Critic | None:
+        """Its Q-values, for the game page. Unless `is_whole`, only the player has its weights."""
+        return None
+
+
+def critic_of(note: str, network: nn.Module, outputs: Callable[[Tensor], dict[str, Any]]) -> Critic:
+    """A `Critic` that reports the `outputs` of `network` for stacks of frames."""
+
+    @torch.no_grad()
+    def estimate(stacks: np.ndarray) -> dict[str, np.ndarray]:
+        found = outputs(torch.from_numpy(stacks).to(device_of(network)))
+        return {name: values.cpu().numpy() for name, values in found.items()}
+
+    return Critic(note, estimate)

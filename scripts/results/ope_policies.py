@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 import pong_mcts
 from pong_mcts.agents.policy import TEMPERATURE
-from pong_mcts.nets.checkpoint import MODEL_FILE, describe, load_model
+from pong_mcts.nets.checkpoint import MODEL_FILE, checkpoint_of, load_model
 from pong_mcts.nets.policy import Policy, PolicyConfig
-from pong_mcts.nets.tensor_file import write_tensors
 from pong_mcts.spec import AGENTS
 
 CHECKPOINT_EVERY = 100
@@ -101,9 +100,9 @@ def trained(origin: Origin, runs: Path) -> Policy:
 
 def ship(policy: Policy, path: Path) -> None:
     """Write half-precision weights, under a header that does not name the method."""
-    header = describe(policy, sparse_encoder=True)
-    header["temperature"] = float(header.get("temperature", TEMPERATURE))
-    write_tensors(path, {k: v.half() for k, v in policy.state_dict().items()}, header)
+    half = {name: value.half() for name, value in policy.state_dict().items()}
+    changes = {"state": half, "temperature": float(getattr(policy, "temperature", TEMPERATURE))}
+    checkpoint_of(path, policy, sparse_encoder=True).model_copy(update=changes).write()
 
 
 def main() -> None:

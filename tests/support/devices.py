@@ -1,21 +1,23 @@
 """Checks that an accelerator gives the CPU's answers, for the stand-in device and for CUDA.
 
-They write runs into the current folder, and expect a checkpoint after every second update.
+They write runs into the current folder, and must be called inside `comparable`.
 """
 
 import json
 import math
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 import torch
-from own_methods import SELF_TAUGHT, Rows
+from own_methods import Rows
 from releases import assert_same_weights
 
 import pong_mcts
 from pong_mcts.errors import TrainingError
-from pong_mcts.train import loop, optimiser
+from pong_mcts.train import optimiser
 from pong_mcts.train.methods import find_method
 
 SIZES = {"config": "light", "steps": 3, "batch": 8, "games": 1, "sparse_encoder": False}
@@ -26,7 +28,19 @@ SETTINGS = {
     "dt": {"width": 16},
     "muzero": {"simulations": 2},
 }
+SELF_TAUGHT = {"teacher": "none", "steps": 6, "num_envs": 2, "segment": 3, "reanalysed": 1}
+SELF_TAUGHT |= {"updates": 1, "batch": 4, "simulations": 2, "sparse_encoder": False}
 ROUNDING = 2e-4  # An update changes a weight by about 1e-3.
+
+
+@contextmanager
+def comparable():
+    """A checkpoint after every second update, short rounds, and convolutions in full float32."""
+    with pytest.MonkeyPatch.context() as changes:
+        changes.setattr("pong_mcts.train.method._SAVE_EVERY", 2)
+        changes.setattr(find_method("muzero"), "ROUND", 2)
+        changes.setattr(torch.backends.cudnn, "allow_tf32", False)
+        yield
 
 
 class Dropping(Rows):
@@ -47,7 +61,7 @@ def fit(method, data, out, watch=lambda: None, spoil=None, **options):
         seen.append(watch())
         optimiser.descend(chosen, loss * (math.nan if len(seen) == spoil else 1), *rest)
 
-    with patch.object(loop, "descend", descend):
+    with patch("pong_mcts.train.method.descend", descend):
         try:
             pong_mcts.fit(method, data, out=out, **SIZES | SETTINGS.get(method, {}) | options)
         except TrainingError as error:
@@ -107,7 +121,6 @@ def check_own_network(data, device):
 
 
 def check_self_taught(device):
-    settings = SELF_TAUGHT | {"steps": 6, "sparse_encoder": False}
     for where in (device, "cpu"):
-        pong_mcts.fit("expert", out=f"self-taught-{where}", device=where, **settings)
+        pong_mcts.fit("expert", out=f"self-taught-{where}", device=where, **SELF_TAUGHT)
     assert_same_weights(f"self-taught-{device}", "self-taught-cpu", ROUNDING)

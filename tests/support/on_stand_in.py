@@ -16,10 +16,9 @@ import stand_in
 import torch
 from own_methods import OwnNetwork
 
-from pong_mcts.train import curve, logger
-from pong_mcts.train.backlog import Backlog
-from pong_mcts.train.methods import METHODS, find_method
-from pong_mcts.train.run import pick_device
+from pong_mcts.train import curve
+from pong_mcts.train.device import Backlog, pick_device
+from pong_mcts.train.methods import METHODS
 
 DEVICE = "standin"
 
@@ -38,7 +37,7 @@ def backlog_case():
     threads, pin = set(), torch.Tensor.pin_memory
     options = {"device": DEVICE, "steps": 9, "checkpoint_every": 7}
     with (
-        patch.object(logger, "_SAVE_EVERY", 500),
+        patch("pong_mcts.train.method._SAVE_EVERY", 500),
         patch.object(Backlog, "CAPACITY", 4),
         patch.object(torch.Tensor, "pin_memory", lambda x: threads.add(current_thread()) or pin(x)),
     ):
@@ -95,15 +94,8 @@ def outcome(case, *args):
 
 if __name__ == "__main__":
     DATA = sys.argv[1]
-    curve.Curve._plot, logger._SAVE_EVERY, find_method("muzero").ROUND = lambda *_: None, 2, 2
-    outcomes = {name: outcome(method_case, name) for name in METHODS}
-    for case in (
-        backlog_case,
-        dropout_case,
-        own_network_case,
-        self_taught_case,
-        rank_case,
-        stand_in_case,
-    ):
-        outcomes[case.__name__.removesuffix("_case")] = outcome(case)
+    cases = backlog_case, dropout_case, own_network_case, self_taught_case, rank_case, stand_in_case
+    with devices.comparable(), patch.object(curve.Curve, "_plot"):
+        outcomes = {name: outcome(method_case, name) for name in METHODS}
+        outcomes |= {case.__name__.removesuffix("_case"): outcome(case) for case in cases}
     print(json.dumps(outcomes))

@@ -1,4 +1,4 @@
-"""Subclasses of `Method` as users of release 0.3.0 wrote them. The first is from its manual."""
+"""Subclasses of `Method` as users write them. They also run with earlier releases."""
 
 from functools import partial
 
@@ -36,8 +36,6 @@ class Rows(torch.nn.Sequential):
 
 
 class OwnNetwork(Method):
-    ONLY_COURTS = True  # It had no effect outside the package.
-
     width: int = 4
 
     def network(self, own):
@@ -46,21 +44,3 @@ class OwnNetwork(Method):
     def losses(self, network, batch, step):
         loss = F.cross_entropy(network(batch.observations[:, 0]), batch.actions[:, 0])
         return {"loss": Term(loss, len(batch))}
-
-
-# The arguments of `fit` for each stored run. Each has three updates.
-RUNS = {
-    "bc": {"method": "bc", "config": "medium"},
-    "pc": {"method": "pc", "task": "expert-small", "line_weight": 0.2},
-    "impala": {"method": "impala", "task": "noisy", "trace": 0.5},
-    "cql": {"method": "cql", "task": "replay", "conservatism": 1},
-    "iql": {"method": "iql", "config": "replay", "sharpness": 3},
-    "dt": {"method": "dt", "task": "medium", "context": 2, "temperature": 1},
-    "muzero": {"method": "muzero", "task": "replay", "simulations": 2},
-    "weighted": {"method": WeightedCloning, "sharpness": 1},
-    "own": {"method": OwnNetwork, "task": "replay", "width": 9},
-}
-SIZES = {"steps": 3, "batch": 8}
-SELF_TAUGHT = {"teacher": "none", "steps": 18, "tables": 2, "segment": 3, "reanalysed": 1}
-SELF_TAUGHT |= {"updates": 1, "batch": 4, "save_every": 1, "simulations": 2}
-BENCHMARK = {"tasks": "replay", "conservatism": 1, "episodes": 2, "max_steps": 5, "workers": 1}

@@ -8,7 +8,7 @@ import torch
 
 from pong_mcts import ImpalaLearner, ImpalaLearnerHyperparameters, Rollouts, fit, join_ranks
 from pong_mcts.errors import PongError
-from pong_mcts.train import logger, loop, optimiser
+from pong_mcts.train import method, optimiser
 
 # Windows end with their games, so the ranks' masks differ. The passes' last batches are uneven.
 METHODS = {
@@ -54,12 +54,12 @@ def compared(data, out):
         weights = chosen.param_groups[0]["params"]
         found.setdefault(name, []).append(torch.cat([w.grad.flatten() for w in weights]))
 
-    loop.descend = descend
+    method.descend = descend
     try:
         for name, settings in METHODS.items():
             fit(source=data, out=out / name, games=1, **settings)
     finally:
-        loop.descend = optimiser.descend
+        method.descend = optimiser.descend
     return found
 
 
@@ -74,10 +74,12 @@ def resumed(data, out):
     """Stop after two updates, and go on. Only the first rank sees the folder."""
     settings = METHODS["bc"] | {"source": data, "out": out, "games": 1}
     scales = iter([1, 1, float("nan")])
-    logger._SAVE_EVERY = 1
-    loop.descend = lambda chosen, loss, *rest: optimiser.descend(chosen, loss * next(scales), *rest)
+    method._SAVE_EVERY = 1
+    method.descend = lambda chosen, loss, *rest: optimiser.descend(
+        chosen, loss * next(scales), *rest
+    )
     stopped = refusal(lambda: fit(**settings))
-    loop.descend = optimiser.descend
+    method.descend = optimiser.descend
     fit(**settings, resume=True)
     return stopped
 

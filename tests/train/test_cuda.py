@@ -9,18 +9,16 @@ from running import started, torchrun
 
 import pong_mcts
 from pong_mcts.nets.policy import CORES, Policy, PolicyConfig
-from pong_mcts.train.methods import METHODS, find_method
+from pong_mcts.train.methods import METHODS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
 
 
 @pytest.fixture
 def comparable(monkeypatch, tmp_path):
-    """What the checks in `devices` expect, and convolutions in full float32."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pong_mcts.train.logger._SAVE_EVERY", 2)
-    monkeypatch.setattr(find_method("muzero"), "ROUND", 2)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with devices.comparable():
+        yield
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pong_mcts
 from pong_mcts import fit, load_agent, load_network
 from pong_mcts.errors import PongError
 from pong_mcts.game.play import draw_starts
-from pong_mcts.train import logger, monitor
+from pong_mcts.train import monitor
 
 SMALL = {"steps": 4, "batch": 8}
 WATCHED = {"eval_every": 2, "eval_episodes": 2, "eval_max_steps": 3, "checkpoint_every": 3}
@@ -63,7 +63,7 @@ def test_evaluations_are_real_scores_on_other_games_than_the_benchmarks(monkeypa
 
 
 def test_a_resumed_run_keeps_its_earlier_evaluations(short_games, tmp_path, monkeypatch):
-    monkeypatch.setattr(logger, "_SAVE_EVERY", 1)
+    monkeypatch.setattr("pong_mcts.train.method._SAVE_EVERY", 1)
     with pytest.raises(ZeroDivisionError):
         fit("bc", short_games, out=tmp_path, callback=lambda s, _: 1 / (3 - s), **WATCHED, **SMALL)
     results = fit("bc", short_games, out=tmp_path, resume=True, **WATCHED, **SMALL)

@@ -11,7 +11,7 @@ from torch import nn
 import pong_mcts
 from pong_mcts import fit, load_agent
 from pong_mcts.errors import CheckpointError, ShapeError, TrainingError, UsageError
-from pong_mcts.train import logger, loop, optimiser
+from pong_mcts.train import optimiser
 from pong_mcts.train.methods import METHODS
 
 
@@ -51,10 +51,13 @@ def test_a_users_network_is_trained_resumed_and_loaded(
 
     trained = train("unbroken", Mine(**shape))
     assert not torch.equal(trained, Mine(**shape).layer.weight)
-    monkeypatch.setattr(logger, "_SAVE_EVERY", 1)
+    monkeypatch.setattr("pong_mcts.train.method._SAVE_EVERY", 1)
     with monkeypatch.context() as patch, pytest.raises(TrainingError):
         scales = iter([1, math.nan])
-        patch.setattr(loop, "descend", lambda o, x, *r: optimiser.descend(o, x * next(scales), *r))
+        patch.setattr(
+            "pong_mcts.train.method.descend",
+            lambda o, x, *r: optimiser.descend(o, x * next(scales), *r),
+        )
         train("broken", Mine(**shape))
     assert torch.equal(train("broken", Mine(**shape), resume=True), trained)
 

@@ -14,9 +14,9 @@ from torch import nn
 
 import pong_mcts
 from pong_mcts import fit, load_agent, load_network
-from pong_mcts.errors import CheckpointError, PongError, TrainingError, UsageError
-from pong_mcts.train import logger, loop, optimiser
-from pong_mcts.train.run import recorded_run
+from pong_mcts.errors import CheckpointError, PongError, TrainingError
+from pong_mcts.run.run import Run
+from pong_mcts.train import optimiser
 
 SMALL = {"steps": 3, "batch": 16}
 STACKS = np.random.default_rng(0).integers(256, size=(8, 4, 96, 1, 3), dtype=np.uint8).repeat(96, 3)
@@ -45,13 +45,16 @@ def test_its_optimiser_keeps_its_learning_rate_and_resumes(short_games, tmp_path
     moved = load_network(tmp_path / "one", method=QLearner).online.bias - Rows().bias
     # Adam's first step is its learning rate, which is 1 / 1.1 of the way through the warm-up.
     assert moved.abs().max().item() == pytest.approx(0.125 / 1.1, rel=1e-3)
-    assert recorded_run(tmp_path / "one")["settings"]["optimiser_class"] == "Adam"
+    assert Run.stored_settings(tmp_path / "one")["optimiser_class"] == "Adam"
 
     fit(QLearner, short_games, out=tmp_path / "whole", **SMALL)
-    monkeypatch.setattr(logger, "_SAVE_EVERY", 1)
+    monkeypatch.setattr("pong_mcts.train.method._SAVE_EVERY", 1)
     with monkeypatch.context() as patch, pytest.raises(TrainingError):
         scales = iter([1, math.nan])
-        patch.setattr(loop, "descend", lambda o, x, *r: optimiser.descend(o, x * next(scales), *r))
+        patch.setattr(
+            "pong_mcts.train.method.descend",
+            lambda o, x, *r: optimiser.descend(o, x * next(scales), *r),
+        )
         fit(QLearner, short_games, out=tmp_path / "broken", **SMALL)
     fit(QLearner, short_games, out=tmp_path / "broken", resume=True, **SMALL)
     whole, broken = (tmp_path / run / "model.safetensors" for run in ("whole", "broken"))
@@ -62,7 +65,7 @@ def test_the_commands_take_it_as_a_file_and_a_class(cli, short_games, tmp_path):
     code, run = f"{q_method.__file__}:QLearner", tmp_path / "run"
     options = "--steps", 2, "--batch", 8, "--shifts", "[1, 2]", "--no-sparse-encoder"
     assert cli("train", code, short_games, "--out", run, *options)[0] == 0
-    settings = recorded_run(run)["settings"]
+    settings = Run.stored_settings(run)
     assert (settings["shifts"], settings["sparse_encoder"]) == ([1, 2], False)
     played = cli("eval", run, "--method", code, "--episodes", 2, "--max-steps", 3, "--json")
     assert json.loads(played[1])["lengths"] == [3, 3]
@@ -183,12 +186,4 @@ def test_a_task_chooses_data_and_nothing_else(small_tasks, tmp_path):
 def test_the_same_rows_give_the_same_labels(all_players, tmp_path, config, labels):
     fit("bc", all_players, config=config, out=tmp_path / "folder", steps=1, batch=4)
     fit("bc", pong_mcts.load(all_players, config), out=tmp_path / "loaded", steps=1, batch=4)
-    assert {recorded_run(run)["settings"]["labels"] for run in tmp_path.iterdir()} == {labels}
-
-
-def test_a_setting_keeps_its_earlier_name(cli, short_games, tmp_path):
-    options = "--steps", 1, "--batch", 4, "--out", tmp_path
-    assert cli("train", "cql", short_games, "--conservatism", 3, *options)[0] == 0
-    assert recorded_run(tmp_path)["settings"]["alpha"] == 3
-    with pytest.raises(UsageError, match="conservatism and alpha are one setting"):
-        fit("cql", short_games, out=tmp_path / "no", conservatism=1, alpha=2)
+    assert {Run.stored_settings(run)["labels"] for run in tmp_path.iterdir()} == {labels}

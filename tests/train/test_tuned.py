@@ -6,8 +6,8 @@ from tracker import Tracking
 
 import pong_mcts
 from pong_mcts.errors import UsageError
-from pong_mcts.train import tuned
-from pong_mcts.train.run import recorded_run
+from pong_mcts.run.run import Run
+from pong_mcts.train import setup
 from pong_mcts.train.setup import Setup
 
 ENTRIES = {
@@ -21,8 +21,8 @@ ENTRIES = {
 @pytest.fixture
 def table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tuned, "TABLE", tmp_path / "tuned.json")
-    tuned.TABLE.write_text(json.dumps(ENTRIES))
+    monkeypatch.setattr(setup, "TABLE", tmp_path / "tuned.json")
+    setup.TABLE.write_text(json.dumps(ENTRIES))
 
 
 def test_tuned_settings_give_the_weights_of_the_same_settings_by_hand(table, small_tasks, cli):
@@ -31,12 +31,12 @@ def test_tuned_settings_give_the_weights_of_the_same_settings_by_hand(table, sma
     by_hand = {"alpha": 0.5, "temperature": 0.25, "steps": 2, "batch": 4, "lr": 0.01}
     pong_mcts.fit("cql", small_tasks, task="replay", out="plain", **by_hand)
     assert pong_mcts.load_agent("tuned").sha256 == pong_mcts.load_agent("plain").sha256
-    label = recorded_run(tuned.TABLE.with_name("tuned"))["label"]
+    label = Run.open(setup.TABLE.with_name("tuned")).record["label"]
     assert label == "cql tuned steps=2 batch=4 learning_rate=0.01"
 
 
-def test_an_earlier_name_replaces_the_tuned_value_and_the_defaults_stay(table):
-    assert Setup.of("cql", {"tuned": True, "conservatism": 3}, "replay").method.alpha == 3
+def test_a_given_setting_replaces_the_tuned_value_and_the_defaults_stay(table):
+    assert Setup.of("cql", {"tuned": True, "alpha": 3}, "replay").method.alpha == 3
     assert Setup.of("cql", {"tuned": True, "seed": 2}, "replay").label == "cql tuned"
     assert Setup.of("cql", {"tuned": False}, "replay").method.alpha == 0.02
 
@@ -49,7 +49,7 @@ def test_a_benchmark_takes_each_tasks_own_settings_under_one_name(table, small_t
     assert [*found.methods] == ["cql tuned steps=1 batch=4"]
     assert pong_mcts.compare("out").methods == found.methods
     for task, entry in ENTRIES["cql"].items():
-        assert recorded_run(tmp_path / f"out/{task}-0")["settings"]["alpha"] == entry["alpha"]
+        assert Run.stored_settings(tmp_path / f"out/{task}-0")["alpha"] == entry["alpha"]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ class Encoder:
 
     def __init__(self, weights: Path, logs: Sequence[GameLog]) -> None:
         checkpoint, digest = Checkpoint.read(weights), sha256_file(weights)
-        if checkpoint.header["kind"] != "world model" or any(log.agent != digest for log in logs):
+        if checkpoint.architecture != "world model" or any(log.agent != digest for log in logs):
             raise CheckpointError(
                 f"{weights} is not the expert that played these games, so it cannot give their "
                 f"hidden states. Give the weights whose SHA-256 is {logs[0].agent}."

@@ -45,8 +45,6 @@ _FINE_TUNING = {"learning_rate": 3e-4, "entropy": 0.001}
 class OnlineSettings(ImpalaSettings):
     """Online IMPALA's settings. A round is one rollout of each game that is being played."""
 
-    RENAMED = ImpalaSettings.RENAMED | {"tables": "num_envs"}
-
     steps: Updates = Field(2_500_000, description="Game steps, rounded up to whole rounds.")
     protocol: str = Field("sticky", description="The protocol of the training games.")
     num_envs: int = Field(

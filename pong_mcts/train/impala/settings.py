@@ -43,8 +43,6 @@ Entropy = Annotated[
 class ImpalaSettings(Settings):
     """IMPALA's settings, with the defaults of the offline method."""
 
-    RENAMED = Settings.RENAMED | {"trace": "vtrace_lambda"}
-
     init: str | Path | None = Field(None, description="An earlier run to start from.")
     core: Core | None = Field(
         None,

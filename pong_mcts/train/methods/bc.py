@@ -1,5 +1,7 @@
-"""Behaviour cloning: from pixels, predict what the player chose."""
+"""Behaviour cloning: from pixels, predict what the player chose, in all games or in the best."""
 
+import math
+from collections.abc import Mapping
 from functools import partial
 from typing import Literal, Self
 
@@ -13,11 +15,13 @@ from pong_mcts.nets.custom import new_policy
 from pong_mcts.nets.policy import PolicyConfig
 from pong_mcts.ops.losses import Term, cloning_loss, search_targets
 from pong_mcts.train.method import Method
-from pong_mcts.train.settings import Core
+from pong_mcts.train.settings import Core, Decay, Rate, Updates
 
 
 class Imitation(Method):
     """A method that learns the search's visit counts, or the action that was taken."""
+
+    SAMPLES = True
 
     labels: Literal["search", "choice", "action"] = Field(
         "search",
@@ -48,6 +52,9 @@ class Cloning(Imitation):
 
     CROPPED = True
 
+    steps: Updates = 4_000
+    learning_rate: Rate = 4e-3
+    weight_decay: Decay = 0.1
     core: Core = Field("none", description="A recurrent core: none, normal, pytorch or gru.")
     window: int = Field(8, ge=1, description="With a recurrent core, the steps in a sequence.")
     burn_in: int = Field(2, ge=0, description="With a recurrent core, the burn-in steps.")
@@ -66,3 +73,23 @@ class Cloning(Imitation):
         logits, _ = network(batch.observations, batch.lengths)
         mask = batch.labels.assistant_mask.bool()
         return {"loss": Term(cloning_loss(logits, self.targets(batch), mask), mask.sum())}
+
+
+class FilteredCloning(Cloning):
+    """Cloning, on the games with the highest returns. Of equal games it takes the earlier.
+
+    Chen et al. (arXiv 2106.01345) call it percentile cloning.
+    """
+
+    CONFIG = "mixed"
+    COLUMNS = ("reward",)
+    CROPPED = True
+
+    steps: Updates = 1_500
+    share: float = Field(
+        0.1, gt=0, le=1, description="The share of the games to clone, rounded up."
+    )
+
+    def for_games(self, returns: Mapping[int, float]) -> tuple[Self, list[int]]:
+        ranked = sorted(returns, key=lambda game: -returns[game])
+        return self, sorted(ranked[: math.ceil(round(self.share * len(ranked), 6))])

@@ -8,13 +8,24 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pong_mcts.batching.transitions import Transitions
+from pong_mcts.game.play import Critic
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.policy import Policy, PolicyConfig, PolicyNetwork
 from pong_mcts.ops.losses import Term
 from pong_mcts.spec import NUM_ACTIONS
 from pong_mcts.train.method import Temperature
-from pong_mcts.train.settings import Updates
-from pong_mcts.train.value_method import ADVANTAGE_SCALE, ValueMethod, WithTarget, taken
+from pong_mcts.train.settings import Decay, Discount, Rate, Updates
+from pong_mcts.train.value_method import (
+    ADVANTAGE_SCALE,
+    Q_MEANING,
+    CriticWeight,
+    NStep,
+    TargetRate,
+    ValueMethod,
+    WithTarget,
+    critic_of,
+    taken,
+)
 
 _RULED_OUT = -1e4  # The score of an action that the behaviour model finds too unlikely.
 
@@ -36,14 +47,17 @@ class BCQNetwork(PolicyNetwork):
         q = value + ADVANTAGE_SCALE * (advantages - advantages.mean(1, keepdim=True))
         return q, self.behaviour.head(features)
 
+    def allowed_q(self, stacks: Tensor) -> Tensor:
+        """Scaled Q `[B, A]`, for the actions with G(a|s) / max G(.|s) >= threshold."""
+        q, logits = self.q_and_logits(stacks)
+        allowed = (logits - logits.amax(1, keepdim=True)).exp() >= self.threshold
+        return (q / ADVANTAGE_SCALE).where(allowed, _RULED_OUT)
+
     def forward(
         self, observations: Tensor, lengths: Tensor | None = None, state: Any = None
     ) -> tuple[Tensor, None]:
-        """Scores `[B, T, A]`: scaled Q, for the actions with G(a|s) / max G(.|s) >= threshold."""
-        q, logits = self.q_and_logits(observations.flatten(0, 1))
-        allowed = (logits - logits.amax(1, keepdim=True)).exp() >= self.threshold
-        scores = (q / ADVANTAGE_SCALE).where(allowed, _RULED_OUT)
-        return scores.unflatten(0, observations.shape[:2]), None
+        """`allowed_q` as a policy's scores `[B, T, A]`."""
+        return self.allowed_q(observations.flatten(0, 1)).unflatten(0, observations.shape[:2]), None
 
 
 class BatchConstrainedQ(ValueMethod):
@@ -53,6 +67,12 @@ class BatchConstrainedQ(ValueMethod):
     CROPPED = True
 
     steps: Updates = 3_000
+    learning_rate: Rate = 2.5e-3
+    weight_decay: Decay = 0.03
+    discount: Discount = 0.98
+    n_step: NStep = 5
+    target_rate: TargetRate = 0.03
+    critic_weight: CriticWeight = 10.0
     threshold: float = Field(
         0.3,
         ge=0,
@@ -71,7 +91,7 @@ class BatchConstrainedQ(ValueMethod):
 
     def losses(self, network: WithTarget, batch: Transitions, step: int) -> dict[str, Term]:
         with torch.no_grad():
-            next_actions = network.online(batch.next_observations[:, None])[0][:, 0].argmax(1)
+            next_actions = network.online.allowed_q(batch.next_observations).argmax(1)
             next_q = taken(network.target.q_and_logits(batch.next_observations)[0], next_actions)
             td_target = batch.rewards + batch.discounts * next_q
         q, logits = network.online.q_and_logits(batch.observations)
@@ -80,3 +100,14 @@ class BatchConstrainedQ(ValueMethod):
             "value": Term(td_loss, len(batch), self.critic_weight),
             "behaviour": Term(F.cross_entropy(logits, batch.actions), len(batch)),
         }
+
+    def critic(self, network: WithTarget, is_whole: bool) -> Critic:
+        def outputs(stacks: Tensor) -> dict[str, Tensor]:
+            q, logits = network.online.q_and_logits(stacks)
+            return {"q": q, "behaviour": logits.softmax(1)}
+
+        note = (
+            f"{Q_MEANING} It chooses among the actions whose probability under its behaviour model "
+            f"is at least {self.threshold:g} times the highest."
+        )
+        return critic_of(note, network, outputs)

@@ -6,13 +6,25 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pong_mcts.batching.transitions import Transitions
+from pong_mcts.game.play import Critic
 from pong_mcts.nets.actor_critic import ActorCritic
 from pong_mcts.nets.custom import new_policy
 from pong_mcts.nets.policy import PolicyConfig, PolicyNetwork
 from pong_mcts.ops.losses import Term
 from pong_mcts.train.method import Temperature
-from pong_mcts.train.settings import Updates
-from pong_mcts.train.value_method import ADVANTAGE_SCALE, ValueMethod, WithTarget, taken
+from pong_mcts.train.settings import Decay, Discount, Rate, Updates
+from pong_mcts.train.value_method import (
+    ADVANTAGE_SCALE,
+    Q_MEANING,
+    Q_MISSING,
+    CriticWeight,
+    NStep,
+    TargetRate,
+    ValueMethod,
+    WithTarget,
+    critic_of,
+    taken,
+)
 
 
 class DuellingQ(ActorCritic):
@@ -27,9 +39,14 @@ class ConservativeQ(ValueMethod):
     """The TD error, plus a penalty that lowers the values of actions that the data did not take."""
 
     CROPPED = True
-    RENAMED = ValueMethod.RENAMED | {"conservatism": "alpha"}
 
     steps: Updates = 3_000
+    learning_rate: Rate = 2.5e-3
+    weight_decay: Decay = 0.03
+    discount: Discount = 0.98
+    n_step: NStep = 5
+    target_rate: TargetRate = 0.03
+    critic_weight: CriticWeight = 10.0
     alpha: float = Field(
         0.02, ge=0, description="The weight of the conservative penalty, relative to the TD error."
     )
@@ -55,3 +72,11 @@ class ConservativeQ(ValueMethod):
             "value": Term(td_loss, len(batch), self.critic_weight),
             "conservative": Term(penalty, len(batch), self.critic_weight * self.alpha),
         }
+
+    def critic(self, network: WithTarget, is_whole: bool) -> Critic:
+        def outputs(stacks: Tensor) -> dict[str, Tensor]:
+            q = network.online(stacks)
+            return {"q": q} if is_whole else {"advantage": q - q.mean(1, keepdim=True)}
+
+        partly = f"{Q_MISSING} An advantage is a Q-value minus the mean of all six."
+        return critic_of(Q_MEANING if is_whole else partly, network, outputs)

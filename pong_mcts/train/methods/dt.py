@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pong_mcts.agents.policy import check_temperature, probabilities_of
+from pong_mcts.agents.policy import PolicyAgent
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.errors import check_count
@@ -22,7 +22,7 @@ from pong_mcts.nets.policy import PolicyNetwork
 from pong_mcts.ops.losses import Term
 from pong_mcts.spec import FRAME_STACK, MAX_STEPS, NUM_ACTIONS
 from pong_mcts.train.method import Method
-from pong_mcts.train.settings import Updates
+from pong_mcts.train.settings import Decay, Rate, Updates
 
 MAX_CONTEXT = 64
 _HEADS = 4
@@ -62,13 +62,11 @@ class _History:
     steps: int = 0
 
 
-class TransformerAgent:
+class TransformerAgent(PolicyAgent):
     """Samples at `temperature`. Its return-to-go is the target less what it has scored so far."""
 
-    def __init__(self, policy: "DecisionTransformer", temperature: float, sha256: str = "") -> None:
-        check_temperature(temperature)
-        self.policy, self.temperature, self.sha256 = policy.eval(), temperature, sha256
-        self._games: list[_History] = []
+    policy: "DecisionTransformer"
+    _games: Sequence[_History] = ()
 
     @torch.no_grad()
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
@@ -90,7 +88,7 @@ class TransformerAgent:
             torch.tensor([history.actions for history in games], device=device),
             games[0].steps + torch.arange(1 - len(games[0].seen), 1, device=device)[None],
         )
-        return Decision(probabilities_of(logits[:, -1], self.temperature), games)
+        return self.decision(logits[:, -1], games)
 
     def observe(self, actions: np.ndarray, rewards: np.ndarray) -> None:
         for history, action, reward in zip(
@@ -176,8 +174,11 @@ class ReturnConditioned(Method):
     COLUMNS = ("reward",)
     TAKES_NETWORK = False
     CROPPED = True
+    SAMPLES = True
 
     steps: Updates = 2_000
+    learning_rate: Rate = 4e-3
+    weight_decay: Decay = 0.1
     context: int = Field(4, ge=1, le=MAX_CONTEXT, description="Steps that it attends to.")
     target_return: float | None = Field(
         None, ge=-21, le=21, description="What it is asked to score. If left out, the data's best."

@@ -22,6 +22,7 @@ class OfflineImpala(ImpalaSettings, Method):
     CONFIG = "mixed"
     COLUMNS = ("reward", "terminated", "behaviour_logprob")
     CROPPED = True
+    SAMPLES = True
 
     def record(self) -> dict[str, Any]:
         return super().record() | {"method": "offline impala"}

@@ -8,13 +8,25 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pong_mcts.batching.transitions import Transitions
+from pong_mcts.game.play import Critic
 from pong_mcts.nets.actor_critic import ActorCritic
 from pong_mcts.nets.custom import new_policy
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.policy import Policy, PolicyConfig, PolicyNetwork
 from pong_mcts.ops.losses import Term
-from pong_mcts.train.settings import Updates
-from pong_mcts.train.value_method import ADVANTAGE_SCALE, ValueMethod, WithTarget, taken
+from pong_mcts.train.settings import Decay, Discount, Rate, Updates
+from pong_mcts.train.value_method import (
+    ADVANTAGE_SCALE,
+    Q_MEANING,
+    Q_MISSING,
+    CriticWeight,
+    NStep,
+    TargetRate,
+    ValueMethod,
+    WithTarget,
+    critic_of,
+    taken,
+)
 
 MAX_WEIGHT = 100.0  # The paper's bound on an advantage weight.
 
@@ -33,6 +45,12 @@ class QAndV(ActorCritic):
 
     def forward(self, stacks: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         return self.heads(self.features(stacks))
+
+    def q(self, stacks: Tensor) -> Tensor:
+        return self(stacks)[0]
+
+    def value(self, stacks: Tensor) -> Tensor:
+        return self.value_head(self.features(stacks))[:, 0]
 
 
 class IQLNetworks(WithTarget):
@@ -64,9 +82,15 @@ class ImplicitQ(ValueMethod):
     """V is an upper expectile of the data's Q, and the policy is advantage-weighted cloning."""
 
     CROPPED = True
-    RENAMED = ValueMethod.RENAMED | {"sharpness": "beta"}
+    SAMPLES = True
 
     steps: Updates = 2_000
+    learning_rate: Rate = 2.5e-3
+    weight_decay: Decay = 0.03
+    discount: Discount = 0.98
+    n_step: NStep = 5
+    target_rate: TargetRate = 0.03
+    critic_weight: CriticWeight = 10.0
     expectile: float = Field(0.7, gt=0, lt=1, description="The expectile (tau) of Q that V learns.")
     beta: float = Field(30.0, ge=0, description="The inverse temperature of the advantage weights.")
     shared_trunk: bool = Field(
@@ -87,8 +111,9 @@ class ImplicitQ(ValueMethod):
 
     def losses(self, network: IQLNetworks, batch: Transitions, step: int) -> dict[str, Term]:
         with torch.no_grad():
-            target_q = taken(network.target(batch.observations)[0], batch.actions)
-            td_target = batch.rewards + batch.discounts * network.online(batch.next_observations)[1]
+            target_q = taken(network.target.q(batch.observations), batch.actions)
+            next_value = network.online.value(batch.next_observations)
+            td_target = batch.rewards + batch.discounts * next_value
         q, value, logits = network(batch.observations)
         advantage, size = target_q - value, len(batch)
         weight = (self.beta * advantage.detach()).exp().clamp(max=MAX_WEIGHT)
@@ -98,3 +123,9 @@ class ImplicitQ(ValueMethod):
             "v": Term(expectile_loss(advantage, self.expectile), size, self.critic_weight),
             "policy": Term((weight * nll).mean(), size),
         }
+
+    def critic(self, network: IQLNetworks, is_whole: bool) -> Critic:
+        if not is_whole:
+            return Critic(Q_MISSING)
+        note = f"{Q_MEANING} They are the critic's, and a separate policy chooses the action."
+        return critic_of(note, network, lambda stacks: {"q": network.online.q(stacks)})

@@ -20,6 +20,7 @@ from pong_mcts.ops.losses import Term
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS, SEARCH_PATH_STEPS
 from pong_mcts.train.methods.bc import Imitation
+from pong_mcts.train.settings import Decay, Rate, Updates
 
 PROCEDURES = "search", "future"
 PV_END = NUM_ACTIONS  # The class of a step past the end of the principal variation (PV).
@@ -140,8 +141,10 @@ class ProcedureCloning(Imitation):
     CONFIG = "default"
     COLUMNS = ("hidden_state",)
     CROPPED = True
-    RENAMED = Imitation.RENAMED | {"line_weight": "pv_weight"}
 
+    steps: Updates = 4_000
+    learning_rate: Rate = 4e-3
+    weight_decay: Decay = 0.1
     procedure: Literal["search", "future"] | None = Field(
         None,
         description="search (its root and principal variation) or future (the next rows' hidden "

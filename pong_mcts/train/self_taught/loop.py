@@ -12,7 +12,7 @@ import torch
 from pong_mcts.agents.expert import Planner
 from pong_mcts.errors import UsageError
 from pong_mcts.game.log import read_logs, write_logs
-from pong_mcts.nets.checkpoint import MODEL_FILE, describe, save_model
+from pong_mcts.nets.checkpoint import MODEL_FILE, save_model
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.runtime.ranks import ALONE, join_ranks
@@ -112,9 +112,8 @@ def _save(
 ) -> None:
     """The state goes last: it must never stand without what it needs."""
     # A saved agent plays with the dense encoder, as the bundled ones do.
-    header = describe(learner.ema, sparse_encoder=False)
     for path in (out / POINTS / f"{done * s.round_steps}.safetensors", out / MODEL_FILE):
-        save_model(path, learner.ema, header)
+        save_model(path, learner.ema, sparse_encoder=False)
     games, kept = [*actor.finished, *actor.under_way()], out / _WORK / f"games-{done}.parquet"
     if done == s.rounds:  # Those under way count as cut off.
         write_logs(out / GAMES_FILE, sorted(games, key=lambda log: log.plan.episode_id))

@@ -17,8 +17,6 @@ _MAX_HELD = 65_536  # With their frames, a little over 2 GB.
 class SelfTaughtSettings(MuZeroSettings):
     """A round plays one segment of each game, then learns from those and from older segments."""
 
-    RENAMED = MuZeroSettings.RENAMED | {"tables": "num_envs"}
-
     steps: Updates = Field(1_000_000, description="Game steps, rounded up to whole rounds.")
     simulations: int = Field(
         16, ge=0, le=MAX_SIMULATIONS, description="Simulations in a search; 0 uses the prior alone."

@@ -10,12 +10,11 @@ from pong_mcts.agents.expert import Expert, Planner
 from pong_mcts.errors import UsageError
 from pong_mcts.game.objects import object_positions
 from pong_mcts.nets.frames import court
+from pong_mcts.run.run import Run
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.train.methods import find_method
 from pong_mcts.train.methods.muzero import make_unstacked_loader, segments_of
-from pong_mcts.train.muzero.learner import sample_steps
-from pong_mcts.train.muzero.targets import PRIOR_EXPONENT, improved_policy
-from pong_mcts.train.run import recorded_run
+from pong_mcts.train.muzero import PRIOR_EXPONENT, improved_policy, sample_steps
 from pong_mcts.train.value_method import ADVANTAGE_SCALE
 
 
@@ -233,7 +232,7 @@ def test_muzeros_values_lie_between_retraces_and_those_of_the_played_actions(all
 
 def test_cloning_gumbel_search_learns_its_choice_and_not_its_visits(all_players, tmp_path):
     pong_mcts.fit("bc", all_players, config="medium", out=tmp_path, steps=1, batch=4)
-    assert recorded_run(tmp_path)["settings"]["labels"] == "choice"
+    assert Run.stored_settings(tmp_path)["labels"] == "choice"
     batch = next(iter(pong_mcts.make_loader(all_players, config="medium", batch_size=9, window=1)))
     targets = find_method("bc")(labels="choice").targets(batch)
     assert (targets.gather(2, batch.search_paths[..., :1].long()) == 1).all()
@@ -247,7 +246,7 @@ def test_filtered_cloning_keeps_the_best_tenth():
 
 @pytest.mark.parametrize("name", ["filtered-bc", "bcq", "cql", "iql", "dt", "muzero"])
 def test_a_method_trains_resumes_and_plays(name, short_games, tmp_path, monkeypatch):
-    monkeypatch.setattr("pong_mcts.train.logger._SAVE_EVERY", 2)
+    monkeypatch.setattr("pong_mcts.train.method._SAVE_EVERY", 2)
     monkeypatch.setattr(find_method(name), "ROUND", min(find_method(name).ROUND, 3))
     options = {"config": "light", "steps": 4, "batch": 16, "games": 2}
     whole = pong_mcts.fit(name, short_games, out=tmp_path / "whole", **options)

@@ -4,11 +4,10 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from pong_mcts.nets.procedure import ProcedureConfig, ProcedurePolicy, Thoughts
 
 import pong_mcts
 from pong_mcts.errors import DataError
-from pong_mcts.train.methods.pc import ProcedureCloning
+from pong_mcts.train.methods.pc import ProcedureCloning, ProcedureConfig, ProcedurePolicy, Thoughts
 
 
 @pytest.fixture(scope="module")

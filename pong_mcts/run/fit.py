@@ -1,0 +1,234 @@
+"""`fit`: any training run, from Python."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import datasets
+import torch
+from torch import nn
+
+from pong_mcts.dataset.games import Games, Sources, open_training_games
+from pong_mcts.dataset.tasks import find_task
+from pong_mcts.errors import DataError, UsageError, check_choice
+from pong_mcts.nets.checkpoint import Checkpoint, weights_path
+from pong_mcts.nets.modules import device_of
+from pong_mcts.run.code import Code, code_of
+from pong_mcts.run.run import RUN_FILE, Identity, Run
+from pong_mcts.runtime.files import StrPath
+from pong_mcts.runtime.ranks import join_ranks
+from pong_mcts.train.device import pick_device, running_on
+from pong_mcts.train.method import Method
+from pong_mcts.train.methods import METHODS
+from pong_mcts.train.monitor import MONITORING_OPTIONS, Monitoring
+from pong_mcts.train.setup import Setup, unaliased
+from pong_mcts.train.state import STATE_FILE
+from pong_mcts.train.trainer import Trainer
+
+Data: TypeAlias = "Sources | datasets.DatasetDict"
+
+_ACTOR_OPTIONS = "workers", "ray", "store", "num_envs", "parallel_games"
+
+
+def fit(
+    method: str | type[Method],
+    source: Data = None,
+    *,
+    out: StrPath,
+    task: str | None = None,
+    network: nn.Module | None = None,
+    seed: int | None = None,
+    config: str | None = None,
+    device: str | None = None,
+    resume: bool = False,
+    tuned: bool | None = None,
+    init: StrPath | None = None,
+    eval_every: int | None = None,
+    eval_episodes: int | None = None,
+    eval_max_steps: int | None = None,
+    checkpoint_every: int | None = None,
+    callback: Callable[[int, dict[str, float]], object] | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train as `pong-mcts train` does, and return the results that `run.json` keeps.
+
+    Args:
+        method: A name that `pong-mcts train` takes, such as `bc`, or a subclass of `Method`.
+        source: A dataset folder, a Hub id, what `datasets.load_dataset` gave, or `None` for the
+            bundled release.
+        out: A new or empty folder; with `resume`, the run's.
+        task: A benchmark task's name. The method then reads only that task's games and columns.
+        network: Your own, which is trained in place. It maps uint8 `[N, 4, 96, 96, 3]` to logits
+            `[N, 6]`; for `impala` it may add values `[N]`, and for `pc` it gives any features.
+        seed: 0 if left out.
+        config: If left out, the method's, or else the dataset's first.
+        device: If left out, `network`'s, or else the CPU.
+        resume: Go on with the run in `out`, if there is one. It keeps its stored settings, task and
+            config, and one that is given with another value is refused.
+        tuned: Use the settings that `tune` chose for this method on `task`, in place of the
+            defaults. Any setting that you give still comes first.
+        init: An earlier run to start from. A run of the same method gives its critics and targets
+            too; any other gives its policy. The optimiser and the schedule start afresh.
+        eval_every: Updates between evaluations, which go into `results["evaluations"]` and the
+            curve. Each plays `eval_episodes` (10) sticky games that the benchmark never reports,
+            of at most `eval_max_steps`.
+        checkpoint_every: Updates between checkpoints that are kept, in `out/checkpoints/STEP`.
+        callback: Called after each update with its number and a dict of its losses. After an
+            evaluation the dict also has `mean_return`.
+        settings: The command's options, such as `steps`, `batch`, `lr` or `online=True`.
+    """
+    if method == "expert" and settings.get("teacher", "") is None:
+        settings["teacher"] = "none"
+    settings |= {"seed": seed, "init": init, "callback": callback, "eval_every": eval_every}
+    settings |= {"eval_episodes": eval_episodes, "eval_max_steps": eval_max_steps}
+    settings |= {"checkpoint_every": checkpoint_every, "tuned": tuned}
+    data: dict[str, Any] = {"task": task, "config": config, "network": network}
+    return train_run(method, source, Path(out), settings, device=device, resume=resume, **data)
+
+
+def train_run(
+    method: str | type[Method],
+    source: Data,
+    out: Path,
+    settings: Mapping[str, Any],
+    *,
+    task: str | None = None,
+    config: str | None = None,
+    network: nn.Module | None = None,
+    device: str | None = None,
+    resume: bool = False,
+    code: Code | None = None,
+    **facts: Any,
+) -> dict[str, Any]:
+    """`fit`, with its other arguments in `settings`.
+
+    Args:
+        code: The hash of the user's code, if it was taken before.
+        facts: Further entries of `run.json`.
+    """
+    settings = {name: value for name, value in settings.items() if value is not None}
+    device = device or str(device_of(network) if isinstance(network, nn.Module) else "cpu")
+    out, where = out.expanduser(), pick_device(device)
+    ranks = join_ranks(where)
+    Run.check_folder(out, resume, ranks)
+    record = ranks.first_does(lambda: Run.open(out).record if (out / RUN_FILE).is_file() else {})
+    stored = record.get("settings", {})
+
+    method = _variant(method, settings, stored.get("method"))
+    for_data = {"DATA": source, "--config": config, "--task": task, "network": network}
+    if method in ("expert", "online impala", "self-taught"):
+        _refuse_data(for_data | settings)
+        settings.pop("tuned", None)
+        return _fit_expert(method, out, unaliased(settings), where, resume)
+    task = stored.get("task") if task is None else task
+    if config is None and isinstance(source, str | Path | None):
+        config = record.get("config")
+    # A run that began without the tuned settings cannot take them up halfway.
+    is_newly_tuned = settings.get("tuned") and "tuned" not in str(record.get("label")).split()
+    setup = Setup.of(method, settings, task, stored, tuned_first=bool(is_newly_tuned))
+    if setup.method.CONFIG is None:
+        _refuse_data(for_data | settings)
+    if network is not None and not setup.method.TAKES_NETWORK:
+        raise UsageError(
+            f"The method {setup.name} has a network of its own kind. Leave out `network`."
+        )
+    monitoring = Monitoring(**{k: v for k, v in setup.options.items() if k in MONITORING_OPTIONS})
+    code = code_of(type(setup.method), network=network) if code is None else code
+    start = _start(setup, out, stored)
+    games = _open_games(setup, source, config, task)
+    trainer = Trainer(setup.method, games, ranks, where, own=network, start=start, stored=stored)
+
+    of_task = {} if task is None else {"task": task, "task_hash": find_task(task).hash}
+    identity = {"method": setup.name, **trainer.record(), **of_task}
+    identity.setdefault("init", setup.start or stored.get("init"))
+    facts["device"] = where
+    if games is not None and trainer.data is not None:
+        facts |= {"config": games[0].config, "has_data": trainer.data.loader.has_data}
+    facts["label"] = setup.label + f" network={identity['network']}" * (network is not None)
+    with Run.start(out, Identity(identity, code), resume, ranks, **facts) as run, running_on(where):
+        results = of_task | trainer.train(run, setup.name, monitoring)
+        return run.finish(results | {"evaluations": ranks.first_does(partial(_evaluations, run))})
+
+
+def _variant(method: Any, settings: dict[str, Any], started_as: str | None) -> Any:
+    """The method that a name and its switch select. The switch is taken out of `settings`."""
+    if isinstance(method, str):
+        check_choice("method", method, [*METHODS, "expert"])
+    if method == "expert":
+        teacher = settings.pop("teacher", "none" if started_as == "self-taught" else "ram")
+        check_choice("teacher", teacher, ("ram", "none"))
+        return "self-taught" if teacher == "none" else method
+    if method == "impala":
+        if settings.pop("online", started_as == "online impala"):
+            return "online impala"
+        if odd := [name for name in _ACTOR_OPTIONS if name in settings]:
+            raise UsageError(f"--{odd[0]} needs --online: an offline run has no actors.")
+    return method
+
+
+def _refuse_data(arguments: Mapping[str, Any]) -> None:
+    """Refuse what only a method that reads a dataset can use."""
+    if arguments.get("tuned"):
+        raise UsageError("Only offline methods on a task have tuned settings. Drop `tuned`.")
+    for name in ("DATA", "--config", "--task", "network", "games", "spread"):
+        if arguments.get(name) is not None and arguments[name] is not False:
+            raise UsageError(f"This run plays its own games, with our network: drop {name}.")
+
+
+def _start(setup: Setup, out: Path, stored: Mapping[str, Any]) -> Checkpoint | None:
+    """The model that `init` names. A resumed run needs it only until its first checkpoint."""
+    if "init" in setup.options:
+        return Checkpoint.read(weights_path(setup.options["init"]))
+    is_option = "init" not in type(setup.method).model_fields
+    if is_option and stored.get("init") and not (out / STATE_FILE).exists():
+        raise UsageError(
+            f"The run in {out} stopped before its first checkpoint, so it needs the weights that "
+            "it started from. Give the same `init` again."
+        )
+    return None
+
+
+def _open_games(
+    setup: Setup, source: Data, config: str | None, task: str | None
+) -> tuple[Games, Games | None] | None:
+    """The games to train on and to validate on, with the columns that the method needs."""
+    method, name = setup.method, setup.name
+    if method.CONFIG is None:
+        return None
+    if task is not None:
+        find_task(task, method.needs(), f"The method {name}")
+        method.refuse_changed("games", "spread", because="a task's games are fixed")
+    games, validation = open_training_games(
+        source, config=config, task=task, prefer=method.CONFIG, columns=method.COLUMNS
+    )
+    if missing := [column for column in method.COLUMNS if column not in games.columns]:
+        where = f"the config {games.config!r} of this data" if games.config else "this data"
+        raise DataError(
+            f"The method {name} needs the columns {missing}, which {where} lacks. "
+            "Use another config, or `train bc`."
+        )
+    return games, validation
+
+
+def _evaluations(run: Run) -> list[dict[str, float]]:
+    """From the curve, which also holds those from before a resume."""
+    points = [point for point in run.points if "mean_return" in point]
+    return [{"step": point["step"], "mean_return": point["mean_return"]} for point in points]
+
+
+def _fit_expert(
+    name: str, out: Path, settings: dict[str, Any], device: torch.device, resume: bool
+) -> dict[str, Any]:
+    from pong_mcts.train.expert.pipeline import ExpertSettings, train_expert
+    from pong_mcts.train.impala.online import OnlineSettings, train_online
+    from pong_mcts.train.self_taught.loop import train_self_taught
+    from pong_mcts.train.self_taught.settings import SelfTaughtSettings
+
+    run: dict[str, Any] = {"device": str(device), "resume": resume}
+    if name == "online impala":
+        actors = {name: settings.pop(name, None) for name in ("workers", "ray", "store")}
+        return train_online(out, OnlineSettings(**settings), **actors, **run)
+    if name == "self-taught":
+        return train_self_taught(out, SelfTaughtSettings(**settings), **run)
+    return train_expert(out, ExpertSettings(**settings), **run)
