@@ -145,7 +145,8 @@ def train_run(
     facts["device"] = where
     if games is not None and trainer.data is not None:
         facts |= {"config": games[0].config, "has_data": trainer.data.loader.has_data}
-    facts["label"] = setup.label + f" network={identity['network']}" * (network is not None)
+    if task is not None:
+        facts["label"] = setup.label + f" network={identity['network']}" * (network is not None)
     with Run.start(out, Identity(identity, code), resume, ranks, **facts) as run, running_on(where):
         results = of_task | trainer.train(run, setup.name, monitoring)
         return run.finish(results | {"evaluations": ranks.first_does(partial(_evaluations, run))})
