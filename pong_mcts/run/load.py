@@ -16,7 +16,7 @@ from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
 from pong_mcts.train.method import Method
-from pong_mcts.train.model import trained_network, trained_policy
+from pong_mcts.train.model import trained_critic, trained_network, trained_policy
 
 
 def load_agent(
@@ -70,13 +70,21 @@ def open_agent(
     network: nn.Module | None = None,
     revision: str | None = None,
     method: type | None = None,
+    critic: bool = False,
     **options: Any,
 ) -> Agent:
-    """As `load_agent`, but a user's object comes as an `Agent` too. `options` go to `as_agent`."""
+    """As `load_agent`, but a user's object comes as an `Agent` too.
+
+    Args:
+        critic: Also load a run's Q-function, where that is not what it plays with.
+        options: As for `as_agent`.
+    """
     if isinstance(source, str | os.PathLike) and source != "random":
         checkpoint = Checkpoint.read(weights_path(source, revision))
         agent = as_agent(trained_policy(checkpoint, method, network), **options)
         agent.name, agent.sha256 = _name_of(Path(source)), sha256_file(checkpoint.path)
+        if critic:
+            agent.critic = trained_critic(checkpoint, method, network)
         return agent
     agent = as_agent(RandomAgent() if isinstance(source, str) else source, **options)
     for name, value in {"network": network, "method": method, "revision": revision}.items():
