@@ -1,14 +1,11 @@
 """Finding the weights that a name, a path or a Hub id stands for."""
 
-from collections.abc import Callable
 from pkgutil import resolve_name
-from typing import Any, TypeAlias
+from typing import Any
 
+from pong_mcts.agents.own import AnyPolicy  # moved
 from pong_mcts.game.play import Agent
 from pong_mcts.nets.checkpoint import weights_path  # noqa: F401  # moved
-from pong_mcts.runtime.files import StrPath
-
-AnyPolicy: TypeAlias = StrPath | Agent | Callable[..., Any]
 
 
 def load_agent(source: AnyPolicy = "expert", **options: Any) -> Agent:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from inspect import signature, unwrap
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,11 +14,13 @@ from pong_mcts.agents.expert import Expert
 from pong_mcts.agents.policy import TEMPERATURE, PolicyAgent, SamplingAgent
 from pong_mcts.errors import ShapeError, UsageError, check_count, summary
 from pong_mcts.game.play import Agent, Decision, as_array
-from pong_mcts.nets.custom import CustomPolicy, outputs_of
 from pong_mcts.nets.modules import device_of, evaluating, scratch_copy, unwrapped
-from pong_mcts.nets.policy import PolicyNetwork
+from pong_mcts.nets.policy import CustomPolicy, PolicyNetwork, outputs_of
 from pong_mcts.nets.world_model import WorldModel
+from pong_mcts.runtime.files import StrPath
 from pong_mcts.spec import FRAME_SHAPE, FRAME_STACK, NUM_ACTIONS
+
+AnyPolicy: TypeAlias = StrPath | Agent | Callable[..., Any]  # What the public functions take.
 
 _HOOKS = {"reset": (), "observe": ("action", "reward")}
 
@@ -64,7 +66,7 @@ def _batched_agent(policy: Any) -> Agent | None:
         temperature = getattr(policy, "temperature", TEMPERATURE)
         if isinstance(policy, CustomPolicy) and any(_hooks_of(policy.own)):
             return ModuleAgent(policy.own, FRAME_STACK, False).with_temperature(temperature)
-        return _batched_agent((policy.AGENT or PolicyAgent)(policy, temperature))
+        return (policy.AGENT or PolicyAgent)(policy, temperature)
     return ObjectAgent(policy) if _has_act(policy) else None
 
 

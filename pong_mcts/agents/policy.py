@@ -18,15 +18,9 @@ from pong_mcts.spec import NUM_ACTIONS
 TEMPERATURE = 0.25
 
 
-def check_temperature(temperature: float) -> None:
+def _check_temperature(temperature: float) -> None:
     if not (isinstance(temperature, Real) and 0 <= temperature <= 100):
         raise UsageError(f"temperature must be from 0 to 100, got {temperature!r}.")
-
-
-def probabilities_of(scores: torch.Tensor, temperature: float) -> np.ndarray:
-    if temperature == 0:
-        return np.eye(NUM_ACTIONS)[scores.argmax(1).cpu().numpy()]
-    return (scores.cpu().double() / temperature).softmax(1).numpy()
 
 
 class SamplingAgent(Agent):
@@ -35,7 +29,7 @@ class SamplingAgent(Agent):
     temperature: float = 0.0
 
     def with_temperature(self, temperature: float) -> Self:
-        check_temperature(temperature)
+        _check_temperature(temperature)
         agent = copy(self)
         agent.temperature = temperature
         return agent
@@ -45,7 +39,11 @@ class SamplingAgent(Agent):
         scores = scores.cpu().double()
         if scores.isnan().any():
             raise ShapeError("The policy gave NaN for its scores, so it cannot choose an action.")
-        return Decision(probabilities_of(scores, self.temperature), memories, scores=scores.numpy())
+        if self.temperature == 0:
+            probabilities = np.eye(NUM_ACTIONS)[scores.argmax(1).numpy()]
+        else:
+            probabilities = (scores / self.temperature).softmax(1).numpy()
+        return Decision(probabilities, memories, scores=scores.numpy())
 
 
 class PolicyAgent(SamplingAgent):
@@ -56,7 +54,7 @@ class PolicyAgent(SamplingAgent):
     def __init__(
         self, policy: PolicyNetwork, temperature: float = TEMPERATURE, sha256: str = ""
     ) -> None:
-        check_temperature(temperature)
+        _check_temperature(temperature)
         self.policy = self.network = policy.eval()
         self.name, self.temperature, self.sha256 = type(policy).__name__, temperature, sha256
         self.takes_cropped = type(policy) is Policy

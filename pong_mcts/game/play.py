@@ -205,7 +205,7 @@ def draw_starts(count: int, protocol: str, seed: int, purpose: str) -> list[Star
 def play(
     agent: Agent,
     plans: Sequence[Plan],
-    *old: Any,
+    *,
     workers: int | Cluster = 1,
     max_steps: int = MAX_STEPS,
     block_size: int | None = None,
@@ -218,8 +218,6 @@ def play(
         block_size: The number of games that are played side by side. See `blocks_for`.
         kept: A folder for the logs of finished blocks, where a second try finds them.
     """
-    if old:
-        return run_jobs(Player, (agent, old[1]), plans, old[0])  # type: ignore
     logs: list[GameLog] = []
     missing, files = [], {}
     for block in blocks_for(agent, plans, block_size):

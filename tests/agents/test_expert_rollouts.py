@@ -42,4 +42,4 @@ def test_a_searcher_follows_changes_to_its_weights_and_fires_hooks():
     assert (agent.think(courts).root_values > before + 0.02).all()
     model.transition_out[-1].register_forward_hook(lambda *_: calls.append(1))
     agent.think(courts)
-    assert len(calls) == agent.settings.simulations
+    assert len(calls) == agent.search_settings.simulations
