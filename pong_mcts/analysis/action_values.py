@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pong_mcts.agents.load import AnyPolicy, load_agent
-from pong_mcts.agents.own import FunctionAgent
-from pong_mcts.dataset.logged_games import Integers, LoggedGames
-from pong_mcts.errors import UsageError, check_count, check_fraction, warn_ignored
-from pong_mcts.game.replay import Trajectory
+from pong_mcts.agents.load import AnyPolicy
+from pong_mcts.dataset.games import Integers, logged_games
+from pong_mcts.errors import UsageError, check_count, check_fraction
 from pong_mcts.game.rollouts import RolloutJob, RolloutPlayer
+from pong_mcts.game.seek import Trajectory
+from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.processes import MAX_WORKERS, run_jobs
 from pong_mcts.runtime.progress import progress_bar
@@ -73,27 +73,24 @@ def true_action_values(
     check_count("max_steps", max_steps, 1, MAX_STEPS)
     if workers is not None:
         check_count("workers", workers, 1, MAX_WORKERS)
-    rows, shape = LoggedGames(source).rows(episode_id, step)
+    rows, shape = logged_games(source).rows(episode_id, step)
     if len(rows) * rollouts > MAX_ROLLOUTS:
         raise UsageError(
             f"{len(rows):,} rows with {rollouts:,} rollouts each exceed the limit of "
             f"{MAX_ROLLOUTS:,} for one call. Ask for fewer at once."
         )
-    agent, batch_size = load_agent(policy), None
-    if isinstance(agent, FunctionAgent):
-        if ray is not None or (workers or 1) > 1:
-            ignored = "workers" if ray is None else "ray"
-            warn_ignored(ignored, "a function may keep state, and so plays in this process")
-        workers, ray, batch_size = 1, None, agent.block_size(None)
+    agent = open_agent(policy)
+    if agent.local:
+        workers, ray = 1, None
 
-    trajectories = {log: Trajectory.of(log) for log in {row.log for row in rows}}
+    trajectories = {game: Trajectory.of(game.log) for game in {row.game for row in rows}}
     jobs = [
-        RolloutJob(i, trajectories[log], at, range(rollouts)[first : first + _ROLLOUTS_PER_JOB])
-        for i, (log, at) in enumerate(rows)
+        RolloutJob(i, trajectories[game], at, range(rollouts)[first : first + _ROLLOUTS_PER_JOB])
+        for i, (game, at) in enumerate(rows)
         for first in range(0, rollouts, _ROLLOUTS_PER_JOB)
     ]
     jobs.sort(key=lambda job: job.trajectory.episode_id)  # So a worker replays each game once.
-    settings = agent, float(discount), int(seed), int(max_steps), batch_size
+    settings = agent, float(discount), int(seed), int(max_steps), None if agent.batched else 1
     returns = np.zeros((len(rows), NUM_ACTIONS, rollouts))
     with (
         open_workers(workers or (1 if ray is None else None), ray) as pool,

@@ -1,31 +1,25 @@
 """`search_tree`: the full search tree of a row, recomputed by running the search again."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import overload
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from pong_mcts.agents.expert import Expert
-from pong_mcts.agents.load import AnyPolicy, load_agent
-from pong_mcts.dataset.bundled import bundled_players
-from pong_mcts.dataset.logged_games import Integers, LoggedGames
-from pong_mcts.dataset.manifest import weights_files
-from pong_mcts.dataset.source import Source
-from pong_mcts.dataset.write.encoder import Encoder
-from pong_mcts.errors import DataError, UsageError
-from pong_mcts.game.log import GameLog
-from pong_mcts.game.replay import replay
-from pong_mcts.nets.frames import stacks_at
-from pong_mcts.nets.world_model import Latent, to_hidden_states
+from pong_mcts.agents.load import AnyPolicy
+from pong_mcts.dataset.game import Game
+from pong_mcts.dataset.games import Integers, logged_games
+from pong_mcts.errors import CheckpointError, DataError, UsageError
+from pong_mcts.game.play import Agent, Followed, RecordedGame, follow
+from pong_mcts.nets.frames import court
+from pong_mcts.nets.world_model import Latent, WorldModel, to_hidden_states
+from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath
-from pong_mcts.search.tree import Tree, edges, root_visits
-from pong_mcts.spec import COURT
+from pong_mcts.search.tree import edges, root_visits
 
 MAX_NODES = 200_000  # In one call. Their hidden states take 1.8 GB.
-_NODES_AT_ONCE = 8_000
+_STEPS_AT_ONCE, _NODES_AT_ONCE = 128, 8_000
 _WAY_OUT = "`search_tree` can search from its rows with another `agent`, such as `expert`."
 
 
@@ -97,69 +91,80 @@ def search_tree(
         agent: The agent that searches, such as `expert` or a run with a world model. By default it
             is the game's own player, which must have searched.
     """
-    games = LoggedGames(source)
-    rows, shape = games.rows(episode_id, step)
+    rows, shape = logged_games(source).rows(episode_id, step)
     if len(shape) > 1:
         raise UsageError("episode_id and step must be whole numbers, or flat lists of them.")
-    places: dict[GameLog, list[int]] = {}
-    for place, row in enumerate(rows):
-        places.setdefault(row.log, []).append(place)
+    steps: dict[Game, set[int]] = {}
+    for row in rows:
+        steps.setdefault(row.game, set()).add(row.step)
     if agent is None:
-        searchers = {log: searcher_of(games.source, log, simulations) for log in places}
+        searchers = {game: player_of(game, simulations) for game in steps}
     else:
-        searchers = dict.fromkeys(places, _load_searcher(agent, simulations))
-    if sum(1 + searchers[row.log].settings.simulations for row in rows) > MAX_NODES:
+        searchers = dict.fromkeys(steps, searcher := open_agent(agent, simulations=simulations))
+        if searcher.world_model is None:
+            raise UsageError(
+                f"The agent {searcher.name!r:.80} has no world model of ours, so it has no search "
+                "tree. Use `expert`, `self-taught`, `medium` or a run that trained a world model."
+            )
+    if sum(tree_size(searchers[row.game]) for row in rows) > MAX_NODES:
         raise UsageError(f"These trees would have over {MAX_NODES:,} nodes. Ask for fewer at once.")
 
-    trees: dict[int, SearchTree] = {}
-    for log, searcher in searchers.items():
-        steps = np.array([rows[place].step for place in places[log]])
-        seen = islice(replay(log), steps.max() + 1)
-        cropped = np.stack([frame[COURT].copy() for frame, _ in seen])
-        size = max(1, _NODES_AT_ONCE // (1 + searcher.settings.simulations))
-        for first in range(0, len(steps), size):
-            batch = _trees(searcher, stacks_at(cropped, steps[first : first + size]))
-            trees.update(zip(places[log][first : first + size], batch, strict=True))
-    return [trees[place] for place in range(len(rows))] if shape else trees[0]
+    trees: dict[tuple[int, int], SearchTree] = {}
+    for game, searcher in searchers.items():
+        for found in searches(searcher, game, np.array(sorted(steps[game]))):
+            places = [(game.id, step) for step in found.steps.tolist()]
+            trees.update(zip(places, _trees(searcher.world_model, found), strict=True))
+    wanted = [trees[row.game.id, row.step] for row in rows]
+    return wanted if shape else wanted[0]
 
 
-def _load_searcher(agent: AnyPolicy, simulations: int | None) -> Expert:
-    searcher = load_agent(agent, simulations=simulations)
-    if not isinstance(searcher, Expert):
-        raise UsageError(
-            f"The agent {agent!r:.80} has no world model of ours, so it has no search tree. Use "
-            "`expert`, `self-taught`, `medium` or a run that trained a world model."
+def player_of(game: Game, simulations: int | None = None) -> Agent:
+    """The searching agent that played `game`; by default, with the simulations that it had."""
+    if (log := game.log) is None or log.search is None or not log.search.simulations:
+        raise DataError(f"Game {game.id} was played with no search, so it has no trees. {_WAY_OUT}")
+    if game.weights is None:
+        raise DataError(f"Game {game.id} has no trees: {why_no_weights(game)}. {_WAY_OUT}")
+    agent = open_agent(game.weights)
+    if agent.sha256 != log.agent:
+        raise CheckpointError(
+            f"{game.weights} is not the agent that played game {game.id}, whose SHA-256 is "
+            f"{log.agent}. Build or copy the dataset again."
         )
-    return searcher
+    return agent.with_simulations(log.search.simulations if simulations is None else simulations)
 
 
-def searcher_of(source: Source | None, log: GameLog, simulations: int | None = None) -> Expert:
-    """The agent that played `log`, from the bundled weights or else the dataset's."""
-    episode, weights = log.plan.episode_id, bundled_players().get(log.agent)
-    if log.search is None or not (recorded := log.search.simulations):
-        raise DataError(f"Game {episode} was played with no search, so it has no trees. {_WAY_OUT}")
-    if weights is None and log.agent and source is not None:
-        weights = source.path(weights_files(source.logs())[log.agent])
-    if weights is None:
-        cause = "changed as it learned" if log.created_at_steps is not None else "were not kept"
-        raise DataError(
-            f"Game {episode} has no trees: the weights that played it {cause}. {_WAY_OUT}"
-        )
-    agent = Expert(Encoder(weights, [log]).model)
-    return agent.with_simulations(recorded if simulations is None else simulations)
+def why_no_weights(game: Game) -> str:
+    learned = game.log is not None and game.log.created_at_steps is not None
+    return f"the weights that played it {'changed as it learned' if learned else 'were not kept'}"
+
+
+def tree_size(agent: Agent) -> int:
+    """The nodes in each of its trees, the root included."""
+    return 1 + (agent.search_settings.simulations if agent.search_settings else 0)
+
+
+def searches(
+    agent: Agent, game: RecordedGame, steps: np.ndarray | None = None
+) -> Iterator[Followed]:
+    """`follow`, in batches whose trees take little memory."""
+    return follow(
+        agent, game, steps, max(1, min(_STEPS_AT_ONCE, _NODES_AT_ONCE // tree_size(agent)))
+    )
 
 
 @torch.no_grad()
-def _trees(agent: Expert, stacks: Tensor) -> list[SearchTree]:
-    tree: Tree = agent.grow(stacks)[0]
-    (parents, actions), rows = edges(tree), torch.arange(len(stacks))
-    root = agent.model.represent(stacks)
+def _trees(model: WorldModel | None, found: Followed) -> list[SearchTree]:
+    """The batch's trees, with the hidden states that `model` gives their nodes."""
+    tree = found.decision.tree
+    assert model is not None and tree is not None
+    (parents, actions), rows = edges(tree), torch.arange(len(found.steps))
+    root = model.represent(court(found.stacks))
     states = [part.new_empty(parents.shape[1], *part.shape) for part in root]
     for node in range(parents.shape[1]):
         latent = root
         if node:
             before = Latent(*(part[parents[:, node], rows] for part in states))
-            latent = agent.model.dynamics(before, torch.from_numpy(actions[:, node]))
+            latent = model.dynamics(before, torch.from_numpy(actions[:, node]))
         states[0][node], states[1][node] = latent
     hidden = [to_hidden_states(cells).numpy() for cells in states[0].unbind(1)]
     columns = parents, actions, tree.visits, tree.value_sums / tree.visits, tree.rewards

@@ -3,7 +3,7 @@
 The scoreboard shows that a point was scored. It is drawn one console frame late, so the point
 belongs to one of the two steps before it changes, and the time of the next serve tells which. Where
 the frames end too soon for that, the ball's position and speed tell whether it crosses a goal line.
-That misplaces about 1 point in 300 by a step, when the ball meets a wall as it leaves.
+That misplaces about 1 point in 250 by a step, when the ball meets a wall as it leaves.
 """
 
 from collections.abc import Callable, Iterable

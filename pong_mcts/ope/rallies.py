@@ -4,31 +4,24 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from torch import nn
 
-from pong_mcts.agents.expert import Expert
-from pong_mcts.agents.function import keeps_state
-from pong_mcts.agents.load import AnyPolicy, load_agent
-from pong_mcts.agents.own import FunctionAgent
-from pong_mcts.agents.policy import PolicyAgent, RandomAgent
+from pong_mcts.agents.load import AnyPolicy
 from pong_mcts.batching.frame_store import FrameStore
-from pong_mcts.batching.loader import find_rows
-from pong_mcts.batching.sources import CONFIG
+from pong_mcts.dataset.games import open_games
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import DataError, PongError, UsageError
 from pong_mcts.game.objects import measure_objects
-from pong_mcts.game.play import Agent, Choice, Decision, checked_decision, hook_of
-from pong_mcts.nets.modules import unwrapped
-from pong_mcts.nets.policy import Policy
+from pong_mcts.game.play import Agent, Decision, RecordedFrames, decide, follow
+from pong_mcts.ops.stacks import stack_rows
+from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.runtime.threads import networks_in, threads_for
+from pong_mcts.runtime.threads import threads_for
 from pong_mcts.spec import COURT_COLOUR, COURT_SHAPE, FRAME_SHAPE, FRAME_STACK, NUM_ACTIONS
 
 Agents: TypeAlias = Mapping[Any, AnyPolicy] | Sequence[str | os.PathLike[str]]
@@ -51,8 +44,8 @@ class Candidate:
     """
 
     def __init__(self, name: object, agent: Agent) -> None:
-        self.takes_cropped = _takes_cropped(agent)
-        self._ask = partial(_probabilities, name, agent)
+        self.takes_cropped = agent.takes_cropped
+        self._agent = _Memoryless(name, agent)
 
     def probabilities(self, stacks: np.ndarray) -> np.ndarray:
         """`[B, 6]`, from uint8 `[B, 4, 96, 96, 3]`."""
@@ -63,11 +56,39 @@ class Candidate:
                 f"`probabilities` takes a batch of uint8 frame stacks, each of shape {_STACK}, "
                 f"but got {stacks.dtype} of shape {stacks.shape}."
             )
-        return self._ask(stacks) if len(stacks) else np.empty((0, NUM_ACTIONS))
+        if not len(stacks):
+            return np.empty((0, NUM_ACTIONS))
+        # A user's code may write to frames that other agents also read.
+        return self._agent.act(stacks.copy(), ()).probabilities
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any] = ()) -> Decision:
         """The same, as an `Agent` gives it."""
         return Decision(self.probabilities(stacks))
+
+
+class _Memoryless(Agent):
+    """Gives an agent's probabilities alone, and refuses it by name if they rest on a memory."""
+
+    def __init__(self, name: object, agent: Agent) -> None:
+        self._name, self._agent = name, agent
+
+    def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
+        agent, found = self._agent, []
+        networks = [] if agent.network is None else [agent.network]
+        with naming(self._name), threads_for(networks, len(stacks)):
+            for part in [stacks] if agent.batched else stacks[:, None]:
+                decision = decide(agent, part)
+                if not decision.stated:
+                    raise UsageError(
+                        "It gives actions and states no probabilities. Return six probabilities "
+                        "from a function (all on one action, if it is deterministic), or scores "
+                        "from a module."
+                    )
+                if decision.has_memories():
+                    raise UsageError(_NEEDS_MEMORY)
+                found.append(decision.probabilities)
+        probabilities = np.concatenate(found, dtype=np.float64)
+        return Decision(probabilities / probabilities.sum(1, keepdims=True))
 
 
 def as_candidates(agents: Agents) -> dict[Any, Candidate]:
@@ -114,8 +135,8 @@ def _candidate(name: object, given: AnyPolicy) -> Candidate:
     if isinstance(given, Candidate):
         return given
     with naming(name):
-        agent = load_agent(given)
-        if _is_told_of_its_play(agent):
+        agent = open_agent(given)
+        if agent.observes:
             raise UsageError(_NEEDS_MEMORY)
     candidate, stacks = Candidate(name, agent), _trial_stacks()
     first, rng = candidate.probabilities(stacks), np.random.default_rng(0)
@@ -130,42 +151,6 @@ def _candidate(name: object, given: AnyPolicy) -> Candidate:
                     "the probabilities that the action is drawn from."
                 )
     return candidate
-
-
-def _probabilities(name: object, agent: Agent, stacks: np.ndarray) -> np.ndarray:
-    if not _takes_cropped(agent) or not stacks.flags.writeable or min(stacks.strides) < 0:
-        stacks = stacks.copy()  # A user's code may write to frames that other agents also read.
-    is_function = isinstance(agent, FunctionAgent)
-    one_by_one = isinstance(agent, FunctionAgent) and not agent.batched
-    found = []
-    with naming(name), threads_for(networks_in(agent), len(stacks)):
-        for part in stacks[:, None] if one_by_one else [stacks]:
-            decision = checked_decision(agent.act(part, [None] * len(part)), len(part))
-            if isinstance(decision, Choice):
-                raise UsageError(
-                    "It gives actions and states no probabilities. Return six probabilities from "
-                    "a function (all on one action, if it is deterministic), or scores from a "
-                    "module."
-                )
-            memories = () if is_function or decision.memories is None else decision.memories
-            if any(memory is not None for memory in memories):
-                raise UsageError(_NEEDS_MEMORY)
-            found.append(decision.probabilities)
-    probabilities = np.concatenate(found, dtype=np.float64)
-    return probabilities / probabilities.sum(1, keepdims=True)
-
-
-def _is_told_of_its_play(agent: Agent) -> bool:
-    if not isinstance(agent, FunctionAgent):
-        return hook_of(agent, "observe", 2) is not None
-    function = agent.function
-    return keeps_state(unwrapped(function) if isinstance(function, nn.Module) else function)
-
-
-def _takes_cropped(agent: Agent) -> bool:
-    if type(agent) is PolicyAgent:
-        return type(agent.policy) is Policy
-    return type(agent) in (Expert, RandomAgent)
 
 
 def _trial_stacks(count: int = 12) -> np.ndarray:
@@ -225,8 +210,7 @@ class Rallies:
 
     def history(self, rows: np.ndarray) -> np.ndarray:
         """`[n, 4]`: the rows of the frame stacks at `rows`. A game's first row repeats."""
-        ages = np.arange(FRAME_STACK)[::-1]
-        return rows[:, None] - np.minimum(ages, self.steps[rows, None])
+        return stack_rows(rows, self.steps[rows])
 
     def taken(self, per_action: np.ndarray) -> np.ndarray:
         """`[N]`: the entries of `[N, A]` for the logged actions."""
@@ -239,17 +223,13 @@ class Rallies:
         kinds = {candidate.takes_cropped for candidate in candidates.values()}
         with progress_bar("Asking the agents", len(self), "step") as bar:
             for game in np.split(np.arange(len(self)), np.flatnonzero(self.steps == 0)[1:]):
-                for rows in np.array_split(game, -(-len(game) // _BATCH)):
-                    stacks = {cropped: self._stacks(rows, cropped) for cropped in kinds}
-                    for name, agent in candidates.items():
-                        found[name][rows] = agent.probabilities(stacks[agent.takes_cropped])
-                    bar.update(len(rows))
+                frames = {cropped: RecordedFrames(self.frames(game, cropped)) for cropped in kinds}
+                for name, candidate in candidates.items():
+                    shown = frames[candidate.takes_cropped]
+                    for steps, _, decision in follow(candidate._agent, shown, batch_size=_BATCH):
+                        found[name][game[steps]] = decision.probabilities
+                bar.update(len(game))
         return found
-
-    def _stacks(self, rows: np.ndarray, cropped: bool) -> np.ndarray:
-        """Consecutive steps of one game share their frames, so each is decoded once."""
-        frames = self.frames(np.concatenate([self.history(rows[:1])[0], rows[1:]]), cropped)
-        return np.moveaxis(sliding_window_view(frames, FRAME_STACK, 0, writeable=True), -1, 1)
 
 
 def load_rallies(task: str, source: StrPath | None = None) -> Rallies:
@@ -262,7 +242,7 @@ def load_rallies(task: str, source: StrPath | None = None) -> Rallies:
             left out.
     """
     find_task(task)
-    store = FrameStore(find_rows(source, CONFIG, "train", task, [], None, None, None).tables)
+    store = FrameStore(open_games(source, task=task, columns=[]))
     rewards, games = store.columns["reward"], []
     for first, end in store.bounds:
         if len(points := np.flatnonzero(rewards[first:end])):

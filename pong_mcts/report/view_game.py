@@ -11,89 +11,66 @@ import numpy as np
 from PIL import Image
 
 from pong_mcts.dataset.configs import CONFIGS
-from pong_mcts.dataset.source import Source
-from pong_mcts.dataset.stored import StoredGame
+from pong_mcts.dataset.game import Chunk, Game
 from pong_mcts.dataset.write.picture import hidden_state_picture
 from pong_mcts.errors import DataError
+from pong_mcts.game.play import RecordedFrames
 from pong_mcts.game.replay import replay
-from pong_mcts.ops.png import decode_png
-from pong_mcts.report.view_opinion import thousandths
-from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_STACK, MAX_STEPS
+from pong_mcts.spec import COURT, MAX_STEPS
 
 SHEET = 100  # Pictures in one sprite sheet, which compresses better than separate files.
 MAX_HIDDEN_STATES = 4_000
 _NUMBERS = "action", "reward", "terminated", "root_value", "visit_counts", "search_path"
 
 
-class Game:
-    """A stored game, up to its first 27,000 rows.
+class ShownGame:
+    """A game up to its first 27,000 steps, which an agent can `follow`.
 
     Attributes:
-        log: `None` for imported data.
         rows: Those of its numeric columns that are known, each `[T, ...]`.
-        cropped: uint8 `[T, 72, 96]`, the cropped frames that our networks read.
+        cropped: The frames that our networks read. All of a long game's whole ones take 750 MB.
     """
 
-    def __init__(
-        self, source: Source, config: str, episode: int, stored: StoredGame, max_bytes: int
-    ) -> None:
-        self.source, self.config, self.episode, self._stored = source, config, episode, stored
-        self.columns = source.manifest["configs"][config]["columns"]
-        self.log = next((log for log in source.logs() if log.plan.episode_id == episode), None)
-        self.steps = min(stored.rows, MAX_STEPS)
-        self.rows = {
-            name: np.concatenate([*self.read(name)]) for name in _NUMBERS if name in self.columns
-        }
-        if self.log is not None and "reward" not in self.rows:  # OpenDILab's layout has none.
-            outcomes = [outcome for _, outcome in replay(self.log)]
+    def __init__(self, whole: Game, max_bytes: int) -> None:
+        self.whole, self.length = whole, min(whole.length, MAX_STEPS)
+        numbers = whole.read([name for name in _NUMBERS if name in whole.columns])
+        self.rows = {name: values[: self.length] for name, values in numbers.items()}
+        if whole.log is not None and "reward" not in self.rows:  # OpenDILab's layout has none.
+            outcomes = [outcome for _, outcome in replay(whole.log)]
             self.rows["reward"] = np.array([outcome.reward for outcome in outcomes])
             self.rows["terminated"] = np.array([outcome.terminated for outcome in outcomes])
+        self.columns = {*whole.columns, *self.rows}
         self.actions: np.ndarray = self.rows["action"]
-        self.rewards: np.ndarray = self.rows.get("reward", np.zeros(self.steps))
-        self.cropped = np.empty((self.steps, *COURT_SHAPE), np.uint8)
-        self._sheets: list[str] = []
-        for index, frames in enumerate(self._frames()):
-            self.cropped[index * SHEET :][: len(frames)] = frames[COURT]
+        self.rewards: np.ndarray = self.rows.get("reward", np.zeros(self.length))
+        cropped, self._sheets = [], list[str]()
+        for frames in self.column("observation"):
+            cropped.append(frames[COURT].copy())
             self._sheets.append(_sheet(frames))
             if sum(map(len, self._sheets)) > max_bytes:
                 raise DataError(
-                    f"The first {index * SHEET + len(frames):,} frames of game {episode} already "
+                    f"The first {sum(map(len, cropped)):,} frames of game {whole.id} already "
                     "fill the page, whose limit is 15 MB. View a shorter game."
                 )
+        self.cropped = RecordedFrames(np.concatenate(cropped))
 
-    def read(self, column: str) -> Iterator[np.ndarray]:
-        """A column's values, some consecutive rows at a time."""
-        left = self.steps
-        for chunk in self._stored.chunks([column], pad_paths=False):
-            yield chunk[column][:left]
-            if (left := left - len(chunk[column])) <= 0:
-                return
+    def chunks_at(self, columns: Sequence[str], steps: np.ndarray) -> Iterator[Chunk]:
+        """As a `Game`'s, with the rewards that its log supplied."""
+        if {*columns} <= {*self.rows}:
+            return iter([{name: self.rows[name][steps] for name in columns}])
+        return self.whole.chunks_at(columns, steps)
 
-    def _frames(self) -> Iterator[np.ndarray]:
-        """The frames, `SHEET` at a time. All of a long game's would take 750 MB."""
-        waiting: list[np.ndarray] = []
-        for frames in self.read("observation"):
-            waiting += list(frames)
-            while len(waiting) >= SHEET:
-                yield np.stack(waiting[:SHEET])
-                del waiting[:SHEET]
-        if waiting:
-            yield np.stack(waiting)
-
-    def stacks(self) -> Iterator[np.ndarray]:
-        """uint8 `[n, 4, 96, 96, 3]` for consecutive steps, as an agent sees them in play."""
-        earlier = None
-        for frames in self._frames():
-            earlier = frames[:1].repeat(FRAME_STACK - 1, 0) if earlier is None else earlier
-            joined = np.concatenate([earlier, frames])
-            earlier = joined[1 - FRAME_STACK :]
-            yield joined[np.arange(len(frames))[:, None] + np.arange(FRAME_STACK)]
+    def column(self, name: str) -> Iterator[np.ndarray]:
+        """A column's values, `SHEET` rows at a time."""
+        firsts = range(0, self.length, SHEET)
+        for first, chunk in zip(firsts, self.whole.chunks([name], SHEET), strict=False):
+            yield chunk[name][: self.length - first]
 
     def contents(self) -> dict[str, Any]:
         """Its part of the page's data."""
-        name, split = Path(self.source.name).name, self._stored.split
+        game, log = self.whole, self.whole.log
+        name = "The bundled release" if game.source is None else Path(game.source.name).name
         data: dict[str, Any] = {
-            "title": f"{name}: {self.config}/{split}, game {self.episode}",
+            "title": f"{name}: {game.config}/{game.split}, game {game.id}",
             "frames": self._sheets,
             "actions": self.actions.tolist(),
             "marks": {},
@@ -104,24 +81,24 @@ class Game:
             data["terminated"] = bool(self.rows.get("terminated", [False])[-1])
             data["marks"]["points"] = np.flatnonzero(self.rewards).tolist()
             data["marks"]["lost"] = np.flatnonzero(self.rewards < 0).tolist()
-        if self.log is not None:
-            data["finalFrame"] = _sheet([decode_png(self.log.final_frame)])
-            if self.log.search is None:
-                data["behaviour"] = thousandths(np.exp(self.log.behaviour_logprobs))
-        if self._stored.rows > self.steps:
+        if game.final_frame is not None:
+            data["finalFrame"] = _sheet([game.final_frame])
+        if log is not None and log.search is None:
+            data["behaviour"] = thousandths(np.exp(log.behaviour_logprobs))
+        if game.length > self.length:
             data["notes"].append(
-                f"The page shows the first {self.steps:,} of {self._stored.rows:,} steps."
+                f"The page shows the first {self.length:,} of {game.length:,} steps."
             )
         return data
 
 
-def hidden_states(game: Game, room: int) -> dict[str, Any]:
+def hidden_states(game: ShownGame, room: int) -> dict[str, Any]:
     """Pictures of every `stride`-th hidden state in `room` bytes, or why there are none."""
     if "hidden_state" not in game.columns:
-        return {"missing": _why_no_hidden_states(game)}
-    stride, first = math.ceil(game.steps / MAX_HIDDEN_STATES), 0
+        return {"missing": _why_no_hidden_states(game.whole)}
+    stride, first = math.ceil(game.length / MAX_HIDDEN_STATES), 0
     pictures = []
-    for states in game.read("hidden_state"):
+    for states in game.column("hidden_state"):
         for state in states[-first % stride :: stride]:
             pictures.append(hidden_state_picture(state) // 16 * 17)  # 16 greys compress well.
         first += len(states)
@@ -137,7 +114,8 @@ def hidden_states(game: Game, room: int) -> dict[str, Any]:
 def _why_no_hidden_states(game: Game) -> str:
     log = game.log
     if log is None:
-        if "hidden_state" not in game.source.manifest["configs"]["default"]["columns"]:
+        configs = game.source.manifest["configs"] if game.source else {}
+        if not any("hidden_state" in config["columns"] for config in configs.values()):
             return "This data was imported from a file that had no hidden states."
     elif log.search is None:
         return "This game has no hidden states, because its player had no world model."
@@ -150,6 +128,18 @@ def _why_no_hidden_states(game: Game) -> str:
     if games in CONFIGS and games != game.config and "hidden_state" not in CONFIGS[games].without:
         return f"{missing}. The config {games} has them: view it with --config {games}."
     return f"{missing}, to stay small."
+
+
+def thousandths(values: np.ndarray) -> list[Any]:
+    """Whole numbers, which are short in JSON. A missing number, or row, becomes `None`."""
+    known = np.isfinite(values)
+    scaled = np.rint(1000 * np.where(known, values, 0).astype(np.float64).clip(-1e12, 1e12))
+    numbers = np.where(known, scaled.astype(np.int64).astype(object), np.array(None)).tolist()
+    if values.ndim == 1:
+        return numbers
+    return [
+        row if any_known else None for row, any_known in zip(numbers, known.any(1), strict=True)
+    ]
 
 
 def _sheet(pictures: Sequence[np.ndarray] | np.ndarray) -> str:
