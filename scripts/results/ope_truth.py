@@ -18,13 +18,13 @@ from filelock import FileLock, Timeout
 
 from pong_mcts import load_agent
 from pong_mcts.game.log import Plan
-from pong_mcts.game.play import Player, draw_starts, in_blocks
+from pong_mcts.game.play import Agent, Player, blocks_for, draw_starts
 from pong_mcts.runtime.files import sha256_file, write_atomically
 from pong_mcts.spec import ASSETS
 
 GAMES, PROTOCOL, SEED = 100, "sticky", 0
 STARTS = draw_starts(GAMES, PROTOCOL, SEED, "evaluate")
-BLOCKS = in_blocks([Plan(number, start) for number, start in enumerate(STARTS)])
+BLOCKS = blocks_for(Agent(), [Plan(number, start) for number, start in enumerate(STARTS)], None)
 
 
 def play_block(weights: Path, block: int, path: Path) -> None:

@@ -27,7 +27,7 @@ UNIFORM = [1 / 6] * 6
 @pytest.fixture
 def no_data(monkeypatch):
     """Fails a test that reaches for a task's frames."""
-    monkeypatch.setattr("pong_mcts.ope.rallies.find_rows", None)
+    monkeypatch.setattr("pong_mcts.ope.rallies.open_games", None)
 
 
 def zeros(agents, task):
@@ -164,7 +164,8 @@ def test_an_estimator_gets_probabilities_and_nothing_else(no_data):
         for agent in agents.values():
             public = {name for name in dir(agent) if not name.startswith("_")}
             assert public == {"act", "probabilities", "takes_cropped"}
-            assert agent.act(np.zeros((1, 4, 96, 96, 3), np.uint8), [None])[1:] == (None, None)
+            decision = agent.act(np.zeros((1, 4, 96, 96, 3), np.uint8), [None])
+            assert decision[1:] == pong_mcts.Decision(None)[1:]
         return {name: torch.tensor([0.5], requires_grad=True) for name in agents}
 
     agents = {"searching": load_agent("medium", simulations=2), "bundled": "policy-01"}

@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+import datasets
 import numpy as np
 import pytest
 from pages import data_of, go, marked, picture, step_of, table
 from safetensors.numpy import save_file
 
 import pong_mcts
+from pong_mcts.dataset.games import Games, open_games
+from pong_mcts.dataset.tables import LoadedRows
 from pong_mcts.dataset.write.picture import hidden_state_picture
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.report import view as view_module
-from pong_mcts.report import view_game, view_search
+from pong_mcts.report import view_game, view_opinion
 from pong_mcts.spec import ACTION_NAMES
 
 NODES = """box => {
@@ -34,7 +37,7 @@ def check_tree(page, selector, tree):
 
 @pytest.mark.slow
 def test_the_page_shows_each_steps_row_and_the_result(show, whole_games, monkeypatch):
-    monkeypatch.setattr(view_search, "MAX_NODES", 2_000)
+    monkeypatch.setattr(view_opinion, "MAX_NODES", 2_000)
     rows = pong_mcts.load(whole_games).with_format("numpy")
     rewards = np.array(rows["reward"])[np.array(rows["episode_id"]) == 0]
     page, points = show(whole_games), np.flatnonzero(rewards)
@@ -145,10 +148,11 @@ def test_imported_data(show, noisy_rows, tmp_path, has_scoreboard):
 @pytest.mark.slow
 def test_a_long_game(show, noisy_game, noisy_rows, monkeypatch):
     """One game's rows, 16 times over: several steps share each pixel of the timeline."""
-    stored = view_module.stored_games(*view_module.open_steps(noisy_game, None))[0]
-    repeated = replace(stored, groups=stored.groups * 16, rows=stored.rows * 16)
-    monkeypatch.setattr(view_module, "stored_games", lambda *_: {0: repeated})
-    monkeypatch.setattr(view_search, "MAX_NODES", 700)
+    (game,) = open_games(noisy_game)
+    table = datasets.concatenate_datasets([pong_mcts.load(noisy_game)] * 16)
+    repeated = replace(game, places=((LoadedRows(table), 0),), length=game.length * 16)
+    monkeypatch.setattr(view_module, "open_games", lambda *_, **__: Games([repeated]))
+    monkeypatch.setattr(view_opinion, "MAX_NODES", 700)
     page, lost = show(noisy_game), np.flatnonzero(np.tile(noisy_rows["reward"], 16) < 0)
     whole, lane = (page.locator(name).bounding_box() for name in ("#curve", "#curve .lost"))
     for step in lost[::-9]:

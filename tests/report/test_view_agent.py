@@ -13,7 +13,7 @@ from pages import data_of, go, marked, step_of, table
 
 import pong_mcts
 from pong_mcts.errors import CheckpointError, UsageError
-from pong_mcts.report import view_agent
+from pong_mcts.report import view as view_module
 from pong_mcts.report.view_opinion import choose_steps
 from pong_mcts.spec import ACTION_NAMES
 
@@ -207,7 +207,7 @@ def test_an_agent_with_no_simulations_shows_its_prior(explain):
 
 def test_mistakes_write_nothing(game, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(view_agent, "MAX_SIMULATIONS", 1_100)
+    monkeypatch.setattr(view_module, "MAX_SIMULATIONS", 1_100)
     for options, error, message in (
         ({"simulations": 5}, UsageError, "Give `agent` too"),
         ({"agent": "./nowhere"}, CheckpointError, "no run or checkpoint"),
