@@ -90,7 +90,7 @@ def true_action_values(
         for first in range(0, rollouts, _ROLLOUTS_PER_JOB)
     ]
     jobs.sort(key=lambda job: job.trajectory.episode_id)  # So a worker replays each game once.
-    settings = agent, float(discount), int(seed), int(max_steps), None if agent.batched else 1
+    settings = agent, float(discount), int(seed), int(max_steps)
     returns = np.zeros((len(rows), NUM_ACTIONS, rollouts))
     with (
         open_workers(workers or (1 if ray is None else None), ray) as pool,

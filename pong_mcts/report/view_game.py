@@ -11,11 +11,10 @@ import numpy as np
 from PIL import Image
 
 from pong_mcts.dataset.configs import CONFIGS
-from pong_mcts.dataset.game import Chunk, Game
+from pong_mcts.dataset.game import Game, ReplayedGame
 from pong_mcts.dataset.write.picture import hidden_state_picture
 from pong_mcts.errors import DataError
 from pong_mcts.game.play import RecordedFrames
-from pong_mcts.game.replay import replay
 from pong_mcts.spec import COURT, MAX_STEPS
 
 SHEET = 100  # Pictures in one sprite sheet, which compresses better than separate files.
@@ -24,7 +23,7 @@ _NUMBERS = "action", "reward", "terminated", "root_value", "visit_counts", "sear
 
 
 class ShownGame:
-    """A game up to its first 27,000 steps, which an agent can `follow`.
+    """A game up to its first 27,000 steps.
 
     Attributes:
         rows: Those of its numeric columns that are known, each `[T, ...]`.
@@ -32,14 +31,12 @@ class ShownGame:
     """
 
     def __init__(self, whole: Game, max_bytes: int) -> None:
+        if whole.log is not None and "reward" not in whole.columns:  # As in OpenDILab's layout.
+            columns = *whole.columns, "reward", "terminated"
+            whole = ReplayedGame.of(whole.log, columns, config=whole.config, source=whole.source)
         self.whole, self.length = whole, min(whole.length, MAX_STEPS)
         numbers = whole.read([name for name in _NUMBERS if name in whole.columns])
         self.rows = {name: values[: self.length] for name, values in numbers.items()}
-        if whole.log is not None and "reward" not in self.rows:  # OpenDILab's layout has none.
-            outcomes = [outcome for _, outcome in replay(whole.log)]
-            self.rows["reward"] = np.array([outcome.reward for outcome in outcomes])
-            self.rows["terminated"] = np.array([outcome.terminated for outcome in outcomes])
-        self.columns = {*whole.columns, *self.rows}
         self.actions: np.ndarray = self.rows["action"]
         self.rewards: np.ndarray = self.rows.get("reward", np.zeros(self.length))
         cropped, self._sheets = [], list[str]()
@@ -52,12 +49,6 @@ class ShownGame:
                     "fill the page, whose limit is 15 MB. View a shorter game."
                 )
         self.cropped = RecordedFrames(np.concatenate(cropped))
-
-    def chunks_at(self, columns: Sequence[str], steps: np.ndarray) -> Iterator[Chunk]:
-        """As a `Game`'s, with the rewards that its log supplied."""
-        if {*columns} <= {*self.rows}:
-            return iter([{name: self.rows[name][steps] for name in columns}])
-        return self.whole.chunks_at(columns, steps)
 
     def column(self, name: str) -> Iterator[np.ndarray]:
         """A column's values, `SHEET` rows at a time."""
@@ -94,7 +85,7 @@ class ShownGame:
 
 def hidden_states(game: ShownGame, room: int) -> dict[str, Any]:
     """Pictures of every `stride`-th hidden state in `room` bytes, or why there are none."""
-    if "hidden_state" not in game.columns:
+    if "hidden_state" not in game.whole.columns:
         return {"missing": _why_no_hidden_states(game.whole)}
     stride, first = math.ceil(game.length / MAX_HIDDEN_STATES), 0
     pictures = []

@@ -82,7 +82,7 @@ def opinion_of(agent: Agent, game: ShownGame) -> Opinion:
     if agent.world_model is not None:
         decisions = searches(agent, game.cropped)
     else:
-        decisions = follow(agent, game, batch_size=1)
+        decisions = follow(agent, game.whole, np.arange(game.length), batch_size=1)
     shape = game.length, NUM_ACTIONS
     columns: dict[str, np.ndarray] = defaultdict(lambda: np.full(shape, np.nan))
     best, values = np.empty(shape, bool), np.full(game.length, np.nan)
