@@ -59,7 +59,9 @@ def label(
         logged_games(source)  # It refuses imported data.
         games = open_games(source, config=config, split=split)
     wanted = np.arange(games.steps) if rows is None else _as_indices(rows, games.steps)
-    model = searcher.world_model if "hidden_state" in games.columns else None
+    # A config has a place for hidden states even where its own player had none.
+    columns = games.columns if games.config is None else schema.columns_of(games.config)
+    model = searcher.world_model if "hidden_state" in columns else None
     if model is not None and len(wanted) > MAX_HIDDEN_STATES:
         raise UsageError(
             f"The hidden states of {len(wanted):,} rows exceed the limit of {MAX_HIDDEN_STATES:,} "
@@ -68,7 +70,7 @@ def label(
     if isinstance(source, datasets.Dataset):
         dataset = source.with_format(None)
     else:  # The player's hidden states are replaced, so the release need not be built with them.
-        stored = without_hidden_states(games[0].config) if source is None else games[0].config
+        stored = without_hidden_states(games.config) if source is None else games.config
         dataset = load(source, stored, games[0].split)
 
     distinct, places = np.unique(wanted, return_inverse=True)
