@@ -69,15 +69,15 @@ def rank(
 
 def _agent(run: str, classes: dict[str, Any], frame_stack: int | None) -> Any:
     """The agent, made by that one of `classes` which its checkpoint names."""
-    from pong_mcts.agents.load import load_agent, weights_path
-    from pong_mcts.nets.checkpoint import Checkpoint
+    from pong_mcts.nets.checkpoint import Checkpoint, weights_path
     from pong_mcts.ope.rallies import naming
+    from pong_mcts.run.load import open_agent
 
     with naming(run):
         policy, method = find_policy(run), None
         if classes and isinstance(policy, str) and policy != "random":
             method = classes.get(Checkpoint.read(weights_path(run)).method or "")
-        return load_agent(policy, frame_stack=frame_stack, method=method)
+        return open_agent(policy, frame_stack=frame_stack, method=method)
 
 
 def _ranking_text(result: Result) -> str:

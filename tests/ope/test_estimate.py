@@ -27,7 +27,7 @@ UNIFORM = [1 / 6] * 6
 @pytest.fixture
 def no_data(monkeypatch):
     """Fails a test that reaches for a task's frames."""
-    monkeypatch.setattr("pong_mcts.ope.rallies.open_games", None)
+    monkeypatch.setattr("pong_mcts.ope.rallies.FrameStore", None)
 
 
 def zeros(agents, task):
