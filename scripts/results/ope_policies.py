@@ -35,7 +35,7 @@ RUNS = {
     "bc-medium": Run("bc", "medium", {"steps": 2000}),
     "iql-medium": Run("iql", "medium", {"steps": 1000}),
     "bc-expert": Run("bc", "expert", {"steps": 3500}),
-    "iql-expert": Run("iql", "expert", {"steps": 1600, "beta": 3, "lr": 0.004}),
+    "iql-expert": Run("iql", "expert", {"steps": 1600, "beta": 3, "learning_rate": 0.004}),
     "bc-expert-small": Run("bc", "expert-small", {"steps": 1500}),
 }
 

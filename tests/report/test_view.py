@@ -193,11 +193,11 @@ def test_a_game_too_long_for_the_page_keeps_what_matters(show, noisy_game, noisy
 def test_the_layout_without_rewards_gets_them_from_its_log(tmp_path):
     from small_release import small_release
 
-    from pong_mcts.dataset.bundled import bundled_players
-    from pong_mcts.dataset.write.build import write_dataset
+    from pong_mcts.dataset.game import ReplayedGame
+    from pong_mcts.dataset.write.build import write_games
 
     log, config = small_release()[0], "Pong-v4-expert-MCTS"
-    write_dataset(tmp_path / "data", [log], [config], bundled_players(), 1)
+    write_games(tmp_path / "data", Games([ReplayedGame.of(log)]), [config], 1)
     pong_mcts.view(tmp_path / "data", tmp_path / "page.html")
     assert sum(data_of(tmp_path / "page.html")["rewards"]) == 1000 * log.score != 0
 
