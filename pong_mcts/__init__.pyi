@@ -82,5 +82,6 @@ from .train.impala.learner import ImpalaLearnerHyperparameters as ImpalaLearnerH
 from .train.impala.learner import Rollouts as Rollouts
 from .train.impala.learner import reduce_impala_results as reduce_impala_results
 from .train.method import Method as Method
+from .train.method import Training as Training
 
 __version__: str

@@ -76,12 +76,13 @@ def all_players(tmp_path_factory) -> Path:
     """The first 150 steps of a few of each bundled player's games, in nearly every config."""
     from small_release import small_release
 
-    from pong_mcts.dataset.bundled import bundled_players
-    from pong_mcts.dataset.write.build import write_dataset
+    from pong_mcts.dataset.game import ReplayedGame
+    from pong_mcts.dataset.games import Games
+    from pong_mcts.dataset.write.build import write_games
 
     out = tmp_path_factory.mktemp("data") / "all"
     configs = "default", "light", "mixed", "episodes", "medium", "replay", "details"
-    write_dataset(out, small_release(), configs, bundled_players(), 1)
+    write_games(out, Games(map(ReplayedGame.of, small_release())), configs, 1)
     return out
 
 

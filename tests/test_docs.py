@@ -84,7 +84,7 @@ def test_the_card_explains_every_column_and_config(short_games):
     card = (short_games / "README.md").read_text()
     names = {name for config in CONFIGS for name in (config, *schema.features(config))}
     assert {name for name in names if f"`{name}`" not in card} == set()
-    assert "<!--" not in card
+    assert "{{" not in card and "{%" not in card
 
 
 def test_the_card_says_which_of_gymnasiums_pongs_are_sticky():

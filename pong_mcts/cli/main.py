@@ -96,13 +96,13 @@ def collect(
     as_json: o.Json = False,
 ) -> None:
     """Play new games and write them as a dataset."""
-    from pong_mcts.agents.load import load_agent
     from pong_mcts.dataset.write.collect import collect
+    from pong_mcts.run.load import open_agent
 
     with redirect_stdout(sys.stderr):  # A user's code may print.
         policy = find_policy(agent)
         if method is not None:
-            policy = load_agent(policy, method=find_method_class(method))
+            policy = open_agent(policy, method=find_method_class(method))
         manifest = collect(
             out,
             episodes,
@@ -167,26 +167,23 @@ def evaluate(
 
     If it is a run that was trained on a task, the score is also saved in its folder.
     """
-    from pong_mcts.agents.load import load_agent
-    from pong_mcts.agents.own import FunctionAgent
     from pong_mcts.benchmark.runs import keep_score
     from pong_mcts.benchmark.scores import Trial
     from pong_mcts.report.gif import check_gif_path, write_gif
-    from pong_mcts.run.load import evaluate
+    from pong_mcts.run.load import evaluate, open_agent
     from pong_mcts.runtime.processes import default_workers
 
     if video:
         check_gif_path(video)
     with redirect_stdout(sys.stderr):  # A user's code may print.
-        agent = load_agent(
+        agent = open_agent(
             find_policy(run),
             simulations=simulations,
             temperature=temperature,
             frame_stack=frame_stack,
             method=None if method is None else find_method_class(method),
         )
-        if workers is None:
-            workers = 1 if isinstance(agent, FunctionAgent) else default_workers()
+        workers = default_workers() if workers is None else workers
         played = evaluate(
             agent,
             episodes,

@@ -19,8 +19,8 @@ from pong_mcts.dataset.configs import games_of
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.replay import replay
 from pong_mcts.nets.checkpoint import load_model
-from pong_mcts.nets.frames import stacks_at
 from pong_mcts.nets.world_model import Latent, WorldModel
+from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.search.tree import root_action_values
 from pong_mcts.spec import COURT
 
@@ -36,7 +36,8 @@ def world_model(path: Path) -> WorldModel:
 def stacks_of(log: GameLog) -> tuple[torch.Tensor, np.ndarray]:
     """Each step's stack of courts, and its reward."""
     frames, outcomes = zip(*replay(log), strict=True)
-    stacks = stacks_at(np.stack(frames)[COURT], np.arange(len(log)))
+    steps = np.arange(len(log))
+    stacks = torch.from_numpy(np.stack(frames)[COURT][stack_rows(steps, steps)])
     return stacks, np.array([outcome.reward for outcome in outcomes])
 
 
