@@ -64,10 +64,10 @@ _OFFLINE_OPTIONS: Parameters = {
     name: (Annotated[kind | None, Option(help=text)], None)
     for name, kind, text in [
         ("init", str, "An earlier run to start from."),
-        ("eval_every", int, "Evaluate every N updates, on games that the benchmark never uses."),
+        ("eval_every", int, "Evaluate every N of --steps, on games that the benchmark never uses."),
         ("eval_episodes", int, "The number of games in each evaluation; 10 by default."),
         ("eval_max_steps", int, "Truncate each evaluation game after this many steps."),
-        ("checkpoint_every", int, "Keep a checkpoint every N updates."),
+        ("checkpoint_every", int, "Keep a checkpoint every N of --steps."),
     ]
 }
 _TUNED = Option("--tuned", help="Use the settings that `tune` chose for this method and task.")
@@ -146,14 +146,15 @@ def _method(name: str) -> Any:
 def _parameters(name: str) -> Parameters:
     if name == "expert":
         from pong_mcts.train.expert.pipeline import ExpertSettings
-        from pong_mcts.train.self_taught.settings import SelfTaughtSettings
 
         teacher = Option(
             help="With `ram`, distil a teacher that reads the console's RAM. With `none`, learn "
             "from the agent's own games by search.",
             show_default="ram",
         )
-        options = _options(ExpertSettings, SelfTaughtSettings, "with no teacher")
+        options = _options(ExpertSettings, find_method("self-taught"), "with no teacher")
+        options |= {name: _OFFLINE_OPTIONS[name] for name in _OFFLINE_OPTIONS if name != "tuned"}
+        del options["games"], options["spread"]
         return {"teacher": (Annotated[str | None, teacher], None)} | options
     method = _method(name)
     config = Annotated[
@@ -164,9 +165,7 @@ def _parameters(name: str) -> Parameters:
     shared |= _OFFLINE_OPTIONS
     if name != "impala":
         return shared | _options(method)
-    from pong_mcts.train.impala.online import OnlineSettings
-
-    return shared | _options(method, OnlineSettings, "online") | _ACTOR_OPTIONS
+    return shared | _options(method, find_method("online impala"), "online") | _ACTOR_OPTIONS
 
 
 def command_of(name: str) -> Typer:

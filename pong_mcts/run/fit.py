@@ -117,10 +117,10 @@ def train_run(
 
     method = _variant(method, settings, stored.get("method"))
     for_data = {"DATA": source, "--config": config, "--task": task, "network": network}
-    if method in ("expert", "online impala", "self-taught"):
+    if method == "expert":
         _refuse_data(for_data | settings)
         settings.pop("tuned", None)
-        return _fit_expert(method, out, unaliased(settings), where, resume)
+        return _fit_expert(out, unaliased(settings), stored, where, resume)
     task = stored.get("task") if task is None else task
     if config is None and isinstance(source, str | Path | None):
         config = record.get("config")
@@ -219,17 +219,16 @@ def _evaluations(run: Run) -> list[dict[str, float]]:
 
 
 def _fit_expert(
-    name: str, out: Path, settings: dict[str, Any], device: torch.device, resume: bool
+    out: Path, given: dict[str, Any], stored: Mapping[str, Any], device: torch.device, resume: bool
 ) -> dict[str, Any]:
+    """The expert with a teacher, whose run is four methods in a row."""
     from pong_mcts.train.expert.pipeline import ExpertSettings, train_expert
-    from pong_mcts.train.impala.online import OnlineSettings, train_online
-    from pong_mcts.train.self_taught.loop import train_self_taught
-    from pong_mcts.train.self_taught.settings import SelfTaughtSettings
 
-    run: dict[str, Any] = {"device": str(device), "resume": resume}
-    if name == "online impala":
-        actors = {name: settings.pop(name, None) for name in ("workers", "ray", "store")}
-        return train_online(out, OnlineSettings(**settings), **actors, **run)
-    if name == "self-taught":
-        return train_self_taught(out, SelfTaughtSettings(**settings), **run)
-    return train_expert(out, ExpertSettings(**settings), **run)
+    if join_ranks(device).size > 1:
+        raise UsageError("The expert trains in one process. Start it without `torchrun`.")
+    if odd := [name for name in MONITORING_OPTIONS if name in given]:
+        raise UsageError(f"The expert trains in four stages, with a curve each. Drop {odd[0]}.")
+    settings = ExpertSettings.restored(stored, **given).for_device(device)
+    identity = Identity({"method": "expert", **settings.record()})
+    with Run.start(out, identity, resume, device=device) as run, running_on(device):
+        return run.finish(train_expert(settings, run, device))

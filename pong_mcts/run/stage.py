@@ -62,7 +62,8 @@ class Stage:
         """
         self._total, self._save_every, self._keep_every = total, save_every, keep_every
         self._network, self._optimiser, self._save = network, optimiser, save
-        self.step = restore_state(self.folder / self._state_file, network, optimiser, self.ranks)
+        state, settings = self.folder / self._state_file, self.record["settings"]
+        self.step = restore_state(state, network, optimiser, self.ranks, settings)
         if self.ranks.first:
             curve = Curve(self.folder, self.step, total, f"{unit}s", self._name or "curve")
             self._curve, self.points = self._outputs.enter_context(curve), curve.points

@@ -16,28 +16,14 @@ from pong_mcts.ops.losses import Term
 from pong_mcts.ops.returns import retrace
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.tree import Tree
-from pong_mcts.spec import COURT_SHAPE, FRAME_STACK
+from pong_mcts.train.actor import Segments
+from pong_mcts.train.method import Method
 from pong_mcts.train.optimiser import soft_update
-from pong_mcts.train.settings import BatchSteps, Decay, Rate, Settings
+from pong_mcts.train.settings import BatchSteps, Decay, Rate
 
-
-class Segments(NamedTuple):
-    """`B` stretches of `T` steps. One game may follow another in a stretch."""
-
-    courts: np.ndarray  # uint8 [B, T + 4, 72, 96]: three earlier frames, then each observation
-    timesteps: np.ndarray  # [B, T + 1], each observation's step in its game
-    positions: np.ndarray  # [B, T + 2, 4], of ball and paddles: one earlier frame, then the rest
-    actions: np.ndarray  # [B, T]
-    behaviour_probs: np.ndarray  # [B, T], of the actions that were played
-    rewards: np.ndarray  # [B, T]
-
-    def stacks(self, rows: np.ndarray, steps: np.ndarray) -> torch.Tensor:
-        """uint8 `[n, 4, 72, 96]`: the stacks of frames at those `n` steps."""
-        back = np.maximum(np.arange(1 - FRAME_STACK, 1), -self.timesteps[rows, steps, None])
-        places = (rows * self.courts.shape[1] + steps + FRAME_STACK - 1)[:, None] + back
-        return torch.from_numpy(self.courts.reshape(-1, *COURT_SHAPE).take(places, axis=0))
-
-
+UNROLL = PREFIX_HORIZON
+_ROOT_WEIGHT = 2.0  # Of the root's losses, relative to each unrolled step's.
+_HUBER_DELTA = 0.1  # Of the auxiliary loss: two pixels of a position.
 LAMBDA = 0.9  # Of Retrace(lambda) and TD(lambda).
 # The prior's exponent in the improved policy. Below 1, the policy averages the results of
 # recent searches instead of becoming deterministic.
@@ -130,32 +116,6 @@ def _auxiliary(segments: Segments) -> np.ndarray:
     )
 
 
-class MuZeroSettings(Settings):
-    """The weights of the loss terms, and the rate of the weights' moving average."""
-
-    batch: BatchSteps = 256
-    learning_rate: Rate = 2.5e-3
-    weight_decay: Decay = 0.03
-    policy_weight: float = Field(1.0, ge=0, description="The weight of the policy loss.")
-    value_weight: float = Field(10.0, ge=0, description="The weight of the value loss.")
-    prefix_weight: float = Field(2.0, ge=0, description="The weight of the value-prefix loss.")
-    consistency_weight: float = Field(2.0, ge=0, description="The weight of the consistency loss.")
-    auxiliary_weight: float = Field(
-        3.0,
-        ge=0,
-        description="The weight of an auxiliary loss on the objects' positions and speeds.",
-    )
-    ema_rate: float = Field(
-        0.03, gt=0, le=1, description="The rate of the weights' exponential moving average."
-    )
-
-
-UNROLL = PREFIX_HORIZON
-_ROOT_WEIGHT = 2.0  # Of the root's losses, relative to each unrolled step's.
-_HUBER_DELTA = 0.1  # Of the auxiliary loss: two pixels of a position.
-_FORMAT_1 = {"average": "ema", "motion_head": "auxiliary_head"}
-
-
 class MuZeroLearner(nn.Module):
     """`model`, which is trained, and an auxiliary head that only training uses.
 
@@ -164,24 +124,15 @@ class MuZeroLearner(nn.Module):
             saved, because one update's noise in a value is larger than most gaps between actions.
     """
 
-    def __init__(self, model: WorldModel, settings: MuZeroSettings) -> None:
+    def __init__(self, model: WorldModel) -> None:
         super().__init__()
         self.model, self.ema = model, deepcopy(model).requires_grad_(False)
         self.auxiliary_head = nn.Linear(model.config.width, 8)
-        self.settings = settings
-
-    def load_state_dict(self, state_dict: Any, *args: Any, **options: Any) -> Any:
-        parts = ((*key.partition("."), value) for key, value in state_dict.items())
-        renamed = {_FORMAT_1.get(head, head) + dot + rest: v for head, dot, rest, v in parts}
-        return super().load_state_dict(renamed, *args, **options)
-
-    def update_ema(self) -> None:
-        soft_update(self.ema, self.model, self.settings.ema_rate)
 
     def losses(
         self, segments: Segments, targets: Targets, rows: np.ndarray, steps: np.ndarray
     ) -> dict[str, Term]:
-        """Unroll the model from the steps `rows`, `steps` `[n]`, along the actions played."""
+        """Unweighted terms, from unrolls that begin at the steps `rows`, `steps` `[n]`."""
         device, last = self.auxiliary_head.weight.device, segments.actions.shape[1]
         reached = steps + np.arange(UNROLL + 1)[:, None]
         left = np.minimum(reached[:-1], last - 1)
@@ -199,36 +150,43 @@ class MuZeroLearner(nn.Module):
         alive = real & F.pad(prefixes == 0, (0, 0, 1, 0), value=True)
 
         model = FoldedModel(self.model) if can_fold(self.model) else self.model
-        latents = [model.represent(send(segments.stacks(rows, steps).numpy(), device))]
-        memory, prefix_logits = model.blank_memory(latents[0]), []
-        for action in actions:
-            latents.append(model.dynamics(latents[-1], action))
-            logits, memory = model.value_prefix(latents[-1], memory)
-            prefix_logits.append(logits)
-        features = torch.stack([latent.features for latent in latents])
-        logits, values = model.predict(latents[0]._replace(features=features.flatten(0, 1)))
+        root = model.represent(send(segments.stacks(rows, steps).numpy(), device))
+        features, prefix = unroll(model, root, actions, prefixes)
+        logits, values = model.predict(root._replace(features=features.flatten(0, 1)))
 
         visible, auxiliary = ~wanted.auxiliary.isnan(), wanted.auxiliary.nan_to_num()
         huber = F.smooth_l1_loss(
             self.auxiliary_head(features), auxiliary, beta=_HUBER_DELTA, reduction="none"
         )
         policy = F.cross_entropy(logits, wanted.policies.flatten(0, 1), reduction="none")
-        prefix = F.cross_entropy(
-            torch.cat(prefix_logits), prefixes.flatten().long() + 1, reduction="none"
-        )
         weights = alive.float()
         weights[0] *= _ROOT_WEIGHT
-        errors = {
-            "policy": (policy, weights),
-            "value": ((values - wanted.values.flatten()).square(), weights),
-            "prefix": (prefix, real[1:] | (prefixes != 0)),
-            "consistency": (_squared_error(features[1:], wanted.features[1:]), weights[1:]),
-            "auxiliary": ((huber * visible).mean(2), weights),
-        }
         return {
-            name: _weighted(*error, getattr(self.settings, f"{name}_weight"))
-            for name, error in errors.items()
+            "policy": _mean(policy, weights),
+            "value": _mean((values - wanted.values.flatten()).square(), weights),
+            "prefix": _mean(prefix, real[1:] | (prefixes != 0)),
+            "consistency": _mean(_squared_error(features[1:], wanted.features[1:]), weights[1:]),
+            "auxiliary": _mean((huber * visible).mean(2), weights),
         }
+
+
+def unroll(
+    model: WorldModel | FoldedModel, root: Latent, actions: Tensor, prefixes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Apply the dynamics to `root` along `actions` `[K, B]`.
+
+    Returns:
+        The features `[K + 1, B, width]` from the root on, and the cross-entropy `[K * B]` of each
+        predicted value prefix against `prefixes` `[K, B]`, which are -1, 0 or 1.
+    """
+    latents, memory, prefix_logits = [root], model.blank_memory(root), []
+    for action in actions:
+        latents.append(model.dynamics(latents[-1], action))
+        logits, memory = model.value_prefix(latents[-1], memory)
+        prefix_logits.append(logits)
+    classes = prefixes.flatten().long() + 1
+    errors = F.cross_entropy(torch.cat(prefix_logits), classes, reduction="none")
+    return torch.stack([latent.features for latent in latents]), errors
 
 
 def _squared_error(predicted: Tensor, real: Tensor) -> Tensor:
@@ -236,9 +194,9 @@ def _squared_error(predicted: Tensor, real: Tensor) -> Tensor:
     return F.mse_loss(predicted, real, reduction="none").mean(2)
 
 
-def _weighted(errors: Tensor, weights: Tensor, weight: float) -> Term:
+def _mean(errors: Tensor, weights: Tensor) -> Term:
     total = weights.sum()
-    return Term((errors.flatten() * weights.flatten()).sum() / total.clamp(min=1), total, weight)
+    return Term((errors.flatten() * weights.flatten()).sum() / total.clamp(min=1), total)
 
 
 def sample_steps(
@@ -253,3 +211,39 @@ def sample_steps(
     weights = ((priorities + priorities.mean(where=real) + 1e-9) * real).ravel()
     places = rng.choice(len(weights), count, p=weights / weights.sum())
     return np.unravel_index(places, priorities.shape)
+
+
+class MuZero(Method):
+    """MuZero's networks and losses. A subclass says where the segments of play come from."""
+
+    TAKES_NETWORK = False
+
+    batch: BatchSteps = 256
+    learning_rate: Rate = 2.5e-3
+    weight_decay: Decay = 0.03
+    policy_weight: float = Field(1.0, ge=0, description="The weight of the policy loss.")
+    value_weight: float = Field(10.0, ge=0, description="The weight of the value loss.")
+    prefix_weight: float = Field(2.0, ge=0, description="The weight of the value-prefix loss.")
+    consistency_weight: float = Field(2.0, ge=0, description="The weight of the consistency loss.")
+    auxiliary_weight: float = Field(
+        3.0,
+        ge=0,
+        description="The weight of an auxiliary loss on the objects' positions and speeds.",
+    )
+    ema_rate: float = Field(
+        0.03, gt=0, le=1, description="The rate of the weights' exponential moving average."
+    )
+    temperature: None = Field(None, description="It has none: it plays by search.")
+
+    def player(self, network: MuZeroLearner) -> WorldModel:
+        return network.ema
+
+    def losses(self, network: MuZeroLearner, batch: Any, step: int) -> dict[str, Term]:
+        """`batch` is a tuple of the arguments of `MuZeroLearner.losses`."""
+        return {
+            name: term._replace(weight=getattr(self, f"{name}_weight"))
+            for name, term in network.losses(*batch).items()
+        }
+
+    def after_update(self, network: MuZeroLearner) -> None:
+        soft_update(network.ema, network.model, self.ema_rate)

@@ -7,9 +7,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pong_mcts.errors import CheckpointError
+from pong_mcts.migrate_online import training_state
 from pong_mcts.nets.modules import load_state, state_of
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors
-from pong_mcts.runtime.ranks import ALONE, Ranks
+from pong_mcts.runtime.ranks import Ranks
 
 STATE_FILE = "state.safetensors"
 _GROUPS = "optimiser_groups"
@@ -29,14 +30,16 @@ def network_state(state: dict[str, Any]) -> dict[str, Any]:
     return {k.removeprefix("model."): value for k, value in state.items() if k.startswith("model.")}
 
 
-def restore_state(path: Path, model: nn.Module, optimiser: Optimizer, ranks: Ranks = ALONE) -> int:
-    """Load `path` if it exists, and return the number of steps that it had taken."""
+def restore_state(
+    path: Path, model: nn.Module, optimiser: Optimizer, ranks: Ranks, settings: dict[str, Any]
+) -> int:
+    """Load `path` if it exists, and return the steps that the run with `settings` had taken."""
     stored = ranks.first_does(lambda: read_tensors(path) if path.exists() else None)
     if stored is None:
         return 0
-    state, header = stored
     slots: dict[Any, Any] = {}
     try:
+        state, header = training_state(*stored, settings, path.name)
         for key, value in state.items():
             if key.startswith("optimiser."):
                 _, index, name = key.split(".", 2)

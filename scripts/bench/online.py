@@ -9,11 +9,11 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from pong_mcts import fit
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.protocols import Start
 from pong_mcts.runtime.processes import default_workers
 from pong_mcts.spec import NUM_ACTIONS
-from pong_mcts.train.impala.online import OnlineSettings, train_online
 
 STEPS = 50_000
 
@@ -34,7 +34,7 @@ def main() -> None:
     with ProcessPoolExecutor(workers) as pool:
         ceiling = sum(pool.map(emulator_speed, [STEPS // workers] * workers))
     with TemporaryDirectory() as folder:
-        speed = train_online(folder, OnlineSettings(steps=STEPS))["steps_per_second"]
+        speed = fit("impala", out=folder, online=True, steps=STEPS)["steps_per_second"]
     print(f"emulator alone, {workers} processes: {ceiling:,.0f} steps/s")
     print(f"online IMPALA: {speed:,} steps/s, {speed / ceiling:.0%} of that")
 

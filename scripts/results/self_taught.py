@@ -23,9 +23,9 @@ import typer
 from pong_mcts import evaluate, load_agent
 from pong_mcts.agents.expert import SEARCHES
 from pong_mcts.dataset.configs import split_of
-from pong_mcts.dataset.write.collect import EPSILON, play_and_keep
 from pong_mcts.game.log import GameLog, Plan, read_logs, write_logs
-from pong_mcts.game.play import draw_starts
+from pong_mcts.game.play import draw_starts, play
+from pong_mcts.run.collect import EPSILON
 from pong_mcts.runtime.files import check_free, write_json
 from pong_mcts.runtime.processes import default_workers
 
@@ -130,7 +130,7 @@ def play_medium(weights: Path, kept: Path) -> list[GameLog]:
         Plan(FIRST_IDS["medium"] + i, start, EPSILON, "medium", split_of(i))
         for i, start in enumerate(draw_starts(MEDIUM_GAMES, "sticky", SEED, "collect"))
     ]
-    return play_and_keep(load_agent(weights), plans, kept, default_workers())
+    return play(load_agent(weights), plans, workers=default_workers(), kept=kept)
 
 
 @app.command()

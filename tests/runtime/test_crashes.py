@@ -11,11 +11,9 @@ from oracles import ROOT
 from running import PONG_MCTS, alive, family, own_disk, started, wait_for
 
 import pong_mcts
-from pong_mcts.dataset.write import collect as collect_module
 from pong_mcts.dataset.write.draft import open_draft
 from pong_mcts.errors import DataError, UsageError
-from pong_mcts.game.log import Plan, read_logs
-from pong_mcts.game.play import draw_starts
+from pong_mcts.game.log import read_logs
 
 pytestmark = pytest.mark.slow
 
@@ -129,7 +127,7 @@ def test_a_build_stopped_from_outside_leaves_no_worker_and_keeps_whole_shards(cl
 
 def test_online_training_outlives_an_actor_and_takes_the_rest_with_it(cli, tmp_path):
     run, log = tmp_path / "run", tmp_path / "log"
-    command = "train", "impala", "--online", "--tables", 2, "--steps", 6400, "--out", run
+    command = "train", "impala", "--online", "--num-envs", 2, "--steps", 6400, "--out", run
 
     def step():
         curve = run / "curve.json"
@@ -164,13 +162,3 @@ def test_damaged_settings_are_named(tmp_path):
     (tmp_path / ".unfinished/settings.json").write_text("[1")
     with pytest.raises(DataError, match=r"settings\.json is damaged"):
         pong_mcts.build(tmp_path, episodes=1)
-
-
-def test_games_that_version_0_1_kept_are_not_played_again(tmp_path, monkeypatch):
-    plans = [Plan(0, draw_starts(1, "sticky", 0, "collect")[0], 0.01)]
-    collect_module.play_and_keep(
-        pong_mcts.load_agent("random"), plans, tmp_path / ".out.games", 1, 5
-    )
-    monkeypatch.setattr("pong_mcts.game.play.Player.__call__", None)
-    pong_mcts.collect(tmp_path / "out", 1, agent="random", max_steps=5, workers=1)
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]

@@ -130,7 +130,7 @@ def test_a_collection_that_loses_a_node_equals_a_local_one(cluster, short_games)
 
 def test_a_killed_actor_is_replaced_and_training_goes_on(cluster):
     run = cluster.private / "run"
-    command = "train", "impala", "--online", "--tables", 2, "--steps", 1600, "--out", run
+    command = "train", "impala", "--online", "--num-envs", 2, "--steps", 1600, "--out", run
     with cluster.run(*command, "--workers", 1) as process:
         wait_for((run / "curve.json").exists)
         process.suspend()

@@ -3,7 +3,7 @@
 import pickle
 from contextlib import nullcontext
 
-from pong_mcts.train.expert import learn, play, teacher
+from pong_mcts.train.expert import pipeline, play, teacher
 
 
 def sent(value):
@@ -21,7 +21,7 @@ class InThisProcess(nullcontext):
 
 
 def shrink_the_expert(patch):
-    for module in (learn, teacher):
+    for module in (pipeline, teacher):
         patch(module, "Remote", InThisProcess)
     for name, value in {"GAMES_PER_WORKER": 1, "ROLLOUT": 4}.items():
         patch(teacher, name, value)

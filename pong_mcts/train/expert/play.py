@@ -1,5 +1,6 @@
 """The games that the expert's world model learns from, their targets, and their replay buffer."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,14 +9,27 @@ from torch import Tensor
 
 from pong_mcts.agents.expert import SEARCH, Expert
 from pong_mcts.nets.checkpoint import Weights, load_weights
-from pong_mcts.nets.frames import court
-from pong_mcts.nets.world_model import PREFIX_HORIZON, WorldModel, WorldModelConfig
+from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.ops.returns import discounted_sums
+from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.search.mcts import SearchSettings
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
+from pong_mcts.train.actor import EARLIER, Actor
 from pong_mcts.train.expert.teacher import Drills, Teacher, ram_features
+from pong_mcts.train.muzero import UNROLL
 
-UNROLL = PREFIX_HORIZON
+GAMES, FRAGMENT = 16, 128
+# A rate of random actions for each game, so that the dynamics also learn what bad moves do.
+_EPSILONS = np.linspace(0, 1, GAMES) ** 3 * 0.3
+_TEACHER_PLAYS_UNTIL = 0.2  # The teacher's share of the actions falls to 0 by this progress.
+
+SIMULATIONS = 16
+LAMBDA = 0.9  # Of the lambda-returns.
+# The search's share of each target; the rest is the teacher's. It has seen ten times as many
+# steps as self-play will, and visit counts alone would give no weight to actions that a short
+# search never tries.
+SEARCH_SHARE = 0.5
+_ROWS_AT_ONCE = 8
 
 
 class Steps(NamedTuple):
@@ -85,13 +99,7 @@ def _sampling_weights(steps: Steps) -> np.ndarray:
     return np.cumsum((0.15 + np.minimum(ahead, 0.6)) * ~crosses, dtype=np.float64)
 
 
-GAMES, FRAGMENT = 16, 128
-# A rate of random actions for each game, so that the dynamics also learn what bad moves do.
-_EPSILONS = np.linspace(0, 1, GAMES) ** 3 * 0.3
-_TEACHER_PLAYS_UNTIL = 0.2  # The teacher's share of the actions falls to 0 by this progress.
-
-
-class DaggerActor:
+class DaggerActor(Actor):
     """Plays sticky games with drills, and labels them with the teacher's outputs (DAgger)."""
 
     def __init__(self, teacher: Weights, config: WorldModelConfig, seed: list[int]) -> None:
@@ -99,10 +107,22 @@ class DaggerActor:
         self._games = Drills(GAMES, self._rng, pixels=True, delay=UNROLL)
         self._teacher, self._model = Teacher(), WorldModel(config)
         load_weights(self._teacher, teacher)
-        self._stacks = self._observe()[:, None].repeat(FRAME_STACK, axis=1)
+        self._timesteps = np.zeros(GAMES, np.int64)  # Since a game began, or was rewound.
+        super().__init__([frame] * FRAME_STACK for frame, _ in self.observe())
 
-    def _observe(self) -> np.ndarray:
-        return court(np.stack([game.observation() for game in self._games.games])).numpy().copy()
+    def observe(self) -> Iterator[tuple[np.ndarray, int]]:
+        frames = (game.observation() for game in self._games.games)
+        return zip(frames, self._timesteps, strict=True)
+
+    def step(self, stacks: Tensor) -> Iterator[tuple[int, float, float]]:
+        features = ram_features(self._games.positions)
+        logits, values = self._teacher(features)
+        self._labels.append((logits.softmax(1), values, features))
+        actions = self._explore(self._logits(stacks, logits.numpy()))
+        rewards, ended = self._games.step(actions)
+        self._timesteps = np.where(ended, 0, self._timesteps + 1)
+        # No target needs the actions' probabilities.
+        return zip(actions, np.full(GAMES, np.nan), rewards, strict=True)
 
     @torch.inference_mode()
     def __call__(
@@ -115,42 +135,26 @@ class DaggerActor:
             progress: The share of the stage that is done.
         """
         load_weights(self._model, weights)
-        return self._play(progress), old  # The teacher's targets do not go stale.
+        self._progress = progress
+        self._labels: list[tuple[Tensor, Tensor, Tensor]] = []
+        played = self.play(FRAGMENT)
+        by_game = played.courts[:, EARLIER:-1], played.actions, played.rewards
+        steps = Steps(
+            *(array.swapaxes(0, 1) for array in (*by_game, played.timesteps[:, 1:] == 0)),
+            *(torch.stack(column).numpy() for column in zip(*self._labels, strict=True)),
+        )
+        return steps, old  # The teacher's targets do not go stale.
 
-    def _play(self, progress: float) -> Steps:
-        rows = []
-        for _ in range(FRAGMENT):
-            courts, features = self._stacks[:, -1].copy(), ram_features(self._games.positions)
-            logits, values = self._teacher(features)
-            actions = self._explore(self._logits(logits.numpy(), progress))
-            rewards, ended = self._games.step(actions)
-            targets = logits.softmax(1).numpy(), values.numpy(), features.numpy()
-            rows.append((courts, actions, rewards, ended, *targets))
-
-            seen = self._observe()[:, None]
-            self._stacks = np.concatenate([self._stacks[:, 1:], seen], axis=1)
-            self._stacks[ended] = seen[ended]
-        return Steps(*map(np.stack, zip(*rows, strict=True)))
-
-    def _logits(self, teacher_logits: np.ndarray, progress: float) -> np.ndarray:
+    def _logits(self, stacks: Tensor, teacher_logits: np.ndarray) -> np.ndarray:
         """`[B, A]`, to draw this step's actions from."""
-        if self._rng.random() >= progress / _TEACHER_PLAYS_UNTIL:
+        if self._rng.random() >= self._progress / _TEACHER_PLAYS_UNTIL:
             return teacher_logits
-        return self._model.predict(self._model.represent(torch.tensor(self._stacks)))[0].numpy()
+        return self._model.predict(self._model.represent(stacks))[0].numpy()
 
     def _explore(self, logits: np.ndarray) -> np.ndarray:
         sampled = (logits + self._rng.gumbel(size=logits.shape)).argmax(axis=1)
         noise = self._rng.integers(NUM_ACTIONS, size=GAMES)
         return np.where(self._rng.random(GAMES) < _EPSILONS, noise, sampled)
-
-
-SIMULATIONS = 16
-LAMBDA = 0.9  # Of the lambda-returns.
-# The search's share of each target; the rest is the teacher's. It has seen ten times as many
-# steps as self-play will, and visit counts alone would give no weight to actions that a short
-# search never tries.
-SEARCH_SHARE = 0.5
-_ROWS_AT_ONCE = 8
 
 
 class SelfPlayer(DaggerActor):
@@ -169,24 +173,21 @@ class SelfPlayer(DaggerActor):
         played, _ = super().__call__(weights, progress, None)
         return self._label(played), old and self._reanalyse(old)
 
-    def _logits(self, teacher_logits: np.ndarray, progress: float) -> np.ndarray:
-        counts = self._search(self._stacks[None])
-        return 2 * np.log(counts + 1e-3)  # A temperature of 0.5.
+    def _logits(self, stacks: Tensor, teacher_logits: np.ndarray) -> np.ndarray:
+        return 2 * np.log(self._search(stacks[None]) + 1e-3)  # A temperature of 0.5.
 
-    def _search(self, stacks: np.ndarray) -> np.ndarray:
+    def _search(self, stacks: Tensor) -> np.ndarray:
         """Search from `[T, B, 4, 72, 96]`, and keep the results for `_label`."""
-        found = self._expert.think(torch.tensor(stacks).flatten(0, 1))
-        shape = stacks.shape[:2]
+        found, shape = self._expert.think(stacks.flatten(0, 1)), stacks.shape[:2]
         result = found.visit_counts.reshape(*shape, -1), found.root_values.reshape(shape)
         self._results.append(result)
         return found.visit_counts
 
     def _reanalyse(self, steps: Steps) -> Steps:
         # A stack that reaches before the fragment or its game is wrong, and is never a target.
-        offsets = np.arange(1 - FRAME_STACK, 1)
         for first in range(0, len(steps.courts), _ROWS_AT_ONCE):
             rows = np.arange(first, min(first + _ROWS_AT_ONCE, len(steps.courts)))
-            self._search(steps.courts[(rows[:, None] + offsets).clip(0)].swapaxes(1, 2))
+            self._search(torch.from_numpy(steps.courts[stack_rows(rows, rows)].swapaxes(1, 2)))
         return self._label(steps)
 
     def _label(self, steps: Steps) -> Steps:

@@ -4,10 +4,9 @@ It exists only to warm-start the expert. It never plays a game of the dataset.
 """
 
 from collections import deque
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +15,12 @@ from torch import Tensor, nn
 from pong_mcts.game.emulator import Pong, Snapshot
 from pong_mcts.game.protocols import Start
 from pong_mcts.nets.checkpoint import Weights, load_weights, weights_of
+from pong_mcts.ops.losses import Term
 from pong_mcts.ops.returns import generalised_advantages
 from pong_mcts.runtime.processes import Remote
-from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.spec import FRAME_SKIP, MAX_NOOPS, MAX_SEED, NUM_ACTIONS
-from pong_mcts.train.curve import Curve
-from pong_mcts.train.state import restore_state, save_state
+from pong_mcts.train.actor import Round, over_rounds
+from pong_mcts.train.method import Method, Training, Update
 
 # Ball x, ball y, our paddle's y, the opponent's y, and the ball's x and y velocities.
 ADDRESSES = [49, 54, 51, 50, 58, 56]
@@ -32,6 +31,16 @@ _WIDTH = 192
 _WALLS = 44, 207
 _PADDLE_COLUMNS = 187, 69
 _PADDLE_MIDDLE = 6
+
+_POOL = 500
+_DRILL_SHARE = 0.6
+_MAX_BALL_SPEED = 24  # Pixels a step. A longer jump is a serve.
+
+DISCOUNT = 0.995
+WORKERS, GAMES_PER_WORKER, ROLLOUT = 2, 32, 64
+STEPS_PER_ROUND = WORKERS * GAMES_PER_WORKER * ROLLOUT
+GAE_LAMBDA, EPOCHS = 0.92, 5
+CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.2, 0.5, 0.01
 
 
 class Teacher(nn.Module):
@@ -90,21 +99,17 @@ class RamGames:
 
     Attributes:
         positions: uint8 `[B, 3, 6]`, the bytes at `ADDRESSES` at the last three steps, in order.
-        returns: The score of each game that has ended since the list was last cleared.
     """
 
     def __init__(self, count: int, rng: np.random.Generator, *, pixels: bool) -> None:
         self._rng, self._pixels = rng, pixels
-        self._scores = np.zeros(count)
         self.positions = np.zeros((count, 3, len(ADDRESSES)), np.uint8)
-        self.returns: list[float] = []
         self.games = [self._new_game(row) for row in range(count)]
 
     def _new_game(self, row: int) -> Pong:
         seed, noops = self._rng.integers([0, 1], [MAX_SEED, MAX_NOOPS + 1]).tolist()
         game = Pong(Start(seed, noops, "sticky"), pixels=self._pixels)
         self.positions[row] = game.ram[ADDRESSES]
-        self._scores[row] = 0
         return game
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -114,24 +119,18 @@ class RamGames:
         self.positions[:, :-1] = self.positions[:, 1:]
         for row, game in enumerate(self.games):
             rewards[row] = game.step(actions[row]).reward
-            self._scores[row] += rewards[row]
             self.positions[row, -1] = game.ram[ADDRESSES]
             if game.over:
-                self.returns.append(float(self._scores[row]))
                 self.games[row] = self._new_game(row)
                 restarted[row] = True
         return rewards, restarted
 
 
-_POOL = 500
-_DRILL_SHARE = 0.6
-_MAX_BALL_SPEED = 24  # Pixels a step. A longer jump is a serve.
-
-
 class Drills(RamGames):
     """Sticky games that, after a point, often rewind to the start of a ball that was missed.
 
-    Their `returns` count drills as points, so they are not scores of real games.
+    A good player wins most points with one shot, so long, fast rallies become too rare to learn
+    from, and those are where it loses.
 
     Args:
         delay: Steps between a point and the rewind, for a learner that must see what follows.
@@ -169,48 +168,6 @@ class Drills(RamGames):
             self.positions[row, -1] = self.games[row].ram[ADDRESSES]
 
 
-WORKERS = 2
-GAMES_PER_WORKER = 32
-ROLLOUT = 64
-STEPS_PER_ROUND = WORKERS * GAMES_PER_WORKER * ROLLOUT
-
-GAE_LAMBDA = 0.92
-EPOCHS, MINIBATCH = 5, 512
-CLIP, ENTROPY_WEIGHT = 0.2, 0.01
-
-
-@dataclass(frozen=True)
-class TeacherStage:
-    """One stage of the teacher's training.
-
-    Attributes:
-        learning_rate: It falls linearly to zero.
-        discounts: Before and after a rise from 20% to 50% of the stage. A short horizon learns
-            to return the ball sooner; a longer one then plays more safely.
-        drills: Whether most points start from rallies that went badly.
-    """
-
-    name: str
-    learning_rate: float
-    discounts: tuple[float, float]
-    drills: bool
-
-
-DISCOUNT = 0.995
-GAMES = TeacherStage("games", 1.5e-3, (0.98, 0.99), drills=False)
-DRILLS = TeacherStage("drills", 1e-3, (DISCOUNT, DISCOUNT), drills=True)
-
-
-@dataclass
-class Rollout:
-    """`[T, B]` steps of play; `positions` has one more row, to bootstrap from."""
-
-    positions: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray
-    returns: list[float]
-
-
 class _Player:
     def __init__(self, seed: list[int], drills: bool) -> None:
         self._rng = np.random.default_rng(seed)
@@ -218,7 +175,8 @@ class _Player:
         self._teacher = Teacher()
 
     @torch.inference_mode()
-    def __call__(self, weights: Weights) -> Rollout:
+    def __call__(self, weights: Weights) -> tuple[np.ndarray, ...]:
+        """Positions `[T + 1, B, 3, 6]`, actions `[T, B]` and rewards `[T, B]`."""
         load_weights(self._teacher, weights)
         positions, actions, rewards = [self._games.positions.copy()], [], []
         for _ in range(ROLLOUT):
@@ -226,98 +184,115 @@ class _Player:
             actions.append((logits + self._rng.gumbel(size=logits.shape)).argmax(axis=1))
             rewards.append(self._games.step(actions[-1])[0])
             positions.append(self._games.positions.copy())
-        returns, self._games.returns = self._games.returns, []
-        return Rollout(np.stack(positions), np.stack(actions), np.stack(rewards), returns)
+        return np.stack(positions), np.stack(actions), np.stack(rewards)
 
 
-def train_teacher(folder: Path, steps: int, seed: int) -> Teacher:
-    """Train for `steps` steps of sticky Pong: a third in whole games, the rest with drills.
+class Samples(NamedTuple):
+    """`[n, ...]` steps of the teacher's play, with their targets."""
 
-    Each stage goes on from its state in `folder`, if that exists.
-    """
-    torch.manual_seed(seed)
-    teacher = Teacher()
-    _train_stage(teacher, GAMES, folder, -(-steps // 3), seed)
-    torch.manual_seed(seed)
-    _train_stage(teacher, DRILLS, folder, -(-steps * 2 // 3), seed + 1)
-    return teacher
+    features: Tensor
+    actions: Tensor
+    logprobs: Tensor  # of the actions, when they were played
+    advantages: Tensor
+    returns: Tensor
 
 
-def _train_stage(
-    teacher: Teacher, stage: TeacherStage, folder: Path, steps: int, seed: int
-) -> None:
-    state_path = folder / f"teacher-{stage.name}.state.safetensors"
-    optimiser = torch.optim.Adam(teacher.parameters(), eps=1e-5, fused=True)
-    rounds = -(-steps // STEPS_PER_ROUND)
-    done = restore_state(state_path, teacher, optimiser)
-    total, initial = rounds * STEPS_PER_ROUND, done * STEPS_PER_ROUND
-    open_curve = partial(Curve, folder, initial, total, "steps", f"teacher-{stage.name}")
-    if done >= rounds:
-        with open_curve():  # A kill may have cut off its plot.
+class TeacherGames(Method):
+    """The teacher's first stage: PPO (Schulman et al., arXiv 1707.06347) on whole games."""
+
+    CONFIG = None
+    UNIT = "step"
+    DRILLS: ClassVar[bool] = False
+    # Before and after a rise from 20% to 50% of the stage. A short horizon learns to return the
+    # ball sooner; a longer one then plays more safely.
+    DISCOUNTS: ClassVar[tuple[float, float]] = 0.98, 0.99
+
+    batch: int = 512
+    learning_rate: float = 1.5e-3
+    max_grad_norm: float = 0.5
+
+    def steps_per_batch(self) -> int:
+        return STEPS_PER_ROUND
+
+    def save_interval(self) -> int:
+        return 20
+
+    def _progress(self, step: int) -> float:
+        return step // STEPS_PER_ROUND / -(-self.steps // STEPS_PER_ROUND)
+
+    def optimiser(self, network: Teacher) -> torch.optim.Optimizer:
+        return torch.optim.Adam(network.parameters(), self.learning_rate, eps=1e-5, fused=True)
+
+    def rate(self, step: int) -> float:
+        return self.learning_rate * (1 - self._progress(step))
+
+    def updater(self, training: Training) -> Update:
+        return over_rounds(super().updater(training))
+
+    def batches(self, training: Training) -> Iterator[Round]:
+        if training.step >= self.steps:
             return
+        with ExitStack() as stack:
+            seeds = ([self.seed, training.step // STEPS_PER_ROUND, w] for w in range(WORKERS))
+            players = [stack.enter_context(Remote(_Player, seed, self.DRILLS)) for seed in seeds]
+            for step in range(training.step, self.steps, STEPS_PER_ROUND):
+                for player in players:
+                    player.submit(weights_of(training.network))
+                parts = zip(*(player.result() for player in players), strict=True)
+                positions, actions, rewards = (np.concatenate(part, axis=1) for part in parts)
+                discount = float(np.interp(self._progress(step), [0.2, 0.5], self.DISCOUNTS))
+                samples = _samples(training.network, positions, actions, rewards, discount)
+                minibatches = [
+                    Samples(*(part[rows] for part in samples))
+                    for _ in range(EPOCHS)
+                    for rows in torch.randperm(actions.size).split(self.batch)
+                ]
+                yield Round(minibatches, {"reward a step": float(rewards.mean())})
 
-    recent: deque[float] = deque(maxlen=32)
-    with ExitStack() as stack:
-        players = [
-            stack.enter_context(Remote(_Player, [seed, done, w], stage.drills))
-            for w in range(WORKERS)
-        ]
-        bar = stack.enter_context(
-            progress_bar(f"Teacher, {stage.name}", total, "step", initial=initial)
-        )
-        curve = stack.enter_context(open_curve())
-        for round_ in range(done, rounds):
-            fraction = round_ / rounds
-            for player in players:
-                player.submit(weights_of(teacher))
-            rollouts = [player.result() for player in players]
-
-            optimiser.param_groups[0]["lr"] = stage.learning_rate * (1 - fraction)
-            discount = float(np.interp(fraction, [0.2, 0.5], stage.discounts))
-            _update(teacher, optimiser, rollouts, discount)
-
-            recent.extend(score for rollout in rollouts for score in rollout.returns)
-            if recent and not stage.drills:
-                bar.set_postfix(score=f"{np.mean(recent):.1f}", refresh=False)
-            reward = float(np.mean([rollout.rewards for rollout in rollouts]))
-            curve.add((round_ + 1) * STEPS_PER_ROUND, {"reward a step": reward})
-            bar.update(STEPS_PER_ROUND)
-            if round_ % 20 == 19 or round_ == rounds - 1:
-                save_state(state_path, teacher, optimiser, round_ + 1)
+    def losses(self, network: Teacher, batch: Samples, step: int) -> dict[str, Term]:
+        logits, values = network(batch.features)
+        logprobs, size = logits.log_softmax(1), len(values)
+        ratio = (_chosen(logprobs, batch.actions) - batch.logprobs).exp()
+        clipped = ratio.clamp(1 - CLIP, 1 + CLIP)
+        gain = torch.min(ratio * batch.advantages, clipped * batch.advantages)
+        return {
+            "policy": Term(-gain.mean(), size),
+            "entropy": Term(-(logprobs.exp() * logprobs).sum(1).mean(), size, -ENTROPY_WEIGHT),
+            "value": Term((values - batch.returns).square().mean(), size, VALUE_WEIGHT),
+        }
 
 
-def _update(
-    teacher: Teacher, optimiser: torch.optim.Optimizer, rollouts: list[Rollout], discount: float
-) -> None:
-    rewards = np.concatenate([r.rewards for r in rollouts], axis=1)
-    positions = np.concatenate([r.positions for r in rollouts], axis=1)
-    features = ram_features(positions.reshape(-1, *positions.shape[2:]))
-    actions = torch.from_numpy(np.concatenate([r.actions for r in rollouts], 1)).flatten()
-    count = len(actions)
-    with torch.no_grad():
-        logits, values = teacher(features)
-    old_logprobs = _chosen(logits[:count].log_softmax(1), actions)
+class TeacherDrills(TeacherGames):
+    """The teacher's second stage, in which most points start from a ball that it missed."""
 
-    # Each point is an episode of its own.
+    DRILLS = True
+    DISCOUNTS = DISCOUNT, DISCOUNT
+
+    learning_rate: float = 1e-3
+
+
+@torch.no_grad()
+def _samples(
+    teacher: Teacher,
+    positions: np.ndarray,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    discount: float,
+) -> Samples:
+    """From what `_Player` returns. Each point is an episode of its own."""
+    features, count = ram_features(positions.reshape(-1, *positions.shape[2:])), actions.size
+    logits, values = teacher(features)
     discounts = (discount * (rewards == 0)).astype(np.float32)
     by_step = values.numpy().reshape(ROLLOUT + 1, -1)
     advantages = torch.from_numpy(generalised_advantages(rewards, discounts, by_step, GAE_LAMBDA))
-    targets = advantages.flatten() + values[:count]
-    advantages = (advantages.flatten() - advantages.mean()) / (advantages.std() + 1e-8)
-
-    for _ in range(EPOCHS):
-        for rows in torch.randperm(count).split(MINIBATCH):
-            logits, values = teacher(features[rows])
-            logprobs = logits.log_softmax(1)
-            ratio = (_chosen(logprobs, actions[rows]) - old_logprobs[rows]).exp()
-            clipped = ratio.clamp(1 - CLIP, 1 + CLIP)
-            gain = torch.min(ratio * advantages[rows], clipped * advantages[rows]).mean()
-            entropy = -(logprobs.exp() * logprobs).sum(1).mean()
-            value_error = (values - targets[rows]).square().mean()
-            optimiser.zero_grad()
-            (0.5 * value_error - gain - ENTROPY_WEIGHT * entropy).backward()
-            torch.nn.utils.clip_grad_norm_(teacher.parameters(), 0.5)
-            optimiser.step()
+    taken = torch.from_numpy(actions).flatten()
+    return Samples(
+        features=features[:count],
+        actions=taken,
+        logprobs=_chosen(logits[:count].log_softmax(1), taken),
+        advantages=(advantages.flatten() - advantages.mean()) / (advantages.std() + 1e-8),
+        returns=advantages.flatten() + values[:count],
+    )
 
 
 def _chosen(logprobs: Tensor, actions: Tensor) -> Tensor:

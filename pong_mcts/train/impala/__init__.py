@@ -1,1 +1,1 @@
-"""IMPALA: the learner, and its offline and online loops."""
+"""IMPALA's parts: the learner, the actor, and the queue that can stand between them."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pong_mcts.errors import DataError
 from pong_mcts.game.emulator import Pong
@@ -14,37 +15,25 @@ from pong_mcts.nets.checkpoint import Weights, load_weights
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.ops.png import decode_png
+from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.records.record import RecordData, frame_message, png_of
-from pong_mcts.spec import (
-    ACTION_NAMES,
-    COURT,
-    COURT_SHAPE,
-    FRAME_STACK,
-    MAX_NOOPS,
-    MAX_SEED,
-    MAX_STEPS,
-)
+from pong_mcts.spec import ACTION_NAMES, COURT_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
+from pong_mcts.train.actor import EARLIER, Actor, Seeds
 from pong_mcts.train.impala.learner import Rollouts
 
-MAX_PARALLEL_GAMES = 1024
 _STREAM = 3  # Apart from the streams that `collect` and `eval` draw their games from.
-_STACK_OFFSETS = np.arange(1 - FRAME_STACK, 1)
 
 
 @dataclass
 class Fragment:
-    """`T` consecutive steps, which may span games. Each frame is kept once, not once per stack.
+    """One row of `Segments`, with what the learner needs to know of the policy that played it.
 
     A game's final observation takes a step of its own, with no action and no reward.
 
     Attributes:
-        courts: uint8 `[T + 4, 72, 96]`: three earlier frames, then one for each observation.
-        timesteps: `[T + 1]`, each observation's step in its game.
-        over: bool `[T]`, true where the observation is a game's final one.
         state: The recurrent core's state before the first step.
         returns: The returns of the games that ended.
         version: The number of updates behind the weights that played.
-        frames: The whole frames behind `courts`, if they were asked for.
     """
 
     courts: np.ndarray
@@ -52,112 +41,93 @@ class Fragment:
     actions: np.ndarray
     logprobs: np.ndarray
     rewards: np.ndarray
-    over: np.ndarray
     state: dict[str, np.ndarray] | None
     returns: list[float]
-    version: int = 0
-    frames: np.ndarray | None = None
+    version: int
+
+    @property
+    def over(self) -> np.ndarray:
+        """bool `[T]`, true where the observation is a game's final one."""
+        return self.timesteps[1:] == 0
 
 
 class _GameStream:
     """One game after another, from its own random stream."""
 
-    def __init__(
-        self, seed: Sequence[int], protocol: str, max_steps: int, keep_frames: bool
-    ) -> None:
+    def __init__(self, seed: Sequence[int], protocol: str, max_steps: int) -> None:
         self._rng = np.random.default_rng([_STREAM, *seed])
         start = Start(int(self._rng.integers(MAX_SEED)), self._noops(), protocol)
         self.game, self._score = Pong(start, max_steps=max_steps), 0.0
-        self._frames: list[np.ndarray] | None = [] if keep_frames else None
-        self._courts: list[np.ndarray] = []
-        self._timesteps = [0]
-        for _ in range(FRAME_STACK):
-            self._observe()
-        self._steps: list[tuple[int, float, float, bool]] = []
-        self._returns: list[float] = []
+        self.frame = self.game.observation()
+        self.returns: list[float] = []
 
     def _noops(self) -> int:
         return int(self._rng.integers(MAX_NOOPS)) + 1
 
-    def _observe(self) -> None:
-        frame = self.game.observation()
-        self._courts.append(frame[COURT].copy())
-        if self._frames is not None:
-            self._frames.append(frame)
-
-    def stack(self) -> list[np.ndarray]:
-        return [self._courts[offset - 1] for offset in np.maximum(_STACK_OFFSETS, -self.game.steps)]
-
-    def advance(self, logprobs: np.ndarray) -> None:
+    def advance(self, logprobs: np.ndarray) -> tuple[int, float, float]:
+        """Sample an action and take it, or begin the next game if this one is over."""
         if self.game.over:
-            self._returns.append(self._score)
-            self._steps.append((0, 0.0, 0.0, True))
+            self.returns.append(self._score)
             self.game.restart(self._noops())
-            self._score = 0.0
+            self._score, outcome = 0.0, (0, 1.0, 0.0)
         else:
             action = int((logprobs + self._rng.gumbel(size=len(logprobs))).argmax())
-            reward = self.game.step(action).reward
-            self._score += reward
-            self._steps.append((action, logprobs[action], reward, False))
-        self._observe()
-        self._timesteps.append(self.game.steps)
-
-    def take_fragment(self, state: dict[str, np.ndarray] | None, version: int) -> Fragment:
-        actions, logprobs, rewards, over = zip(*self._steps, strict=True)
-        fragment = Fragment(
-            np.stack(self._courts),
-            np.array(self._timesteps),
-            np.array(actions),
-            np.array(logprobs, np.float32),
-            np.array(rewards, np.float32),
-            np.array(over),
-            state,
-            self._returns,
-            version,
-            None if self._frames is None else np.stack(self._frames),
-        )
-        self._frames = self._frames and self._frames[-FRAME_STACK:]
-        self._courts, self._timesteps = self._courts[-FRAME_STACK:], self._timesteps[-1:]
-        self._steps, self._returns = [], []
-        return fragment
+            self._score += (reward := self.game.step(action).reward)
+            outcome = action, np.exp(float(logprobs[action])), reward
+        self.frame = self.game.observation()
+        return outcome
 
 
-class Actor:
-    """Plays several games side by side. Each call returns a `Fragment` of each.
+class PolicyActor(Actor):
+    """Samples from a policy with the weights that it is handed. A call returns a fragment a game.
 
     Args:
         seeds: One for each game that it plays side by side.
         steps: The length of a fragment.
+        as_records: Return each fragment as a `RecordData`, for a queue.
     """
 
     def __init__(
         self,
         config: PolicyConfig,
-        seeds: Sequence[Sequence[int]],
+        seeds: Seeds,
         steps: int,
         protocol: str,
         max_steps: int = MAX_STEPS,
-        keep_frames: bool = False,
+        as_records: bool = False,
     ) -> None:
-        self._policy, self._steps = Policy(config).eval(), steps
-        self._streams = [_GameStream(seed, protocol, max_steps, keep_frames) for seed in seeds]
+        self._policy, self._steps, self._as_records = Policy(config).eval(), steps, as_records
+        self._streams = [_GameStream(seed, protocol, max_steps) for seed in seeds]
         self._state: Any = None
+        super().__init__([stream.frame] * FRAME_STACK for stream in self._streams)
 
-    @torch.inference_mode()
-    def __call__(self, weights: Weights, version: int = 0) -> list[Fragment]:
+    def observe(self) -> list[tuple[np.ndarray, int]]:
+        return [(stream.frame, stream.game.steps) for stream in self._streams]
+
+    def step(self, stacks: Tensor) -> list[tuple[int, float, float]]:
+        resets = torch.tensor([[stream.game.steps == 0 for stream in self._streams]])
+        features, self._state = self._policy.features(stacks[None], self._state, resets=resets)
+        logprobs = self._policy.head(features[0]).log_softmax(1).numpy()
+        return [stream.advance(row) for stream, row in zip(self._streams, logprobs, strict=True)]
+
+    def __call__(self, weights: Weights, version: int = 0) -> list[Any]:
         load_weights(self._policy, weights)
-        first_states = self._state or [None] * len(self._streams)
-        for _ in range(self._steps):
-            courts = torch.from_numpy(np.array([[stream.stack() for stream in self._streams]]))
-            resets = torch.tensor([[stream.game.steps == 0 for stream in self._streams]])
-            features, self._state = self._policy.features(courts, self._state, resets=resets)
-            logprobs = self._policy.head(features[0]).log_softmax(1).numpy()
-            for stream, row in zip(self._streams, logprobs, strict=True):
-                stream.advance(row)
-        return [
-            stream.take_fragment(state and {k: part.numpy() for k, part in state.items()}, version)
-            for stream, state in zip(self._streams, first_states, strict=True)
-        ]
+        states = self._state or [None] * len(self._streams)
+        played, fragments = self.play(self._steps), []
+        for row, (stream, state) in enumerate(zip(self._streams, states, strict=True)):
+            fragment = Fragment(
+                courts=played.courts[row],
+                timesteps=played.timesteps[row],
+                actions=played.actions[row],
+                logprobs=np.log(played.behaviour_probs[row]).astype(np.float32),
+                rewards=played.rewards[row],
+                state=state and {name: part.numpy() for name, part in state.items()},
+                returns=stream.returns,
+                version=version,
+            )
+            fragments.append(fragment)
+            stream.returns = []
+        return [*map(record_of, fragments, self.frames)] if self._as_records else fragments
 
 
 def rollouts_of(fragments: Sequence[Fragment], device: torch.device) -> Rollouts:
@@ -169,11 +139,9 @@ def rollouts_of(fragments: Sequence[Fragment], device: torch.device) -> Rollouts
     timesteps, rewards = joined("timesteps"), joined("rewards")
     # In NumPy, which moves whole frames where torch would index pixel by pixel.
     stacks = np.empty((*timesteps.shape, FRAME_STACK, *COURT_SHAPE), np.uint8)
-    newest = np.arange(len(timesteps))[:, None] + FRAME_STACK - 1
+    newest = np.arange(len(timesteps)) + EARLIER
     for column, fragment in enumerate(fragments):
-        stacks[:, column] = fragment.courts[
-            newest + np.maximum(_STACK_OFFSETS, -fragment.timesteps[:, None])
-        ]
+        stacks[:, column] = fragment.courts[stack_rows(newest, fragment.timesteps)]
     states: list[Any] = [
         None if s.state is None else {k: torch.from_numpy(v).to(device) for k, v in s.state.items()}
         for s in fragments
@@ -190,29 +158,20 @@ def rollouts_of(fragments: Sequence[Fragment], device: torch.device) -> Rollouts
     )
 
 
-_EARLIER = FRAME_STACK - 1
+def record_of(fragment: Fragment, frames: Sequence[np.ndarray]) -> RecordData:
+    """Every frame is a user message, and each action is the reply to its frame.
 
+    So the three earlier frames, a game's final frame and the frame to bootstrap from have no reply.
 
-class RecordingActor:
-    """An `Actor` that answers in records."""
-
-    def __init__(
-        self, config: PolicyConfig, seeds: Sequence[Sequence[int]], **options: Any
-    ) -> None:
-        self._actor = Actor(config, seeds, **options, keep_frames=True)
-
-    def __call__(self, weights: Weights, version: int) -> list[RecordData]:
-        return [record_of(fragment) for fragment in self._actor(weights, version)]
-
-
-def record_of(fragment: Fragment) -> RecordData:
-    assert fragment.frames is not None
-    messages = [frame_message(frame) for frame in fragment.frames[:_EARLIER]]
+    Args:
+        frames: The whole frames behind the fragment's `courts`.
+    """
+    messages = [frame_message(frame) for frame in frames[:EARLIER]]
     if fragment.state is not None:
         messages[0]["state"] = {name: part.tolist() for name, part in fragment.state.items()}
     logprobs, returns = {}, iter(fragment.returns)
     for t, timestep in enumerate(fragment.timesteps.tolist()):
-        messages.append(frame_message(fragment.frames[_EARLIER + t]) | {"step": timestep})
+        messages.append(frame_message(frames[EARLIER + t]) | {"step": timestep})
         if t == len(fragment.actions):
             break
         if fragment.over[t]:
@@ -241,26 +200,24 @@ def fragment_of(record: RecordData, steps: int) -> Fragment:
         if len(shown) != steps + FRAME_STACK:
             raise DataError(f"it has {len(shown)} frames, expected {steps + FRAME_STACK}")
         rows = [
-            (0, 0.0, 0.0, True)
+            (0, 0.0, 0.0)
             if "return" in messages[index]
             else (
                 ACTION_NAMES.index(messages[index + 1]["content"]),
                 record.logprobs[index + 1],
                 messages[index + 1]["reward"],
-                False,
             )
-            for index in shown[_EARLIER:-1]
+            for index in shown[EARLIER:-1]
         ]
-        actions, logprobs, rewards, over = zip(*rows, strict=True)
+        actions, logprobs, rewards = zip(*rows, strict=True)
         frames = np.stack([decode_png(png_of(messages[index])) for index in shown])
         state = messages[0].get("state")
         return Fragment(
             courts=court(frames).numpy().copy(),
-            timesteps=np.array([messages[index]["step"] for index in shown[_EARLIER:]]),
+            timesteps=np.array([messages[index]["step"] for index in shown[EARLIER:]]),
             actions=np.array(actions),
             logprobs=np.array(logprobs, np.float32),
             rewards=np.array(rewards, np.float32),
-            over=np.array(over),
             state=state and {name: np.array(part, np.float32) for name, part in state.items()},
             returns=[message["return"] for message in messages if "return" in message],
             version=max(record.created_at_step.values(), default=0),

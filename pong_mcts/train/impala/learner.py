@@ -20,7 +20,6 @@ from pong_mcts.errors import (
     check_choice,
     check_count,
     check_fraction,
-    warn_ignored,
 )
 from pong_mcts.ops.losses import Term, floored
 from pong_mcts.ops.masks import as_tensor, is_sequence
@@ -328,12 +327,15 @@ class ImpalaLearner:
     ) -> dict[str, float]:
         """Advance a module's schedules to `timestep`, and return their current values.
 
-        `hps` is accepted for compatibility. As in RLlib, each module uses its own schedules.
+        As in RLlib, each module uses its own schedules. So `hps`, if given, must agree with them.
         """
         slot, own = self._slot(module_id), self.hps.get_hps_for_module(module_id)
         asked = own if hps is None else hps.get_hps_for_module(module_id)
         if (asked.entropy, asked.learning_rate) != (own.entropy, own.learning_rate):
-            warn_ignored("hps", "a module keeps the schedules that the learner was made with")
+            raise UsageError(
+                f"`hps` has other schedules than the learner's for {module_id!r}. "
+                "Pass the learner's own `hps`, or assign the new ones to `learner.hps`."
+            )
         now = {
             "curr_entropy_coeff": Scheduler(own.entropy).value(timestep),
             "curr_lr": Scheduler(own.learning_rate).value(timestep),

@@ -19,15 +19,14 @@ from pong_mcts.runtime.processes import MAX_WORKERS
 from pong_mcts.runtime.progress import progress_bar, say
 from pong_mcts.runtime.ranks import Ranks
 from pong_mcts.spec import FORMAT_VERSIONS, MAX_SEED
-from pong_mcts.train.impala.actor import MAX_PARALLEL_GAMES, Fragment, RecordingActor, fragment_of
-from pong_mcts.train.impala.pool import ActorPool
+from pong_mcts.train.actor import MAX_PARALLEL_GAMES, ActorPool
+from pong_mcts.train.impala.actor import Fragment, PolicyActor, fragment_of
 
 _ROUNDS_AHEAD = 2  # Actors rest while this many rounds wait, so that records stay fresh.
 _PAUSE = 0.05
 _KEY = {"_id": "run"}
-_OWN_STREAM = (
-    MAX_SEED + 1
-)  # No run has this seed, so `act` plays no game of a learner's own actors.
+_SETTINGS = "rollout", "protocol", "tables"  # Their keys in a post. The last is `num_envs`.
+_OWN_STREAM = MAX_SEED + 1  # No run has this seed, so `act` repeats no game of a learner's actors.
 
 
 class _Board:
@@ -55,22 +54,26 @@ class QueuedFragments:
     """The learner's end of the queue. Records stay there until it has learned from them.
 
     Args:
-        run_id, settings: The run's, as its record has them. A store serves one run.
+        run_id: The run's id. A store serves one run.
+        config, rollout, protocol, num_envs: The policy and the settings, which `act` reads.
 
     Attributes:
         name: The store's URL without its secrets.
     """
 
     def __init__(
-        self, url: str, run_id: str, settings: dict[str, Any], config: PolicyConfig, ranks: Ranks
+        self,
+        url: str,
+        run_id: str,
+        ranks: Ranks,
+        config: PolicyConfig,
+        rollout: int,
+        protocol: str,
+        num_envs: int,
     ) -> None:
-        self._post = {
-            "run": run_id,
-            "settings": settings | {"tables": settings["num_envs"]},  # As actors of 0.3.0 read it.
-            "config": asdict(config),
-            "finished": False,
-        }
-        self._steps, self._ranks = settings["rollout"], ranks
+        settings = dict(zip(_SETTINGS, (rollout, protocol, num_envs), strict=True))
+        self._post = {"run": run_id, "settings": settings, "config": asdict(config)}
+        self._steps, self._ranks = rollout, ranks
         self._claims: dict[object, Claim] = {}
         with ExitStack() as stack:
             self._queue = stack.enter_context(RecordQueue(url))
@@ -110,7 +113,7 @@ class QueuedFragments:
         """Tell the actors to stop."""
         self._acknowledge()
         if self._ranks.first:
-            self._board.update(**self._post | {"finished": True})
+            self._board.update(**self._post, finished=True)
 
     def _acknowledge(self) -> None:
         while self._claims:
@@ -121,7 +124,7 @@ class QueuedFragments:
             data = save({name: value.copy() for name, value in weights.items()})
             if len(data) > MAX_BYTES - 2**16:
                 raise UsageError("This policy's weights are past MongoDB's limit of 16 MiB.")
-            self._board.update(**self._post, weights=data, version=version)
+            self._board.update(**self._post, weights=data, version=version, finished=False)
 
     def __enter__(self) -> Self:
         return self
@@ -181,13 +184,12 @@ def act(
 def _read_settings(post: dict[str, Any], name: str) -> tuple[Callable[..., Any], int, int]:
     """How to make an actor, its fragments' length, and the fragments in a round."""
     try:
-        rollout, protocol, num_envs = (
-            post["settings"][k] for k in ("rollout", "protocol", "tables")
-        )
+        rollout, protocol, num_envs = (post["settings"][key] for key in _SETTINGS)
         config = PolicyConfig(**post["config"])
     except (KeyError, TypeError) as error:
         raise DataError(f"The learner's settings in {name} are damaged ({error!r}).") from None
-    return partial(RecordingActor, config, steps=rollout, protocol=protocol), rollout, num_envs
+    make_actor = partial(PolicyActor, config, steps=rollout, protocol=protocol, as_records=True)
+    return make_actor, rollout, num_envs
 
 
 def _read_weights(board: _Board, name: str) -> tuple[Weights, int]:

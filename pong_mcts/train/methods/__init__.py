@@ -1,4 +1,4 @@
-"""The table of offline methods. A line here gives a method its command and its name in `fit`."""
+"""The table of methods. A line here gives a method its command and its name in `fit`."""
 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
@@ -20,14 +20,18 @@ METHODS = {
     "dt": ("dt:ReturnConditioned", "The Decision Transformer."),
     "muzero": ("muzero:OfflineMuZero", "Offline MuZero, which learns and plays by search."),
 }
+# Methods that play their own games. `impala --online` and `expert --teacher none` select them.
+_ONLINE = {"online impala": "online_impala:OnlineImpala", "self-taught": "self_taught:SelfTaught"}
+_CLASSES = {name: path for name, (path, _) in METHODS.items()} | _ONLINE
 
 
 def find_method(name: str) -> "type[Method]":
-    check_choice("method", name, METHODS)
-    return resolve_name(f"{__name__}.{METHODS[name][0]}")
+    if name not in _ONLINE:
+        check_choice("method", name, METHODS)
+    return resolve_name(f"{__name__}.{_CLASSES[name]}")
 
 
 def builtin_name(kind: type) -> str | None:
     """The name of a class in the table, or `None` for any other, such as a subclass."""
     path = f"{kind.__module__}:{kind.__name__}"
-    return next((name for name, (at, _) in METHODS.items() if path == f"{__name__}.{at}"), None)
+    return next((name for name, at in _CLASSES.items() if path == f"{__name__}.{at}"), None)

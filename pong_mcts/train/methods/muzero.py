@@ -22,15 +22,8 @@ from pong_mcts.ops.losses import Term
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import MAX_SIMULATIONS
 from pong_mcts.spec import COURT, FRAME_STACK, NUM_ACTIONS
-from pong_mcts.train.method import Method
-from pong_mcts.train.muzero import (
-    MuZeroLearner,
-    MuZeroSettings,
-    Segments,
-    Targets,
-    reanalyse,
-    sample_steps,
-)
+from pong_mcts.train.actor import Segments
+from pong_mcts.train.muzero import MuZero, MuZeroLearner, Targets, reanalyse, sample_steps
 from pong_mcts.train.settings import Discount, Updates
 
 _STEPS_PER_UNROLL = 16  # Steps that a round reanalyses, for each unroll of one update.
@@ -44,7 +37,7 @@ class Reanalysed(NamedTuple):
     real: np.ndarray  # bool [B, T], false on padding
 
 
-class OfflineMuZero(MuZeroSettings, Method):
+class OfflineMuZero(MuZero):
     """The MuZero learner, with a dataset in place of its own games.
 
     Nothing corrects an offline model about actions that the data lacks, and search is drawn to its
@@ -54,7 +47,6 @@ class OfflineMuZero(MuZeroSettings, Method):
 
     CONFIG = "mixed"
     COLUMNS = ("reward", "behaviour_logprob")
-    TAKES_NETWORK = False
     ROUND = 25
 
     steps: Updates = 3_000
@@ -82,7 +74,6 @@ class OfflineMuZero(MuZeroSettings, Method):
         description="Consecutive steps that are reanalysed together. Short windows make a round's "
         "samples less correlated, and long ones let value targets look further ahead.",
     )
-    temperature: None = Field(None, description="It has none: it plays by search.")
 
     @property
     def _windows(self) -> int:
@@ -108,10 +99,7 @@ class OfflineMuZero(MuZeroSettings, Method):
             sparse_encoder=self.sparse_encoder,
             threshold=self.threshold,
         )
-        return MuZeroLearner(WorldModel(config), self)
-
-    def player(self, network: MuZeroLearner) -> WorldModel:
-        return network.ema
+        return MuZeroLearner(WorldModel(config))
 
     def logits(self, player: WorldModel, batch: Batch) -> Tensor:
         logits, _ = player.predict(player.represent(court(batch.observations)))
@@ -134,10 +122,7 @@ class OfflineMuZero(MuZeroSettings, Method):
         segments, targets, real = batch
         count = math.ceil(len(real) * self.window / _STEPS_PER_UNROLL)
         places = sample_steps(targets, count, np.random.default_rng([self.seed, step]), real)
-        return network.losses(segments, targets, *places)
-
-    def after_update(self, network: MuZeroLearner) -> None:
-        network.update_ema()
+        return super().losses(network, (segments, targets, *places), step)
 
 
 def make_unstacked_loader(source: Any, *, frame_stack: int, **options: Any) -> Loader[Batch]:

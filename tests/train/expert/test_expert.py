@@ -9,13 +9,22 @@ from torch.nn import functional as F
 from pong_mcts import evaluate, load_agent, make_loader
 from pong_mcts.agents.expert import ModelRollout
 from pong_mcts.game.log import read_logs
+from pong_mcts.migrate_online import training_state
 from pong_mcts.nets.checkpoint import weights_of
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import to_hidden_states
 from pong_mcts.ops.returns import generalised_advantages
 from pong_mcts.spec import EXPERT_WEIGHTS, RELEASE_LOGS
 from pong_mcts.train.expert import play
-from pong_mcts.train.expert.play import LAMBDA, ReplayBuffer, SelfPlayer, Steps, value_targets
+from pong_mcts.train.expert.pipeline import Distillation, WorldModelLearner
+from pong_mcts.train.expert.play import (
+    LAMBDA,
+    ReplayBuffer,
+    SelfPlayer,
+    Steps,
+    Unrolls,
+    value_targets,
+)
 from pong_mcts.train.expert.teacher import Teacher
 
 
@@ -128,6 +137,53 @@ def test_train_expert_runs_every_stage_and_gives_a_searching_agent(cli, tmp_path
 
     assert cli("train", "expert", "--out", run, "--steps", 3, "--resume")[0] == 0
     assert load_agent(run).sha256 == expert.sha256
+
+
+def test_the_world_models_losses_are_those_of_an_unroll_step_by_step():
+    torch.manual_seed(0)
+    learner = WorldModelLearner(model := load_agent("expert").model)
+    rewards = torch.zeros(6, 4)
+    rewards[2, 0] = -1
+    batch = Unrolls(
+        courts=torch.randint(60, 90, (4, 9, 72, 96), dtype=torch.uint8),
+        actions=torch.randint(6, (6, 4)),
+        rewards=rewards,
+        policies=torch.randn(6, 4, 6).softmax(2),
+        values=torch.randn(6, 4),
+        features=torch.randn(6, 4, 28),
+    )
+    terms = Distillation(bfloat16=False, teacher={}).losses(learner, batch, step=2)
+
+    wanted = dict.fromkeys(terms, 0.0)
+    for row in range(4):  # Only the first two are unrolled.
+        latent = model.represent(batch.courts[None, row, :4])
+        memory = model.blank_memory(latent)
+        for depth in range(6 if row < 2 else 1):
+            share, prefix = 1 / 10 if depth else 1 / 4, int(rewards[:depth, row].sum())
+            if depth:
+                latent = model.dynamics(latent, batch.actions[depth - 1, row, None])
+                logits, memory = model.value_prefix(latent, memory)
+                wanted["prefix"] -= share * logits.log_softmax(1)[0, prefix + 1]
+            (logits,), (value,) = model.predict(latent)
+            policy = batch.policies[depth, row]
+            wanted["policy"] += share * policy @ (policy.log() - logits.log_softmax(0))
+            wanted["value"] += share * (prefix == 0) * (value - batch.values[depth, row]) ** 2
+            miss = (learner.position_head(latent.features)[0] - batch.features[depth, row]).abs()
+            wanted["positions"] += share * torch.where(miss < 0.1, 5 * miss**2, miss - 0.05).mean()
+            if depth == 3:
+                real = model.represent(batch.courts[None, row, 3:7]).features
+                similarity = F.cosine_similarity(learner.predictor(latent.features), real)
+                wanted["consistency"] += (1 - similarity[0]) / 2
+    torch.testing.assert_close({k: t.mean for k, t in terms.items()}, wanted, rtol=1e-3, atol=0)
+
+
+def test_the_teachers_rounds_in_older_states_become_game_steps():
+    def step(version, name):
+        header = {"format_version": version, "step": 20}
+        return training_state({}, header, {"method": "expert"}, f"{name}.state.safetensors")[1]
+
+    assert step(2, "teacher-games")["step"] == step(1, "teacher-drills")["step"] == 20 * 4096
+    assert step(2, "distillation")["step"] == step(3, "teacher-games")["step"] == 20
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -150,7 +150,7 @@ def test_settings_that_cannot_be_honoured_are_not_passed_over():
     ImpalaLearner(Bandit(), Hyperparameters(recurrent_seq_len=steps)).update(pulls())
     with pytest.raises(ShapeError, match="recurrent_seq_len"):
         ImpalaLearner(Bandit(), Hyperparameters(recurrent_seq_len=steps + 1)).update(pulls())
-    with pytest.warns(UserWarning, match="`hps` has no effect"):
+    with pytest.raises(UsageError, match="`hps` has other schedules"):
         ImpalaLearner(Bandit()).additional_update_for_module(
             module_id="default_policy", hps=Hyperparameters(entropy_coeff=1), timestep=0
         )

@@ -11,8 +11,8 @@ from pong_mcts.errors import WorkerDied
 from pong_mcts.nets.actor_critic import ActorCritic
 from pong_mcts.nets.checkpoint import save_model, weights_of
 from pong_mcts.nets.policy import CORES
+from pong_mcts.train.actor import ActorPool
 from pong_mcts.train.impala import actor
-from pong_mcts.train.impala.pool import ActorPool
 from pong_mcts.train.methods import impala as offline
 
 CPU = torch.device("cpu")
@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("core", CORES)
 def test_the_learner_sees_what_the_actor_saw_across_fragments_and_games(core):
     policy = opinionated_policy(core)
-    player = actor.Actor(policy.config, [[0], [1]], 6, "sticky", max_steps=8)
+    player = actor.PolicyActor(policy.config, [[0], [1]], 6, "sticky", max_steps=8)
     for fragment in range(3):
         rollouts = actor.rollouts_of(player(weights_of(policy)), CPU)
         logits, _ = ActorCritic(policy)(rollouts.observations, rollouts.state, rollouts.resets)
@@ -39,7 +39,7 @@ def test_an_actors_rollout_replays_on_the_raw_emulator(monkeypatch):
     monkeypatch.setattr(actor, "Start", lambda *args: starts.append(args) or real(*args))
     policy = opinionated_policy()
     rollouts = actor.rollouts_of(
-        actor.Actor(policy.config, [[0]], 150, "sticky")(weights_of(policy)), CPU
+        actor.PolicyActor(policy.config, [[0]], 150, "sticky")(weights_of(policy)), CPU
     )
     frames, rewards, _ = raw_game(*starts[0], rollouts.actions[:, 0].tolist())
     rows = np.maximum(np.arange(151)[:, None] + np.arange(-3, 1), 0)
@@ -74,20 +74,35 @@ def test_online_training_starts_from_a_clone_and_resumes(cli, tmp_path):
     agent = pong_mcts.load_agent(tmp_path / "run")
     assert 0 < (agent.policy.head.weight - clone.head.weight).abs().max() < 0.05
 
-    assert "started with entropy" in cli(*command, "--resume")[2]
-    assert cli(*command, "--entropy", "[[0, 0.1], [1000, 0]]", "--resume")[0] == 0
+    assert "started with entropy" in cli(*command, "--entropy", 0.1, "--resume")[2]
+    assert cli("train", "impala", "--online", "--out", tmp_path / "run", "--resume")[0] == 0
     assert pong_mcts.load_agent(tmp_path / "run").sha256 == agent.sha256
 
 
 @pytest.mark.slow
-def test_a_run_of_version_0_1_resumes_with_its_defaults(cli, tmp_path):
-    command = "train", "impala", "--online", "--tables", 1, "--steps", 16, "--out", tmp_path
-    assert cli(*command, "--entropy", 0.005)[0] == 0
-    assert "started with entropy" in cli(*command, "--resume")[2]
-    path = tmp_path / "run.json"
-    old = {"format_version": 1, "versions": {"pong-mcts": "0.1.0"}}
-    path.write_text(json.dumps(json.loads(path.read_text()) | old))
-    assert cli(*command, "--resume")[0] == 0
+def test_online_training_is_watched_in_game_steps_and_runs_the_public_learner(
+    tmp_path, monkeypatch
+):
+    updates, calls, update = [], {}, pong_mcts.ImpalaLearner.update
+
+    def counted(learner, rollouts):
+        updates.append(learner.hps.discount_factor)
+        return update(learner, rollouts)
+
+    monkeypatch.setattr(pong_mcts.ImpalaLearner, "update", counted)
+    settings = {"online": True, "steps": 150, "num_envs": 2, "workers": 1, "late_discount": 1}
+    watching = {"eval_every": 50, "eval_episodes": 1, "eval_max_steps": 3, "checkpoint_every": 100}
+    results = pong_mcts.fit(
+        "impala", out=tmp_path, callback=calls.__setitem__, **settings, **watching
+    )
+    assert list(calls) == [32, 64, 96, 128, 160] and {"policy_lag", "pi_loss"} <= {*calls[32]}
+    assert [each["step"] for each in results["evaluations"]] == [64, 128, 160]
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["128"]
+    pong_mcts.load_agent(tmp_path / "checkpoints/128")
+    # Two passes over each round, with a discount that rises from step 30 to step 75.
+    rising = [0.98, 0.98 + 0.02 * 2 / 45, 0.98 + 0.02 * 34 / 45, 1, 1]
+    assert updates == pytest.approx(np.repeat(rising, 2))
+    assert "workers" not in json.loads((tmp_path / "run.json").read_text())["settings"]
 
 
 def test_actors_that_keep_dying_stop_the_run():
@@ -107,7 +122,7 @@ def test_actors_that_keep_dying_stop_the_run():
         (["--store", "mongodb://127.0.0.1:9"], "--store needs --online"),
         (["--online", "--games", "2"], "drop --games"),
         (["--online", "--workers", "0"], "workers"),
-        (["--online", "--init", "expert"], "cannot start from expert"),
+        (["--online", "--init", "expert"], "IMPALA cannot start from"),
         (["--online", "--core", "lstm"], "'lstm'"),
     ],
 )

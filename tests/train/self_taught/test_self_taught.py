@@ -16,9 +16,9 @@ from pong_mcts.game.replay import replay
 from pong_mcts.ops.returns import retrace
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.spec import COURT
-from pong_mcts.train.muzero import PRIOR_EXPONENT, MuZeroLearner, MuZeroSettings, reanalyse
-from pong_mcts.train.self_taught import actor, loop
-from pong_mcts.train.self_taught.buffer import ReplayBuffer
+from pong_mcts.train.methods import self_taught
+from pong_mcts.train.methods.self_taught import ReplayBuffer, SearchActor, SelfTaught
+from pong_mcts.train.muzero import PRIOR_EXPONENT, MuZeroLearner, reanalyse
 
 SMALL = {"teacher": "none", "steps": 120, "num_envs": 2, "segment": 10, "reanalysed": 2}
 SMALL |= {"updates": 2, "batch": 8, "buffer": 40, "save_every": 2, "simulations": 4}
@@ -28,11 +28,11 @@ SMALL |= {"updates": 2, "batch": 8, "buffer": 40, "save_every": 2, "simulations"
 def short_lives(monkeypatch):
     """Games that end inside a segment, and at a saved segment's last step."""
 
-    class Recorder(actor.Recorder):
+    class Recorder(self_taught.Recorder):
         def __init__(self, plan, max_steps=None):
             super().__init__(plan, [25, 40][plan.episode_id % 2])
 
-    monkeypatch.setattr(actor, "Recorder", Recorder)
+    monkeypatch.setattr(self_taught, "Recorder", Recorder)
 
 
 @given(st.integers(0, 2**31), st.integers(1, 6))
@@ -51,9 +51,9 @@ def test_retrace_is_the_papers_sum(seed, steps):
 def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, killed_at):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     pong_mcts.fit("expert", out=whole, **SMALL)
-    with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        lives = iter(range(killed_at))
-        patch.setattr(loop, "reanalyse", lambda *given: [next(lives), reanalyse(*given)][1])
+    with monkeypatch.context() as patch, pytest.raises(IndexError):
+        lives = [*range(killed_at)]
+        patch.setattr(self_taught, "reanalyse", lambda *given: [lives.pop(), reanalyse(*given)][1])
         pong_mcts.fit("expert", out=broken, **SMALL)
     for _ in range(2):
         assert pong_mcts.fit("expert", out=broken, resume=True, **SMALL)["games"] == 5
@@ -84,9 +84,34 @@ def test_its_history_replays_and_it_never_rewinds_or_copies(cli, tmp_path, monke
     assert result["lengths"] == [3]
 
 
+def test_it_is_watched_in_game_steps_and_saves_the_discount_of_the_moment(tmp_path, monkeypatch):
+    monkeypatch.setattr(SelfTaught, "discount_at", lambda _, step: 0.5 + step / 1000)
+    calls = {}
+    watching = {"eval_every": 50, "eval_episodes": 1, "eval_max_steps": 3, "checkpoint_every": 60}
+    results = pong_mcts.fit("expert", out=tmp_path, callback=calls.__setitem__, **SMALL, **watching)
+    assert list(calls) == [20, 40, 60, 80, 100, 120] and {"won", "policy"} <= {*calls[20]}
+    assert [each["step"] for each in results["evaluations"]] == [60, 100]
+    for name, discount in ("checkpoints/60", 0.54), ("points/80.safetensors", 0.56), (".", 0.6):
+        assert pong_mcts.load_agent(tmp_path / name).model.config.discount == pytest.approx(
+            discount
+        )
+
+
+def test_a_run_killed_right_after_a_checkpoint_still_keeps_its_point(tmp_path):
+    def kill(step, numbers):
+        if step == 80:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        pong_mcts.fit("expert", out=tmp_path, callback=kill, **SMALL)
+    saved = (tmp_path / "model.safetensors").read_bytes()
+    pong_mcts.fit("expert", out=tmp_path, resume=True)
+    assert (tmp_path / "points/80.safetensors").read_bytes() == saved
+
+
 def played(steps, num_envs=2):
-    planner, player = Planner(pong_mcts.load_agent("medium").model), actor.Actor(num_envs, 0)
-    return planner, player, player.play(planner, GumbelSettings(8), steps, 0)
+    planner, player = Planner(pong_mcts.load_agent("medium").model), SearchActor(num_envs, 0)
+    return planner, player, player.play_by_search(planner, GumbelSettings(8), steps, 0)
 
 
 def test_segments_hold_what_was_seen_and_the_exact_probabilities(tmp_path):
@@ -94,7 +119,7 @@ def test_segments_hold_what_was_seen_and_the_exact_probabilities(tmp_path):
     ReplayBuffer(tmp_path, 1, 0).add(0, segments)
     restored = ReplayBuffer(tmp_path, 1, 1).sample(0, np.random.default_rng(0))
     np.testing.assert_equal(restored, segments)
-    for log, first in ((player.finished[0], 0), (player.under_way()[0], 25)):
+    for log, first in ((player.finished[0], 0), (player.logs()[-2], 25)):
         start, steps = log.plan.start, np.arange(len(log))
         frames = raw_game(start.seed, start.noops, "sticky", log.actions)[0]
         stacks = np.asarray(frames)[COURT][np.maximum(steps[:, None] + np.arange(-3, 1), 0)]
@@ -109,11 +134,9 @@ def test_the_losses_are_those_of_the_plain_model_step_by_step():
     planner, _, segments = played(30, num_envs=1)
     segments.rewards[0, 12] = -1
     targets = reanalyse(planner, segments, GumbelSettings(8))
-    trained = MuZeroLearner(
-        pong_mcts.load_agent("self-taught").model, MuZeroSettings(value_weight=7)
-    )
+    trained = MuZeroLearner(pong_mcts.load_agent("self-taught").model)
     steps, model = np.array([3, 10, 22, 28]), trained.model
-    terms = trained.losses(segments, targets, 0 * steps, steps)
+    terms = SelfTaught(value_weight=7).losses(trained, (segments, targets, 0 * steps, steps), 0)
 
     found = {name: [] for name in ("policy", "value", "prefix", "consistency", "auxiliary")}
     for first, last in zip(
