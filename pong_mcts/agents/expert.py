@@ -179,7 +179,6 @@ class Expert(Agent):
     ) -> None:
         self.model = self.network = self.world_model = model.eval()
         self.search_settings, self.sha256 = settings or SEARCHES[model.config.search], sha256
-        self.settings = self.search_settings
         self._cached_planner: tuple[object, Any] = None, None
 
     def grow(self, courts: Tensor) -> tuple[Tree, np.ndarray]:
@@ -202,7 +201,6 @@ class Expert(Agent):
     def with_simulations(self, simulations: int) -> "Expert":
         agent = copy(self)
         agent.search_settings = replace(self.search_settings, simulations=simulations)
-        agent.settings = agent.search_settings
         return agent
 
     def think(self, courts: Tensor) -> SearchResult:

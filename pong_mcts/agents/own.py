@@ -190,9 +190,6 @@ class FunctionAgent(Agent):
         self._reset, self._observe = hooks = _hooks_of(function)
         self.observes = any(hooks)
 
-    def block_size(self, asked: int | None) -> int | None:
-        return asked if self.batched else asked or 1
-
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
         frames = -1 if self.frame_stack is None else slice(-self.frame_stack, None)
         observations = np.ascontiguousarray(stacks[:, frames])

@@ -61,10 +61,6 @@ class Decision(NamedTuple):
         return self.memories is not None and any(each is not None for each in self.memories)
 
 
-class Choice(Decision):
-    """Replaced by `Decision.stated`."""
-
-
 class Critic(NamedTuple):
     """A run's Q-function, where that is not what it plays with. Only `follow` calls it.
 
@@ -147,11 +143,8 @@ class Agent:
 
 def decide(agent: Agent, stacks: np.ndarray, memories: Sequence[Any] | None = None) -> Decision:
     """`agent.act`, with its answer checked. Without `memories`, each game is at its first step."""
-    memories = [None] * len(stacks) if memories is None else memories
-    return checked_decision(agent.act(stacks, memories), len(stacks))
-
-
-def checked_decision(decision: object, games: int) -> Decision:
+    games = len(stacks)
+    decision = agent.act(stacks, [None] * games if memories is None else memories)
     if not isinstance(decision, Decision):
         raise UsageError(f"An agent's `act` must return a `Decision`, got {decision!r:.80}.")
     if decision.memories is not None and len(decision.memories) != games:
@@ -181,13 +174,14 @@ def as_array(answer: Any) -> np.ndarray:
 
 @contextmanager
 def playing(agent: Agent, games: int, seed: int) -> Iterator[None]:
-    """Seed the global generators and choose torch's threads for `agent`, and then restore both."""
-    if agent.network is None:  # It may still run one, on the GPU if that is in use.
-        with seeded(seed, torch.device("cuda" if torch.cuda.is_initialized() else "cpu")):
-            yield
-    else:
-        with seeded(seed, device_of(agent.network)), threads_for([agent.network], games):
-            yield
+    """Seed the global generators and choose torch's threads for `agent`, and then restore both.
+
+    An agent whose network is not known is taken to run a small one, on the GPU if that is in use.
+    """
+    networks = [] if agent.network is None else [agent.network]
+    in_use = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+    with seeded(seed, device_of(*networks) if networks else in_use), threads_for(networks, games):
+        yield
 
 
 def draw_starts(count: int, protocol: str, seed: int, purpose: str) -> list[Start]:
@@ -247,10 +241,7 @@ def blocks_for(agent: Agent, plans: Sequence[Plan], size: int | None) -> list[Se
     """
     if not agent.batched and size not in (None, 1):
         raise UsageError("This function plays one game at a time. Leave out `block_size`.")
-    return in_blocks(plans, size if agent.batched else 1)
-
-
-def in_blocks(plans: Sequence[Plan], size: int | None = None) -> list[Sequence[Plan]]:
+    size = size if agent.batched else 1
     if size is not None:
         check_count("block_size", size, 1, 1024)
         return [plans[first : first + size] for first in range(0, len(plans), size)]
@@ -398,8 +389,3 @@ def _ask(agent: Agent, stacks: np.ndarray, memories: Sequence[Any] | None, seed:
         q_values=copied("q_values", details.pop("q", decision.q_values)),
         details={name: copied(name, values) for name, values in details.items()},
     )
-
-
-def hook_of(policy: object, name: str, arguments: int) -> Any:
-    """Replaced by `Agent.observes`."""
-    return getattr(policy, name) if getattr(policy, "observes", False) else None

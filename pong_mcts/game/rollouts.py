@@ -41,9 +41,7 @@ class RolloutPlayer:
         max_steps: A rollout with no point after this many steps returns 0.
     """
 
-    def __init__(
-        self, agent: Agent, discount: float, seed: int, max_steps: int, _: object = None
-    ) -> None:
+    def __init__(self, agent: Agent, discount: float, seed: int, max_steps: int) -> None:
         self._agent, self._discount, self._seed = agent, discount, seed
         self._max_steps = max_steps
 

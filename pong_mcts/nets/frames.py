@@ -34,11 +34,6 @@ def court(frames: Tensor | np.ndarray) -> Tensor:
     return frames[COURT]
 
 
-def stacks_at(courts: np.ndarray, steps: np.ndarray) -> Tensor:
-    """The frame stacks `[n, 4, 72, 96]` at `steps` of one game. Its first frame is repeated."""
-    return torch.from_numpy(courts[np.maximum(steps[:, None] + np.arange(1 - FRAME_STACK, 1), 0)])
-
-
 class FrameEncoder(nn.Module):
     """Three strided convolutions, sized for CPUs: three million multiplications a stack.
 

@@ -6,10 +6,7 @@ on one thread, and on an idle machine the extra threads gain it little.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from inspect import getclosurevars, isfunction, ismethod
-from types import ModuleType
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -41,26 +38,6 @@ def threads_for(networks: Iterable[nn.Module], batch_size: int) -> Iterator[None
     small = threads > 1 and batch_size * sum(map(_multiplications, networks)) < _LARGE_BATCH
     with at_most_threads(1 if small else threads):
         yield
-
-
-def networks_in(holder: object, depth: int = 3) -> list[nn.Module]:
-    """The torch modules that an agent or a function refers to, directly or almost so."""
-    if isinstance(holder, nn.Module):
-        return [holder]
-    members: list[object] = []
-    if ismethod(holder):
-        members = [holder.__self__]
-    elif isinstance(holder, partial):
-        members = [holder.func, *holder.args, *holder.keywords.values()]
-    elif isinstance(holder, list | tuple):
-        members = [*holder[:16]]
-    elif isfunction(holder):
-        with suppress(ValueError):  # A variable of the closure has no value yet.
-            variables = getclosurevars(holder)
-            members = [*variables.nonlocals.values(), *variables.globals.values()]
-    elif not isinstance(holder, type | ModuleType):
-        members = [*getattr(holder, "__dict__", {}).values()]
-    return [net for member in members if depth for net in networks_in(member, depth - 1)]
 
 
 def _multiplications(module: nn.Module) -> int:
