@@ -22,7 +22,7 @@ from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.train import tuned
 from pong_mcts.train.expert.pipeline import UPDATES
-from pong_mcts.train.self_taught.settings import SelfTaughtSettings
+from pong_mcts.train.methods.self_taught import SelfTaught
 from pong_mcts.train.setup import Setup
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -101,7 +101,7 @@ def test_the_card_says_which_of_gymnasiums_pongs_are_sticky():
         ("train bc", "steps", 4000),
         ("train pc", "steps", 4000),
         ("train impala", "steps", "4000; online, 2500000"),
-        ("train expert", "steps", f"{UPDATES}; with no teacher, {SelfTaughtSettings().steps}"),
+        ("train expert", "steps", f"{UPDATES}; with no teacher, {SelfTaught().steps}"),
         ("eval", "temperature", f"the run's, or {TEMPERATURE}"),
         ("train cql", "temperature", 0.0),
         (

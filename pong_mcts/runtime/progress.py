@@ -4,11 +4,13 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
 
 PATIENCE = 2.0  # Seconds of waiting before anything is shown.
+_SHOW_BARS = ContextVar("show_bars", default=True)
 
 
 def progress_bar(description: str, total: int | None, unit: str, **options: Any) -> tqdm:
@@ -22,8 +24,19 @@ def progress_bar(description: str, total: int | None, unit: str, **options: Any)
         mininterval=interval,
         dynamic_ncols=True,
         smoothing=0.05,
+        disable=not _SHOW_BARS.get(),
         **options,
     )
+
+
+@contextmanager
+def without_bars() -> Iterator[None]:
+    """Hide progress bars, which would overwrite those of other workers on the terminal."""
+    token = _SHOW_BARS.set(False)
+    try:
+        yield
+    finally:
+        _SHOW_BARS.reset(token)
 
 
 def say(message: str) -> None:

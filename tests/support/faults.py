@@ -23,12 +23,12 @@ from small_expert import shrink_the_expert
 
 from pong_mcts.cli.main import app, main
 from pong_mcts.runtime.files import write_atomically
-from pong_mcts.train import curve, logger
+from pong_mcts.train import curve, method
 
 disk, faults, _, *words = sys.argv[1:]
 out, ballast = Path(disk, "work", "out"), Path(disk, "ballast")
 words = [word.format(out=out, made=out) for word in words]
-logger._SAVE_EVERY = 1
+method._SAVE_EVERY = 1
 # Drawing a plot would take most of each run's time. What matters here is that it is put in place.
 curve.Curve._plot = lambda self, _: write_atomically(
     self._path.with_suffix(".png"), self._path.read_bytes()
