@@ -84,7 +84,8 @@ def accuracy(method: Method, network: nn.Module, loader: Loader[Batch]) -> float
     """The share of steps at which the player's most likely action is the target's."""
     right = steps = 0
     with scratch_copy(network) as copy:
-        player = played_part(method, copy) or method.player(copy)
+        if (player := played_part(method, copy)) is None:
+            player = method.player(copy)
         for batch in loader:
             batch = batch.to(device_of(copy))
             if (logits := method.logits(player, batch)) is None:

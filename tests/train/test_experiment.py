@@ -57,7 +57,7 @@ def test_evaluations_are_real_scores_on_other_games_than_the_benchmarks(monkeypa
         (network := torch.nn.Module()).name = name
         return monitor.Monitoring(1, 2, 200).mean_return(Fixed(), network)
 
-    assert mean_return(load_agent("expert", simulations=0)) >= 0 > mean_return("random")
+    assert mean_return(load_agent("expert", simulations=0)) >= 0 > mean_return(load_agent("random"))
     ours, reported = (draw_starts(30, "sticky", 0, use) for use in ("validate", "evaluate"))
     assert not {start.seed for start in ours} & {start.seed for start in reported}
 
