@@ -26,12 +26,15 @@ def model_header(header: dict[str, Any]) -> dict[str, Any]:
     elif "method" in header and "builtin_method" in header:  # A user's subclass of `pc` or `dt`.
         player = {"architecture": header["builtin_method"], "config": header["builtin_settings"]}
     is_builtin = "method" not in header and "builtin_method" in header
+    settings = header.get("builtin_settings" if is_builtin else "settings", {})
+    if header.get("builtin_method") == "impala" and kind == "policy":  # It came from `init`.
+        settings = settings | {"width": config["width"]}
     return {
         "format_version": 3,
         "kind": "model",
         "method": header.get("builtin_method" if is_builtin else "method"),
         "is_builtin": is_builtin,
-        "settings": header.get("builtin_settings" if is_builtin else "settings", {}),
+        "settings": settings,
         "network": own if takes_network else None,
         "is_whole": bool(header.get("whole_network")),
         "player": player,

@@ -12,7 +12,7 @@ from torch import nn
 from pong_mcts.dataset.games import Games, Sources, open_training_games
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import DataError, UsageError, check_choice
-from pong_mcts.nets.checkpoint import Checkpoint, weights_path
+from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint, weights_path
 from pong_mcts.nets.modules import device_of
 from pong_mcts.run.code import Code, code_of
 from pong_mcts.run.run import RUN_FILE, Identity, Run
@@ -77,6 +77,9 @@ def fit(
         callback: Called after each update with its number and a dict of its losses. After an
             evaluation the dict also has `mean_return`.
         settings: The command's options, such as `steps`, `batch`, `lr` or `online=True`.
+
+    A method that plays its own games counts `steps`, `eval_every` and `checkpoint_every` in steps
+    of play, and calls `callback` after each round of play.
     """
     if method == "expert" and settings.get("teacher", "") is None:
         settings["teacher"] = "none"
@@ -99,12 +102,14 @@ def train_run(
     device: str | None = None,
     resume: bool = False,
     code: Code | None = None,
+    stored: Mapping[str, Any] | None = None,
     **facts: Any,
 ) -> dict[str, Any]:
     """`fit`, with its other arguments in `settings`.
 
     Args:
         code: The hash of the user's code, if it was taken before.
+        stored: Another run's settings, for a new run to take as if they were its own.
         facts: Further entries of `run.json`.
     """
     settings = {name: value for name, value in settings.items() if value is not None}
@@ -113,20 +118,22 @@ def train_run(
     ranks = join_ranks(where)
     Run.check_folder(out, resume, ranks)
     record = ranks.first_does(lambda: Run.open(out).record if (out / RUN_FILE).is_file() else {})
-    stored = record.get("settings", {})
+    stored = record.get("settings", stored or {})
+    config = settings.pop("config", config)
 
     method = _variant(method, settings, stored.get("method"))
+    _check_same_method(method, record, out)
     for_data = {"DATA": source, "--config": config, "--task": task, "network": network}
     if method == "expert":
         _refuse_data(for_data | settings)
         settings.pop("tuned", None)
         return _fit_expert(out, unaliased(settings), stored, where, resume)
     task = stored.get("task") if task is None else task
-    if config is None and isinstance(source, str | Path | None):
-        config = record.get("config")
+    if config is None and isinstance(record.get("config"), str) and not isinstance(source, tuple):
+        config = record["config"]
     # A run that began without the tuned settings cannot take them up halfway.
-    is_newly_tuned = settings.get("tuned") and "tuned" not in str(record.get("label")).split()
-    setup = Setup.of(method, settings, task, stored, tuned_first=bool(is_newly_tuned))
+    tuned_first = bool(record) and "tuned" not in str(record.get("label")).split()
+    setup = Setup.of(method, settings, task, stored, tuned_first)
     if setup.method.CONFIG is None:
         _refuse_data(for_data | settings)
     if network is not None and not setup.method.TAKES_NETWORK:
@@ -168,6 +175,17 @@ def _variant(method: Any, settings: dict[str, Any], started_as: str | None) -> A
     return method
 
 
+def _check_same_method(method: Any, record: Mapping[str, Any], out: Path) -> None:
+    """Another method's stored settings would mean nothing to this one."""
+    name = method if isinstance(method, str) else getattr(method, "__name__", None)
+    started_as = record.get("settings", {}).get("method", name)
+    if started_as not in (name, f"offline {name}"):
+        raise UsageError(
+            f"The run in {out} was started with method={started_as!r}. Resume it as it was "
+            "started, or train again in a new folder."
+        )
+
+
 def _refuse_data(arguments: Mapping[str, Any]) -> None:
     """Refuse what only a method that reads a dataset can use."""
     if arguments.get("tuned"):
@@ -178,16 +196,17 @@ def _refuse_data(arguments: Mapping[str, Any]) -> None:
 
 
 def _start(setup: Setup, out: Path, stored: Mapping[str, Any]) -> Checkpoint | None:
-    """The model that `init` names. A resumed run needs it only until its first checkpoint."""
+    """The model that `init` names. A resumed run needs it only until it has one of its own."""
     if "init" in setup.options:
         return Checkpoint.read(weights_path(setup.options["init"]))
-    is_option = "init" not in type(setup.method).model_fields
-    if is_option and stored.get("init") and not (out / STATE_FILE).exists():
+    if not stored.get("init") or "init" in type(setup.method).model_fields:
+        return None
+    if not (out / STATE_FILE).exists():
         raise UsageError(
-            f"The run in {out} stopped before its first checkpoint, so it needs the weights that "
-            "it started from. Give the same `init` again."
+            f"The run in {out} has no checkpoint yet, so it needs the weights that it starts from. "
+            "Give the same `init` again."
         )
-    return None
+    return Checkpoint.read(out / MODEL_FILE)
 
 
 def _open_games(

@@ -69,6 +69,7 @@ class TrainingData:
         method, ids = method.for_games({i: games.get(i).score for i in ids})
         self.method, self._validation = method.model_copy(update=kept), validation
         self.loader = self._training_loader(games, ids, device)
+        self._held_out = self._windows(validation) if validation and self._task is None else None
 
     def validation_losses(self, network: nn.Module, step: int) -> dict[str, float]:
         """The loss terms on a task's validation games, after `step` updates."""
@@ -83,16 +84,15 @@ class TrainingData:
 
     def results(self, network: nn.Module) -> dict[str, Any]:
         """The games that were used, and how the trained network does on the others."""
-        others = self._validation.ids if self._validation else []
-        is_held_out = self._task is None and bool(others)
+        held_out = self._held_out
         results = {
-            "accuracy": accuracy(self.method, network, self._held_out()) if is_held_out else None,
+            "accuracy": None if held_out is None else accuracy(self.method, network, held_out),
             "train_games": self.loader.episode_ids,
-            "held_out_games": others if is_held_out else [],
+            "held_out_games": [] if held_out is None else held_out.episode_ids,
         }
         if self._task is not None:
             losses = partial(self.validation_losses, network, self.method.steps)
-            results["validation_games"] = others
+            results["validation_games"] = self._validation.ids if self._validation else []
             results["validation_losses"] = self._ranks.first_does(losses)
         return results
 
@@ -114,11 +114,11 @@ class TrainingData:
         """The method's own kind of batches."""
         return self._loader(self._validation, seed=0)()
 
-    def _held_out(self) -> Loader[Batch]:
+    def _windows(self, games: Games) -> Loader[Batch]:
         """Windows that label each held-out step once."""
         burn_in = self.method.loader().keywords.get("burn_in", 0)
         sizes = {"batch_size": 32, "window": 8, "burn_in": burn_in, "frame_stack": FRAME_STACK}
-        return _on(make_loader, self._validation)(shuffle=False, rank=0, world_size=1, **sizes)
+        return _on(make_loader, games)(shuffle=False, rank=0, world_size=1, **sizes)
 
     def _loader(self, games: Games | None, **options: Any) -> partial[Loader[Any]]:
         fixed = {"frame_stack": FRAME_STACK, "seed": self.method.seed, "rank": 0, "world_size": 1}

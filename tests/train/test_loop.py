@@ -104,6 +104,7 @@ def test_a_resumed_run_takes_its_stored_settings(cli, small_tasks, tmp_path, mon
     command = "train", "dt", small_tasks, "--out", tmp_path / "broken", "--resume"
     assert "started with seed=3" in cli(*command, "--seed", 0)[2]
     assert "started with context=2" in cli(*command, "--context", 4)[2]
+    assert "started with method='dt'" in cli("train", "bc", *command[2:])[2]
     assert cli(*command, "--lr", 0.01)[0] == 0
     assert_same_weights(tmp_path / "broken", tmp_path / "whole")
 

@@ -60,7 +60,7 @@ def test_each_core_trains_and_plays_as_it_was_trained(cli, short_games, tmp_path
     loader = pong_mcts.make_loader(short_games, batch_size=2, window=5, frame_stack=4)
     stacks, memories, stepped = next(iter(loader)).observations, [None, None], []
     for t in range(5):
-        probabilities, memories, _ = agent.act(stacks[:, t].numpy(), memories)
+        probabilities, memories, *_ = agent.act(stacks[:, t].numpy(), memories)
         stepped.append(probabilities)
     whole = agent.policy(stacks)[0].softmax(-1).detach()
     np.testing.assert_allclose(np.stack(stepped, axis=1), whole, atol=1e-5)
@@ -71,6 +71,10 @@ def change_header(path, **changes):
         header = json.loads(file.metadata()["pong_mcts"])
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(tensors, path, {"pong_mcts": json.dumps(header | changes)})
+
+
+def policy_of_width(width):
+    return {"architecture": "policy", "config": {"width": width}}
 
 
 class Trap:
@@ -87,9 +91,9 @@ class Trap:
         (lambda p: p.write_bytes(pickle.dumps(Trap())), "not a safetensors"),
         (lambda p: p.unlink(), "no checkpoint"),
         (lambda p: save_file({"w": torch.zeros(1)}, p), "does not describe"),
-        (lambda p: change_header(p, format_version=3), "format 3.*Upgrade"),
-        (lambda p: change_header(p, config={"width": 7}), "does not fit"),
-        (lambda p: change_header(p, config={"width": 10**9}), "4,096"),
+        (lambda p: change_header(p, format_version=4), "format 4.*Upgrade"),
+        (lambda p: change_header(p, player=policy_of_width(7)), "does not fit"),
+        (lambda p: change_header(p, player=policy_of_width(10**9)), "4,096"),
         (lambda p: change_header(p, kind="training state"), "not a model"),
     ],
 )
