@@ -27,7 +27,6 @@ from .dataset.tasks import TASKS as TASKS
 from .dataset.tasks import Task as Task
 from .dataset.upstream.importer import import_file as import_file
 from .dataset.write.build import build as build
-from .dataset.write.collect import collect as collect
 from .dataset.write.export import export as export
 from .dataset.write.publish import publish as publish
 from .dataset.write.verify import Report as Report
@@ -69,6 +68,7 @@ from .records.queue import RecordQueue as RecordQueue
 from .records.record import RecordData as RecordData
 from .records.record import collate_records as collate_records
 from .report.view import view as view
+from .run.collect import collect as collect
 from .run.fit import fit as fit
 from .run.load import evaluate as evaluate
 from .run.load import load_agent as load_agent

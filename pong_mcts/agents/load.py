@@ -3,9 +3,8 @@
 from pkgutil import resolve_name
 from typing import Any
 
-from pong_mcts.agents.own import AnyPolicy  # moved
+from pong_mcts.agents.own import AnyPolicy
 from pong_mcts.game.play import Agent
-from pong_mcts.nets.checkpoint import weights_path  # noqa: F401  # moved
 
 
 def load_agent(source: AnyPolicy = "expert", **options: Any) -> Agent:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from pong_mcts.agents.load import AnyPolicy
+from pong_mcts.agents.own import AnyPolicy
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import without_hidden_states
 from pong_mcts.dataset.games import Games, logged_games, open_games

@@ -7,7 +7,7 @@ from typing import overload
 import numpy as np
 import torch
 
-from pong_mcts.agents.load import AnyPolicy
+from pong_mcts.agents.own import AnyPolicy
 from pong_mcts.dataset.game import Game
 from pong_mcts.dataset.games import Integers, logged_games
 from pong_mcts.errors import CheckpointError, DataError, UsageError

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pong_mcts.agents.load import AnyPolicy
+from pong_mcts.agents.own import AnyPolicy
 from pong_mcts.benchmark.finding import Found, LeftOut, find_runs
 from pong_mcts.benchmark.runs import TaskRun, note_unlike_seeds, play_trial
 from pong_mcts.benchmark.scores import MAX_RETURN, Score, Trial

@@ -6,7 +6,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from pong_mcts.agents.load import AnyPolicy
+from pong_mcts.agents.own import AnyPolicy
 from pong_mcts.benchmark.compare import Comparison, tabulate
 from pong_mcts.benchmark.jobs import (
     Job,

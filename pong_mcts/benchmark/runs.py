@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pong_mcts.agents.load import AnyPolicy, load_agent
-from pong_mcts.agents.own import FunctionAgent
+from pong_mcts.agents.load import load_agent
+from pong_mcts.agents.own import AnyPolicy, FunctionAgent
 from pong_mcts.benchmark.scores import SCORES, Entry, Score, Trial, read_score, score_files
 from pong_mcts.errors import CheckpointError, DataError, differences, summary
 from pong_mcts.game.evaluate import Evaluation

@@ -96,7 +96,7 @@ def collect(
     as_json: o.Json = False,
 ) -> None:
     """Play new games and write them as a dataset."""
-    from pong_mcts.dataset.write.collect import collect
+    from pong_mcts.run.collect import collect
     from pong_mcts.run.load import open_agent
 
     with redirect_stdout(sys.stderr):  # A user's code may print.

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pong_mcts.agents.load import AnyPolicy
+from pong_mcts.agents.own import AnyPolicy
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.batching.loader import find_rows
 from pong_mcts.batching.sources import CONFIG

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pong_mcts.agents.load import AnyPolicy
+from pong_mcts.agents.own import AnyPolicy
 from pong_mcts.analysis.trees import tree_size
 from pong_mcts.dataset.games import open_games
 from pong_mcts.errors import DataError, UsageError

@@ -12,7 +12,7 @@ from PIL import Image
 
 from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.dataset.game import Game, ReplayedGame
-from pong_mcts.dataset.write.picture import hidden_state_picture
+from pong_mcts.dataset.write.card import hidden_state_picture
 from pong_mcts.errors import DataError
 from pong_mcts.game.play import RecordedFrames
 from pong_mcts.spec import COURT, MAX_STEPS

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pong_mcts.agents.load import AnyPolicy, weights_path
+from pong_mcts.agents.own import AnyPolicy
 from pong_mcts.agents.policy import RandomAgent
 from pong_mcts.dataset.configs import EPISODES, split_of
 from pong_mcts.dataset.game import ReplayedGame
@@ -17,7 +17,7 @@ from pong_mcts.dataset.write.draft import open_draft
 from pong_mcts.errors import check_count, check_fraction
 from pong_mcts.game.log import GameLog, Plan
 from pong_mcts.game.play import Agent, blocks_for, draw_starts, play
-from pong_mcts.nets.checkpoint import MODEL_FILE, save_model
+from pong_mcts.nets.checkpoint import MODEL_FILE, save_model, weights_path
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.progress import say

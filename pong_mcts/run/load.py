@@ -6,13 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from pong_mcts.agents.load import AnyPolicy, weights_path
-from pong_mcts.agents.own import ObjectAgent, as_agent
+from pong_mcts.agents.own import AnyPolicy, ObjectAgent, as_agent
 from pong_mcts.agents.policy import RandomAgent
 from pong_mcts.errors import UsageError
 from pong_mcts.game.evaluate import Evaluation, evaluate_agent
 from pong_mcts.game.play import Agent
-from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint
+from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint, weights_path
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
 from pong_mcts.train.method import Method

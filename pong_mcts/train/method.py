@@ -18,9 +18,8 @@ from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.batching.tensor_fields import TensorFields
 from pong_mcts.nets.checkpoint import Checkpoint
-from pong_mcts.nets.custom import CustomPolicy, new_policy
 from pong_mcts.nets.modules import can_pin, unwrapped
-from pong_mcts.nets.policy import PolicyConfig, PolicyNetwork
+from pong_mcts.nets.policy import CustomPolicy, PolicyConfig, PolicyNetwork, new_policy
 from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.ops.losses import Term, search_targets
 from pong_mcts.runtime.ranks import Ranks

@@ -6,12 +6,12 @@ import datasets
 import numpy as np
 import pytest
 from pages import data_of, go, marked, picture, step_of, table
-from pong_mcts.dataset.games import Games, open_games
-from pong_mcts.dataset.tables import LoadedRows
 from safetensors.numpy import save_file
 
 import pong_mcts
-from pong_mcts.dataset.write.picture import hidden_state_picture
+from pong_mcts.dataset.games import Games, open_games
+from pong_mcts.dataset.tables import LoadedRows
+from pong_mcts.dataset.write.card import hidden_state_picture
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.report import view as view_module
 from pong_mcts.report import view_game, view_opinion

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.errors import DataError
-from pong_mcts.nets.custom import new_policy
-from pong_mcts.nets.policy import PolicyConfig
+from pong_mcts.nets.policy import PolicyConfig, new_policy
 from pong_mcts.ops.losses import Term, cloning_loss, search_targets
 from pong_mcts.train.method import Method
 from pong_mcts.train.settings import Core, Decay, Rate, Updates

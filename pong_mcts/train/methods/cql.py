@@ -7,9 +7,7 @@ from torch.nn import functional as F
 
 from pong_mcts.batching.transitions import Transitions
 from pong_mcts.game.play import Critic
-from pong_mcts.nets.actor_critic import ActorCritic
-from pong_mcts.nets.custom import new_policy
-from pong_mcts.nets.policy import PolicyConfig, PolicyNetwork
+from pong_mcts.nets.policy import ActorCritic, PolicyConfig, PolicyNetwork, new_policy
 from pong_mcts.ops.losses import Term
 from pong_mcts.train.method import Temperature
 from pong_mcts.train.settings import Decay, Discount, Rate, Updates

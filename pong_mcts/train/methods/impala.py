@@ -13,10 +13,8 @@ from torch import nn
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.errors import UsageError
-from pong_mcts.nets.actor_critic import ActorCritic
 from pong_mcts.nets.checkpoint import Checkpoint
-from pong_mcts.nets.custom import new_policy
-from pong_mcts.nets.policy import PolicyConfig, PolicyNetwork
+from pong_mcts.nets.policy import ActorCritic, PolicyConfig, PolicyNetwork, new_policy
 from pong_mcts.ops.losses import Term
 from pong_mcts.ops.schedule import Schedule, Scheduler
 from pong_mcts.train.impala.learner import ImpalaLearnerHyperparameters, Rollouts, impala_terms

@@ -9,10 +9,8 @@ from torch.nn import functional as F
 
 from pong_mcts.batching.transitions import Transitions
 from pong_mcts.game.play import Critic
-from pong_mcts.nets.actor_critic import ActorCritic
-from pong_mcts.nets.custom import new_policy
 from pong_mcts.nets.frames import court
-from pong_mcts.nets.policy import Policy, PolicyConfig, PolicyNetwork
+from pong_mcts.nets.policy import ActorCritic, Policy, PolicyConfig, PolicyNetwork, new_policy
 from pong_mcts.ops.losses import Term
 from pong_mcts.train.settings import Decay, Discount, Rate, Updates
 from pong_mcts.train.value_method import (

@@ -13,9 +13,8 @@ from torch.nn import functional as F
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.errors import DataError, check_choice, check_count
-from pong_mcts.nets.custom import outputs_of, trial_outputs
 from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, court, smooth_patterns
-from pong_mcts.nets.policy import PolicyNetwork
+from pong_mcts.nets.policy import PolicyNetwork, outputs_of, trial_outputs
 from pong_mcts.ops.losses import Term
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS, SEARCH_PATH_STEPS

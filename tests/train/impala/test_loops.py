@@ -8,9 +8,8 @@ from oracles import opinionated_policy, raw_game
 
 import pong_mcts
 from pong_mcts.errors import WorkerDied
-from pong_mcts.nets.actor_critic import ActorCritic
 from pong_mcts.nets.checkpoint import save_model, weights_of
-from pong_mcts.nets.policy import CORES
+from pong_mcts.nets.policy import CORES, ActorCritic
 from pong_mcts.train.actor import ActorPool
 from pong_mcts.train.impala import actor
 from pong_mcts.train.methods import impala as offline

@@ -1,1 +1,0 @@
-from pong_mcts.run.collect import EPSILON, collect  # noqa: F401  # moved

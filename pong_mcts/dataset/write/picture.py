@@ -1,1 +1,0 @@
-from pong_mcts.dataset.write.card import hidden_state_picture  # noqa: F401  # moved

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from pong_mcts.nets.policy import ActorCritic  # noqa: F401  # moved
