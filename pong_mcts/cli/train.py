@@ -168,10 +168,15 @@ def _parameters(name: str) -> Parameters:
     return shared | _options(method, find_method("online impala"), "online") | _ACTOR_OPTIONS
 
 
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def command_of(name: str) -> Typer:
     def train(out: Path, as_json: bool, data: str | None = None, **options: Any) -> None:
         from pong_mcts.run.fit import fit
 
+        options = _given(**options)
         with redirect_stdout(sys.stderr):  # A user's code may print.
             results = fit(
                 find_method_class(name) if names_code(name) else name, data, out=out, **options
@@ -188,7 +193,7 @@ def parse_settings(method: str, words: list[str]) -> dict[str, Any]:
     """The settings that `words` give, as options of `train METHOD`."""
 
     def settings(**options: Any) -> dict[str, Any]:
-        return {name: value for name, value in options.items() if value is not None}
+        return _given(**options)
 
     command = _command(settings, _OFFLINE_OPTIONS | _options(_method(method)))
     return command(words, f"pong-mcts train {method}", standalone_mode=False)

@@ -127,7 +127,7 @@ def train_run(
     if method == "expert":
         _refuse_data(for_data | settings)
         settings.pop("tuned", None)
-        return _fit_expert(out, unaliased(settings), stored, where, resume)
+        return _fit_expert(out, unaliased(settings), stored, where, resume, **facts)
     task = stored.get("task") if task is None else task
     if config is None and isinstance(record.get("config"), str) and not isinstance(source, tuple):
         config = record["config"]
@@ -238,7 +238,12 @@ def _evaluations(run: Run) -> list[dict[str, float]]:
 
 
 def _fit_expert(
-    out: Path, given: dict[str, Any], stored: Mapping[str, Any], device: torch.device, resume: bool
+    out: Path,
+    given: dict[str, Any],
+    stored: Mapping[str, Any],
+    device: torch.device,
+    resume: bool,
+    **facts: Any,
 ) -> dict[str, Any]:
     """The expert with a teacher, whose run is four methods in a row."""
     from pong_mcts.train.expert.pipeline import ExpertSettings, train_expert
@@ -249,5 +254,5 @@ def _fit_expert(
         raise UsageError(f"The expert trains in four stages, with a curve each. Drop {odd[0]}.")
     settings = ExpertSettings.restored(stored, **given).for_device(device)
     identity = Identity({"method": "expert", **settings.record()})
-    with Run.start(out, identity, resume, device=device) as run, running_on(device):
+    with Run.start(out, identity, resume, device=device, **facts) as run, running_on(device):
         return run.finish(train_expert(settings, run, device))

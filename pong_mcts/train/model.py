@@ -12,6 +12,7 @@ from torch import nn
 from pong_mcts.agents.own import as_agent
 from pong_mcts.errors import CheckpointError, UsageError, summary
 from pong_mcts.game.play import Agent, Critic
+from pong_mcts.migrate_online import training_state
 from pong_mcts.migrate_runs import run_record
 from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint, checkpoint_of
 from pong_mcts.nets.modules import device_of, load_state, scratch_copy, state_of, unwrapped
@@ -225,7 +226,8 @@ def _whole_state(checkpoint: Checkpoint) -> dict[str, Any] | None:
     path = checkpoint.path.with_name(STATE_FILE)
     if checkpoint.path.name != MODEL_FILE or not path.exists():
         return None
-    return network_state(read_tensors(path)[0])
+    settings = {"method": _with_method(checkpoint).method}
+    return network_state(training_state(*read_tensors(path), settings, STATE_FILE)[0])
 
 
 def _load_whole(checkpoint: Checkpoint, network: nn.Module) -> nn.Module:
