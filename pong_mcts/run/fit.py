@@ -17,14 +17,13 @@ from pong_mcts.nets.modules import device_of
 from pong_mcts.run.code import Code, code_of
 from pong_mcts.run.run import RUN_FILE, Identity, Run
 from pong_mcts.runtime.files import StrPath
-from pong_mcts.runtime.ranks import join_ranks
+from pong_mcts.runtime.ranks import Ranks, join_ranks
 from pong_mcts.train.device import pick_device, running_on
+from pong_mcts.train.loop import MONITORING_OPTIONS, Monitoring
 from pong_mcts.train.method import Method
 from pong_mcts.train.methods import METHODS
-from pong_mcts.train.monitor import MONITORING_OPTIONS, Monitoring
-from pong_mcts.train.setup import Setup, unaliased
+from pong_mcts.train.setup import Setup, Trainer, unaliased
 from pong_mcts.train.state import STATE_FILE
-from pong_mcts.train.trainer import Trainer
 
 Data: TypeAlias = "Sources | datasets.DatasetDict"
 
@@ -142,7 +141,7 @@ def train_run(
         )
     monitoring = Monitoring(**{k: v for k, v in setup.options.items() if k in MONITORING_OPTIONS})
     code = code_of(type(setup.method), network=network) if code is None else code
-    start = _start(setup, out, stored)
+    start = _start(setup, out, stored, ranks)
     games = _open_games(setup, source, config, task)
     trainer = Trainer(setup.method, games, ranks, where, own=network, start=start, stored=stored)
 
@@ -195,18 +194,18 @@ def _refuse_data(arguments: Mapping[str, Any]) -> None:
             raise UsageError(f"This run plays its own games, with our network: drop {name}.")
 
 
-def _start(setup: Setup, out: Path, stored: Mapping[str, Any]) -> Checkpoint | None:
+def _start(setup: Setup, out: Path, stored: Mapping[str, Any], ranks: Ranks) -> Checkpoint | None:
     """The model that `init` names. A resumed run needs it only until it has one of its own."""
     if "init" in setup.options:
         return Checkpoint.read(weights_path(setup.options["init"]))
     if not stored.get("init") or "init" in type(setup.method).model_fields:
         return None
-    if not (out / STATE_FILE).exists():
+    if not ranks.first_does((out / STATE_FILE).exists):
         raise UsageError(
             f"The run in {out} has no checkpoint yet, so it needs the weights that it starts from. "
             "Give the same `init` again."
         )
-    return Checkpoint.read(out / MODEL_FILE)
+    return ranks.first_does(partial(Checkpoint.read, out / MODEL_FILE))
 
 
 def _open_games(

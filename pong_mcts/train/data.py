@@ -1,7 +1,9 @@
 """The games that an offline run trains on, and the ones that it is measured on."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,14 +17,17 @@ from pong_mcts.dataset.game import Game
 from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import PongError, check_count, summary
-from pong_mcts.nets.modules import can_pin
+from pong_mcts.nets.modules import can_pin, device_of, scratch_copy
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ranks import Ranks
+from pong_mcts.runtime.seeding import seed_everything
 from pong_mcts.search.gumbel import halving_schedule
 from pong_mcts.search.mcts import MAX_SIMULATIONS
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
 from pong_mcts.train.method import Method
-from pong_mcts.train.monitor import accuracy, mean_losses
+from pong_mcts.train.model import played_part
+
+_VALIDATION_BATCHES = 20
 
 
 class TrainingData:
@@ -76,7 +81,7 @@ class TrainingData:
         if self._task is None or not self._validation:
             return {}
         try:
-            return mean_losses(self.method, network, self._validation_loader, step - 1)
+            return _mean_losses(self.method, network, self._validation_loader, step - 1)
         # A loss that needs gradients, or data without those games, must not cost the run.
         except (LookupError, PongError, RuntimeError, TypeError) as error:
             say(f"The validation losses could not be computed ({summary(error)}).")
@@ -86,7 +91,7 @@ class TrainingData:
         """The games that were used, and how the trained network does on the others."""
         held_out = self._held_out
         results = {
-            "accuracy": None if held_out is None else accuracy(self.method, network, held_out),
+            "accuracy": None if held_out is None else _accuracy(self.method, network, held_out),
             "train_games": self.loader.episode_ids,
             "held_out_games": [] if held_out is None else held_out.episode_ids,
         }
@@ -140,6 +145,39 @@ def _on(loader: Any, games: Any) -> partial[Any]:
     if games.config:
         options |= {"config": games.config, "split": games.parts[0].split}
     return partial(loader, names[0], **options)
+
+
+def _mean_losses(
+    method: Method, network: nn.Module, loader: Loader[Any], step: int
+) -> dict[str, float]:
+    """Each of the method's loss terms, averaged over the loader's first batches."""
+    sums: dict[str, float] = defaultdict(float)
+    sizes: dict[str, float] = defaultdict(float)
+    loader.seek(0)
+    with scratch_copy(network) as copy:
+        seed_everything(0, device := device_of(copy))
+        for batch in islice(loader, max(1, _VALIDATION_BATCHES // method.ROUND)):
+            batch = method.prepare(copy, method.to_device(batch, device))
+            for name, term in method.losses(copy, batch, step).items():
+                sums[name] += float(term.mean) * float(term.size)
+                sizes[name] += float(term.size)
+    return {name: total / sizes[name] for name, total in sums.items() if sizes[name]}
+
+
+def _accuracy(method: Method, network: nn.Module, loader: Loader[Batch]) -> float | None:
+    """The share of steps at which the player's most likely action is the target's."""
+    right = steps = 0
+    with scratch_copy(network) as copy:
+        if (player := played_part(method, copy)) is None:
+            player = method.player(copy)
+        for batch in loader:
+            batch = batch.to(device_of(copy))
+            if (logits := method.logits(player, batch)) is None:
+                return None
+            mask = batch.labels.assistant_mask.bool()
+            right += int(((logits.argmax(-1) == method.targets(batch).argmax(-1)) & mask).sum())
+            steps += int(mask.sum())
+    return right / steps
 
 
 def _read_ahead(loader: partial[Any], device: torch.device) -> dict[str, Any]:

@@ -2,15 +2,45 @@
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from pong_mcts.errors import UsageError
+from pong_mcts.errors import UsageError, check_count
 from pong_mcts.runtime.seeding import seed_everything
 from pong_mcts.runtime.threads import threads_for
+from pong_mcts.spec import MAX_GAMES, MAX_STEPS
 from pong_mcts.train.method import Method, Training
-from pong_mcts.train.monitor import Evaluator, Monitoring
 
+# Given the steps done, it measures the network that is being trained.
+Evaluator: TypeAlias = Callable[[int], dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Monitoring:
+    """What `fit` measures, keeps and reports along the way. See `fit` for the fields."""
+
+    eval_every: int | None = None
+    eval_episodes: int = 10
+    eval_max_steps: int = MAX_STEPS
+    checkpoint_every: int | None = None
+    callback: Callable[[int, dict[str, float]], object] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("eval_every", "checkpoint_every"):
+            if (every := getattr(self, name)) is not None:
+                check_count(name, every)
+        check_count("eval_episodes", self.eval_episodes, 1, MAX_GAMES)
+        check_count("eval_max_steps", self.eval_max_steps, 1, MAX_STEPS)
+        if self.callback is not None and not callable(self.callback):
+            raise UsageError("callback must be a function of the step and a dict of metrics.")
+
+    def is_due(self, before: int, step: int) -> bool:
+        """Whether a multiple of `eval_every` was reached on the way from `before` to `step`."""
+        return self.eval_every is not None and before // self.eval_every < step // self.eval_every
+
+
+MONITORING_OPTIONS = [field.name for field in fields(Monitoring)]
 _UNWATCHED = Monitoring()
 
 

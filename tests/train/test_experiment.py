@@ -12,7 +12,8 @@ import pong_mcts
 from pong_mcts import fit, load_agent, load_network
 from pong_mcts.errors import PongError
 from pong_mcts.game.play import draw_starts
-from pong_mcts.train import monitor
+from pong_mcts.train import data, setup
+from pong_mcts.train.loop import Monitoring
 
 SMALL = {"steps": 4, "batch": 8}
 WATCHED = {"eval_every": 2, "eval_episodes": 2, "eval_max_steps": 3, "checkpoint_every": 3}
@@ -55,7 +56,7 @@ def test_evaluations_are_real_scores_on_other_games_than_the_benchmarks(monkeypa
 
     def mean_return(name):
         (network := torch.nn.Module()).name = name
-        return monitor.Monitoring(1, 2, 200).mean_return(Fixed(), network)
+        return setup.mean_return(Fixed(), network, Monitoring(1, 2, 200))
 
     assert mean_return(load_agent("expert", simulations=0)) >= 0 > mean_return(load_agent("random"))
     ours, reported = (draw_starts(30, "sticky", 0, use) for use in ("validate", "evaluate"))
@@ -96,7 +97,7 @@ def test_another_methods_run_gives_its_policy_to_the_target_too(short_games, tmp
 
 
 def test_a_task_reports_the_losses_on_its_validation_games(small_tasks, tmp_path, monkeypatch):
-    monkeypatch.setattr(monitor, "_VALIDATION_BATCHES", 1000)
+    monkeypatch.setattr(data, "_VALIDATION_BATCHES", 1000)
     first, second = (task := pong_mcts.TASKS["medium"]).logs["medium"]
     vars(task).update(logs={"medium": [first]}, validation_logs={"medium": [second]})
     results = fit("bc", small_tasks, out=tmp_path, task="medium", steps=2, batch=64)
