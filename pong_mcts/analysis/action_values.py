@@ -83,7 +83,8 @@ def true_action_values(
     if agent.local:
         workers, ray = 1, None
 
-    trajectories = {game: Trajectory.of(game.log) for game in {row.game for row in rows}}
+    games = {row.game for row in rows}
+    trajectories = {game: Trajectory.of(game.log) for game in games if game.log is not None}
     jobs = [
         RolloutJob(i, trajectories[game], at, range(rollouts)[first : first + _ROLLOUTS_PER_JOB])
         for i, (game, at) in enumerate(rows)

@@ -86,6 +86,8 @@ const COLUMNS = {
   advantage: { heading: "Advantage", bars: asGaps },
   output: { heading: "Network output", bars: asGaps },
 };
+// Any other column is one of the `details` of a user's agent.
+const kindOf = (name) => (Object.hasOwn(COLUMNS, name) ? COLUMNS[name] : { heading: name, bars: asGaps });
 
 function tableRows(opinion, t) {
   const rows = data.actionNames.map((name, action) => {
@@ -95,7 +97,7 @@ function tableRows(opinion, t) {
     return row;
   });
   for (const [name, column] of Object.entries(opinion.columns)) {
-    const { bars, text = decimal } = COLUMNS[name];
+    const { bars, text = decimal } = kindOf(name);
     const values = column[t] ?? rows.map(() => null);
     bars(values).forEach((length, action) => {
       const cell = rows[action].appendChild(make("td", { className: name }, text(values[action])));
@@ -120,7 +122,7 @@ function opinionPanel(role) {
   card.classList.add(role);
   $("h2", card).title = $("h2", card).textContent = role === "agent" ? `Agent: ${opinion.name}` : "The recorded search";
   $(".about", card).textContent = `Its choice is in bold, and the recorded action has an outline. ${opinion.note}`;
-  $("thead tr", card).append(...Object.keys(opinion.columns).map((name) => make("th", {}, COLUMNS[name].heading)));
+  $("thead tr", card).append(...Object.keys(opinion.columns).map((name) => make("th", {}, kindOf(name).heading)));
   $(".value span", card).textContent = opinion.valueName;
   $(".value", card).hidden = !opinion.values;
   $(".line", card).hidden = !opinion.lines;

@@ -25,7 +25,7 @@ from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.runtime.threads import threads_for
 from pong_mcts.spec import COURT_COLOUR, COURT_SHAPE, FRAME_SHAPE, FRAME_STACK, NUM_ACTIONS
 
-Agents: TypeAlias = Mapping[Any, AnyPolicy] | Sequence[str | os.PathLike[str]]
+Agents: TypeAlias = Mapping[Any, "AnyPolicy | Candidate"] | Sequence[str | os.PathLike[str]]
 
 _STACK = FRAME_STACK, *FRAME_SHAPE
 _CROPPED_STACK = FRAME_STACK, *COURT_SHAPE
@@ -59,8 +59,9 @@ class Candidate:
             )
         if not len(stacks):
             return np.empty((0, NUM_ACTIONS))
-        # A user's code may write to frames that other agents also read.
-        return self._agent.act(stacks.copy(), ()).probabilities
+        if not self.takes_cropped or not stacks.flags.writeable or min(stacks.strides) < 0:
+            stacks = stacks.copy()  # A user's code may write to frames that other agents also read.
+        return self._agent.act(stacks, ()).probabilities
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any] = ()) -> Decision:
         """The same, as an `Agent` gives it."""
@@ -132,7 +133,7 @@ def naming(name: object) -> Iterator[None]:
         raise
 
 
-def _candidate(name: object, given: AnyPolicy) -> Candidate:
+def _candidate(name: object, given: AnyPolicy | Candidate) -> Candidate:
     if isinstance(given, Candidate):
         return given
     with naming(name):

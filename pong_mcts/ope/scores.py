@@ -22,14 +22,14 @@ from pong_mcts.report.comparison import aligned, check_plot_path
 from pong_mcts.runtime.files import StrPath, new_file
 from pong_mcts.spec import POLICY_FOLDER
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 ESTIMATES_FILE = POLICY_FOLDER / "estimates.json"
 SPLITS = "test", "development"
 HEADING = "Estimator", "Rank correlation", "Regret at 1", "Regret at 5", "Absolute error"
 
 _RESAMPLES = 1_000
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)

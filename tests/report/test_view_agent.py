@@ -200,6 +200,18 @@ def test_an_agent_built_on_mcts_shows_its_search(show, game):
     assert page.inner_text("#agent .line b").split()[0] == "LEFT"
 
 
+def test_a_users_agent_shows_the_numbers_in_its_decision(show, game):
+    class Own:
+        def act(self, stacks, memories):
+            q = np.arange(6)[None] / 10
+            return pong_mcts.Decision(np.eye(6)[[5]], q_values=q, details={"<b>Risk": 1 - q})
+
+    page = show(game, agent=Own())
+    found = table(page, "agent")
+    assert [*found] == ["<b>Risk", "Q-value"] and page.inner_text("#agent .value b") == "0.500"
+    assert found["Q-value"] == pytest.approx(np.arange(6) / 10) == 1 - found["<b>Risk"]
+
+
 def test_an_agent_with_no_simulations_shows_its_prior(explain):
     found = explain(pong_mcts.load_agent("medium"), simulations=0)
     assert found["name"] == "medium" and [*found["columns"]] == ["prior"] and "trees" not in found
