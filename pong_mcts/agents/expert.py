@@ -18,7 +18,7 @@ from pong_mcts.kernels.fast_paths import contents, is_eager_on_cpu
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.modules import device_of
 from pong_mcts.nets.world_model import PREFIX_HORIZON, FoldedModel, Latent, WorldModel, can_fold
-from pong_mcts.runtime.threads import threads_for
+from pong_mcts.runtime.torch_state import threads_for
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import (
     Expansion,

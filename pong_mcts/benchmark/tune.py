@@ -30,8 +30,8 @@ from pong_mcts.errors import TrainingError, UsageError
 from pong_mcts.ops.intervals import expected_best
 from pong_mcts.runtime.files import StrPath, write_json
 from pong_mcts.spec import MAX_STEPS
+from pong_mcts.train.loop import MONITORING_OPTIONS
 from pong_mcts.train.method import Method
-from pong_mcts.train.monitor import MONITORING_OPTIONS
 from pong_mcts.train.setup import Setup
 
 # The benchmark trains with seeds below `FIRST_SEED`, and plays the games of seed 0.

@@ -19,8 +19,7 @@ from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.runtime.processes import Cluster, run_jobs
 from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.runtime.seeding import seeded
-from pong_mcts.runtime.threads import threads_for
+from pong_mcts.runtime.torch_state import seeded, threads_for
 from pong_mcts.search.mcts import SearchResult, SearchSettings
 from pong_mcts.search.tree import Tree
 from pong_mcts.spec import FRAME_STACK, MAX_GAMES, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS

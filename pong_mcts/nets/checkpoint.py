@@ -22,7 +22,7 @@ from pong_mcts.nets.tensor_file import read_tensors, write_tensors
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.hub import could_be_hub_id, download
-from pong_mcts.runtime.seeding import keeping_random_state
+from pong_mcts.runtime.torch_state import keeping_random_state
 from pong_mcts.spec import AGENTS, POLICY_FILES
 
 MODEL_FILE = "model.safetensors"

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pong_mcts.runtime.seeding import keeping_random_state
+from pong_mcts.runtime.torch_state import keeping_random_state
 
 Thing = TypeVar("Thing")
 

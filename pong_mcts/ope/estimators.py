@@ -18,8 +18,7 @@ from pong_mcts.ope.rallies import Agents, Candidate, Rallies, as_candidates, loa
 from pong_mcts.ope.simulator import Simulator
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.runtime.seeding import seeded
-from pong_mcts.runtime.threads import at_most_threads
+from pong_mcts.runtime.torch_state import at_most_threads, seeded
 from pong_mcts.spec import NUM_ACTIONS
 
 Estimator: TypeAlias = str | Callable[..., Mapping[Any, Any]]

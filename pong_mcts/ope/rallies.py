@@ -22,7 +22,7 @@ from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.runtime.threads import threads_for
+from pong_mcts.runtime.torch_state import threads_for
 from pong_mcts.spec import COURT_COLOUR, COURT_SHAPE, FRAME_SHAPE, FRAME_STACK, NUM_ACTIONS
 
 Agents: TypeAlias = Mapping[Any, "AnyPolicy | Candidate"] | Sequence[str | os.PathLike[str]]

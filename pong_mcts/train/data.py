@@ -20,7 +20,7 @@ from pong_mcts.errors import PongError, check_count, summary
 from pong_mcts.nets.modules import can_pin, device_of, scratch_copy
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ranks import Ranks
-from pong_mcts.runtime.seeding import seed_everything
+from pong_mcts.runtime.torch_state import seed_everything
 from pong_mcts.search.gumbel import halving_schedule
 from pong_mcts.search.mcts import MAX_SIMULATIONS
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from pong_mcts.errors import UsageError, summary
-from pong_mcts.runtime.seeding import keeping_random_state
+from pong_mcts.runtime.torch_state import keeping_random_state
 from pong_mcts.train.optimiser import check_finite
 
 

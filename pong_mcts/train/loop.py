@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from pong_mcts.errors import UsageError, check_count
-from pong_mcts.runtime.seeding import seed_everything
-from pong_mcts.runtime.threads import threads_for
+from pong_mcts.runtime.torch_state import seed_everything, threads_for
 from pong_mcts.spec import MAX_GAMES, MAX_STEPS
 from pong_mcts.train.method import Method, Training
 

@@ -19,7 +19,7 @@ from pong_mcts.nets.modules import device_of, load_state, scratch_copy, state_of
 from pong_mcts.nets.policy import PolicyNetwork
 from pong_mcts.nets.tensor_file import MAX_WEIGHT_BYTES, read_tensors, serialise
 from pong_mcts.nets.world_model import WorldModel
-from pong_mcts.runtime.seeding import seeded
+from pong_mcts.runtime.torch_state import seeded
 from pong_mcts.train.method import Method, policy_network
 from pong_mcts.train.methods import METHODS, builtin_name, find_method
 from pong_mcts.train.state import STATE_FILE, network_state

@@ -22,7 +22,7 @@ from pong_mcts.errors import (
 )
 from pong_mcts.runtime.files import check_free, sole_writer, unfinished_folder, write_json
 from pong_mcts.runtime.ranks import ALONE, Ranks
-from pong_mcts.runtime.seeding import keeping_random_state
+from pong_mcts.runtime.torch_state import keeping_random_state
 from pong_mcts.spec import FORMAT_VERSIONS, VERSION
 from pong_mcts.train.migration import current_settings
 from pong_mcts.train.settings import Settings

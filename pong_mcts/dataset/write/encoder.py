@@ -12,7 +12,7 @@ from pong_mcts.nets.checkpoint import Checkpoint
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import WorldModel, to_hidden_states
 from pong_mcts.runtime.files import sha256_file
-from pong_mcts.runtime.threads import threads_for
+from pong_mcts.runtime.torch_state import threads_for
 from pong_mcts.spec import FRAME_STACK
 
 

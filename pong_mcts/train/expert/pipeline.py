@@ -15,8 +15,7 @@ from pong_mcts.nets.world_model import Latent, WorldModel, WorldModelConfig
 from pong_mcts.ops.losses import Term
 from pong_mcts.runtime.processes import Remote
 from pong_mcts.runtime.ranks import ALONE
-from pong_mcts.runtime.seeding import seeded
-from pong_mcts.runtime.threads import at_most_threads
+from pong_mcts.runtime.torch_state import at_most_threads, seeded
 from pong_mcts.spec import FRAME_STACK, MAX_SEED
 from pong_mcts.train.expert.play import DaggerActor, ReplayBuffer, SelfPlayer, Unrolls
 from pong_mcts.train.expert.teacher import DISCOUNT, FEATURES, Teacher, TeacherDrills, TeacherGames

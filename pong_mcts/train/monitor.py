@@ -1,1 +1,0 @@
-from pong_mcts.train.loop import MONITORING_OPTIONS, Monitoring  # noqa: F401  # moved
