@@ -1,35 +1,208 @@
-"""`Batch`, and the one function that makes it, for the loader and the collate functions alike."""
+"""`Batch` and `DataLabels`, and the one function that makes them.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+They are dataclasses of tensors, which other people's training loops can move, cut and join.
+"""
+
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
+from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import wraps
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pong_mcts.batching.labels import IGNORE_INDEX, DataLabels, LabelTensors, labels_from
-from pong_mcts.batching.tensor_fields import TensorMapping, also_from_mapping
 from pong_mcts.errors import ShapeError
-from pong_mcts.spec import COURT_SHAPE, FRAME_SHAPE, HIDDEN_SHAPE, NUM_ACTIONS, SEARCH_PATH_STEPS
+from pong_mcts.spec import COURT_SHAPE, FRAME_SHAPE
 
 DISCOUNT = 0.99
+IGNORE_INDEX = -100  # What `cross_entropy` skips by default.
+_BY_STEP = "scores", "advantages"
+_LISTS = dict.fromkeys((*_BY_STEP, "rewards"), torch.float32) | {"steps": torch.int64}
 
-# The type and one step's shape of each column that batching reads, except the observation.
-COLUMNS: dict[str, tuple[type[np.generic], tuple[int, ...]]] = {
-    "action": (np.int64, ()),
-    "reward": (np.float32, ()),
-    "terminated": (np.bool_, ()),
-    "truncated": (np.bool_, ()),
-    "episode_id": (np.int64, ()),
-    "step": (np.int64, ()),
-    "behaviour_logprob": (np.float32, ()),
-    "visit_counts": (np.int32, (NUM_ACTIONS,)),
-    "root_value": (np.float32, ()),
-    "search_path": (np.int8, (SEARCH_PATH_STEPS,)),
-    "created_at_step": (np.int32, ()),
-    "hidden_state": (np.float32, HIDDEN_SHAPE),
-}
+Kind = TypeVar("Kind", bound=type)
+
+
+def is_mps() -> bool:
+    """Whether the accelerator is Apple's, which shares the CPU's memory and cannot pin it."""
+    return torch.backends.mps.is_available()
+
+
+@dataclass(eq=False)
+class TensorFields:
+    """A dataclass whose tensors can be moved, pinned and compared together."""
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(
+            self, **{f.name: _mapped(getattr(self, f.name), change) for f in fields(self)}
+        )
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        """A copy with every tensor on `device`."""
+        target = torch.device(device)  # Refuses a dtype, which would spoil the integer fields.
+        return self._map(lambda tensor: tensor.to(target, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        """A pinned copy. `DataLoader(pin_memory=True)` calls this. On MPS it is not pinned."""
+        if is_mps():
+            return self
+        return self._map(lambda tensor: tensor.contiguous().pin_memory())
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        return all(_same(getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
+
+
+def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, TensorFields):
+        return value._map(change)
+    if isinstance(value, dict):
+        return {key: _mapped(item, change) for key, item in value.items()}
+    if type(value) in (list, tuple) and not (value and isinstance(value[0], int | float)):
+        return type(value)(_mapped(item, change) for item in value)
+    return value
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    return not isinstance(a, Tensor) and not isinstance(b, Tensor) and bool(a == b)
+
+
+def also_from_mapping(kind: Kind) -> Kind:
+    """Let a dataclass be made as `kind(mapping)`, which is how frameworks rebuild a batch.
+
+    A field that has no default and is not in the mapping is `None`.
+    """
+    init = kind.__init__  # type: ignore[misc]
+    required = dict.fromkeys(
+        f.name for f in fields(kind) if f.default is f.default_factory is MISSING
+    )
+
+    @wraps(init)
+    def from_either(self: object, *args: Any, **named: Any) -> None:
+        if len(args) == 1 and not named and isinstance(args[0], Mapping):
+            init(self, **required | dict(args[0]))
+        else:
+            init(self, *args, **named)
+
+    kind.__init__ = from_either  # type: ignore[misc]
+    return kind
+
+
+@dataclass(eq=False)
+class TensorMapping(TensorFields, Mapping[str, Any]):
+    """A batch that is also a mapping of the fields that it has. Its `len` is still `B`."""
+
+    def __iter__(self) -> Iterator[str]:
+        held = {f.name: getattr(self, f.name) for f in fields(self)}
+        return (k for k, v in held.items() if v is not None and not (type(v) is dict and not v))
+
+    def __getitem__(self, key: str) -> Any:
+        if not isinstance(key, str) or key not in iter(self):
+            raise KeyError(key)
+        return getattr(self, key)
+
+    def _as_dict(self) -> dict[str, Any]:
+        return {key: self[key] for key in self}
+
+    # The inherited views would take their length from `len`.
+    def keys(self) -> KeysView[str]:
+        return dict.fromkeys(self).keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self._as_dict().values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._as_dict().items()
+
+
+@also_from_mapping
+@dataclass(eq=False)
+class DataLabels(TensorFields, Mapping[str, Any]):
+    """A batch's labels, readable as attributes or keys. Padding and burn-in are not labelled.
+
+    Attributes:
+        scores: For each labelled step, sequence by sequence: the discounted return-to-go.
+        advantages: The score minus the search's root value, or else minus the batch's mean score.
+        rewards: For each sequence, its labelled steps' summed reward.
+        steps: For each sequence, the index of its first step in its game.
+        target_ids: int64 `[B, T]`, the action, or -100 on unlabelled steps.
+        assistant_mask: int64 `[B, T]`, 1 on labelled steps.
+        advantage_mask: float32 `[B, T]`, the advantages as a padded tensor.
+        create_step_mask: int32 `[B, T]`, the training step of the policy that acted.
+        per_token_logprobs: float32 `[B, T]`, the behaviour log-probability.
+    """
+
+    scores: list[float]
+    advantages: list[float]
+    rewards: list[float]
+    steps: list[int]
+    target_ids: Tensor
+    assistant_mask: Tensor
+    advantage_mask: Tensor
+    create_step_mask: Tensor
+    per_token_logprobs: Tensor | None = None
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.__dataclass_fields__:
+            raise KeyError(key)
+        return getattr(self, key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__dataclass_fields__)
+
+    def __len__(self) -> int:
+        return len(self.__dataclass_fields__)
+
+
+class LabelTensors(dict[str, Tensor]):
+    """`DataLabels` as tensors that all begin with `B`, so that batches can be cut and joined.
+
+    `scores` and `advantages` are `[B, T]`, and `rewards` and `steps` `[B]`. What the data lacks is
+    absent. Keys are also attributes.
+    """
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    @classmethod
+    def of(cls, labels: DataLabels) -> Self:
+        mask = labels.assistant_mask.bool()
+        tensors = cls({name: value for name, value in labels.items() if isinstance(value, Tensor)})
+        for name, dtype in _LISTS.items():
+            if labels[name] or isinstance(labels[name], _Present):
+                flat = torch.tensor(labels[name], dtype=dtype, device=mask.device)
+                by_step = name in _BY_STEP
+                tensors[name] = (
+                    flat.new_zeros(mask.shape).masked_scatter(mask, flat) if by_step else flat
+                )
+        return tensors
+
+
+class _Present(list[Any]):
+    """A label that the data has, even if no step is labelled.
+
+    Accelerate receives a batch into one of unset memory, whose keys must not depend on its mask.
+    """
+
+
+def labels_from(tensors: Mapping[str, Tensor]) -> DataLabels:
+    """Undo `LabelTensors.of`."""
+    mask, fields = tensors["assistant_mask"].bool(), dict[str, Any](tensors)
+    for name in _LISTS:
+        if (values := tensors.get(name)) is None:
+            fields[name] = []
+        else:
+            fields[name] = _Present((values[mask] if name in _BY_STEP else values).tolist())
+    return DataLabels(**fields)
 
 
 @also_from_mapping
@@ -96,9 +269,6 @@ class Batch(TensorMapping):
     def __len__(self) -> int:
         return self.lengths.shape[0]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"columns": {}} | state)  # A batch that 0.2.0 pickled has none.
-
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key)
         return LabelTensors.of(value) if isinstance(value, DataLabels) else value
@@ -114,7 +284,7 @@ def assemble(
     """Compute the labels and wrap everything as tensors.
 
     Args:
-        columns: `[B, T, ...]`, zero on padding: any of `COLUMNS`, with `score` for the
+        columns: `[B, T, ...]`, zero on padding: any of `BATCHED`, with `score` for the
             discounted return-to-go, `return_to_go`, `point`, and `advantage` if it is known.
         lengths: `[B]`.
         labelled: `[B, T]` bool, false on padding and burn-in.

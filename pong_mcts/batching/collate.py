@@ -1,20 +1,24 @@
-"""Collate functions for a stock `torch.utils.data.DataLoader`."""
+"""Collate functions for a stock `DataLoader`. They take rows in any format of `datasets`."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import torch
 
 from pong_mcts.batching.batch import DISCOUNT, Batch, assemble
-from pong_mcts.batching.points import points_or_rewards
-from pong_mcts.batching.rows import Rows, is_columns, read_rows
+from pong_mcts.dataset.schema import BATCHED, from_arrow, to_column, to_numbers
+from pong_mcts.dataset.tables import SAME_ID
 from pong_mcts.errors import DataError, check_fraction
-from pong_mcts.game.points import find_points, points_of_single_steps
-from pong_mcts.game.points import read_scoreboards as scoreboard_hashes
+from pong_mcts.game.points import find_points, is_unshaped, points_of_single_steps, read_scoreboards
 from pong_mcts.ops.returns import returns_to_go
+from pong_mcts.spec import SEARCH_PATH_STEPS
 
-SAME_ID = "Two games may have the same id: to join datasets, give `make_loader` a list of them."
+# A list of rows, a slice of a dataset (a dict or a table of columns), or a small dataset.
+Rows = Iterable[Mapping[str, Any]] | Mapping[str, Any]
 
 
 def collate_steps(rows: Rows) -> Batch:
@@ -59,9 +63,33 @@ def collate_sequences(
 def add_points(columns: dict[str, np.ndarray], stop_at_points: bool = False) -> None:
     """Add the column `point` to one sequence that has rewards, if its points can be found."""
     frames, rewards = columns["observation"], columns["reward"]
-    found = find_points(rewards, scoreboard_hashes(frames), frames.__getitem__)
+    found = find_points(rewards, read_scoreboards(frames), frames.__getitem__)
     if (points := points_or_rewards(found, rewards, stop_at_points)) is not None:
         columns["point"] = points
+
+
+def points_or_rewards(
+    found: np.ndarray | None, rewards: np.ndarray, stop_at_points: bool = False
+) -> np.ndarray | None:
+    """The points that were `found` in the frames; failing that, the steps with an unshaped reward.
+
+    Args:
+        stop_at_points: The caller's sums depend on the answer. So it is warned if the rewards had
+            to be trusted, and refused if there is no answer.
+    """
+    if found is not None:
+        return found
+    problem = "`stop_at_points` reads points from Pong's scoreboard, which these frames do not show"
+    if is_unshaped(rewards):
+        if stop_at_points:
+            warnings.warn(f"{problem}. Every reward of 1 or -1 counts as a point.", stacklevel=1)
+        return rewards != 0
+    if stop_at_points:
+        raise DataError(
+            f"{problem}, and the rewards are not just -1, 0 and 1. Keep the original frames and "
+            "transform the batches instead, or pass stop_at_points=False."
+        )
+    return None
 
 
 def check_not_empty(items: Any) -> None:
@@ -105,3 +133,59 @@ def pad_and_assemble(sequences: Sequence[Mapping[str, np.ndarray]]) -> Batch:
     frames = torch.from_numpy(padded.pop("observation"))
     labelled = padded.pop("labelled", np.arange(lengths.max()) < lengths[:, None])
     return assemble(frames[:, :, None], padded, lengths, labelled)
+
+
+def is_columns(rows: Any) -> bool:
+    """Whether `rows` is a slice of a dataset in any format, and not a list of rows."""
+    return isinstance(rows, Mapping | pa.Table | pd.DataFrame)
+
+
+def as_row(row: Any) -> Any:
+    """A dict of values. In the formats `arrow` and `pandas`, a row is a table of one row."""
+    if isinstance(row, pa.Table | pd.DataFrame) and len(row) == 1:
+        return {name: None if cells is None else cells[0] for name, cells in _as_dict(row).items()}
+    return row
+
+
+def read_rows(rows: Rows) -> dict[str, np.ndarray]:
+    """The columns of `rows` that batches have, each as `[steps, ...]`."""
+    rows = _as_dict(rows) if is_columns(rows) else _by_column(list(rows))
+    for name in ("observation", "action"):
+        if name not in rows:
+            raise DataError(f"The rows have no {name!r} column; they have {list(rows)}.")
+    if to_numbers("action", rows["action"]).ndim == 0:
+        raise DataError("Got one row where a sequence of rows belongs. Use `collate_steps`.")
+    if len(rows["action"]) == 0:
+        raise DataError("A sequence is empty: it has no rows.")
+    columns = {name: to_column(name, rows[name]) for name in BATCHED if name in rows}
+    if "search_path" in columns:
+        columns["search_path"] = columns["search_path"][:, :SEARCH_PATH_STEPS]
+    if len({len(column) for column in columns.values()}) > 1:
+        lengths = {name: len(column) for name, column in columns.items()}
+        raise DataError(f"The columns differ in length: {lengths}.")
+    return columns
+
+
+def _as_dict(rows: Any) -> Mapping[str, Any]:
+    if isinstance(rows, Mapping):
+        return rows
+    if len(rows) == 0:
+        raise DataError("A sequence is empty: it has no rows.")
+    if isinstance(rows, pa.Table):
+        return {n: from_arrow(n, rows[n]) if n in BATCHED else None for n in rows.column_names}
+    return {name: list(rows[name]) for name in rows.columns}
+
+
+def _by_column(rows: list[Any]) -> dict[str, list[Any]]:
+    if not rows:
+        raise DataError("A sequence is empty: it has no rows.")
+    rows = [as_row(row) for row in rows]
+    for row in rows:
+        if not isinstance(row, Mapping):
+            raise DataError(
+                f"A row must be a dict of columns, got {type(row).__name__}. "
+                "Use `collate_sequences` for sequences and `collate_records` for records."
+            )
+        if odd := row.keys() ^ rows[0].keys():
+            raise DataError(f"Only some of the rows have the columns {sorted(odd)}.")
+    return {name: [row[name] for row in rows] for name in rows[0]}

@@ -2,18 +2,24 @@
 
 Pong's frames differ from their background in a few percent of words. A frame that differs
 everywhere is still exact, at 1.25 times its raw size.
+
+Workers that replay games import this module, so it imports neither torch nor `datasets`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
 
+from pong_mcts.dataset.game import CHUNK_ROWS, Chunk, Game, ReplayedGame
+from pong_mcts.dataset.schema import OF_NETWORKS
+from pong_mcts.game.points import read_scoreboards
 from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_SHAPE
 
 WORDS = math.prod(FRAME_SHAPE) // 8
 _MANY_FRAMES = 50_000
+_REPLAYED_AT_ONCE = 32  # Few enough frames to stay in the processor's cache.
 
 
 def as_words(frames: np.ndarray) -> np.ndarray:
@@ -32,6 +38,29 @@ def encode(frames: np.ndarray, background: np.ndarray) -> tuple[np.ndarray, ...]
     differs = words != background
     spots = np.flatnonzero(differs)
     return differs.sum(axis=1), (spots % WORDS).astype(np.uint16), words.ravel()[spots]
+
+
+class GameEncoder:
+    """Reads `columns` of games, and encodes their frames against `background`."""
+
+    def __init__(self, columns: Sequence[str], background: np.ndarray) -> None:
+        self._columns, self._background = columns, background
+
+    def chunks(self, game: Game) -> Iterator[tuple[Chunk, Chunk]]:
+        """For some rows at a time: their frames' code and scoreboards, and their other columns."""
+        # A network's rounding depends on its batch, which must be that of a dataset's files.
+        is_free = isinstance(game, ReplayedGame) and {*self._columns}.isdisjoint(OF_NETWORKS)
+        for columns in game.chunks(self._columns, _REPLAYED_AT_ONCE if is_free else CHUNK_ROWS):
+            code = {}
+            if (frames := columns.pop("observation", None)) is not None:
+                counts, places, words = encode(frames, self._background)
+                code = {"counts": counts, "places": places, "words": words}
+                code["scoreboards"] = read_scoreboards(frames)
+            yield code, columns
+
+    def __call__(self, game: Game) -> tuple[int, list[tuple[Chunk, Chunk]]]:
+        """A worker's job: the game's id and all of its chunks."""
+        return game.id, list(self.chunks(game))
 
 
 class Decoder:

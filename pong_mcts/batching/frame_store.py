@@ -1,124 +1,129 @@
-"""The frame store: a split's frames and columns, memory-mapped from the cache."""
+"""The frame store: the frames and columns of some games, memory-mapped from the cache.
+
+A store is a folder of flat arrays for the frames and the small columns, and one more for each extra
+column. A folder is named by its content, built once, checked on opening and rebuilt if damaged.
+"""
 
 import hashlib
 import json
-from collections.abc import Sequence
+import mmap
+import sys
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from pong_mcts.batching import frame_codec
-from pong_mcts.batching.array_cache import ensure_arrays, map_arrays, release_pages
-from pong_mcts.batching.batch import COLUMNS
-from pong_mcts.batching.collate import check_one_game
-from pong_mcts.batching.points import points_or_rewards
-from pong_mcts.batching.store_chunks import extra_column_chunks, frame_chunks, hidden_state_chunks
-from pong_mcts.batching.tables import LoggedGames, Tables
-from pong_mcts.batching.windows import game_bounds
+from pong_mcts.batching.collate import check_one_game, points_or_rewards
+from pong_mcts.dataset.game import CHUNK_ROWS, Chunk, Game, ReplayedGame
+from pong_mcts.dataset.games import Games
+from pong_mcts.dataset.schema import BATCHED, COLUMNS
 from pong_mcts.errors import DataError, check_choice
-from pong_mcts.game.points import find_points
-from pong_mcts.spec import FRAME_SHAPE
+from pong_mcts.game.points import BOARD_ROWS, find_points
+from pong_mcts.runtime.cache import build_lock, cache_dir, remembered_sha256, writable
+from pong_mcts.runtime.files import delete_unless_open, staged_folder, write_json
+from pong_mcts.runtime.processes import default_workers, run_jobs
+from pong_mcts.runtime.progress import progress_bar, say, say_if_slow
+from pong_mcts.spec import FRAME_SHAPE, SEARCH_PATH_STEPS
 
+# Stores are only a cache. A new layout, or a stricter check of their values, takes a new number.
+_STORES = "frames-4"
+_INDEX = "index.json"
+_FRAMES = "observation"  # Among the extra columns' names, it stands for the folder of the frames.
 _CODE = {"background": np.uint64, "ends": np.int64, "places": np.uint16, "words": np.uint64}
+_BACKGROUND_FRAMES = 65
+_SCORES = 21
 
 
-def store_key(tables: Tables | LoggedGames) -> str:
-    return tables.key(["observation", *_small_columns(tables)])
-
-
-def _small_columns(tables: Tables | LoggedGames) -> list[str]:
-    """The columns that are always stored beside the frames."""
-    return [name for name in COLUMNS if name in tables.columns and name != "hidden_state"]
+def usual_columns(games: Games) -> list[str]:
+    """The columns that every store of `games` has. Hidden states are six times all of these."""
+    return [name for name in BATCHED if name in games.columns and name != "hidden_state"]
 
 
 class FrameStore:
-    """The frames and columns of `tables`, stored on first use. It pickles as its paths.
+    """The frames and columns of `games`, stored on first use. It pickles as its paths.
+
+    Its arrays may have the rows of other games too, so that choices from one set of games share
+    one store.
+
+    Args:
+        further: Extra columns.
+        workers: The processes that replay games.
 
     Attributes:
-        key: A hash of the data.
         bounds: `[games, 2]`, each game's first row and the row after its last.
-        episode_ids: `[games]`. Data without that column counts as the one game 0.
+        episode_ids: `[games]`.
+        folders: Where its arrays are, the frames' first.
     """
 
     def __init__(
-        self, tables: Tables | LoggedGames, hidden_states: bool = False, further: Sequence[str] = ()
+        self,
+        games: Games,
+        hidden_states: bool = False,
+        further: Sequence[str] = (),
+        workers: int | None = None,
     ) -> None:
-        if "action" not in tables.columns:
-            raise DataError(f"This data has no 'action' column; it has {tables.columns}.")
-        if hidden_states and "hidden_state" not in tables.columns:
+        if "action" not in games.columns:
+            raise DataError(f"This data has no 'action' column; it has {list(games.columns)}.")
+        if hidden_states and "hidden_state" not in games.columns:
             raise DataError(
                 "This data has no 'hidden_state' column. The config `default` has one, for games "
                 "that an expert played."
             )
         for name in further:
-            check_choice(
-                "column", name, [other for other in tables.columns if other != "observation"]
-            )
-        if not tables.rows:
-            raise DataError("The dataset is empty: it has no rows.")
+            check_choice("column", name, [other for other in games.columns if other != _FRAMES])
+        if "episode_id" not in games.columns:
+            say("This data's game boundaries are unknown, so windows and stacks may cross games.")
 
-        small, self.key, self._rows = _small_columns(tables), store_key(tables), tables.rows
-        files = cast(Tables, tables)  # `LoggedGames` has only small columns, so it is never read.
-        self.folders = [ensure_arrays(self.key, lambda: frame_chunks(tables, small))]
-        if hidden_states:  # Stored separately, because they are six times the size of all the rest.
-            key = f"{tables.key(['hidden_state'])}-hidden"
-            self.folders.append(ensure_arrays(key, lambda: hidden_state_chunks(files)))
+        usual = usual_columns(games)
+        self._batched, self._further = [*usual[1:], *["hidden_state"] * hidden_states], further
+        extra = [name for name in (*self._batched, *further) if name not in usual]
+        contents = {_FRAMES: usual} | {name: [name] for name in extra}
+        stored = games.whole if _is_cheap(games, contents) else games
+        self._folders = _ensure_folders(stored, contents, workers or default_workers())
+        self.folders, self._rows = list(self._folders.values()), stored.steps
+
+        ends = np.cumsum([game.length for game in stored])
+        chosen = np.isin(stored.ids, games.ids)
+        self.bounds = np.stack([np.append(0, ends[:-1]), ends], axis=1)[chosen]
+        self.episode_ids = np.array(games.ids)
         self._decode = frame_codec.Decoder()
-        self._further: dict[str, Path | None] = {}
-        for name in further:
-            if name in small:
-                self._further[name] = None
-                continue
-            kind = str(next(files.read([name]))[name].type)
-            key = hashlib.sha256(repr((tables.key([name]), name, kind)).encode()).hexdigest()
-            chunks = partial(extra_column_chunks, files, name)
-            self._further[name] = ensure_arrays(f"{key}-column", chunks)
-
-        ids = self.columns.get("episode_id", np.zeros(tables.rows, np.int64))
-        self.bounds = game_bounds(ids)
-        self.episode_ids = ids[self.bounds[:, 0]]
-        for episode, (first, end) in zip(self.episode_ids, self.bounds, strict=True):
-            game = {name: column[first:end] for name, column in self.columns.items()}
-            check_one_game(game, f"Game {episode}")
 
     @cached_property
     def _bytes(self) -> dict[str, np.ndarray]:
-        return {name: data for folder in self.folders for name, data in map_arrays(folder).items()}
+        return _map_arrays(self._folders[_FRAMES])
 
     @cached_property
     def columns(self) -> dict[str, np.ndarray]:
-        """Those of `COLUMNS` that the data has, each `[rows, ...]`."""
-        return {
-            name: self._bytes[name].view(dtype).reshape(-1, *shape)
-            for name, (dtype, shape) in COLUMNS.items()
-            if name in self._bytes
-        }
+        """The columns that batches have, each `[rows, ...]`."""
+        return {name: self._column(name) for name in self._batched}
 
     @cached_property
     def further(self) -> dict[str, np.ndarray]:
         """The extra columns that were asked for, each `[rows, ...]`."""
-        found = {}
-        for name, folder in self._further.items():
-            if folder is None:
-                found[name] = self.columns[name]
-            else:
-                stored = map_arrays(folder)
-                dtype, shape = json.loads(stored["form"].tobytes())
-                found[name] = stored["values"].view(dtype).reshape(self._rows, *shape)
-        return found
+        return {name: self._column(name) for name in self._further}
+
+    def _column(self, name: str) -> np.ndarray:
+        if name not in self._folders:
+            return self._bytes[name].view(COLUMNS[name].dtype).reshape(-1, *COLUMNS[name].shape)
+        stored = _map_arrays(self._folders[name])
+        dtype, shape = json.loads(stored["form"].tobytes())
+        return stored["values"].view(dtype).reshape(self._rows, *shape)
 
     def ends_its_game(self, rows: np.ndarray | int) -> np.ndarray:
         """Whether each of `rows` is terminated or truncated; false if the data does not say."""
         flags = [self.columns[n][rows] for n in ("terminated", "truncated") if n in self.columns]
         return np.any([np.zeros(np.shape(rows), bool), *flags], axis=0)
 
-    def points(self, bounds: np.ndarray, stop_at_points: bool) -> np.ndarray | None:
-        """bool `[rows]`: the steps of the games in `bounds` that ended a rally, if it is known."""
+    def points(self, stop_at_points: bool) -> np.ndarray | None:
+        """bool `[rows]`: the steps of its games that ended a rally, if it is known."""
         rewards, boards = self.columns["reward"], self._bytes["scoreboards"].view(np.uint64)
         points = np.zeros(len(rewards), bool)
-        for first, end in bounds:
+        for first, end in self.bounds:
             found = find_points(
                 rewards[first:end], boards[first:end], partial(self._frames_after, first)
             )
@@ -134,7 +139,7 @@ class FrameStore:
         """Call after a read: gigabytes of hidden states would otherwise end up resident."""
         for columns in (self.columns, self.further):
             if "hidden_state" in columns:
-                release_pages(columns["hidden_state"])
+                _release_pages(columns["hidden_state"])
 
     def frames(self, rows: np.ndarray, cropped: bool = False) -> np.ndarray:
         """uint8 `[*rows.shape, 96, 96, 3]`, or `[*rows.shape, 72, 96]` if `cropped`.
@@ -154,3 +159,160 @@ class FrameStore:
     def __getstate__(self) -> dict[str, Any]:
         mapped = "_bytes", "columns", "further"
         return {name: value for name, value in vars(self).items() if name not in mapped}
+
+
+def _is_cheap(games: Games, contents: Mapping[str, list[str]]) -> bool:
+    """Whether a store of all the games that `games` were chosen from needs no further replay."""
+    whole = games.whole
+    if len(whole) == len(games) or not any(isinstance(game, ReplayedGame) for game in whole):
+        return True
+    return all(_is_whole(cache_dir() / _STORES / whole.only(c).key) for c in contents.values())
+
+
+def _ensure_folders(
+    games: Games, contents: Mapping[str, list[str]], workers: int
+) -> dict[str, Path]:
+    """A folder for each of `contents`. Those that are missing are filled in one pass."""
+    folders, writers = {}, {}
+    with ExitStack() as stack:
+        for name in sorted(contents):  # Every process takes the locks in one order.
+            folders[name], is_missing = _claim(games.only(contents[name]).key, stack)
+            if is_missing:
+                writers[name] = _Writer(stack.enter_context(staged_folder(folders[name])), stack)
+        if writers:
+            _fill(writers, games, [c for name in writers for c in contents[name]], workers)
+        for writer in writers.values():
+            writer.finish()
+    return {name: folders[name] for name in contents}
+
+
+def _claim(key: str, stack: ExitStack) -> tuple[Path, bool]:
+    """The folder for `key`, and whether it is missing. If so, `stack` now holds its lock."""
+    root = cache_dir() / _STORES
+    if _is_whole(root / key):
+        return root / key, False
+    folder = writable(root) / key
+    stack.enter_context(build_lock(folder))
+    if _is_whole(folder):  # Another process built it while this one waited.
+        return folder, False
+    if folder.exists():
+        if not delete_unless_open(folder):  # On Windows, a loader may still have it mapped.
+            return _claim(f"{key}-rebuilt", stack)
+        say(f"The frame store in {folder} is damaged. Building it again.")
+    return folder, True
+
+
+class _Writer:
+    """Appends to the arrays in `folder`. `stack` closes their files after an error."""
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self._folder, self._stack = folder, stack.enter_context(ExitStack())
+        self._files: dict[str, tuple[BinaryIO, Any]] = {}
+        self._form = ""
+
+    def append(self, arrays: Chunk) -> None:
+        for name, array in arrays.items():
+            if name not in self._files:
+                path = self._folder / f"{name}.bin"
+                self._files[name] = self._stack.enter_context(path.open("wb")), hashlib.sha256()
+            file, total = self._files[name]
+            file.write(data := array.tobytes())
+            total.update(data)
+
+    def append_column(self, name: str, values: np.ndarray) -> None:
+        """For a column of any type and shape. The array `form` records those."""
+        form = json.dumps([values.dtype.str, values.shape[1:]])
+        if not self._form:
+            self._form = form
+            self.append({"form": np.frombuffer(form.encode(), np.uint8)})
+        if form != self._form:
+            raise DataError(f"{name!r} must hold numbers, of one type and shape in every row.")
+        self.append({"values": values})
+
+    def finish(self) -> None:
+        hashes = {f"{name}.bin": total.hexdigest() for name, (_, total) in self._files.items()}
+        write_json(self._folder / _INDEX, hashes)
+
+
+def _fill(writers: Mapping[str, _Writer], games: Games, columns: list[str], workers: int) -> None:
+    frames, background, words = writers.get(_FRAMES), np.empty(0, np.uint64), 0
+    if frames:
+        frames.append({"background": (background := _background(games))})
+    with (
+        progress_bar("Frame store", games.steps, "frame") as bar,
+        closing(_encode(games, (columns, background), workers)) as encoded,
+    ):
+        for game, chunks in encoded:
+            order: dict[str, list[np.ndarray]] = {"step": [], "terminated": [], "truncated": []}
+            for code, values in chunks:
+                bar.update(len(next(iter(values.values()))))
+                for name in values.keys() & writers.keys():
+                    writers[name].append_column(name, values.pop(name))
+                for name in values.keys() & order.keys():
+                    order[name].append(values[name])
+                if "search_path" in values:
+                    values["search_path"] = values["search_path"][:, :SEARCH_PATH_STEPS]
+                if frames:
+                    code["ends"] = words + code.pop("counts").cumsum(dtype=np.int64)
+                    words = code["ends"][-1]
+                    frames.append(code | values)
+            check_one_game({n: np.concatenate(v) for n, v in order.items() if v}, f"Game {game.id}")
+
+
+def _encode(
+    games: Games, settings: tuple[list[str], np.ndarray], workers: int
+) -> Generator[tuple[Game, Iterable[tuple[Chunk, Chunk]]], None, None]:
+    """Each game in order, with its chunks. Replays run ahead, a game on each worker."""
+    replayed = [game for game in games if isinstance(game, ReplayedGame)]
+    encoder, finished = frame_codec.GameEncoder(*settings), dict[int, Any]()
+    with closing(run_jobs(frame_codec.GameEncoder, settings, replayed, workers)) as results:
+        for game in games:
+            while isinstance(game, ReplayedGame) and game.id not in finished:
+                finished.update([next(results)])
+            yield game, finished.pop(game.id, None) or encoder.chunks(game)
+
+
+def _background(games: Games) -> np.ndarray:
+    """Any background gives the same frames back. A typical one only makes the store smaller."""
+    if stored := [game for game in games if not isinstance(game, ReplayedGame)]:
+        # Frames from far enough apart that the score has changed between them.
+        chunks = (
+            chunk[_FRAMES]
+            for game in stored
+            for chunk in game.chunks([_FRAMES], steps=np.arange(0, game.length, CHUNK_ROWS))
+        )
+        return frame_codec.background_of(np.concatenate([*islice(chunks, _BACKGROUND_FRAMES)]))
+    # Imported late: reading a finished folder does not need the emulator.
+    from pong_mcts.game.emulator import scoreboard_frames
+
+    frames = np.stack([game.final_frame for game in games[:_BACKGROUND_FRAMES]])
+    frames[:, BOARD_ROWS] = np.median(scoreboard_frames(_SCORES)[0][:, BOARD_ROWS], axis=0)
+    return frame_codec.background_of(frames)
+
+
+def _map_arrays(folder: Path) -> dict[str, np.ndarray]:
+    """Every array's bytes, memory-mapped and read-only."""
+    return {
+        path.stem: np.asarray(np.memmap(path, mode="r"))
+        if path.stat().st_size
+        else np.frombuffer(b"", np.uint8)
+        for path in folder.glob("[!.]*.bin")
+    }
+
+
+def _release_pages(array: np.ndarray) -> None:
+    """Take a mapped array's pages out of this process's resident memory. It stays readable."""
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    if isinstance(base, mmap.mmap) and sys.platform != "win32":  # Windows has no `madvise`.
+        base.madvise(mmap.MADV_DONTNEED)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        with say_if_slow(f"Checking the frame store in {folder} for damage, once."):
+            found = {path.name: remembered_sha256(path) for path in folder.glob("[!.]*.bin")}
+        return bool(found) and found == json.loads((folder / _INDEX).read_bytes())
+    except (OSError, ValueError):
+        return False

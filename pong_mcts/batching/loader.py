@@ -1,37 +1,44 @@
 """`make_loader`, and the `Loader` that iterates over windows or transitions."""
 
-import hashlib
 import math
+import pickle
+import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from multiprocessing import get_all_start_methods
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
+import torch.utils.data
 
-from pong_mcts.batching.batch import DISCOUNT, Batch
-from pong_mcts.batching.frame_store import FrameStore, store_key
-from pong_mcts.batching.sources import (
-    CONFIG,
-    SPLIT,
-    OpenRows,
-    Sources,
-    as_ids,
-    open_rows,
-    select_games,
+from pong_mcts.batching.batch import DISCOUNT, Batch, is_mps
+from pong_mcts.batching.frame_store import FrameStore, usual_columns
+from pong_mcts.batching.windows import MAX_WINDOW, WindowReader
+from pong_mcts.dataset.games import Games, Sources, open_games
+from pong_mcts.dataset.load import describe_files
+from pong_mcts.dataset.source import Source, check_build_workers
+from pong_mcts.dataset.tasks import TASKS
+from pong_mcts.errors import (
+    UsageError,
+    check_choice,
+    check_count,
+    check_format_version,
+    check_fraction,
 )
-from pong_mcts.batching.task_rows import open_task
-from pong_mcts.batching.window_reader import WindowReader
-from pong_mcts.batching.windows import MAX_WINDOW
-from pong_mcts.batching.workers import Workers
-from pong_mcts.dataset.source import check_build_workers
-from pong_mcts.errors import UsageError, check_count, check_fraction
-from pong_mcts.spec import FRAME_SHAPE
+from pong_mcts.migrate_games import cannot_be_compared, is_earlier_hash_of
+from pong_mcts.runtime.processes import MAX_WORKERS
+from pong_mcts.runtime.progress import say
+from pong_mcts.spec import FORMAT_VERSIONS, FRAME_SHAPE
 
 MAX_BATCH_BYTES = 8 * 2**30
-_REPLAYED = "replayed-"  # Starts the hash of data that was replayed from logs, not read from files.
 
 Made = TypeVar("Made", covariant=True)
+Read = Callable[[np.ndarray], Any]
 
 
 class Reader(Protocol[Made]):
@@ -44,12 +51,96 @@ class Reader(Protocol[Made]):
     def __call__(self, numbers: np.ndarray) -> Made: ...
 
 
+@dataclass(frozen=True, kw_only=True)
+class LoaderOptions:
+    """The arguments that every kind of loader has. They are checked before anything is built."""
+
+    batch_size: int
+    shuffle: bool
+    seed: int
+    drop_last: bool
+    rank: int | None
+    world_size: int | None
+    num_workers: int
+    pin_memory: bool
+    multiprocessing_context: Any
+    build_workers: int | None
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size)
+        check_count("seed", self.seed, 0)
+        check_count("num_workers", self.num_workers, 0, MAX_WORKERS)
+        check_build_workers(self.build_workers)
+        if isinstance(context := self.multiprocessing_context, str):
+            check_choice("multiprocessing_context", context, get_all_start_methods())
+        if (self.rank is None) != (self.world_size is None):
+            raise UsageError("Give both rank and world_size, or neither.")
+        if self.world_size is not None:
+            check_count("world_size", self.world_size)
+            check_count("rank", self.rank, 0, self.world_size - 1)
+
+    def rank_and_size(self) -> tuple[int, int]:
+        """Looked up late: Lightning and others set up their ranks after the loader is made."""
+        if self.rank is not None and self.world_size is not None:
+            return int(self.rank), int(self.world_size)
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return 0, 1
+
+    def batches(self, read: Read, jobs: Iterable[np.ndarray]) -> Iterator[Any]:
+        """`read` of each job, in order.
+
+        Workers are threads unless processes are asked for, and those answer through pipes. Neither
+        needs shared memory, of which a container may have less than one batch.
+        """
+        pin = self.pin_memory and torch.accelerator.is_available() and not is_mps()
+        if self.pin_memory and not pin:
+            warnings.warn(
+                "pin_memory has no effect without an accelerator, or on MPS.", stacklevel=2
+            )
+
+        def finish(batch: Any) -> Any:
+            return batch.pin_memory() if pin else batch
+
+        if not self.num_workers:
+            return (finish(read(job)) for job in jobs)
+        if self.multiprocessing_context is None:
+            return _in_threads(lambda job: finish(read(job)), jobs, self.num_workers)
+        sent = torch.utils.data.DataLoader(
+            _Jobs(read),
+            batch_size=None,
+            sampler=jobs,
+            collate_fn=pickle.dumps,
+            generator=torch.Generator(),  # Or it would draw from the caller's random stream.
+            num_workers=self.num_workers,
+            multiprocessing_context=self.multiprocessing_context,
+        )
+        return (finish(pickle.loads(data)) for data in sent)
+
+
+class _Jobs(torch.utils.data.Dataset[Any]):
+    def __init__(self, read: Read) -> None:
+        self._read = read
+
+    def __getitem__(self, job: np.ndarray) -> Any:
+        return self._read(job)
+
+
+def _in_threads(read: Read, jobs: Iterable[np.ndarray], count: int) -> Iterator[Any]:
+    threads, waiting = ThreadPoolExecutor(count), deque[Future[Any]]()
+    try:
+        for job in jobs:
+            waiting.append(threads.submit(read, job))
+            if len(waiting) > count:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
 class Loader(Generic[Made]):
     """An iterable of batches. Each `iter` is one epoch, shuffled by the seed and its number.
-
-    Args:
-        identity: Further settings that a saved state must match.
-        from_files: `OpenRows.from_files`.
 
     Attributes:
         episode_ids: The games that it covers.
@@ -58,67 +149,61 @@ class Loader(Generic[Made]):
     """
 
     def __init__(
-        self,
-        reader: Reader[Made],
-        episode_ids: list[int],
-        identity: Mapping[str, int],
-        workers: Workers,
-        *,
-        batch_size: int,
-        shuffle: bool,
-        seed: int,
-        drop_last: bool,
-        rank: int | None,
-        world_size: int | None,
-        from_files: Callable[[], OpenRows] | None = None,
+        self, games: Games, reader: Reader[Made], options: LoaderOptions, **identity: int
     ) -> None:
-        if (rank is None) != (world_size is None):
-            raise UsageError("Give both rank and world_size, or neither.")
-        self._place = None
-        if rank is not None and world_size is not None:
-            check_count("world_size", world_size)
-            check_count("rank", rank, 0, world_size - 1)
-            self._place = int(rank), int(world_size)
-        self.store, self.episode_ids, self.batch_size = reader.store, episode_ids, int(batch_size)
-        self._reader, self._workers, self._drop_last = reader, workers, bool(drop_last)
-        self.samples, self._from_files = len(reader), from_files
+        self.store, self.episode_ids, self.samples = reader.store, games.ids, len(reader)
+        self._games, self._reader, self._options = games.only(usual_columns(games)), reader, options
+        self.batch_size = int(options.batch_size)
+        # What a saved state must match.
         self._settings: dict[str, Any] = {
-            "data": (_REPLAYED if from_files else "") + self._data_hash(reader.store.key),
-            "batch_size": int(batch_size),
+            "data": f"games-{self._games.key}",
+            "batch_size": self.batch_size,
             **{name: int(value) for name, value in identity.items()},
-            "shuffle": bool(shuffle),
-            "seed": int(seed),
+            "shuffle": bool(options.shuffle),
+            "seed": int(options.seed),
         }
         self._epoch, self._taken, self._started = 0, 0, False
         self._cuts()
 
-    def _data_hash(self, key: str) -> str:
-        return hashlib.sha256(repr((key, self.episode_ids)).encode()).hexdigest()
-
     def has_data(self, saved: object) -> bool:
         """Whether `saved`, the entry `data` of a state dict, stands for this loader's data.
 
-        Release 0.3.0 knew a bundled task by the Parquet files that it built. To check such a hash,
-        those files are built again if the cache no longer has them.
+        If it is a hash of files that were built from the bundled release, and the cache no longer
+        has them, they are built again.
         """
-        if self._from_files and isinstance(saved, str) and not saved.startswith(_REPLAYED):
-            return saved == self._data_hash(store_key(self._from_files().tables))
-        return bool(saved == self._settings["data"])
-
-    def _rank_and_size(self) -> tuple[int, int]:
-        """Looked up late: Lightning and others set up their ranks after the loader is made."""
-        if self._place is None and torch.distributed.is_available():  # noqa: SIM102
-            if torch.distributed.is_initialized():
-                return torch.distributed.get_rank(), torch.distributed.get_world_size()
-        return self._place or (0, 1)
+        if not isinstance(saved, str) or saved.startswith("games-"):
+            return bool(saved == self._settings["data"])
+        games, sources = self._games, [part.source for part in self._games.parts]
+        writers = [
+            s and s.manifest.get("pong_mcts") for s in sources if isinstance(s, Source | None)
+        ]
+        if not games.task and len(sources) == 1 and cannot_be_compared(saved, writers):
+            say(
+                "The data's files are newer than this run, so their hash cannot show whether they "
+                "hold the games that it began with. Going on as if they do."
+            )
+            return True
+        logs = [log for part in games.parts for log in part.logs]
+        return is_earlier_hash_of(
+            saved,
+            games.ids,
+            games.columns,
+            games.task and TASKS[games.task].hash,
+            [(log.plan.episode_id, log.checksum) for log in logs],
+            partial(describe_files, games, [*self.store.columns, *self.store.further]),
+        )
 
     def _cuts(self) -> np.ndarray:
         """Where this rank's share of an epoch is cut into batches. All ranks get equally many."""
-        (rank, ranks), size, total = self._rank_and_size(), self.batch_size, len(self._reader)
-        if self._drop_last and total >= size * ranks:
+        (rank, ranks), size, total = (
+            self._options.rank_and_size(),
+            self.batch_size,
+            len(self._reader),
+        )
+        if self._options.drop_last and total >= size * ranks:
             return np.arange(total // (size * ranks) + 1) * size
         count = math.ceil(total / (ranks * size))
-        if self._drop_last or total < ranks:
+        if self._options.drop_last or total < ranks:
             raise UsageError(
                 f"This data has fewer windows ({total}) than one batch for each of {ranks} "
                 "rank(s) needs. Use more games, a smaller batch, shorter windows or fewer ranks."
@@ -140,12 +225,12 @@ class Loader(Generic[Made]):
         if self._started:
             self._epoch, self._taken = self._epoch + 1, 0
         self._started, epoch = True, self._epoch
-        order, (rank, ranks) = np.arange(len(self._reader)), self._rank_and_size()
+        order, (rank, ranks) = np.arange(len(self._reader)), self._options.rank_and_size()
         if self._settings["shuffle"]:
             np.random.default_rng([self._settings["seed"], epoch]).shuffle(order)
         order = order[rank::ranks]
         jobs = (order[first:end] for first, end in pairwise(self._cuts()[self._taken :]))
-        for batch in self._workers.batches(self._reader, jobs):
+        for batch in self._options.batches(self._reader, jobs):
             self._taken += epoch == self._epoch
             yield batch
 
@@ -169,13 +254,15 @@ class Loader(Generic[Made]):
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as plain JSON types."""
         state = {"batches": self._epoch * len(self) + self._taken, **self._settings}
-        state["world_size"] = self._rank_and_size()[1]
-        return state | ({"drop_last": True} if self._drop_last else {})
+        state["format_version"] = FORMAT_VERSIONS["loader state"]
+        state["world_size"] = self._options.rank_and_size()[1]
+        return state | ({"drop_last": True} if self._options.drop_last else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter` give the rest of the saved epoch. `num_workers` may differ."""
+        check_format_version("loader state", state.get("format_version", 1), "The saved state")
         own = self.state_dict()
-        names = [name for name in (*own, "drop_last") if name != "batches"]
+        names = [name for name in (*own, "drop_last") if name not in ("batches", "format_version")]
         odd = dict.fromkeys(name for name in names if state.get(name) != own.get(name))
         if odd and not (list(odd) == ["data"] and self.has_data(state.get("data"))):
             hint = " If the same games were built again, use `seek(state['batches'])`."
@@ -198,28 +285,11 @@ def as_names(columns: Iterable[str] | None) -> list[str]:
     return [columns] if isinstance(columns, str) else list(() if columns is None else columns)
 
 
-def find_rows(
-    source: Sources,
-    config: str,
-    split: str,
-    task: str | None,
-    columns: list[str],
-    revision: str | None,
-    episodes: list[int] | None,
-    build_workers: int | None,
-) -> OpenRows:
-    """The rows that a loader's arguments name, with the extra `columns`."""
-    check_build_workers(build_workers)
-    if task is not None:
-        return open_task(task, source, config, split, columns, revision, episodes, build_workers)
-    return open_rows(source, config, split, columns, revision, episodes, build_workers)
-
-
 def make_loader(
     source: Sources = None,
     *,
-    config: str = CONFIG,
-    split: str = SPLIT,
+    config: str | None = None,
+    split: str | None = None,
     task: str | None = None,
     batch_size: int,
     window: int,
@@ -251,6 +321,7 @@ def make_loader(
         source: A dataset folder, a Hub id, an unshuffled `datasets.Dataset`, or `None` for the
             bundled release. A list of sources or of `(source, config)` pairs is read as one
             dataset, and `n` million is added to the episode ids of its entry `n`.
+        config, split: By default, `default` (or else the dataset's first config) and `train`.
         task: A benchmark task's name, for its games and only the columns that it offers. Its
             splits are `train` and `validation`.
         window: The number of labelled steps in a window. A game's last window is padded.
@@ -272,23 +343,35 @@ def make_loader(
         build_workers: Processes that replay the bundled release's games on first use; one for
             each core, up to four, if left out.
     """
-    check_count("batch_size", batch_size)
     check_count("window", window, 1, MAX_WINDOW)
     check_count("stride", window if stride is None else stride, 1, MAX_WINDOW)
     check_count("frame_stack", frame_stack, 1, MAX_WINDOW)
     check_count("burn_in", burn_in, 0, MAX_WINDOW)
-    check_count("seed", seed, 0)
     check_fraction("discount", discount)
-    workers, further = Workers(num_workers, pin_memory, multiprocessing_context), as_names(columns)
-
-    episodes = as_ids(episodes)
-    wanted = further + ["hidden_state"] * bool(hidden_states)
-    rows = find_rows(source, config, split, task, wanted, revision, episodes, build_workers)
-    store = FrameStore(rows.tables, hidden_states, further)
-    ids, bounds = select_games(store, episodes)
+    options = LoaderOptions(
+        batch_size=batch_size,
+        shuffle=shuffle,
+        seed=seed,
+        drop_last=drop_last,
+        rank=rank,
+        world_size=world_size,
+        num_workers=num_workers,
+        pin_memory=pin_memory,
+        multiprocessing_context=multiprocessing_context,
+        build_workers=build_workers,
+    )
+    further = as_names(columns)
+    games = open_games(
+        source,
+        config=config,
+        split=split,
+        task=task,
+        revision=revision,
+        episodes=episodes,
+        columns=further + ["hidden_state"] * bool(hidden_states),
+    )
     reader = WindowReader(
-        store,
-        bounds,
+        FrameStore(games, bool(hidden_states), further, build_workers),
         window=window,
         stride=stride,
         burn_in=burn_in,
@@ -298,16 +381,4 @@ def make_loader(
         cropped=bool(cropped),
     )
     check_batch_frames(min(batch_size, len(reader)) * (burn_in + window + frame_stack - 1))
-    return Loader(
-        reader,
-        ids,
-        {"window": window, "stride": stride or window},
-        workers,
-        batch_size=batch_size,
-        shuffle=shuffle,
-        seed=seed,
-        drop_last=drop_last,
-        rank=rank,
-        world_size=world_size,
-        from_files=rows.from_files,
-    )
+    return Loader(games, reader, options, window=window, stride=stride or window)

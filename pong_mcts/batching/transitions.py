@@ -1,29 +1,28 @@
 """`make_transitions`: shuffled single steps, as Q-learning takes them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
+import datasets
 import numpy as np
 import torch
 from torch import Tensor
 
-from pong_mcts.batching.batch import DISCOUNT
-from pong_mcts.batching.final_frames import FinalFrames, final_frames_of
+from pong_mcts.batching.batch import DISCOUNT, TensorMapping, also_from_mapping
 from pong_mcts.batching.frame_store import FrameStore
-from pong_mcts.batching.loader import Loader, as_names, check_batch_frames, find_rows
-from pong_mcts.batching.rows import to_frame
-from pong_mcts.batching.sources import (
-    CONFIG,
-    SPLIT,
-    Sources,
-    as_ids,
-    select_games,
-)
-from pong_mcts.batching.tensor_fields import TensorMapping, also_from_mapping
-from pong_mcts.batching.workers import Workers
-from pong_mcts.errors import DataError, check_count, check_fraction
+from pong_mcts.batching.loader import Loader, LoaderOptions, as_names, check_batch_frames
+from pong_mcts.dataset.games import Games, Sources, open_games
+from pong_mcts.dataset.schema import from_arrow, to_column, to_frame
+from pong_mcts.dataset.source import find_source
+from pong_mcts.dataset.tables import LoadedRows
+from pong_mcts.errors import DataError, UsageError, check_count, check_fraction
+from pong_mcts.ops.stacks import stack_rows
+from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import COURT, FRAME_STACK, MAX_STEPS
+
+FinalFrames: TypeAlias = StrPath | datasets.Dataset | None
 
 
 @also_from_mapping
@@ -60,13 +59,11 @@ class Transitions(TensorMapping):
 
 
 class _StepReader:
-    """The steps of some games of a store. The arguments are `make_transitions`'s."""
+    """The steps of a store's games. The arguments are `make_transitions`'s."""
 
     def __init__(
         self,
         store: FrameStore,
-        ids: list[int],
-        bounds: np.ndarray,
         final_frames: Mapping[int, object],
         *,
         frame_stack: int,
@@ -75,10 +72,10 @@ class _StepReader:
         stop_at_points: bool,
         cropped: bool,
     ) -> None:
-        self.store, self._ids = store, np.array(ids)
-        self._points = store.points(bounds, stop_at_points=True) if stop_at_points else None
-        self._ages, self._ahead = np.arange(1 - frame_stack, 1), np.arange(n_step)
-        self._discount, (self._starts, self._ends) = float(discount), bounds.T
+        self.store, ids = store, store.episode_ids.tolist()
+        self._points = store.points(stop_at_points=True) if stop_at_points else None
+        self._stack, self._ahead = frame_stack, np.arange(n_step)
+        self._discount, (self._starts, self._ends) = float(discount), store.bounds.T
         self._cropped = cropped
         flags = store.columns.get("terminated")
         self._terminated = np.zeros(len(ids), bool) if flags is None else flags[self._ends - 1]
@@ -115,15 +112,16 @@ class _StepReader:
         sums = (np.where(taken, rewards, 0) * self._discount**self._ahead).sum(axis=1)
 
         # One step apart, the two stacks have all but one frame in common.
-        following = (rows + counts)[:, None] + (self._ages if len(self._ahead) > 1 else 0)
-        shown = np.maximum(np.hstack([rows[:, None] + self._ages, following]), starts[:, None])
+        later, new = rows + counts, self._stack if len(self._ahead) > 1 else 1
+        following = stack_rows(later, later - starts, new)
+        shown = np.hstack([stack_rows(rows, rows - starts, self._stack), following])
         final = shown >= self._ends[games, None]
         frames = self.store.frames(np.where(final, -1, shown), self._cropped)
         for b in np.flatnonzero(final[:, -1]):
             if (frame := self._finals[games[b]]) is not None:
                 frames[b, -1] = to_frame(frame, "final_frame")[COURT if self._cropped else ...]
 
-        stack, tensor = len(self._ages), torch.from_numpy
+        stack, tensor = self._stack, torch.from_numpy
         further = {name: tensor(values[rows]) for name, values in self.store.further.items()}
         self.store.release_memory()
         return Transitions(
@@ -134,7 +132,7 @@ class _StepReader:
             discounts=tensor(discounts.astype(np.float32)),
             terminated=tensor(terminated),
             truncated=tensor(over & ~terminated),
-            episode_ids=tensor(self._ids[games]),
+            episode_ids=tensor(self.store.episode_ids[games]),
             steps=tensor(columns["step"][rows] if "step" in columns else rows - starts),
             columns=further,
         )
@@ -143,8 +141,8 @@ class _StepReader:
 def make_transitions(
     source: Sources = None,
     *,
-    config: str = CONFIG,
-    split: str = SPLIT,
+    config: str | None = None,
+    split: str | None = None,
     task: str | None = None,
     batch_size: int,
     frame_stack: int = FRAME_STACK,
@@ -178,26 +176,38 @@ def make_transitions(
             step: the folder or Hub id that it came from, or its config `episodes`. For a list of
             sources, a list with an entry each.
     """
-    check_count("batch_size", batch_size)
     check_count("frame_stack", frame_stack, 1, MAX_STEPS)
     check_count("n_step", n_step, 1, MAX_STEPS)
-    check_count("seed", seed, 0)
     check_fraction("discount", discount)
-    workers, further = Workers(num_workers, pin_memory, multiprocessing_context), as_names(columns)
-
-    episodes = as_ids(episodes)
-    rows = find_rows(source, config, split, task, further, revision, episodes, build_workers)
-    if "reward" not in rows.tables.columns:
-        raise DataError(
-            f"Transitions need the column 'reward'; this data has {rows.tables.columns}."
-        )
-    store = FrameStore(rows.tables, further=further)
-    ids, bounds = select_games(store, episodes)
+    options = LoaderOptions(
+        batch_size=batch_size,
+        shuffle=shuffle,
+        seed=seed,
+        drop_last=drop_last,
+        rank=rank,
+        world_size=world_size,
+        num_workers=num_workers,
+        pin_memory=pin_memory,
+        multiprocessing_context=multiprocessing_context,
+        build_workers=build_workers,
+    )
+    further = as_names(columns)
+    games = open_games(
+        source,
+        config=config,
+        split=split,
+        task=task,
+        revision=revision,
+        episodes=episodes,
+        columns=further,
+    )
+    if "reward" not in games.columns:
+        raise DataError(f"Transitions need the column 'reward'; this data has {[*games.columns]}.")
+    store = FrameStore(games, further=further, workers=build_workers)
+    known = {game.id: game.log.final_frame for game in games if game.log}
     reader = _StepReader(
         store,
-        ids,
-        bounds,
-        final_frames_of(store, rows, final_frames),
+        known if final_frames is None else known | _given_final_frames(games, store, final_frames),
         frame_stack=frame_stack,
         n_step=n_step,
         discount=discount,
@@ -205,16 +215,60 @@ def make_transitions(
         cropped=bool(cropped),
     )
     check_batch_frames(min(batch_size, len(reader)) * 2 * frame_stack)
-    return Loader(
-        reader,
-        ids,
-        {"transitions": len(reader)},
-        workers,
-        batch_size=batch_size,
-        shuffle=shuffle,
-        seed=seed,
-        drop_last=drop_last,
-        rank=rank,
-        world_size=world_size,
-        from_files=rows.from_files,
+    return Loader(games, reader, options, transitions=len(reader))
+
+
+def _given_final_frames(
+    games: Games, store: FrameStore, given: FinalFrames | Sequence[FinalFrames]
+) -> dict[int, Any]:
+    """The frames that the argument `final_frames` names, by episode id."""
+    parts = {part.added: part for part in games.parts}.values()  # One for each joined source.
+    entries = given if isinstance(given, list | tuple) else [given]
+    if len(entries) != len(parts):
+        raise UsageError(f"For {len(parts)} sources, final_frames must be a list of as many.")
+    bounds, frames = dict(zip(games.ids, store.bounds.tolist(), strict=True)), {}
+    for part, entry in zip(parts, entries, strict=True):
+        if entry is not None and not isinstance(part.source, LoadedRows):
+            name = "The bundled release" if part.source is None else part.source.name
+            raise UsageError(f"{name} has its own final frames. Leave it out of `final_frames`.")
+        for episode, frame, length, actions in _endings(entry):
+            if (episode := episode + part.added) in bounds:
+                if not _fits(store, bounds[episode], length, actions):
+                    raise DataError(
+                        f"Game {episode} of final_frames has other steps than the rows' game of "
+                        "that id. Name the dataset that the rows came from."
+                    )
+                frames[episode] = frame
+    return frames
+
+
+def _endings(where: FinalFrames) -> Iterator[tuple[int, Any, int | None, np.ndarray | None]]:
+    """Each game's id and final frame, and its length and actions if they are known."""
+    if isinstance(where, datasets.Dataset):
+        if not {"episode_id", "final_frame"} <= set(where.column_names):
+            raise UsageError("As a Dataset, final_frames needs 'episode_id' and 'final_frame'.")
+        if not len(where):
+            return
+        table = where.with_format("arrow")[:]
+        frames, lengths = from_arrow("final_frame", table["final_frame"]), [None] * len(table)
+        if "length" in table.column_names:
+            lengths = to_column("length", table["length"]).tolist()
+        ids = to_column("episode_id", table["episode_id"])
+        for episode, frame, length in zip(ids, frames, lengths, strict=True):
+            to_frame(frame, "final_frame")  # Refuses a bad one now, and not in mid-epoch.
+            yield int(episode), frame, length, None
+    elif where is not None:
+        for log in find_source(where).logs():
+            yield log.plan.episode_id, log.final_frame, len(log), log.actions
+
+
+def _fits(
+    store: FrameStore, bounds: list[int], length: int | None, actions: np.ndarray | None
+) -> bool:
+    columns, (first, end) = store.columns, bounds
+    steps = columns["step"][first:end] if "step" in columns else np.arange(end - first)
+    if length is None or not store.ends_its_game(end - 1):
+        return True
+    return steps[-1] == length - 1 and (
+        actions is None or np.array_equal(actions[steps], columns["action"][first:end])
     )

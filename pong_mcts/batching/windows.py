@@ -1,47 +1,28 @@
-"""Cutting games into windows: by row numbers for the loader, and over a user's dataset."""
+"""Cutting games into windows: from a frame store for the loader, and over a user's dataset."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
+import torch
 import torch.utils.data
 
-from pong_mcts.batching.collate import SAME_ID
-from pong_mcts.batching.rows import as_row, episode_ids, from_arrow, to_column
+from pong_mcts.batching.batch import Batch, assemble
+from pong_mcts.batching.collate import as_row
+from pong_mcts.batching.frame_store import FrameStore
+from pong_mcts.dataset.schema import from_arrow, to_column
+from pong_mcts.dataset.tables import LoadedRows, check_has_games, find_games, scattered
 from pong_mcts.errors import DataError, check_count
+from pong_mcts.ops.returns import returns_to_go
+from pong_mcts.ops.stacks import stack_rows
+from pong_mcts.runtime.progress import say
 
 MAX_WINDOW = 100_000
-
-
-def game_bounds(episode_ids: np.ndarray) -> np.ndarray:
-    """`[games, 2]`: each game's first row, and the row after its last."""
-    if len(episode_ids) == 0:
-        raise DataError("The dataset is empty: it has no rows.")
-    edges = np.concatenate([[0], np.flatnonzero(np.diff(episode_ids)) + 1, [len(episode_ids)]])
-    ids, counts = np.unique(episode_ids[edges[:-1]], return_counts=True)
-    if counts.max() > 1:
-        raise _scattered(ids[counts.argmax()])
-    return np.stack([edges[:-1], edges[1:]], axis=1)
-
-
-def _scattered(episode: int) -> DataError:
-    return DataError(
-        f"The episode id {episode} appears in more than one place. {SAME_ID} "
-        "Or the rows are mixed up: make windows before any shuffling."
-    )
-
-
-def check_has_games(columns: Any) -> None:
-    if "episode_id" not in columns or "observation" not in columns:
-        raise DataError(
-            "Windows need the columns 'observation' and 'episode_id', but this data has "
-            f"{list(columns)}. Use a config with one row per step. For one without ids, give "
-            "`make_loader` the dataset's folder and the config's name."
-        )
 
 
 class WindowIndex:
@@ -69,11 +50,75 @@ class WindowIndex:
         return starts, firsts, np.minimum(firsts + self._window, ends)
 
 
+class WindowReader:
+    """The windows of a store's games. The arguments are `make_loader`'s."""
+
+    def __init__(
+        self,
+        store: FrameStore,
+        *,
+        window: int,
+        stride: int | None,
+        burn_in: int,
+        frame_stack: int,
+        discount: float,
+        stop_at_points: bool,
+        cropped: bool,
+    ) -> None:
+        bounds = store.bounds
+        self.store, self._index = store, WindowIndex(bounds, window, stride)
+        self._burn_in, self._steps, self._stack = burn_in, burn_in + window, frame_stack
+        self._frames = partial(store.frames, cropped=cropped)
+        self._derived: dict[str, np.ndarray] = {}
+        if (rewards := store.columns.get("reward")) is not None:
+            scores, rest = np.zeros((2, len(rewards)), np.float32)
+            points = store.points(stop_at_points)
+            for first, end in bounds:
+                stops = points[first:end] if stop_at_points and points is not None else None
+                scores[first:end] = returns_to_go(rewards[first:end], discount, stops)
+                rest[first:end] = rewards[first:end][::-1].cumsum()[::-1]
+            self._derived = {"score": scores, "return_to_go": rest}
+            self._derived |= {} if points is None else {"point": points}
+            ended = store.ends_its_game(bounds[:, 1] - 1)
+            if {"terminated", "truncated"} <= store.columns.keys() and not ended.all():
+                say(f"{(~ended).sum()} game(s) stop short of their end, so returns are partial.")
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __call__(self, numbers: np.ndarray) -> Batch:
+        starts, firsts, ends = (part[:, None] for part in self._index.locate(numbers))
+        begins = np.maximum(firsts - self._burn_in, starts)
+        rows = begins + np.arange(self._steps)
+        padding = rows >= ends
+        if padding.any():  # Padded steps are zeros, so their stacks cannot overlap in memory.
+            shown = stack_rows(rows, rows - starts, self._stack)
+            stacks = torch.from_numpy(self._frames(np.where(padding[..., None], -1, shown)))
+        else:  # All of a window's stacks are views of the one long stack at its last step.
+            last = rows[:, -1]
+            reach = stack_rows(last, last - starts[:, 0], self._steps + self._stack - 1)
+            frames = torch.from_numpy(self._frames(reach))
+            stacks = frames.unfold(1, self._stack, 1).movedim(-1, 2)
+
+        def take(sources: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+            taken = {name: column.take(rows, 0, mode="clip") for name, column in sources.items()}
+            for column in taken.values():
+                column[padding] = 0
+            return taken
+
+        columns = take(self.store.columns | self._derived)
+        labelled = (rows >= firsts) & ~padding
+        columns.setdefault("step", np.where(padding, 0, rows - starts))
+        further = take(self.store.further)
+        self.store.release_memory()
+        return assemble(stacks, columns, (ends - begins)[:, 0], labelled, further)
+
+
 class _Windows(torch.utils.data.Dataset[Any]):
     def __init__(self, dataset: datasets.Dataset, length: int) -> None:
         check_has_games(dataset.column_names)
-        table = dataset.select_columns("episode_id").with_format("arrow")[:]
-        bounds = game_bounds(episode_ids(table) if len(table) else np.empty(0))
+        ids = LoadedRows(dataset.select_columns("episode_id").with_format(None))
+        bounds = np.array([(first, first + n) for _, first, n in find_games([ids]).values()])
         self._dataset, self._index = dataset, WindowIndex(bounds, length)
 
     def __len__(self) -> int:
@@ -101,7 +146,7 @@ class _StreamedWindows(torch.utils.data.IterableDataset[Any]):
         with _naming_nulls(self._dataset):
             for episode, rows in groupby(self._dataset, game):
                 if episode in seen:
-                    raise _scattered(episode)
+                    raise scattered(episode)
                 seen.add(episode)
                 while window := list(islice(rows, self._length)):
                     yield window

@@ -1,7 +1,7 @@
 """Loading a split as a `datasets` dataset."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -11,10 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets.exceptions import DatasetGenerationError
 
-from pong_mcts.dataset.manifest import damaged
+from pong_mcts.dataset.configs import games_of, without_hidden_states
+from pong_mcts.dataset.games import Games, Part, task_parts
+from pong_mcts.dataset.manifest import damaged, is_imported
+from pong_mcts.dataset.schema import COLUMNS
 from pong_mcts.dataset.source import Source, check_build_workers, open_source
-from pong_mcts.dataset.task_parts import open_whole_task
-from pong_mcts.dataset.tasks import refuse_config
+from pong_mcts.dataset.tables import LoadedRows
+from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import DataError
 from pong_mcts.runtime.cache import remembered_sha256, writable
 from pong_mcts.runtime.files import StrPath
@@ -91,7 +94,7 @@ def _open(shard: str) -> IO[bytes]:
     return open_stream(shard) if shard.startswith(_HUB) else pa.OSFile(shard)
 
 
-def _shards(source: Source, config: str, split: str, streaming: bool) -> list[str]:
+def _shards(source: Source, config: str, split: str, streaming: bool = False) -> list[str]:
     names = source.file_names(config, split)
     if streaming and source.revision is not None:
         return [f"{_HUB}datasets/{source.name}@{source.revision}/{name}" for name in names]
@@ -124,10 +127,15 @@ def load(
         found = open_source(source, config, split, revision, workers=build_workers)
         shards = _shards(found, config, split, streaming)
     else:
-        refuse_config(None if config == "default" else config)
-        parts, columns = open_whole_task(task, split, source, revision, build_workers)
-        shards = [s for p in parts for s in _shards(p.source, p.config, p.split, streaming)]
-        config, episodes = f"task-{task}", [episode for part in parts for episode in part.lengths]
+        parts = task_parts(task, source, None if config == "default" else config, split, revision)
+        columns, shards = list(TASKS[task].columns), []
+        for part in parts:
+            part.check_task(hidden_states := "hidden_state" in TASKS[task].columns)
+            name = part.config_to_read(hidden_states)
+            found = _on_disk(part, name, None, build_workers)
+            columns = [c for c in columns if c in found.manifest["configs"][name]["columns"]]
+            shards += _shards(found, name, part.split, streaming)
+        config, episodes = f"task-{task}", [log.plan.episode_id for p in parts for log in p.logs]
     files = progress_bar("Hashing the data", None, "file", iterable=shards, delay=PATIENCE)
     hashes = [file if file.startswith(_HUB) else remembered_sha256(Path(file)) for file in files]
     hashes += [] if task is None else [repr((columns, episodes))]
@@ -152,3 +160,37 @@ def load(
             f"The Parquet files of {config}/{split} could not be read. {error.__cause__ or error}"
         ) from None
     return builder.as_dataset(split)
+
+
+def _on_disk(
+    part: Part, config: str, episodes: list[int] | None, workers: int | None = None
+) -> Source:
+    """A dataset with `part` as `config`. For the bundled release, it is built into the cache."""
+    if isinstance(part.source, Source):
+        return part.source
+    episodes = [log.plan.episode_id for log in part.logs] or episodes
+    return open_source(None, config, part.split, None, episodes, workers)
+
+
+def describe_files(games: Games, columns: Collection[str]) -> list[dict[str, Any]]:
+    """For each part of `games`: the hashes of what stores its `columns`, and its games' lengths."""
+    hidden_states, described = "hidden_state" in columns, list[dict[str, Any]]()
+    is_choice = len(games.parts) == 1 and len(games) < len(games.whole)
+    for part in games.parts:
+        if isinstance(part.source, LoadedRows):
+            described.append({"rows": part.source.sha256(games.columns)})
+            continue
+        config = part.config_to_read(hidden_states)
+        config = config if part.source or hidden_states else without_hidden_states(config)
+        found = _on_disk(part, config, games.ids if is_choice else None)
+        logs = part.logs or games_of(config, found.logs()).get(part.split, [])
+        stored = found.manifest["configs"][config]["columns"]
+        described.append(
+            {
+                "files": [remembered_sha256(Path(s)) for s in _shards(found, config, part.split)],
+                "lengths": {log.plan.episode_id: len(log) for log in logs},
+                "numbered": "episode_id" not in stored and not is_imported(found.manifest),
+                "details": any(c in COLUMNS and not COLUMNS[c].batched for c in columns),
+            }
+        )
+    return described

@@ -11,13 +11,15 @@ import numpy as np
 
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.collate import (
+    Rows,
     add_points,
     check_not_empty,
     check_one_game,
     collate_sequences,
     pad_and_assemble,
+    read_rows,
 )
-from pong_mcts.batching.rows import Rows, read_rows, to_numbers
+from pong_mcts.dataset.schema import to_numbers
 from pong_mcts.errors import DataError
 from pong_mcts.ops.png import encode_png
 from pong_mcts.spec import ACTION_NAMES
