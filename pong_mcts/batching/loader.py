@@ -20,8 +20,8 @@ from pong_mcts.batching.batch import DISCOUNT, Batch, is_mps
 from pong_mcts.batching.frame_store import FrameStore, usual_columns
 from pong_mcts.batching.windows import MAX_WINDOW, WindowReader
 from pong_mcts.dataset.games import Games, Sources, open_games
-from pong_mcts.dataset.load import describe_files
-from pong_mcts.dataset.source import Source, check_build_workers
+from pong_mcts.dataset.load import check_build_workers, describe_files
+from pong_mcts.dataset.source import Source
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import (
     UsageError,

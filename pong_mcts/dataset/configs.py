@@ -1,11 +1,14 @@
-"""The table of configs. The schema, the card, `build`, `verify` and the loaders all read it."""
+"""The table of configs, and the games and weights that the package carries for them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
-from pong_mcts.game.log import GameLog
-from pong_mcts.spec import ASSETS, RELEASE_LOGS
+from pong_mcts.errors import DataError, check_count
+from pong_mcts.game.log import GameLog, read_logs
+from pong_mcts.runtime.files import sha256_file
+from pong_mcts.spec import AGENTS, ASSETS, RELEASE_LOGS
 
 EPISODES = "episodes"
 REPLAY = "replay"
@@ -110,3 +113,31 @@ def games_of(name: str, logs: Sequence[GameLog]) -> dict[str, list[GameLog]]:
 def split_of(index: int) -> str:
     """Of every ten games, the first eight train, the ninth validates and the tenth tests."""
     return {8: "validation", 9: "test"}.get(index % 10, "train")
+
+
+def logs_files(configs: Sequence[str]) -> list[Path]:
+    """The bundled files with the logs of `configs`. `episodes` alone means the expert's."""
+    wanted = [config.logs for name, config in CONFIGS.items() if name in configs and config.games]
+    return list(dict.fromkeys(wanted or [RELEASE_LOGS]))
+
+
+def held_games(logs: Sequence[GameLog], configs: Sequence[str]) -> list[GameLog]:
+    """The games in `logs` that any of `configs` holds."""
+    held = {id(log) for c in configs for games in games_of(c, logs).values() for log in games}
+    if not held:
+        raise DataError(f"The logs hold no games for the config {' or '.join(configs)}.")
+    return [log for log in logs if id(log) in held]
+
+
+def bundled_games(configs: Sequence[str], count: int | None = None) -> list[GameLog]:
+    """The games that `configs` hold; or the first `count` of each player's."""
+    groups = [held_games(read_logs(path), configs) for path in logs_files(configs)]
+    if count is not None:
+        check_count("episodes", count, 1, max(map(len, groups)))
+    return [log for logs in groups for log in logs[:count]]
+
+
+@cache
+def bundled_players() -> dict[str, Path]:
+    """Each bundled player's weights, by the SHA-256 that its logs name."""
+    return {sha256_file(path): path for path in AGENTS.values()}

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import xxhash
 
-from pong_mcts.dataset.bundled import bundled_players
+from pong_mcts.dataset.configs import bundled_players
 from pong_mcts.dataset.schema import COLUMNS, absent_from, made_by, pad_paths
 from pong_mcts.errors import DataError
 from pong_mcts.game.log import GameLog

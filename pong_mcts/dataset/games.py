@@ -11,12 +11,24 @@ from typing import Any, NamedTuple, TypeAlias
 import datasets
 import numpy as np
 
-from pong_mcts.dataset.bundled import bundled_games
-from pong_mcts.dataset.configs import CONFIGS, DETAILS, EPISODES, games_of, without_hidden_states
+from pong_mcts.dataset.configs import (
+    CONFIGS,
+    DETAILS,
+    EPISODES,
+    bundled_games,
+    games_of,
+    without_hidden_states,
+)
 from pong_mcts.dataset.game import Game, ReplayedGame, digest
-from pong_mcts.dataset.manifest import LOGS_FILE, damaged, is_imported
 from pong_mcts.dataset.schema import columns_of
-from pong_mcts.dataset.source import Source, find_source, refuse_revision
+from pong_mcts.dataset.source import (
+    LOGS_FILE,
+    Source,
+    damaged,
+    find_source,
+    is_imported,
+    refuse_revision,
+)
 from pong_mcts.dataset.tables import LoadedRows, Shard, StoredGame, check_has_games, find_games
 from pong_mcts.dataset.tasks import TASKS, find_task
 from pong_mcts.errors import DataError, UsageError, check_choice, check_count
@@ -232,8 +244,10 @@ class Games(Sequence[Game]):
         """The game with this id."""
         check_count("episode_id", episode_id, 0)
         if episode_id not in self._by_id:
+            name = self[0].source.name if self and self[0].source else "The bundled release"
             raise UsageError(
-                f"There is no logged game {episode_id}. The episode ids are {_as_ranges(self.ids)}."
+                f"{name} has no logged game {episode_id}. "
+                f"Its episode ids are {_as_ranges(self.ids)}."
             )
         return self._by_id[episode_id]
 
@@ -358,7 +372,7 @@ def open_games(
     if isinstance(source, datasets.Dataset):
         return _open([_loaded_part(source, config, split, revision)], columns).select(episodes)
 
-    found = find_origin(source, revision)
+    found = _find(source, revision)
     config = _choose_config(found, config, prefer, takes_details=columns is not None)
     splits = _splits(found, Part(found, config, "train").config_to_read(False))
     if split is None and all_splits:
@@ -422,7 +436,7 @@ def _is_pair(source: object) -> bool:
     )
 
 
-def find_origin(source: object, revision: str | None = None) -> Source | None:
+def _find(source: object, revision: str | None = None) -> Source | None:
     """The dataset in a folder or under a Hub id; `None` for the bundled release."""
     if source is None:
         refuse_revision(revision, "the bundled release")
@@ -481,6 +495,13 @@ def _loaded_part(
     return Part(LoadedRows(dataset), None, own_split or "train")
 
 
+def find_part(source: StrPath | None, config: str, split: str, revision: str | None) -> Part:
+    """One split of any config, also of one without frames."""
+    found = _find(source, revision)
+    check_choice("split", split, _splits(found, config))
+    return Part(found, config, split)
+
+
 def task_parts(
     task: str, source: object, config: str | None, split: str | None, revision: str | None
 ) -> list[Part]:
@@ -493,7 +514,7 @@ def task_parts(
             "A task's games are checked against their logs, so its source must be one dataset "
             "folder or Hub id, or else left out."
         )
-    return _task_parts(task, find_origin(source, revision), "train" if split is None else split)
+    return _task_parts(task, _find(source, revision), "train" if split is None else split)
 
 
 def _task_parts(task: str, source: Source | LoadedRows | None, split: str) -> list[Part]:

@@ -12,16 +12,16 @@ import pyarrow.parquet as pq
 from datasets.exceptions import DatasetGenerationError
 
 from pong_mcts.dataset.configs import games_of, without_hidden_states
-from pong_mcts.dataset.games import Games, Part, task_parts
-from pong_mcts.dataset.manifest import damaged, is_imported
+from pong_mcts.dataset.games import Games, Part, find_part, task_parts
 from pong_mcts.dataset.schema import COLUMNS
-from pong_mcts.dataset.source import Source, check_build_workers, open_source
+from pong_mcts.dataset.source import Manifest, Source, damaged, find_source, is_imported
 from pong_mcts.dataset.tables import LoadedRows
 from pong_mcts.dataset.tasks import TASKS
-from pong_mcts.errors import DataError
+from pong_mcts.errors import DataError, check_count
 from pong_mcts.runtime.cache import remembered_sha256, writable
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.hub import open_stream
+from pong_mcts.runtime.processes import MAX_WORKERS
 from pong_mcts.runtime.progress import PATIENCE, progress_bar
 
 _HUB = "hf://"
@@ -124,7 +124,7 @@ def load(
     check_build_workers(build_workers)
     columns = episodes = None
     if task is None:
-        found = open_source(source, config, split, revision, workers=build_workers)
+        found = _on_disk(find_part(source, config, split, revision), config, None, build_workers)
         shards = _shards(found, config, split, streaming)
     else:
         parts = task_parts(task, source, None if config == "default" else config, split, revision)
@@ -168,8 +168,25 @@ def _on_disk(
     """A dataset with `part` as `config`. For the bundled release, it is built into the cache."""
     if isinstance(part.source, Source):
         return part.source
+    # Imported late: reading a finished folder needs neither the emulator nor the networks.
+    from pong_mcts.dataset.write.build import cached_release
+
     episodes = [log.plan.episode_id for log in part.logs] or episodes
-    return open_source(None, config, part.split, None, episodes, workers)
+    return find_source(cached_release(config, part.split, episodes, workers))
+
+
+def info(source: StrPath | None = None) -> Manifest:
+    """What a dataset holds. The release is described from its logs, without being built."""
+    if source is not None:
+        return find_source(source).manifest
+    from pong_mcts.dataset.write.build import describe_release
+
+    return describe_release()
+
+
+def check_build_workers(workers: int | None) -> None:
+    if workers is not None:
+        check_count("build_workers", workers, 1, MAX_WORKERS)
 
 
 def describe_files(games: Games, columns: Collection[str]) -> list[dict[str, Any]]:

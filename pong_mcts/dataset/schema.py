@@ -65,7 +65,6 @@ def made_by(*makers: str) -> tuple[str, ...]:
 
 
 OF_NETWORKS = made_by("network")
-OF_ROOTS = tuple(name for name in OF_NETWORKS if name != "hidden_state")
 # The config `episodes` has a row for each game, with these columns and `final_frame`.
 _OF_GAMES = {
     "episode_id": "int64",

@@ -1,26 +1,103 @@
-"""Finding a dataset: a folder, a Hub repo, or the bundled release."""
+"""A dataset in a folder or on the Hub, and its `manifest.json`.
 
+A manifest says what a dataset holds and what made it, and has the hash of every file.
+"""
+
+import json
 import os
-from collections.abc import Collection
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, Field
 
 from pong_mcts.dataset.configs import CONFIGS
-from pong_mcts.dataset.manifest import (
-    LOGS_FILE,
-    MANIFEST_FILE,
-    Manifest,
-    read_manifest,
-    weights_files,
-)
-from pong_mcts.errors import DataError, UsageError, check_choice, check_count
+from pong_mcts.errors import DataError, UsageError, check_choice, check_format_version, summary
 from pong_mcts.game.log import GameLog, read_logs
 from pong_mcts.runtime.files import StrPath, unfinished_folder
 from pong_mcts.runtime.hub import could_be_hub_id, download
-from pong_mcts.runtime.processes import MAX_WORKERS
 from pong_mcts.spec import SPLITS
+
+MANIFEST_FILE = "manifest.json"
+LOGS_FILE = "logs/games.parquet"
+EXPERT_FILE = "expert.safetensors"
+MAX_BYTES = 64 * 2**20
+
+Manifest = dict[str, Any]
+
+
+def weights_files(logs: Sequence[GameLog]) -> dict[str, str]:
+    """Where a dataset keeps each of its players' weights, by their SHA-256."""
+    digests = dict.fromkeys(log.agent for log in logs if log.agent)
+    return {
+        digest: f"player-{i + 1}.safetensors" if i else EXPERT_FILE
+        for i, digest in enumerate(digests)
+    }
+
+
+def is_imported(manifest: Manifest) -> bool:
+    """Imported data has no logs, so it cannot be replayed, and may lack any column."""
+    return "imported_sha256" in manifest
+
+
+def _inside(name: str) -> str:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ValueError(f"{name!r} is outside the dataset's folder")
+    return name
+
+
+_File = Annotated[str, AfterValidator(_inside)]
+
+
+class _Split(BaseModel):
+    rows: int
+    games: int | None
+    mean_return: float | None
+    files: list[_File]
+
+
+class _Config(BaseModel):
+    columns: list[str]
+    splits: dict[str, _Split]
+
+
+class _Manifest(BaseModel):
+    """The parts of a manifest that readers rely on."""
+
+    configs: dict[str, _Config] = Field(min_length=1)
+    files: dict[_File, dict[str, int | str]]
+
+
+def read_manifest(path: Path) -> Manifest:
+    if path.stat().st_size > MAX_BYTES:
+        raise DataError(f"{path} is larger than the 64 MiB limit for a manifest.")
+    try:
+        manifest: Manifest = json.loads(path.read_bytes())
+        check_format_version("dataset", manifest.get("format_version"), path)
+        _Manifest.model_validate(manifest, strict=True)
+    except DataError:
+        raise
+    except (AttributeError, RecursionError, ValueError) as error:
+        raise damaged(path, summary(error)) from None
+    # The order decides the default config, and an editor may have sorted the keys.
+    manifest["configs"] = _in_order(manifest["configs"], list(CONFIGS))
+    for config in manifest["configs"].values():
+        config["splits"] = _in_order(config["splits"], SPLITS)
+    return manifest
+
+
+def _in_order(entries: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: entries[name] for name in names if name in entries} | entries
+
+
+def damaged(path: Path, error: Exception | str) -> DataError:
+    with suppress(OSError), open(path, "rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            return DataError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    return DataError(f"{path} is damaged ({error}). Build or copy the dataset again.")
 
 
 @dataclass(frozen=True)
@@ -79,40 +156,6 @@ class Source:
         return path
 
 
-def open_source(
-    source: StrPath | None,
-    config: str,
-    split: str | None = None,
-    revision: str | None = None,
-    episodes: Collection[int] | None = None,
-    workers: int | None = None,
-) -> Source:
-    """Find `source`. If it is `None`, build `config` of the release into the cache, once.
-
-    Args:
-        episodes: If the release has to be built, these games are enough.
-        workers: The processes that build it.
-    """
-    if source is None:
-        refuse_revision(revision, "the bundled release")
-        check_choice("config", config, CONFIGS)
-        check_choice("split", "train" if split is None else split, SPLITS)
-        source = _release().cached_release(config, split, episodes, workers)
-    return find_source(source, revision)
-
-
-def check_build_workers(workers: int | None) -> None:
-    if workers is not None:
-        check_count("build_workers", workers, 1, MAX_WORKERS)
-
-
-def refuse_revision(revision: str | None, what: object) -> None:
-    if revision is not None:
-        raise UsageError(
-            f"Only a Hub id has revisions, and {what} is not one. Leave out `revision`."
-        )
-
-
 def find_source(source: StrPath, revision: str | None = None) -> Source:
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"Expected a dataset folder or a Hub id, got {type(source).__name__}.")
@@ -137,15 +180,14 @@ def find_source(source: StrPath, revision: str | None = None) -> Source:
     return Source(str(folder.resolve()), read_manifest(folder / MANIFEST_FILE))
 
 
+def refuse_revision(revision: str | None, what: object) -> None:
+    if revision is not None:
+        raise UsageError(
+            f"Only a Hub id has revisions, and {what} is not one. Leave out `revision`."
+        )
+
+
 def info(source: StrPath | None = None) -> Manifest:
-    """What a dataset holds. The release is described from its logs, without being built."""
-    if source is None:
-        return _release().describe_release()
-    return find_source(source).manifest
+    from pong_mcts.dataset.load import info
 
-
-def _release() -> ModuleType:
-    """Imported late: only the bundled release needs the emulator and the networks to be read."""
-    from pong_mcts.dataset.write import release
-
-    return release
+    return info(source)

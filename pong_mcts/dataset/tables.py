@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pong_mcts.dataset.game import Chunk, Game, digest
-from pong_mcts.dataset.manifest import damaged
 from pong_mcts.dataset.schema import to_column
+from pong_mcts.dataset.source import damaged
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.log import GameLog
 from pong_mcts.runtime.cache import remembered_sha256

@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
-from pong_mcts.dataset.bundled import logs_files
-from pong_mcts.dataset.configs import games_of
+from pong_mcts.dataset.configs import games_of, logs_files
 from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.game.log import GameLog, read_logs
 
@@ -121,12 +120,6 @@ def _bundled(path: Path) -> list[GameLog]:
 
 def _splits(config: str) -> dict[str, list[GameLog]]:
     return games_of(config, _bundled(*logs_files([config])))
-
-
-def refuse_config(config: str | None) -> None:
-    """Refuse a config that was given together with a task."""
-    if config is not None:
-        raise UsageError(f"A task names its own games. Leave out `config`, which is {config!r}.")
 
 
 def find_task(name: str, needed: Sequence[str] = (), who: str = "This") -> Task:

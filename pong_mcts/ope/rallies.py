@@ -12,8 +12,7 @@ import numpy as np
 
 from pong_mcts.agents.own import AnyPolicy
 from pong_mcts.batching.frame_store import FrameStore
-from pong_mcts.batching.loader import find_rows
-from pong_mcts.batching.sources import CONFIG
+from pong_mcts.dataset.games import open_games
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import DataError, PongError, UsageError
 from pong_mcts.game.objects import measure_objects
@@ -244,7 +243,7 @@ def load_rallies(task: str, source: StrPath | None = None) -> Rallies:
             left out.
     """
     find_task(task)
-    store = FrameStore(find_rows(source, CONFIG, "train", task, [], None, None, None).tables)
+    store = FrameStore(open_games(source, task=task, columns=[]))
     rewards, games = store.columns["reward"], []
     for first, end in store.bounds:
         if len(points := np.flatnonzero(rewards[first:end])):

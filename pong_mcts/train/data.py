@@ -15,7 +15,6 @@ from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.batching.transitions import make_transitions
 from pong_mcts.dataset.game import Game
 from pong_mcts.dataset.games import Games
-from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import PongError, check_count, summary
 from pong_mcts.nets.modules import can_pin, device_of, scratch_copy
 from pong_mcts.runtime.progress import say
@@ -123,28 +122,13 @@ class TrainingData:
         """Windows that label each held-out step once."""
         burn_in = self.method.loader().keywords.get("burn_in", 0)
         sizes = {"batch_size": 32, "window": 8, "burn_in": burn_in, "frame_stack": FRAME_STACK}
-        return _on(make_loader, games)(shuffle=False, rank=0, world_size=1, **sizes)
+        return make_loader(games, shuffle=False, rank=0, world_size=1, **sizes)
 
     def _loader(self, games: Games | None, **options: Any) -> partial[Loader[Any]]:
         fixed = {"frame_stack": FRAME_STACK, "seed": self.method.seed, "rank": 0, "world_size": 1}
-        make = partial(_on(self.method.loader(), games), **fixed | self._options | options)
+        make = partial(self.method.loader(), games, **fixed | self._options | options)
         make.keywords.pop("drop_last", None)
         return make
-
-
-def _on(loader: Any, games: Any) -> partial[Any]:
-    """`loader` on `games`, named by their sources."""
-    names = [getattr(p.source, "name", getattr(p.source, "dataset", None)) for p in games.parts]
-    options = {"episodes": games.ids}
-    if games.task:
-        split = "train" if games.ids[0] in find_task(games.task).games else "validation"
-        return partial(loader, names[0], task=games.task, split=split, **options)
-    if len(names) > 1:
-        pairs = [(n, p.config) if p.config else n for n, p in zip(names, games.parts, strict=True)]
-        return partial(loader, pairs, **options)
-    if games.config:
-        options |= {"config": games.config, "split": games.parts[0].split}
-    return partial(loader, names[0], **options)
 
 
 def _mean_losses(
