@@ -119,7 +119,7 @@ def test_actors_that_keep_dying_stop_the_run():
         (["--cloning", "-1"], "cloning_coeff"),
         (["--workers", "2"], "--workers needs --online"),
         (["--store", "mongodb://127.0.0.1:9"], "--store needs --online"),
-        (["--online", "--games", "2"], "drop --games"),
+        (["--online", "--games", "2"], "drop games"),
         (["--online", "--workers", "0"], "workers"),
         (["--online", "--init", "expert"], "IMPALA cannot start from"),
         (["--online", "--core", "lstm"], "'lstm'"),
