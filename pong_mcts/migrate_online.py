@@ -21,9 +21,11 @@ def training_state(
     """
     if header["format_version"] >= 3:
         return state, header
-    if settings.get("method") == "self-taught":
+    method = settings.get("method")
+    if method in ("self-taught", "muzero"):
         for old, new in _RENAMED_MODULES.items():
             state = {name.replace(old, new, 1): value for name, value in state.items()}
+    if method == "self-taught":
         return state, header | {"step": header["step"] * settings["num_envs"] * settings["segment"]}
     if file_name.startswith("teacher-"):
         return state, header | {"step": header["step"] * _TEACHER_ROUND}
