@@ -20,10 +20,9 @@ from pong_mcts.cli.main import app
 from pong_mcts.cli.train import command_of
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import CONFIGS
-from pong_mcts.train import tuned
 from pong_mcts.train.expert.pipeline import UPDATES
 from pong_mcts.train.methods.self_taught import SelfTaught
-from pong_mcts.train.setup import Setup
+from pong_mcts.train.setup import TABLE, Setup
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -142,7 +141,7 @@ def test_the_tuned_settings_are_the_winners_among_the_declared_candidates(monkey
     from results.candidates import CANDIDATES, FIXED
     from results.tuning import tuned_table
 
-    assert json.loads(tuned.TABLE.read_text()) == tuned_table()
+    assert json.loads(TABLE.read_text()) == tuned_table()
     for method, candidates in CANDIDATES.items():
         labels = {Setup.of(method, FIXED[method] | c, "expert").label for c in candidates}
         assert len(labels) == 3

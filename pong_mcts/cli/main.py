@@ -212,13 +212,7 @@ def act(
         int | None, Option(help="Game steps to play.", show_default="until the run has finished")
     ] = None,
     num_envs: Annotated[
-        int,
-        Option(
-            "--num-envs",
-            "--parallel-games",
-            "--tables",
-            help="The number of games played in parallel.",
-        ),
+        int, Option("--num-envs", "--parallel-games", help="The number of parallel games.")
     ] = 32,
     workers: o.Workers = None,
     ray: o.Ray = None,

@@ -72,7 +72,7 @@ def test_its_run_resumes_on_the_same_games_built_again(cli, there, tmp_path):
 
 
 def test_its_online_run_resumes(cli, there):
-    command = "train", *RUNS["online"].split(), "--out", "online-stopped", "--resume", "--json"
+    command = "train", "impala", "--online", "--workers", 1, "--out", "online-stopped", "--resume"
     assert "started with late_discount=None" in cli(*command, "--late-discount", 1)[2]
-    code, out, _ = cli(*command)
+    code, out, _ = cli(*command, "--json")
     assert (code, json.loads(out)["steps"]) == (0, 64)
