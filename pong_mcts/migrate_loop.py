@@ -6,13 +6,20 @@ from typing import Any
 _FORMAT_1_METHODS = {"procedure policy": "pc", "decision transformer": "dt"}
 
 
+def tensor_names(state: dict[str, Any], header: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 kept the prefix that `torch.compile` gives to a module's weights."""
+    if header["format_version"] > 1:
+        return state
+    return {name.replace("_orig_mod.", ""): value for name, value in state.items()}
+
+
 def model_header(header: dict[str, Any]) -> dict[str, Any]:
     """A model file's header in format 3. That of any other kind of file is left as it is."""
-    kind, config = header.get("kind"), header.get("config")
+    kind, config = header.get("kind"), header.get("config", {})
     kinds = "policy", "world model", "custom policy", "method's network", *_FORMAT_1_METHODS
     if header["format_version"] >= 3 or kind not in kinds:
         return header
-    if header.get("plays_sparsely") and config is not None:
+    if header.get("plays_sparsely"):
         config = {**config, "sparse_encoder": True}
     player, own = None, header.get("own")
     takes_network = header.get("takes_network")

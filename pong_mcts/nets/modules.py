@@ -90,8 +90,6 @@ def state_of(module: nn.Module) -> dict[str, Any]:
 
 
 def load_state(module: nn.Module, state: Mapping[str, Any]) -> None:
-    """Undo `state_of`. Release 0.3.0 stored the wrappers' keys, and those load too."""
+    """Undo `state_of`."""
     wrapped = {plain: key for key, plain in _plain_keys(module).items()}
-    module.load_state_dict(
-        {wrapped.get(key.replace(f"{_COMPILED}.", ""), key): value for key, value in state.items()}
-    )
+    module.load_state_dict({wrapped.get(key, key): value for key, value in state.items()})

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from pong_mcts.errors import CheckpointError, check_format_version, summary
+from pong_mcts.migrate_loop import tensor_names
 from pong_mcts.runtime.files import write_atomically
 from pong_mcts.spec import FORMAT_VERSIONS
 
@@ -110,4 +111,4 @@ def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         objects = {name: _decode(v, tensors) for name, v in header.pop("objects", {}).items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} has a damaged header ({summary(error)}).") from None
-    return tensors | objects, header
+    return tensor_names(tensors | objects, header), header

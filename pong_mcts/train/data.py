@@ -89,7 +89,7 @@ class TrainingData:
     def results(self, network: nn.Module) -> dict[str, Any]:
         """The games that were used, and how the trained network does on the others."""
         held_out = self._held_out
-        results = {
+        results: dict[str, Any] = {
             "accuracy": None if held_out is None else _accuracy(self.method, network, held_out),
             "train_games": self.loader.episode_ids,
             "held_out_games": [] if held_out is None else held_out.episode_ids,

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 import torch
-from own_methods import OwnNetwork
+from own_methods import OwnNetwork, Rows
 from pydantic import Field
 from releases import assert_same_weights
 
@@ -143,3 +143,12 @@ def test_settings_are_parsed_by_their_fields():
     assert parse_settings("bc", words) == wanted
     assert parse_values("bc", "core", "none,gru") == ["none", "gru"]
     assert parse_values("impala", "entropy", "0.5,[[0,1],[9,0]]") == [0.5, [[0, 1], [9, 0]]]
+
+
+def test_the_first_format_kept_a_compiled_modules_names_and_still_loads(tmp_path):
+    weights = Rows(3).state_dict()
+    state = {f"own._orig_mod.{name}": value for name, value in weights.items()}
+    header = {"format_version": 1, "kind": "custom policy", "own": "OptimizedModule"}
+    write_tensors(tmp_path / "model.safetensors", state, header)
+    pong_mcts.load_agent(tmp_path, network=(blank := Rows(3)))
+    torch.testing.assert_close(blank.state_dict(), weights, rtol=0, atol=0)
