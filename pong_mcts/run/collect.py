@@ -8,6 +8,7 @@ import numpy as np
 
 from pong_mcts.agents.own import AnyPolicy
 from pong_mcts.agents.policy import RandomAgent
+from pong_mcts.dataset.bundled import bundled_players
 from pong_mcts.dataset.configs import EPISODES, split_of
 from pong_mcts.dataset.game import ReplayedGame
 from pong_mcts.dataset.games import Games
@@ -17,7 +18,7 @@ from pong_mcts.dataset.write.draft import open_draft
 from pong_mcts.errors import check_count, check_fraction
 from pong_mcts.game.log import GameLog, Plan
 from pong_mcts.game.play import Agent, blocks_for, draw_starts, play
-from pong_mcts.nets.checkpoint import MODEL_FILE, save_model, weights_path
+from pong_mcts.nets.checkpoint import MODEL_FILE, load_model, save_model, weights_path
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.progress import say
@@ -87,8 +88,8 @@ def collect(
         weights = None
         if player.storable and name is not None:
             weights = weights_path(name)
-        elif player.storable and player.network is not None:  # It may differ from any file.
-            save_model(weights := draft.folder / MODEL_FILE, player.network)
+        elif player.storable:
+            weights = _saved_weights(player, draft.folder / MODEL_FILE)
         logs = play(
             player,
             plans,
@@ -99,6 +100,17 @@ def collect(
         )
         games = _as_games(logs, weights)
         return draft.deliver(fill(draft, games, _CONFIGS, pool, **_facts_of(player)))
+
+
+def _saved_weights(player: Agent, path: Path) -> Path:
+    """A file of its network as it is now: the bundled one that it came from, or else `path`."""
+    assert player.network is not None
+    unchanged = None
+    if bundled := bundled_players().get(player.sha256):
+        save_model(path, load_model(bundled))  # Saving need not give the bundled file's bytes.
+        unchanged = sha256_file(path)
+    save_model(path, player.network)
+    return bundled if bundled and sha256_file(path) == unchanged else path
 
 
 def _as_games(logs: list[GameLog], weights: Path | None) -> Games:
