@@ -4,9 +4,9 @@ from .analysis.label import label as label
 from .analysis.trees import SearchTree as SearchTree
 from .analysis.trees import search_tree as search_tree
 from .batching.batch import Batch as Batch
+from .batching.batch import DataLabels as DataLabels
 from .batching.collate import collate_sequences as collate_sequences
 from .batching.collate import collate_steps as collate_steps
-from .batching.labels import DataLabels as DataLabels
 from .batching.loader import Loader as Loader
 from .batching.loader import make_loader as make_loader
 from .batching.transitions import Transitions as Transitions

@@ -9,8 +9,7 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
-from pong_mcts.dataset.bundled import held_games, logs_files
-from pong_mcts.dataset.configs import CONFIGS, EPISODES
+from pong_mcts.dataset.configs import CONFIGS, EPISODES, held_games, logs_files
 from pong_mcts.dataset.game import Game, ReplayedGame
 from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.schema import to_numpy

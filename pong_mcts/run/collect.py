@@ -8,11 +8,10 @@ import numpy as np
 
 from pong_mcts.agents.own import AnyPolicy
 from pong_mcts.agents.policy import RandomAgent
-from pong_mcts.dataset.bundled import bundled_players
-from pong_mcts.dataset.configs import EPISODES, split_of
+from pong_mcts.dataset.configs import EPISODES, bundled_players, split_of
 from pong_mcts.dataset.game import ReplayedGame
 from pong_mcts.dataset.games import Games
-from pong_mcts.dataset.manifest import Manifest
+from pong_mcts.dataset.source import Manifest
 from pong_mcts.dataset.write.build import fill
 from pong_mcts.dataset.write.draft import open_draft
 from pong_mcts.errors import check_count, check_fraction

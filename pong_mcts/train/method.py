@@ -14,9 +14,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from pong_mcts.batching.batch import Batch
+from pong_mcts.batching.batch import Batch, TensorFields
 from pong_mcts.batching.loader import Loader, make_loader
-from pong_mcts.batching.tensor_fields import TensorFields
 from pong_mcts.nets.checkpoint import Checkpoint
 from pong_mcts.nets.modules import can_pin, unwrapped
 from pong_mcts.nets.policy import CustomPolicy, PolicyConfig, PolicyNetwork, new_policy

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any, TypeVar
 
 from pong_mcts.batching.loader import Loader
-from pong_mcts.dataset.manifest import BEFORE_FAST_FILES
+from pong_mcts.migrate_games import BEFORE_FAST_FILES
 from pong_mcts.runtime.progress import say
 from pong_mcts.train.settings import Settings
 

@@ -14,8 +14,7 @@ import torch
 import typer
 
 from pong_mcts.agents.expert import Expert, ModelRollout
-from pong_mcts.dataset.bundled import bundled_games, bundled_players
-from pong_mcts.dataset.configs import games_of
+from pong_mcts.dataset.configs import bundled_games, bundled_players, games_of
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.replay import replay
 from pong_mcts.nets.checkpoint import load_model

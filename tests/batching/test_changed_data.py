@@ -14,7 +14,7 @@ from oracles import noise_dataset
 
 import pong_mcts
 from pong_mcts import RecordData, collate_sequences, collate_steps, make_loader, make_transitions
-from pong_mcts.dataset.bundled import bundled_games
+from pong_mcts.dataset.configs import bundled_games
 from pong_mcts.errors import DataError
 from pong_mcts.game.points import find_points, points_of_single_steps
 from pong_mcts.game.points import read_scoreboards as scoreboard_hashes

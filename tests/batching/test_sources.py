@@ -8,7 +8,7 @@ from oracles import noise_dataset
 
 import pong_mcts
 from pong_mcts import collate_sequences, make_loader
-from pong_mcts.dataset.bundled import bundled_players
+from pong_mcts.dataset.configs import bundled_players
 from pong_mcts.dataset.write.build import write_dataset
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.log import read_logs

@@ -10,7 +10,7 @@ from small_release import cut
 
 import pong_mcts
 from pong_mcts.dataset import tasks
-from pong_mcts.dataset.bundled import bundled_games, held_games
+from pong_mcts.dataset.configs import bundled_games, held_games
 from pong_mcts.dataset.write import release
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.ops.png import decode_png

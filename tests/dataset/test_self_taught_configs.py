@@ -6,8 +6,7 @@ import torch
 from oracles import raw_game
 
 import pong_mcts
-from pong_mcts.dataset.bundled import bundled_games
-from pong_mcts.dataset.configs import CONFIGS
+from pong_mcts.dataset.configs import CONFIGS, bundled_games
 from pong_mcts.dataset.source import info
 from pong_mcts.dataset.write import build as build_module
 from pong_mcts.nets.frames import court

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from oracles import run_python
 
-from pong_mcts.dataset.bundled import bundled_games
+from pong_mcts.dataset.configs import bundled_games
 from pong_mcts.game.points import UnreadableError, find_games, find_points, read_scoreboards
 from pong_mcts.game.replay import replay
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pong_mcts.dataset.bundled import bundled_games
+from pong_mcts.dataset.configs import bundled_games
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import SearchRecord
 from pong_mcts.ops.png import encode_png

@@ -11,7 +11,7 @@ import numpy as np
 from pong_mcts.dataset.configs import EPISODES, split_of
 from pong_mcts.dataset.game import Chunk, Game, digest
 from pong_mcts.dataset.games import Games
-from pong_mcts.dataset.manifest import Manifest
+from pong_mcts.dataset.source import Manifest
 from pong_mcts.dataset.upstream.recording import Recording, open_recording
 from pong_mcts.dataset.write.build import fill
 from pong_mcts.dataset.write.draft import open_draft

@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from pong_mcts.dataset.bundled import bundled_games, logs_files
-from pong_mcts.dataset.configs import ALL, CONFIGS, EPISODES, games_of
+from pong_mcts.dataset.configs import ALL, CONFIGS, EPISODES, bundled_games, games_of, logs_files
 from pong_mcts.dataset.game import Game, ReplayedGame
 from pong_mcts.dataset.games import Games
-from pong_mcts.dataset.manifest import LOGS_FILE, MANIFEST_FILE, Manifest, weights_files
 from pong_mcts.dataset.schema import columns_of
+from pong_mcts.dataset.source import LOGS_FILE, MANIFEST_FILE, Manifest, weights_files
 from pong_mcts.dataset.write.card import write_card, write_pictures
 from pong_mcts.dataset.write.draft import Draft, open_draft
 from pong_mcts.dataset.write.shards import (

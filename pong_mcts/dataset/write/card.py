@@ -13,8 +13,8 @@ from PIL import Image
 
 from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.dataset.game import Game
-from pong_mcts.dataset.manifest import Manifest, is_imported
 from pong_mcts.dataset.schema import only
+from pong_mcts.dataset.source import Manifest, is_imported
 from pong_mcts.runtime.files import sha256_file
 from pong_mcts.spec import AGENTS, ASSETS, EXPERT_WEIGHTS, FRAME_SHAPE
 

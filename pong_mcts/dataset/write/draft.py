@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from pong_mcts.dataset.manifest import MANIFEST_FILE, Manifest, read_manifest
+from pong_mcts.dataset.source import MANIFEST_FILE, Manifest, read_manifest
 from pong_mcts.dataset.write.card import CARD_FILE
 from pong_mcts.errors import DataError, UsageError, differences
 from pong_mcts.runtime.files import (

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pong_mcts.dataset.bundled import bundled_games, bundled_players
-from pong_mcts.dataset.configs import CONFIGS
+from pong_mcts.dataset.configs import CONFIGS, bundled_games, bundled_players
 from pong_mcts.dataset.env import make_env
 from pong_mcts.dataset.game import Game
 from pong_mcts.dataset.games import Games, open_games

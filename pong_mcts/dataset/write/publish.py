@@ -11,8 +11,7 @@ from typing import Any
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 
 from pong_mcts.dataset.configs import CONFIGS
-from pong_mcts.dataset.manifest import MANIFEST_FILE, Manifest
-from pong_mcts.dataset.source import find_source
+from pong_mcts.dataset.source import MANIFEST_FILE, Manifest, find_source
 from pong_mcts.dataset.write.card import CARD_FILE, project_file, read_card
 from pong_mcts.dataset.write.verify import verify
 from pong_mcts.errors import HubError, UsageError

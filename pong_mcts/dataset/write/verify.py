@@ -17,9 +17,15 @@ from huggingface_hub import CardData, DatasetCard
 from pong_mcts.dataset.configs import EPISODES
 from pong_mcts.dataset.game import ReplayedGame
 from pong_mcts.dataset.games import Games
-from pong_mcts.dataset.manifest import LOGS_FILE, Manifest, damaged, is_imported, weights_files
 from pong_mcts.dataset.schema import OF_NETWORKS, to_numpy
-from pong_mcts.dataset.source import find_source
+from pong_mcts.dataset.source import (
+    LOGS_FILE,
+    Manifest,
+    damaged,
+    find_source,
+    is_imported,
+    weights_files,
+)
 from pong_mcts.dataset.write.build import cached_release, describe, describe_file
 from pong_mcts.dataset.write.card import CARD_FILE, card_metadata, read_card
 from pong_mcts.dataset.write.shards import (

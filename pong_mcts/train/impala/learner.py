@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pong_mcts.batching.tensor_fields import TensorFields
+from pong_mcts.batching.batch import TensorFields
 from pong_mcts.errors import (
     ShapeError,
     UsageError,

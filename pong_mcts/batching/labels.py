@@ -1,1 +1,0 @@
-from pong_mcts.batching.batch import DataLabels  # noqa: F401  # moved

@@ -1,1 +1,0 @@
-from pong_mcts.batching.batch import TensorFields  # noqa: F401  # moved
