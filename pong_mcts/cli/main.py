@@ -123,7 +123,7 @@ def collect(
 @app.command()
 def info(data: o.Data = None, as_json: o.Json = False) -> None:
     """Show a dataset's configs, splits, columns and origin."""
-    from pong_mcts.dataset.source import info
+    from pong_mcts.dataset.load import info
 
     show(info(data), as_json, dataset_text)
 
