@@ -67,8 +67,8 @@ class FrameStore:
         further: Sequence[str] = (),
         workers: int | None = None,
     ) -> None:
-        if "action" not in games.columns:
-            raise DataError(f"This data has no 'action' column; it has {list(games.columns)}.")
+        if absent := [name for name in (_FRAMES, "action") if name not in games.columns]:
+            raise DataError(f"This data has no {absent[0]!r} column; it has {[*games.columns]}.")
         if hidden_states and "hidden_state" not in games.columns:
             raise DataError(
                 "This data has no 'hidden_state' column. The config `default` has one, for games "

@@ -121,6 +121,12 @@ def logs_files(configs: Sequence[str]) -> list[Path]:
     return list(dict.fromkeys(wanted or [RELEASE_LOGS]))
 
 
+@cache
+def read_bundled(path: Path) -> list[GameLog]:
+    """The logs in a bundled file, which never changes."""
+    return read_logs(path)
+
+
 def held_games(logs: Sequence[GameLog], configs: Sequence[str]) -> list[GameLog]:
     """The games in `logs` that any of `configs` holds."""
     held = {id(log) for c in configs for games in games_of(c, logs).values() for log in games}
@@ -131,7 +137,7 @@ def held_games(logs: Sequence[GameLog], configs: Sequence[str]) -> list[GameLog]
 
 def bundled_games(configs: Sequence[str], count: int | None = None) -> list[GameLog]:
     """The games that `configs` hold; or the first `count` of each player's."""
-    groups = [held_games(read_logs(path), configs) for path in logs_files(configs)]
+    groups = [held_games(read_bundled(path), configs) for path in logs_files(configs)]
     if count is not None:
         check_count("episodes", count, 1, max(map(len, groups)))
     return [log for logs in groups for log in logs[:count]]

@@ -126,12 +126,8 @@ class Part:
                     f"{source.name} lacks rows of game {log.plan.episode_id}. Run `verify` on it."
                 )
             names = tuple(name for name in offered if name in game.columns)
-            games.append(replace(game, columns=names, find_log=partial(_same, log)))
+            games.append(replace(game, columns=names, task_log=log))
         return games
-
-
-def _same(log: GameLog) -> GameLog:
-    return log
 
 
 _DETAILS = [name for name in columns_of(DETAILS) if name not in ("episode_id", "step")]
@@ -153,7 +149,7 @@ def _stored(source: Source, config: str, split: str) -> dict[int, StoredGame]:
         names, lengths = _numbered(names), {log.plan.episode_id: len(log) for log in logs}
     game = partial(StoredGame, split=split, columns=names, config=config, source=source)
     return {
-        i: game(id=i, length=length, places=((shard, first),), find_log=partial(source.log, i))
+        i: game(id=i, length=length, places=((shard, first),), stored_id=i)
         for i, (shard, first, length) in find_games(shards, lengths).items()
     }
 

@@ -32,10 +32,12 @@ class Shard:
     """One Parquet file."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._metadata = path, None
+        self.path = path
+        self._metadata: pq.FileMetaData = None
         with self._file() as file:
             self._metadata, self.columns = file.metadata, file.schema_arrow.names
-            self.rows = file.metadata.num_rows
+        sizes = [self._metadata.row_group(i).num_rows for i in range(self._metadata.num_row_groups)]
+        self.rows, self._edges = sum(sizes), np.cumsum([0, *sizes])
 
     @contextmanager
     def _file(self) -> Iterator[pq.ParquetFile]:
@@ -45,15 +47,23 @@ class Shard:
         except (pa.ArrowException, OSError) as error:
             raise damaged(self.path, error) from None
 
-    def episode_ids(self) -> pa.ChunkedArray:
+    def episode_ids(self) -> np.ndarray:
+        """Each row's. Where the statistics show one game in each row group, no page is read."""
+        metadata = self._metadata
+        column = [leaf.path for leaf in metadata.schema].index("episode_id")
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        known = [group.column(column).statistics for group in groups]
+        if all(s and s.has_min_max and s.null_count == 0 and s.min_raw == s.max_raw for s in known):
+            return np.repeat(
+                to_column("episode_id", [s.min_raw for s in known]), np.diff(self._edges)
+            )
         with self._file() as file:
-            return file.read(["episode_id"], use_threads=False)[0]
+            return to_column("episode_id", file.read(["episode_id"], use_threads=False)[0])
 
     @contextmanager
     def open(self, columns: Sequence[str]) -> Iterator[Slicer]:
         with self._file() as file:
-            sizes = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
-            edges = np.cumsum([0, *sizes])
+            edges = self._edges
             read = lru_cache(1)(lambda i: file.read_row_group(i, columns, use_threads=False))
 
             def rows(first: int, end: int) -> pa.Table:
@@ -89,8 +99,8 @@ class LoadedRows:
             self._selections[names] = self.dataset.select_columns([*names]).with_format("arrow")
         return self._selections[names]
 
-    def episode_ids(self) -> pa.ChunkedArray:
-        return self._select(["episode_id"])[:][0]
+    def episode_ids(self) -> np.ndarray:
+        return to_column("episode_id", self._select(["episode_id"])[:][0])
 
     def open(self, columns: Sequence[str]) -> AbstractContextManager[Slicer]:
         return nullcontext(lambda first, end: self._select(columns)[first:end])
@@ -120,15 +130,19 @@ class StoredGame(Game):
 
     Attributes:
         places: Each table that has columns of it, and its first row there.
-        find_log: Logs are read only if one is asked for.
+        stored_id: Its id in `source`, before any joining.
+        task_log: Its log, without what its task withholds.
     """
 
     places: tuple[tuple[Table, int], ...] = field(repr=False)
-    find_log: Callable[[], GameLog | None] = field(default=lambda: None, repr=False)
+    stored_id: int = 0
+    task_log: GameLog | None = field(default=None, repr=False)
 
     @property
     def log(self) -> GameLog | None:
-        return self.find_log()
+        if self.task_log is None and self.source is not None:
+            return self.source.log(self.stored_id)
+        return self.task_log
 
     def _holders(self, columns: Sequence[str]) -> Iterator[tuple[Table, int, list[str]]]:
         """The places to read, each with the columns that no earlier one has."""
@@ -167,7 +181,7 @@ def find_games(
     if not sum(sizes):
         raise DataError("The dataset is empty: it has no rows.")
     if "episode_id" in tables[0].columns:
-        ids = [to_column("episode_id", t.episode_ids()) if t.rows else [] for t in tables]
+        ids = [table.episode_ids() if table.rows else np.empty(0) for table in tables]
     elif lengths is None:
         ids = [np.full(size, number) for number, size in enumerate(sizes)]
     elif sum(lengths.values()) == sum(sizes):

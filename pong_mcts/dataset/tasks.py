@@ -7,12 +7,12 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cached_property
 
 from pong_mcts.dataset.configs import games_of, logs_files
+from pong_mcts.dataset.configs import read_bundled as _bundled
 from pong_mcts.errors import UsageError, check_choice
-from pong_mcts.game.log import GameLog, read_logs
+from pong_mcts.game.log import GameLog
 
 _PLAY_COLUMNS = (
     *("observation", "action", "reward", "terminated", "truncated"),
@@ -111,11 +111,6 @@ TASKS = {
         "Can it pick out a few good games among many poor ones?", {"default": 5, "medium": 40}
     ),
 }
-
-
-@cache
-def _bundled(path: Path) -> list[GameLog]:
-    return read_logs(path)
 
 
 def _splits(config: str) -> dict[str, list[GameLog]]:

@@ -5,19 +5,18 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 
 import datasets
-import numpy as np
 import psutil
 
 from pong_mcts import Batch, load, make_loader
 from pong_mcts.batching.loader import Loader
-from pong_mcts.batching.windows import game_bounds
+from pong_mcts.dataset.games import open_games
 
 WINDOWS, WINDOW = 32, 32
 
 
 def first_games(data: Path, count: int) -> datasets.Dataset:
     rows = load(data, "light")
-    return rows.select(range(game_bounds(np.array(rows["episode_id"]))[count - 1, 1]))
+    return rows.select(range(sum(game.length for game in open_games(rows)[:count])))
 
 
 def endless(loader: Loader[Batch]) -> Iterator[Batch]:

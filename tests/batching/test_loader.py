@@ -190,8 +190,8 @@ from pong_mcts.batching import frame_store as store
 open(f"{sys.argv[2]}/{os.getpid()}.ready", "w").close()
 while sum(name.endswith("ready") for name in os.listdir(sys.argv[2])) < 2:
     time.sleep(0.01)
-build = store.frame_chunks
-store.frame_chunks = lambda *args: print("built") or build(*args)
+build = store._fill
+store._fill = lambda *args: print("built") or build(*args)
 batch = next(iter(make_loader(sys.argv[1], config="light", batch_size=8, window=8)))
 print(zlib.crc32(batch.observations.numpy().tobytes()))
 """

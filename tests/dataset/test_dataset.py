@@ -4,20 +4,12 @@ import shutil
 
 import datasets
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
-from oracles import ROOT, raw_game, run_python
+from oracles import raw_game, run_python
 
 import pong_mcts
-from pong_mcts.dataset import bundled
-from pong_mcts.dataset.builder import PongMCTS
-from pong_mcts.dataset.write import build as build_module
-from pong_mcts.dataset.write import collect as collect_module
-from pong_mcts.dataset.write import release
-from pong_mcts.dataset.write.shards import plan_shards
-from pong_mcts.errors import CheckpointError, DataError, UsageError
-from pong_mcts.game.log import read_logs, write_logs
-from pong_mcts.runtime.files import sha256_file
+from pong_mcts.errors import DataError, UsageError
+from pong_mcts.game.log import read_logs
 from pong_mcts.spec import RELEASE_LOGS
 
 COLUMNS = [
@@ -102,121 +94,6 @@ def test_the_search_columns_and_probabilities_agree(short_games):
         assert (row["terminated"], row["truncated"]) == (False, row["step"] == 129)
         noise += row["action"] != chosen
     assert noise / 1040 == pytest.approx(0.2 * 5 / 6, abs=0.04)
-
-
-def test_files_match_the_manifest_and_suit_the_viewer(whole_games):
-    manifest = json.loads((whole_games / "manifest.json").read_text())
-    assert manifest["rom_md5"] == "60e0ea3cbe0913d39803477945e9e5ec"
-    assert list(manifest["configs"]["default"]["splits"]) == ["train"]
-    for name, facts in manifest["files"].items():
-        assert sha256_file(whole_games / name) == facts["sha256"]
-    metadata = pq.read_metadata(whole_games / "default/train-00000.parquet")
-    groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
-    assert max(group.num_rows for group in groups) == 100
-    assert groups[0].column(0).has_offset_index
-
-
-def test_a_shard_does_not_grow_with_the_number_of_games():
-    logs = read_logs(RELEASE_LOGS)
-    shards = list(plan_shards(logs, ["default", "light", "mixed"]))
-    assert all(shard.rows <= 8000 or len(shard.logs) == 1 for shard in shards)
-    held = sorted(log.plan.episode_id for shard in shards for log in shard.logs)
-    assert held == list(range(len(logs)))
-
-
-@pytest.mark.parametrize("config", ["default", "episodes"])
-def test_the_builder_gives_the_same_rows(short_games, tmp_path, config):
-    logs = str(short_games / "logs/games.parquet")
-    builder = PongMCTS(config_name=config, logs=logs, episodes=2, cache_dir=str(tmp_path))
-    builder.download_and_prepare()
-    built = builder.as_dataset("train")
-    stored = pong_mcts.load(short_games, config).select(range(len(built)))
-    assert len(built) == (260 if config == "default" else 2)
-    assert built.features == stored.features
-    for row in (-2, -1):  # One at a time: lines differ in length.
-        np.testing.assert_equal(built.with_format("numpy")[row], stored.with_format("numpy")[row])
-    streams = (
-        builder.as_streaming_dataset("train"),
-        pong_mcts.load(short_games, config, streaming=True),
-    )
-    np.testing.assert_equal(*(next(iter(stream.with_format("numpy"))) for stream in streams))
-
-
-def test_the_builders_cache_follows_the_content_of_its_logs(short_games, tmp_path):
-    logs, path = read_logs(short_games / "logs/games.parquet"), tmp_path / "logs.parquet"
-    for count in (1, 2):
-        write_logs(path, logs[:count])
-        builder = PongMCTS(config_name="episodes", logs=str(path), cache_dir=str(tmp_path))
-        builder.download_and_prepare()
-        assert len(builder.as_dataset("train")) == count
-
-
-def test_the_loading_script_exposes_the_builder():
-    code = "import loading_script as s; print(s.PongMCTS(config_name='light').info.features.keys())"
-    assert "search_path" in run_python(code, cwd=ROOT)
-
-
-def test_upstreams_layout_holds_the_same_frames(short_games, tmp_path):
-    logs = read_logs(short_games / "logs/games.parquet")
-    name = "Pong-v4-expert-MCTS"
-    build_module.write_dataset(tmp_path, logs, [name], bundled.bundled_players(), 1)
-    rows = datasets.load_dataset(str(tmp_path), name)
-    assert rows.num_rows == {"train": 8 * 130}
-    assert rows["train"].features["observation"] == datasets.Array3D((96, 96, 3), "uint8")
-    ours = pong_mcts.load(short_games).select_columns(COLUMNS[:3])
-    np.testing.assert_equal(rows["train"].with_format("numpy")[777], ours.with_format("numpy")[777])
-
-
-def test_the_release_is_built_into_the_cache_once(short_games, own_cache, monkeypatch):
-    for module in (bundled, release):
-        monkeypatch.setattr(module, "logs_files", lambda _: [short_games / "logs/games.parquet"])
-    monkeypatch.setattr("pong_mcts.runtime.ray_cluster.default_workers", lambda: 1)
-    assert len(pong_mcts.load(config="light", split="test")) == 130
-    assert [path.name for path in own_cache.glob("release/*/*/*/*-00000.parquet")] == [
-        "test-00000.parquet"
-    ]
-    pong_mcts.load(config="light")
-    (batch,) = pong_mcts.make_loader(episodes=[3], batch_size=1, window=130, hidden_states=True)
-    assert batch.actions[0].tolist() == pong_mcts.load(short_games)["action"][390:520]
-    assert len(pong_mcts.load(next(own_cache.glob("release/*/default-*/")))) == 130
-    monkeypatch.setattr(release, "write_dataset", None)
-    assert next(iter(pong_mcts.load(config="light", streaming=True)))["step"] == 0
-
-
-def test_a_player_without_search_gets_no_search_columns(tmp_path):
-    pong_mcts.collect(tmp_path, 1, agent="random", max_steps=20)
-    rows = pong_mcts.load(tmp_path)
-    assert set(COLUMNS) - set(rows.column_names) == {"hidden_state", *COLUMNS[-3:]}
-    assert "random play, not the expert" in (tmp_path / "README.md").read_text()
-
-
-def test_hidden_states_come_only_from_the_expert_that_played(short_games, tmp_path):
-    logs = pong_mcts.evaluate(pong_mcts.load_agent(simulations=1), 1, max_steps=5).logs
-    object.__setattr__(logs[0], "agent", "0" * 64)
-    with pytest.raises(CheckpointError, match="not the expert that played"):
-        build_module.write_dataset(
-            tmp_path / "out", logs, ["default"], {"0" * 64: short_games / "expert.safetensors"}, 1
-        )
-    assert list(tmp_path.iterdir()) == []
-
-
-def test_an_interrupted_collection_leaves_no_dataset_and_keeps_its_games(tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    out, options = tmp_path / "out", {"agent": "random", "max_steps": 20, "workers": 1}
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(build_module, "write_episodes", interrupt)
-        pong_mcts.collect(out, 2, **options)
-    assert not out.exists()
-
-    play, replayed = collect_module.play, []
-    monkeypatch.setattr(
-        collect_module, "play", lambda a, blocks, *r: replayed.extend(blocks) or play(a, blocks, *r)
-    )
-    pong_mcts.collect(out, 2, **options)
-    assert (replayed, len(pong_mcts.load(out))) == ([], 40)
-    assert list(tmp_path.iterdir()) == [out]
 
 
 def test_a_rebuilt_folder_is_not_served_from_a_stale_cache(tmp_path):

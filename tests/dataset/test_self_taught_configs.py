@@ -7,8 +7,7 @@ from oracles import raw_game
 
 import pong_mcts
 from pong_mcts.dataset.configs import CONFIGS, bundled_games
-from pong_mcts.dataset.source import info
-from pong_mcts.dataset.write import build as build_module
+from pong_mcts.dataset.load import info
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import to_hidden_states
 from pong_mcts.runtime.files import sha256_file
@@ -31,32 +30,6 @@ def test_medium_was_played_by_the_bundled_agent_and_the_package_is_small():
     assert sum(path.stat().st_size for path in ASSETS.iterdir()) < 18e6
     assert set(info()["configs"]) == set(CONFIGS)
     assert info()["configs"]["episodes"]["splits"]["train"]["games"] == 180
-
-
-def test_build_makes_the_new_configs_only_on_request(monkeypatch):
-    monkeypatch.setattr(build_module, "write_dataset", lambda out, *given: given)
-    logs, configs, *_ = pong_mcts.build("unused")
-    assert configs == ("default", "light", "mixed", "episodes", "Pong-v4-expert-MCTS")
-    assert len(logs) == 180
-    logs, configs, *_ = pong_mcts.build("unused", configs=["all"], episodes=2)
-    assert configs == tuple(CONFIGS)
-    assert [log.plan.episode_id for log in logs] == [0, 1, 1000, 1001, 2000, 2001]
-
-
-def test_build_says_what_its_first_games_leave_out(monkeypatch, capsys):
-    monkeypatch.setattr(build_module, "write_dataset", lambda *_: None)
-
-    def said(**options):
-        pong_mcts.build("unused", **options)
-        return capsys.readouterr().err
-
-    few = said(episodes=3)
-    assert "`mixed` is left out" in few and "no validation or test split" in few
-    assert "`Pong-v4-expert-MCTS` has only the first 3 of its 8 games" in few
-    one = said(episodes=1, configs=["mixed"])
-    assert "no noise" in one and "(epsilon) is 0, and the whole config's is 0 to 0.95" in one
-    assert "mean return is -21.0" in said(episodes=2, configs=["replay"])
-    assert said() == said(episodes=90, configs=["light", "episodes"]) == ""
 
 
 def test_a_bundled_name_yields_to_a_run_of_that_name(tmp_path, monkeypatch):

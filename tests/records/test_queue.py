@@ -22,7 +22,7 @@ import pong_mcts
 from pong_mcts import DBRecordData, RecordData, RecordQueue
 from pong_mcts.errors import ClusterError, DataError, UsageError
 from pong_mcts.nets.checkpoint import weights_of
-from pong_mcts.train.impala.actor import Actor, fragment_of, record_of
+from pong_mcts.train.impala.actor import PolicyActor, fragment_of, record_of
 
 pytestmark = pytest.mark.slow
 
@@ -153,11 +153,11 @@ def test_bad_records_are_refused(url):
 @pytest.mark.parametrize("core", ["none", "normal"])
 def test_a_fragment_survives_being_a_record(core):
     policy = opinionated_policy(core)
-    actor = Actor(policy.config, [[0]], 6, "sticky", max_steps=8, keep_frames=True)
+    actor = PolicyActor(policy.config, [[0]], 6, "sticky", max_steps=8)
     for version in range(3):  # The second holds the end of a game.
         (fragment,) = actor(weights_of(policy), version)
-        sent = RecordData.from_json(record_of(fragment).to_json())
-        np.testing.assert_equal(vars(fragment_of(sent, 6)), vars(fragment) | {"frames": None})
+        sent = RecordData.from_json(record_of(fragment, actor.frames[0]).to_json())
+        np.testing.assert_equal(vars(fragment_of(sent, 6)), vars(fragment))
         actions = pong_mcts.collate_records([sent]).actions[0].tolist()
         assert actions == fragment.actions[~fragment.over].tolist()
     with pytest.raises(DataError, match="not from this run's actors"):
@@ -166,9 +166,9 @@ def test_a_fragment_survives_being_a_record(core):
 
 def test_actors_and_a_learner_start_and_stop_apart(cli, url, tmp_path):
     run, log = tmp_path / "run", tmp_path / "log"
-    learn = "train", "impala", "--online", "--tables", 2, "--steps", 320, "--out", run
+    learn = "train", "impala", "--online", "--num-envs", 2, "--steps", 320, "--out", run
     learn += "--store", url, "--workers", 0, "--resume", "--json"
-    act = "act", "--store", url, "--tables", 2, "--workers", 1, "--json"
+    act = "act", "--store", url, "--num-envs", 2, "--workers", 1, "--json"
     with RecordQueue(url) as queue:
         with started(*PONG_MCTS, *learn, log=log) as learner:
             assert json.loads(cli(*act, "--steps", 64)[1])["steps"] == 64
@@ -191,7 +191,7 @@ def test_actors_and_a_learner_start_and_stop_apart(cli, url, tmp_path):
 
 
 def test_a_learner_with_its_own_actors_learns_what_it_would_without_the_store(cli, url, tmp_path):
-    command = "train", "impala", "--online", "--tables", 2, "--steps", 96, "--workers", 1
+    command = "train", "impala", "--online", "--num-envs", 2, "--steps", 96, "--workers", 1
     assert cli(*command, "--core", "gru", "--out", tmp_path / "a")[0] == 0
     assert cli(*command, "--core", "gru", "--out", tmp_path / "b", "--store", url)[0] == 0
     assert len({pong_mcts.load_agent(tmp_path / run).sha256 for run in "ab"}) == 1
