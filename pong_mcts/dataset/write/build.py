@@ -111,11 +111,11 @@ def epsilon_range(logs: Sequence[GameLog]) -> str:
 
 def cached_release(
     config: str,
-    split: str | None,
+    split: str = "train",
     episodes: Collection[int] | None = None,
     workers: int | None = None,
 ) -> Path:
-    """A folder that holds `config`, built if necessary.
+    """A folder in the cache that holds `config` of the bundled release, built if necessary.
 
     If `episodes` or a split other than `train` is asked for, only those games are built.
     """
@@ -123,28 +123,26 @@ def cached_release(
     key = f"{FORMAT_VERSIONS['dataset']}-{sha256_file(*logs_files([config]))[:16]}"
     if episodes is None and (root / key / config / MANIFEST_FILE).exists():
         return root / key / config
-    names, logs = [config], bundled_games([config])
-    splits = games_of(config, logs)
-    held = {log.plan.episode_id for log in (splits.get(split, []) if split else logs)}
-    if episodes is None and split not in ("train", None) and held:
-        episodes = held
-    if episodes is not None and set(episodes) != {log.plan.episode_id for log in logs}:
-        if unknown := sorted(set(episodes) - held):
-            raise UsageError(f"Unknown episode ids {unknown[:10]}. This split has {sorted(held)}.")
-        logs = [log for log in logs if log.plan.episode_id in episodes]
-        names.insert(
-            0, f"{config}-{hashlib.sha256(repr(sorted(episodes)).encode()).hexdigest()[:16]}"
-        )
-    for name in names:
-        if (root / key / name / MANIFEST_FILE).exists():
-            return root / key / name
-    folder = writable(root) / key / names[0]
+    whole = games = _replayed(bundled_games([config]))
+    if episodes is not None:
+        games = whole.select(episodes)
+    elif split != "train":
+        games = Games(splits_of(config, whole).get(split, whole))
+    name = config if len(games) == len(whole) else f"{config}-{_short_hash(sorted(games.ids))}"
+    for built in (root / key / name, root / key / config):
+        if (built / MANIFEST_FILE).exists():
+            return built
+    folder = writable(root) / key / name
     folder.parent.mkdir(parents=True, exist_ok=True)
     with build_lock(folder):
         if not (folder / MANIFEST_FILE).exists():
-            say(f"Building {len(logs)} game(s) of the release's {config!r} into {folder}, once.")
-            write_games(folder, _replayed(logs), (config,), workers)
+            say(f"Building {len(games)} game(s) of the release's {config!r} into {folder}, once.")
+            write_games(folder, games, [config], workers)
     return folder
+
+
+def _short_hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def describe_release() -> Manifest:
@@ -164,9 +162,8 @@ def write_games(
     ray: str | None = None,
 ) -> Manifest:
     """Write logged games into `out` as `configs`. The dataset appears whole or not at all."""
-    logs = repr([(log.plan, log.checksum) for log in logs_of(games)])
     settings = {"command": "build", "configs": list(configs), "episodes": len(games)}
-    settings["games"] = hashlib.sha256(logs.encode()).hexdigest()[:16]
+    settings["games"] = _short_hash([(log.plan, log.checksum) for log in logs_of(games)])
     with open_draft(out, settings) as draft, open_workers(workers, ray) as pool:
         return draft.deliver(draft.sealed() or fill(draft, games, configs, pool))
 
@@ -281,9 +278,3 @@ def _describe_split(config: str, games: Sequence[Game]) -> dict[str, Any]:
 def describe_file(path: Path) -> dict[str, Any]:
     """A file's entry in a manifest."""
     return {"bytes": path.stat().st_size, "sha256": sha256_file(path)}
-
-
-def write_dataset(out: Path, logs: Any, configs: Any, players: Any, workers: Any = None) -> Any:
-    """Replaced by `write_games`."""
-    games = Games(ReplayedGame.of(log, weights_file=players.get(log.agent)) for log in logs)
-    return write_games(out, games, configs, workers)

@@ -92,9 +92,7 @@ def verify(source: StrPath | None = None, *, workers: int | None = None) -> Repo
 
     It replays every game, and reports the first wrong row of each game in each file.
     """
-    found = find_source(
-        cached_release("default", None, workers=workers) if source is None else source
-    )
+    found = find_source(cached_release("default", workers=workers) if source is None else source)
     folder, manifest = found.folder(), found.manifest
     problems = list(_check_files(folder, manifest))
     if is_imported(manifest):

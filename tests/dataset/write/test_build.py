@@ -12,7 +12,7 @@ import pytest
 from oracles import ROOT, run_python
 
 import pong_mcts
-from pong_mcts.dataset import bundled
+from pong_mcts.dataset import configs as configs_module
 from pong_mcts.dataset.builder import PongMCTS
 from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.dataset.game import ReplayedGame
@@ -119,7 +119,7 @@ def test_upstreams_layout_holds_the_same_frames(short_games, tmp_path):
 
 
 def test_the_release_is_built_into_the_cache_once(short_games, own_cache, monkeypatch):
-    for module in (bundled, build_module):
+    for module in (configs_module, build_module):
         monkeypatch.setattr(module, "logs_files", lambda _: [short_games / "logs/games.parquet"])
     monkeypatch.setattr("pong_mcts.runtime.ray_cluster.default_workers", lambda: 1)
     assert len(pong_mcts.load(config="light", split="test")) == 130

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pong_mcts
-from pong_mcts.dataset import bundled
+from pong_mcts.dataset import configs as configs_module
 from pong_mcts.dataset.write import build
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.objects import object_positions
@@ -102,7 +102,7 @@ def test_a_game_without_search_has_a_tree_only_with_an_agent(tmp_path):
 
 
 def test_the_loader_reaches_details(all_players, short_games, own_cache, monkeypatch):
-    for module in (bundled, build):
+    for module in (configs_module, build):
         monkeypatch.setattr(module, "logs_files", lambda _: [all_players / "logs/games.parquet"])
     details, names = rows_of(all_players, "details"), ["ball_x", "ram", "prior", "step"]
     pong_mcts.load(config="light")  # So the cache has more games of it than of the details.
