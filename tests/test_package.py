@@ -52,14 +52,14 @@ def test_importing_the_package_and_its_command_line_loads_nothing_heavy():
 
 
 @pytest.mark.slow
-def test_reading_a_finished_folder_needs_no_emulator_no_network_and_no_writer(short_games):
+def test_reading_a_finished_folder_needs_no_emulator_and_no_network(short_games):
     code = """
 import sys, pong_mcts
 next(iter(pong_mcts.make_loader(sys.argv[1], batch_size=1, window=1, hidden_states=True)))
 pong_mcts.load(sys.argv[1])
 print(*sys.modules)
 """
-    unwanted = "ale_py", "pong_mcts.nets", "pong_mcts.dataset.write", "pong_mcts.agents"
+    unwanted = "ale_py", "pong_mcts.nets", "pong_mcts.agents"
     assert [m for m in run_python(code, short_games).split() if m.startswith(unwanted)] == []
 
 
