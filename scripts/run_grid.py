@@ -7,36 +7,34 @@ The suites are `tuned`, `benchmark` (default settings), `search`, `hidden-states
 so start the script once for each core, with another method or task. The runs stay in `runs/`.
 """
 
-from pathlib import Path
-
 import torch
 import typer
 
 import pong_mcts
-from pong_mcts.benchmark.runs import play_trial
-from pong_mcts.benchmark.scores import Entry, Score, Trial
-from pong_mcts.train.run import recorded_run
-from results.plan import NO_TASK, RESULTS, Run, planned
+from pong_mcts.benchmark.jobs import Job, Runner
+from pong_mcts.run.code import Code
+from pong_mcts.run.run import Run
+from pong_mcts.run.scores import NO_TASK, Player, Score, Trial
+from results.plan import RESULTS, Reported, planned
 from results.tuning import tune_once
 
 
-def make(run: Run) -> Score:
-    policy: str | Path = run.name
-    record, task = None, None if run.task == NO_TASK else run.task
-    if run.method:
-        policy = run.folder
-        if run.settings.get("tuned"):
-            tune_once(run.method, run.task)
-        pong_mcts.fit(run.method, task=task, out=policy, seed=run.seed, resume=True, **run.settings)
-        record = recorded_run(policy)
-        results = record["results"]
-        results |= {key: len(results.get(key, [])) for key in ("train_games", "held_out_games")}
-    task_hash = pong_mcts.TASKS[task].hash if task else NO_TASK
-    entry = Entry(method=run.name, task=run.task, task_hash=task_hash, seed=run.seed)
-    trial = Trial(run.protocol)
-    agent = pong_mcts.load_agent(policy, simulations=run.simulations)
-    score = Score.of(entry, trial, play_trial(agent, trial), results["seconds"] if record else None)
-    return score.model_copy(update={"record": record})
+def make(row: Reported) -> Score:
+    trial = Trial(row.protocol)
+    if row.task == NO_TASK:  # `run_benchmark` takes only tasks, so this job goes to its runner.
+        job = Job(row.folder, row.name, None, row.seed, settings=row.settings)
+        method = row.method or (lambda task, seed: row.name)
+        (outcome,) = Runner(method, Code(), trial).run_all([job], workers=1, ray=None)
+        if outcome.error:
+            raise SystemExit(outcome.error)
+        return outcome.scores[0]
+    assert row.method is not None
+    if row.settings.get("tuned"):
+        tune_once(row.method, row.task)
+    options = {"out": row.folder, "protocol": row.protocol, "workers": 1, **row.settings}
+    pong_mcts.run_benchmark(row.method, row.task, [row.seed], **options)
+    run = Run.open(row.folder / f"{row.task}-{row.seed}")
+    return run.score(trial, Player(simulations=row.simulations))
 
 
 def main(
@@ -53,7 +51,7 @@ def main(
         raise typer.BadParameter("No reported run matches these options.")
     for run in runs:
         if not (path := RESULTS / run.file).exists():
-            (score := make(run)).write(path)
+            (score := make(run)).model_copy(update={"method": run.name}).write(path)
             print(run.file, f"{sum(score.returns) / len(score.returns):.1f}", flush=True)
 
 

@@ -8,10 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pong_mcts.agents.own import AnyPolicy
-from pong_mcts.benchmark.finding import Found, LeftOut, find_runs
-from pong_mcts.benchmark.runs import TaskRun, note_unlike_seeds, play_trial
-from pong_mcts.benchmark.scores import MAX_RETURN, Score, Trial
+from pong_mcts.benchmark.finding import Found, LeftOut, find_runs, in_rows
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import CheckpointError, UsageError, check_choice
 from pong_mcts.game.protocols import PROTOCOLS
@@ -21,6 +18,8 @@ from pong_mcts.ops.intervals import (
     probability_of_improvement,
     stratified_iqm,
 )
+from pong_mcts.run.run import Run
+from pong_mcts.run.scores import MAX_RETURN, Score, Trial
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import say
 from pong_mcts.train.method import Method
@@ -94,7 +93,7 @@ def compare(
 
     A run that has no score yet plays the same games as the others, or else the benchmark's 30
     sticky games, and keeps that score. Every score that is found is checked, and is then either
-    used or named as left out.
+    used or named as left out. Runs share a row only if their code, settings and players agree.
 
     Args:
         runs: Runs, folders from `run_benchmark`, score files, or folders with those at any depth.
@@ -117,6 +116,7 @@ def compare(
             raise UsageError("There is nothing to compare. Name some runs or scores.")
         if names is not None:
             found = _on_tasks(found, names, left_out)
+        found = in_rows(found)
         _check_duplicates(found)
         _check_tasks(found, partial, tasks_named=names is not None)
         trial = _shared_trial(found, Trial(protocol or Trial().protocol))
@@ -124,17 +124,22 @@ def compare(
         left_out.add(others, "scores of other games than the table's")
     finally:
         left_out.report()
-    note_unlike_seeds(one.run for one in found if one.run)
     if trial != Trial():
         say(f"These scores are of {trial}. The benchmark's are of {Trial()}.")
 
-    scores = [score for one in found for score in one.scores.values() if score.trial == trial]
-    unscored = [one.run for one in found if one.run and not one.scores]
-    for run in unscored:  # Refuse a run that cannot be loaded before any games are played.
-        _agent(run, classes)
-    for number, run in enumerate(unscored, 1):
+    unscored = [(one, one.run) for one in found if one.run and not one.scores]
+    for _, run in unscored:  # Refuse a run that cannot be loaded before any games are played.
+        _check_can_play(run, classes)
+    for number, (one, run) in enumerate(unscored, 1):
         say(f"Scoring run {number} of {len(unscored)}, {run.folder}, on {trial}.")
-        scores.append(run.keep(trial, play_trial(_agent(run, classes), trial, workers)))
+        kind = classes.get(run.identity.settings.get("method", ""))
+        one.scores[one.place] = run.score(trial, run.player(kind), kind, workers)
+    scores = [
+        score if one.row == one.name else score.model_copy(update={"method": one.row})
+        for one in found
+        for score in one.scores.values()
+        if score.trial == trial
+    ]
     return replace(tabulate(scores), left_out=dict(left_out))
 
 
@@ -149,11 +154,12 @@ def _by_name(given: Iterable[type[Method]] | type[Method] | None) -> dict[str, t
     return classes
 
 
-def _agent(run: TaskRun, classes: Mapping[str, type[Method]]) -> AnyPolicy:
+def _check_can_play(run: Run, classes: Mapping[str, type[Method]]) -> None:
+    name = run.identity.settings.get("method", "")
     try:
-        return run.agent(method=classes.get(run.method))
+        run.agent(classes.get(name))
     except CheckpointError as error:
-        if run.method in classes or run.method in METHODS:
+        if name in classes or name in METHODS or run.weights is None:
             raise
         raise CheckpointError(
             f"A run has no score yet, and cannot play. {error} `compare` takes `method` too."
@@ -170,16 +176,16 @@ def _under_protocol(found: list[Found], protocol: str, left_out: LeftOut) -> lis
 
 def _on_tasks(found: list[Found], names: list[str], left_out: LeftOut) -> list[Found]:
     for name in names or [""]:
-        check_choice("task", name, sorted({one.entry.task for one in found}))
+        check_choice("task", name, sorted({one.task for one in found}))
     for one in found:
-        if one.entry.task not in names:
+        if one.task not in names:
             left_out.add(one.scores or [one.place], "other tasks")
-    return _without_lost(found, [one for one in found if one.entry.task in names], "those tasks")
+    return _without_lost(found, [one for one in found if one.task in names], "those tasks")
 
 
 def _without_lost(found: list[Found], kept: list[Found], wanted: str) -> list[Found]:
     """Return `kept`, after naming the methods that no longer have a row."""
-    if lost := {one.entry.method for one in found} - {one.entry.method for one in kept}:
+    if lost := {one.row for one in found} - {one.row for one in kept}:
         say(f"Left out, with no run of {wanted}: {', '.join(map(repr, sorted(lost)))}.")
     return kept
 
@@ -187,7 +193,7 @@ def _without_lost(found: list[Found], kept: list[Found], wanted: str) -> list[Fo
 def _check_duplicates(found: Sequence[Found]) -> None:
     places: dict[tuple[object, ...], Path] = {}
     for one in found:
-        run = one.entry.method, one.entry.task, one.entry.seed
+        run = one.row, one.task, one.seed
         of_scores = (((*run, score.trial), path) for path, score in one.scores.items())
         for key, path in [(run, one.place), *of_scores]:
             if places.setdefault(key, path) != path:
@@ -202,12 +208,12 @@ def _check_tasks(found: Sequence[Found], partial: bool, tasks_named: bool) -> No
     first: dict[str, Found] = {}
     tasks: dict[str, set[str]] = defaultdict(set)
     for one in found:
-        if (other := first.setdefault(one.entry.task, one)).entry.task_hash != one.entry.task_hash:
+        if (other := first.setdefault(one.task, one)).task_hash != one.task_hash:
             raise UsageError(
-                f"The task {one.entry.task} has different games in {other.place} and in "
+                f"The task {one.task} has different games in {other.place} and in "
                 f"{one.place}: the hashes differ. Leave one of them out."
             )
-        tasks[one.entry.method].add(one.entry.task)
+        tasks[one.row].add(one.task)
     for method, own in tasks.items():
         if not partial and (missing := sorted(first.keys() - own)):
             advice = "Pass --partial to leave those cells empty"
@@ -235,6 +241,10 @@ def _shared_trial(found: Sequence[Found], standard: Trial) -> Trial:
 
 def tabulate(scores: Sequence[Score]) -> Comparison:
     """Summarise scores that are all of the same games."""
+    found = in_rows([Found.of(score, Path(score.method)) for score in scores])
+    scores = [
+        s.model_copy(update={"method": one.row}) for s, one in zip(scores, found, strict=True)
+    ]
     trial, hashes = scores[0].trial, {score.task: score.task_hash for score in scores}
     normalised = PROTOCOLS[trial.protocol].normalised
     tasks = {name: hashes[name] for name in (*TASKS, *sorted(hashes)) if name in hashes}

@@ -1,39 +1,85 @@
-"""Finding every run and score under some paths, and checking each one."""
+"""Finding every run and score under some paths, and sorting them into the rows of a table."""
 
+import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pong_mcts.benchmark.runs import TaskRun, task_run
-from pong_mcts.benchmark.scores import SCORES, Entry, NotAScore, Score, Trial, is_ours, read_score
-from pong_mcts.errors import UsageError
+from pong_mcts.errors import CheckpointError, UsageError
 from pong_mcts.nets.checkpoint import MODEL_FILE
+from pong_mcts.run.identity import Identity
+from pong_mcts.run.run import RUN_FILE, Run
+from pong_mcts.run.scores import SCORES, NotAScore, Score, Trial, check_task_hash, read_score
 from pong_mcts.runtime.progress import PATIENCE, progress_bar, say, say_if_slow
-from pong_mcts.train.run import RUN_FILE
 
 TUNING_MARK = ".tuning"
-_RUN_FILES = RUN_FILE, "curve.json"
 _NAMED = 10  # A message counts more paths than this by folder. The JSON names them all.
+_PER_RUN = "seed", "data"
 
 
 @dataclass
 class Found:
-    """One training run, known by its folder, by its scores, or by both.
+    """One player of one training run, known by the run's folder, by its scores, or by both.
 
     Attributes:
+        row: Its name, with a number if other work has the same name.
+        player: How it differs from the run's own player.
         run: Set if its folder was found, so that it can play more games.
         scores: By file.
     """
 
-    entry: Entry
+    name: str
+    row: str
+    task: str
+    task_hash: str
+    seed: int
+    identity: Identity
+    player: list[str]
     place: Path
-    run: TaskRun | None = None
+    run: Run | None = None
     scores: dict[Path, Score] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, score: Score, place: Path) -> "Found":
+        facts = score.task, score.task_hash, score.seed, score.identity, score.player.changes
+        return cls(score.method, score.method, *facts, place)
 
     @property
     def trials(self) -> set[Trial]:
         return {score.trial for score in self.scores.values()}
+
+    def differences(self, other: "Found") -> str:
+        """Why the two cannot share a row. A method may have other settings on another task."""
+        every = {"task", "init", *self.identity.settings}
+        ignored = _PER_RUN if self.task == other.task else every - {"method", "network"}
+        if self.player != other.player:
+            return f"the player {' '.join(self.player) or 'that it was trained for'}"
+        return self.identity.differences(other.identity, ignored)
+
+
+def in_rows(found: Sequence[Found]) -> list[Found]:
+    """`found`, in which runs that have one name but are not seeds of one method get a row each."""
+    rows: dict[str, list[list[Found]]] = defaultdict(list)
+    for one in sorted(found, key=lambda one: (one.identity.code.hashes is None, one.task)):
+        fitting = [row for row in rows[one.name] if not any(map(one.differences, row))]
+        # If it fits several, as on a task that they lack, it joins the one with its own settings.
+        fitting.sort(key=lambda row: len(one.identity.differences(row[0].identity, _PER_RUN)))
+        if fitting:
+            fitting[0].append(one)
+        else:
+            rows[one.name].append([one])
+    numbered = {}
+    for name, (first, *others) in rows.items():
+        for number, row in enumerate([first, *others] if others else [], 1):
+            numbered |= {id(one): f"{name} #{number}" for one in row}
+            if row is not first:
+                odd = next(filter(None, (one.differences(o) for one in row for o in first)))
+                say(
+                    f"More than one method is named {name!r}. Unlike #1, #{number} has {odd}. "
+                    f"It is in {row[0].place}."
+                )
+    return [replace(one, row=numbered.get(id(one), one.name)) for one in found]
 
 
 class LeftOut(dict[str, str]):
@@ -57,8 +103,8 @@ def find_runs(paths: Iterable[Path], left_out: LeftOut) -> list[Found]:
     """The runs at any depth under `paths`. What is reached twice, as by a link, counts once."""
     given = list(paths)
     named = {path.resolve() for path in given}
-    folders: dict[Path, TaskRun | None] = {}
-    owners: dict[Path, Path | None] = {}  # Each JSON file, and the run whose `scores` has it.
+    runs: dict[Path, Run] = {}
+    files: dict[Path, Run | None] = {}  # Each JSON file, and the run whose `scores` has it.
     for top in given:
         if not top.exists():
             raise UsageError(f"{top} does not exist.")
@@ -68,63 +114,85 @@ def find_runs(paths: Iterable[Path], left_out: LeftOut) -> list[Found]:
         if not reached and len(left_out) == before and str(top.absolute()) not in left_out:
             raise UsageError(f"{top} holds no runs and no scores.")
         for path in progress_bar("Checking runs", None, "file", iterable=reached, delay=PATIENCE):
-            if (real := path.resolve()).is_dir():
-                folders[real] = task_run(real)
+            real = path.resolve()
+            if path.name == RUN_FILE and (run := _run_in(path.parent)):
+                runs[run.folder] = run
             else:
-                owners[real] = owners.get(real) or _owner(path) or _owner(real)
+                files[real] = files.get(real) or _owner(path) or _owner(real)
 
-    found: dict[tuple[Entry, Path | None], Found] = {}
-    for folder, run in folders.items():
-        if run:
-            run.entry.check_hash(folder)
-            found[run.entry, folder] = Found(run.entry, folder, run)
-        elif folder in named:
-            raise UsageError(f"{folder} is not a finished run of a task. Train it with `--task`.")
-        else:
-            left_out.add([folder], "unfinished, or not trained on a task")
-    for file, owner in owners.items():
+    found: dict[object, Found] = {}
+    for file, owner in files.items():
         try:
-            score = read_score(file)
+            score = owner.own_score(file) if owner else read_score(file)
         except NotAScore:
             if file in named or file.parent.name == SCORES:
                 raise
             left_out.add([file], "not a score")
             continue
-        if run := (folders.get(owner) or task_run(owner)) if owner else None:
-            score = run.checked(score, file)
-        entry = Entry(**dict(score))
-        key = entry, owner if run else None
-        found.setdefault(key, Found(entry, file)).scores[file] = score
+        one = Found.of(score, file)
+        if owner and owner.folder in runs and not one.player:
+            one.place, one.run = owner.folder, owner
+        # Scores that are kept apart from their run are one run's if they say the same about it.
+        known = (
+            one.name,
+            one.task,
+            one.task_hash,
+            one.seed,
+            one.identity.settings,
+            score.identity.code.key,
+        )
+        key = owner.folder if owner else json.dumps(known, sort_keys=True), *one.player
+        found.setdefault(key, one).scores[file] = score
+
+    scored = {owner.folder for owner in files.values() if owner}
+    for folder, run in runs.items():
+        if not run.is_comparable:
+            if folder in named:
+                raise UsageError(
+                    f"{folder} is not a finished run of a task. Train it with `--task`."
+                )
+            left_out.add([folder], "unfinished, or not trained on a task")
+        elif folder not in scored:
+            task, task_hash, seed = map(
+                run.identity.settings.__getitem__, ("task", "task_hash", "seed")
+            )
+            check_task_hash(task, task_hash, folder)
+            found[folder] = Found(
+                run.name, run.name, task, task_hash, seed, run.identity, [], folder, run
+            )
     return list(found.values())
 
 
 def _walk(path: Path, seen: set[tuple[Path, Path | None]], left_out: LeftOut) -> Iterator[Path]:
-    """Runs' folders and JSON files, following links and passing over hidden names."""
+    """The JSON files under `path`, following links and passing over hidden names."""
+    place = path.resolve(), path.parent.resolve() if path.name == SCORES else None
     if not path.is_dir():
         yield path
     elif (path / TUNING_MARK).exists():
         left_out.add([path], "tuning runs, which are never reported")
-    elif (place := (path.resolve(), _owner(path / "_"))) not in seen:
+    elif place not in seen:
         seen.add(place)
-        if is_run := _is_run(path):
-            yield path
-        for inner in sorted(path.iterdir()):
-            if inner.name.startswith(".") or (is_run and inner.name in _RUN_FILES):
-                continue
+        for inner in sorted(entry for entry in path.iterdir() if entry.name[0] != "."):
             if not inner.exists():
                 left_out.add([inner], "a broken link")
+            elif inner.name == "curve.json" and (path / RUN_FILE).exists():
+                continue
             elif inner.is_dir() or (inner.suffix.lower() == ".json" and inner.is_file()):
                 yield from _walk(inner, seen, left_out)
             elif path.name == SCORES or ".json" in inner.suffixes:
                 left_out.add([inner], "its name does not end in .json")
 
 
-def _is_run(folder: Path) -> bool:
-    """Other tools, such as Sacred, also write a `run.json`."""
-    record = folder / RUN_FILE
-    return record.is_file() and ((folder / MODEL_FILE).exists() or is_ours(record.read_bytes()))
+def _run_in(folder: Path) -> Run | None:
+    """The run in `folder`, if it has one. One that has a model must be readable."""
+    try:
+        return Run.open(folder.resolve())
+    except CheckpointError:
+        if (folder / RUN_FILE).exists() and (folder / MODEL_FILE).exists():
+            raise
+        return None
 
 
-def _owner(file: Path) -> Path | None:
-    run = file.parent.parent
-    return run.resolve() if file.parent.name == SCORES and _is_run(run) else None
+def _owner(file: Path) -> Run | None:
+    run = _run_in(file.parent.parent) if file.parent.name == SCORES else None
+    return run if run and run.is_comparable else None

@@ -1,39 +1,41 @@
 """`run_benchmark`: one method on every task, with several seeds."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from inspect import signature
+from itertools import product
+from numbers import Number
+from os import PathLike
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeAlias
 
 from pong_mcts.agents.own import AnyPolicy
 from pong_mcts.benchmark.compare import Comparison, tabulate
 from pong_mcts.benchmark.jobs import (
     Job,
-    Play,
     Runner,
     checked_seeds,
     checked_settings,
     claimed,
+    continued,
     is_function,
-    marked,
-    run_all,
+    runs_in,
 )
-from pong_mcts.benchmark.names import name_of
-from pong_mcts.benchmark.runs import note_unlike_seeds, task_run
-from pong_mcts.benchmark.scores import SCORES, Entry, Score, Trial, read_score, score_files
 from pong_mcts.dataset.tasks import TASKS, find_task
-from pong_mcts.errors import DataError, TrainingError, UsageError, differences
+from pong_mcts.errors import TrainingError, UsageError
+from pong_mcts.run.code import code_of, innermost
+from pong_mcts.run.scores import Trial
 from pong_mcts.runtime.files import StrPath
-from pong_mcts.runtime.progress import say
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
 from pong_mcts.train.method import Method
 from pong_mcts.train.methods import builtin_name
-from pong_mcts.train.run import as_json
 from pong_mcts.train.setup import Setup
 
 Trainer: TypeAlias = Callable[[str, int], AnyPolicy]
 _MARK = ".benchmark"
+_MAX_VALUE = 60  # Characters. A partial's longer argument is named by its type and a hash.
 
 
 def run_benchmark(
@@ -51,11 +53,13 @@ def run_benchmark(
     device: str | None = None,
     workers: int | None = None,
     ray: str | None = None,
+    overwrite: bool = False,
     **settings: Any,
 ) -> Comparison:
     """Train and score `method` on each task with each seed. `compare` takes the folder `out`.
 
-    After an interruption, the same call goes on from what was finished.
+    A later call does only what is missing, such as another seed or more games, and it takes the
+    stored runs' settings. It is refused if your code, or a setting that you give, has changed.
 
     Args:
         method: One of ours by name, a subclass of `Method`, or a function `(task, seed)` that
@@ -67,7 +71,8 @@ def run_benchmark(
         source: A folder or a Hub id that holds the release, so that it need not be built.
         protocol, episodes, max_steps: The games that each policy is scored on.
         workers: Runs at a time. If left out, one for a function, and else one a core, up to 4.
-        ray: A Ray cluster's address, or `local`. Only the scores come back from it.
+        ray: A Ray cluster's address, or `local`. The weights do not come back from it.
+        overwrite: Delete and train again each run that was made by other code or settings.
         device, settings: Passed to `fit`, such as `steps`, `lr`, `init` or `eval_every`. A
             `callback` is called in the process that trains.
     """
@@ -78,68 +83,66 @@ def run_benchmark(
     chosen = None if tasks is None else [tasks] if isinstance(tasks, str) else [*tasks]
     if chosen == []:
         raise UsageError("There is nothing to run: `tasks` is empty.")
-    needed: tuple[str, ...] = ()
-    start, own_settings = "", {}
-    if is_function(method):
-        _check_function(
-            method, settings | {"source": source, "device": device, "tuned": tuned or None}
-        )
-        own_name = name_of(method)
-        if isinstance(method, partial) and not name and marked(out / _MARK) == "method='partial'":
-            name = "partial"  # What release 0.3.0 called every partial.
-            say(f"{out} does not record its partial's arguments. Going on as if it is {own_name}.")
-        workers = 1 if workers is None and ray is None else workers
-    else:
-        chosen, setup = _set_up(method, settings, chosen)
-        own_name, needed, start = setup.label, setup.method.needs(), setup.start
-        if not _is_ours(method):  # A setting that is `None` may be filled in from the data.
-            own_settings = {
-                k: v for k, v in as_json(setup.method.record()).items() if v is not None
-            }
-    runner = Runner(method, trial, source, device, settings.pop("callback", None))
-    name = name or own_name
-    hashes = {task: find_task(task, needed, f"The method {name}").hash for task in chosen or TASKS}
-    jobs = []
-    for seed in checked_seeds(seeds):
-        for task, task_hash in hashes.items():
-            entry = Entry(method=name, task=task, task_hash=task_hash, seed=seed)
-            folder = out / f"{task}-{seed}"
-            jobs.append(Job(entry, folder, settings, [Play(trial.file(folder))]))
-
-    earlier = [f"method={name!r}"] if is_function(method) else []
-    work = f"method={own_name!r}" + f", from the weights {start[:16]}" * bool(start)
-    with claimed(out / _MARK, work, earlier):
-        for job in jobs:
-            if (run := task_run(job.folder)) and (odd := run.differences(own_settings)):
-                say(
-                    f"{job.folder} was trained with {odd}, which {own_name} does not have now. "
-                    "Its score is used as it is. To train again, choose a new folder."
+    callback, code, seeds = settings.pop("callback", None), code_of(method), checked_seeds(seeds)
+    with code.running():
+        if is_function(method):
+            unused = {"source": source, "device": device, "callback": callback}
+            _check_function(method, settings | unused | {"tuned": tuned or None})
+            workers = 1 if workers is None and ray is None else workers
+            by_task = [_function_job(method, task) for task in chosen or TASKS]
+        else:
+            by_task = [
+                Job.of(out, Setup.of(method, settings, task), settings, task, 0)
+                for task in chosen or _suitable_tasks(method, settings)
+            ]
+        with claimed(out / _MARK):
+            runs, jobs = runs_in(out), {}
+            for seed, job in product(seeds, by_task):
+                folder = out / f"{job.task}-{seed}"
+                job = replace(job, folder=folder, seed=seed, name=name or None)
+                others = [r for r in runs.values() if r.identity.settings.get("task") == job.task]
+                where = f"{out} holds a benchmark"
+                jobs[folder] = continued(
+                    job, code, runs.get(folder), others or [*runs.values()], overwrite, where
                 )
-            if trial in _stored(job):
-                job.plays.clear()
-            elif (path := trial.file(job.folder)).exists():
-                raise DataError(f"{path} holds other games than its name says. Rename it.")
-        if failures := run_all(runner, jobs, needed, workers, ray):
-            folder, reason = next(iter(failures.items()))
-            raise TrainingError(f"{len(failures)} of the runs failed, as in {folder}. {reason}")
-        note_unlike_seeds(filter(None, (task_run(job.folder) for job in jobs)))
-        return tabulate([_stored(job)[trial] for job in jobs])
+            runner = Runner(method, code, trial, source, device, callback)
+            outcomes = runner.run_all([*jobs.values()], workers, ray)
+    if failed := [outcome for outcome in outcomes if outcome.error]:
+        raise TrainingError(
+            f"{len(failed)} of the runs failed, as in {failed[0].job.folder}. {failed[0].error}"
+        )
+    return tabulate([outcome.scores[0] for outcome in outcomes])
 
 
-def _is_ours(method: Any) -> bool:
-    return isinstance(method, str) or builtin_name(method) is not None
+def _suitable_tasks(method: Any, settings: dict[str, Any]) -> list[str]:
+    """The tasks that have the columns that the method needs."""
+    is_ours = isinstance(method, str) or builtin_name(method) is not None
+    needed = {*Setup.of(method, settings | {"tuned": None} if is_ours else settings).method.needs()}
+    return [task for task in TASKS if needed <= {*TASKS[task].columns}] or [*TASKS]
 
 
-def _set_up(
-    method: Any, settings: dict[str, Any], tasks: list[str] | None
-) -> tuple[list[str], Setup]:
-    """The tasks to run, and the method on the first. Settings are checked for every task."""
-    if tasks is None:
-        untuned = settings | {"tuned": None} if _is_ours(method) else settings
-        needed = {*Setup.of(method, untuned).method.needs()}
-        tasks = [task for task in TASKS if needed <= {*TASKS[task].columns}] or [*TASKS]
-    setups = [Setup.of(method, settings, task) for task in tasks]
-    return tasks, setups[0]
+def _function_job(function: Any, task: str) -> Job:
+    asked = {"method": _label(innermost(function)), "task": task, "task_hash": find_task(task).hash}
+    return Job(Path(), _label(function), task, 0, asked=asked)
+
+
+def _label(function: Any) -> str:
+    """A function's own name. A `functools.partial` adds its arguments, as in `train lr=0.1`."""
+    if not isinstance(function, partial):
+        return str(getattr(function, "__name__", type(function).__name__))
+
+    def shown(value: Any) -> str:
+        text = str(getattr(value, "__name__", value)) if callable(value) else str(value)
+        parts = value if isinstance(value, list | tuple) else [value]
+        is_plain = all(isinstance(part, Number | str | PathLike | None) for part in parts)
+        if len(text) <= _MAX_VALUE and (is_plain or hasattr(value, "__name__")):
+            return f"[{','.join(map(str, parts))}]" if parts is value else text
+        # Its text may hold an address, or a set in this process's order.
+        return f"{type(value).__name__}#{code_of([value]).key}"
+
+    keywords = (f"{name}={shown(value)}" for name, value in sorted(function.keywords.items()))
+    own = getattr(function, "__name__", None) or _label(function.func)
+    return " ".join([own, *map(shown, function.args), *keywords])
 
 
 def _check_function(function: Any, options: dict[str, Any]) -> None:
@@ -158,18 +161,24 @@ def _check_function(function: Any, options: dict[str, Any]) -> None:
                 raise TypeError(f"its `{min(fixed)}` is bound already")
     except TypeError as error:
         raise UsageError(
-            f"{name_of(function)} must take each run's task and seed as two arguments ({error})."
+            f"{_label(function)} must take each run's task and seed as two arguments ({error})."
         ) from None
     except ValueError:  # Python cannot tell the signature of some compiled functions.
         pass
 
 
-def _stored(job: Job) -> dict[Trial, Score]:
-    """The scores in the job's folder. They must all be its own."""
-    scores, run = {}, task_run(job.folder)
-    for path in score_files(job.folder / SCORES):
-        score = run.checked(read_score(path), path) if run else read_score(path)
-        if odd := differences(dict(score), dict(job.entry)):
-            raise UsageError(f"{job.folder} holds a benchmark with {odd}. Choose a new folder.")
-        scores[score.trial] = score
-    return scores
+def describe_tasks() -> dict[str, dict[str, Any]]:
+    """Each task's size and returns, from the bundled game logs. No data is built."""
+    described = {}
+    for name, task in TASKS.items():
+        logs = [log for part in task.logs.values() for log in part]
+        described[name] = {
+            "asks": task.asks,
+            "games": len(logs),
+            "steps": sum(map(len, logs)),
+            "mean_return": fmean(log.score for log in logs),
+            "best_return": max(log.score for log in logs),
+            "columns": list(task.columns),
+            "hash": task.hash,
+        }
+    return described

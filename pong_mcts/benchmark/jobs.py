@@ -1,30 +1,53 @@
-"""Training and scoring many runs, on local workers or on Ray, for `run_benchmark` and `tune`."""
+"""The one runner of jobs: it trains runs and scores them, here, on local workers or on Ray."""
 
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext, redirect_stderr
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from math import ceil
+from os import PathLike, fspath
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import cloudpickle
+from pydantic_core import to_jsonable_python
 from torch import nn
 
 from pong_mcts.batching.loader import make_loader
-from pong_mcts.benchmark.own_code import forget_enclosing_scope, sent_by_value
-from pong_mcts.benchmark.runs import name_run, play_trial, task_run
-from pong_mcts.benchmark.scores import Entry, Score, Trial
-from pong_mcts.benchmark.worker_output import LabelledLines
-from pong_mcts.errors import TrainingError, UsageError, check_count
-from pong_mcts.run.fit import fit
-from pong_mcts.runtime.files import StrPath, check_free, sole_writer, write_atomically
-from pong_mcts.runtime.processes import Cluster, run_jobs
-from pong_mcts.runtime.progress import say
+from pong_mcts.dataset.tasks import find_task
+from pong_mcts.errors import PongError, TrainingError, UsageError, check_count
+from pong_mcts.migrate_runs import record_of_score
+from pong_mcts.run.code import Code, import_root, innermost
+from pong_mcts.run.fit import train_run
+from pong_mcts.run.identity import Identity
+from pong_mcts.run.load import open_agent
+from pong_mcts.run.run import RUN_FILE, Run
+from pong_mcts.run.scores import (
+    AS_TRAINED,
+    SCORES,
+    Player,
+    Score,
+    Trial,
+    read_score,
+    score_file,
+    score_files,
+)
+from pong_mcts.runtime.files import (
+    StrPath,
+    check_free,
+    delete_unless_open,
+    move,
+    sole_writer,
+    write_json,
+)
+from pong_mcts.runtime.processes import Cluster, pack, run_jobs
+from pong_mcts.runtime.progress import say, without_bars
 from pong_mcts.runtime.ray_cluster import open_workers
 from pong_mcts.spec import MAX_SEED
+from pong_mcts.train.setup import Setup, unaliased
 
 MAX_SEEDS = 100
 # Arguments of `fit` that differ from run to run, or that would make the runs depend on each other.
@@ -38,92 +61,281 @@ _NOT_SETTINGS = {
 }
 
 
-class Play(NamedTuple):
-    """One score to make from a trained policy.
-
-    Attributes:
-        file: Where the score is stored.
-        temperature: If `None`, the policy plays as it was trained to.
-    """
-
-    file: Path
-    temperature: float | None = None
-
-
 @dataclass(frozen=True)
 class Job:
-    """One training run, in `folder`, and the scores to make from it."""
+    """One run to train in `folder`, and the players to score it with.
 
-    entry: Entry
+    Attributes:
+        label: The method's name, followed by the settings that differ from its defaults.
+        name: Its name in tables, if that is not the label.
+        settings: The arguments of `fit`.
+        asked: The part of the run's identity that the caller has given, apart from the code.
+        stored: The settings of another seed of the same method, which take the place of defaults.
+        columns: Those that the method reads.
+        replaces: Whether the run in `folder` must be deleted first.
+    """
+
     folder: Path
-    settings: Mapping[str, Any]
-    plays: list[Play]
+    label: str
+    task: str | None
+    seed: int
+    name: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    players: tuple[Player, ...] = (AS_TRAINED,)
+    asked: Mapping[str, Any] = field(default_factory=dict)
+    stored: Mapping[str, Any] | None = None
+    columns: tuple[str, ...] = ()
+    replaces: bool = False
+
+    @classmethod
+    def of(
+        cls, folder: Path, setup: Setup, settings: Mapping[str, Any], task: str, seed: int
+    ) -> "Job":
+        """The job of a method that `setup` has made from `settings`."""
+        columns, record = setup.method.needs(), to_jsonable_python(setup.method.record())
+        asked = {name: record[name] for name in unaliased(dict(settings)) if name in record}
+        asked |= {"method": record.get("method", setup.name), "task": task, "seed": seed}
+        asked["task_hash"] = find_task(task, columns, f"The method {setup.name}").hash
+        asked.setdefault("init", setup.start or record.get("init"))
+        return cls(folder, setup.label, task, seed, None, settings, asked=asked, columns=columns)
 
     def __str__(self) -> str:
-        return f"{self.entry.method} on {self.entry.task}, seed {self.entry.seed}"
+        return f"{self.name or self.label} on {self.task or 'its data'}, seed {self.seed}"
+
+
+class Outcome(NamedTuple):
+    """A job's score for each of its players, or the reason why its training failed."""
+
+    job: Job
+    scores: list[Score]
+    error: str | None = None
 
 
 @dataclass(frozen=True)
 class Runner:
-    """Trains and scores one job at a time. It is sent to each worker.
+    """Trains and scores the jobs of one method. It is sent to each worker.
 
     Attributes:
         method: What `fit` takes, or a function `(task, seed)` that returns a policy.
+        code: The method's, hashed by the caller. A worker's copy may differ in what runs change.
         callback: For `fit`. It travels here because a `Job` must be plain data.
-        keeps_runs: False on another machine, from which only the scores come back.
+        shares_disk: False on another machine, from which no weights come back.
         in_parallel: Whether other workers write to the same terminal.
     """
 
     method: Any
+    code: Code
     trial: Trial
     source: StrPath | None = None
     device: str | None = None
     callback: Callable[..., object] | None = None
-    keeps_runs: bool = True
+    shares_disk: bool = True
     in_parallel: bool = False
     _last_network: list[nn.Module] = field(default_factory=list)
 
-    def __call__(self, job: Job) -> tuple[Job, list[Score] | str]:
-        """The job's scores, or the message of the `TrainingError` that stopped it."""
-        if not self.in_parallel:
-            say(f"Training {job}.")
-            return job, self._scores(job)
-        with LabelledLines(sys.stderr, str(job)) as lines, redirect_stderr(lines):
-            say("Training.")
-            return job, self._scores(job)
+    def run_all(self, jobs: Sequence[Job], workers: int | None, ray: str | None) -> list[Outcome]:
+        """Make and store each score that is not stored yet. The outcomes are in the jobs' order."""
+        outcomes = {job.folder: found for job in jobs if (found := self._stored(job))}
+        waiting = [job for job in jobs if job.folder not in outcomes]
+        if outcomes:
+            say(f"{len(outcomes)} of the {len(jobs)} runs are finished already.")
+        with open_workers(workers, ray if waiting else None) as pool:
+            at_once, is_local = (pool, True) if isinstance(pool, int) else (pool.workers, False)
+            in_parallel = not is_local or min(at_once, len(waiting)) > 1
+            runner = replace(self, shares_disk=is_local, in_parallel=in_parallel)
+            if not is_local:
+                say(f"Sending {len(waiting)} run(s) to Ray. Each is reported when it ends.")
+            elif in_parallel and not is_function(self.method):
+                self._build_data(waiting)
+            began = time.monotonic()
+            with (
+                portable(self.method, by_value=isinstance(pool, Cluster)),
+                closing(run_jobs(replace, (runner,), waiting, pool)) as finished,
+            ):
+                for count, outcome in enumerate(finished, 1):
+                    outcomes[outcome.job.folder] = outcome
+                    self._store(outcome, is_local)
+                    rounds, all_rounds = ceil(count / at_once), ceil(len(waiting) / at_once)
+                    left = (time.monotonic() - began) / rounds * (all_rounds - rounds)
+                    estimate = f" About {left / 60:.0f} min to go." * (left >= 60)
+                    say(f"Run {len(outcomes)} of {len(jobs)} {_in_words(outcome)}{estimate}")
+        return [outcomes[job.folder] for job in jobs]
 
-    def _scores(self, job: Job) -> list[Score] | str:
+    def __call__(self, job: Job) -> Outcome:
+        say(f"Training {job}.")
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            without_bars() if self.in_parallel else nullcontext(),
+        ):
+            if self.shares_disk and job.replaces:
+                _delete_run(job.folder)
+            run = _run_in(job.folder) if self.shares_disk else None
+            if not (run and run.results is not None and _can_play(run)):
+                # A finished run that kept no weights is trained again beside its folder.
+                in_place = self.shares_disk and not (run and run.results is not None)
+                try:
+                    run = self._train(job, job.folder if in_place else Path(scratch))
+                except TrainingError as error:
+                    return Outcome(job, [], str(error))
+            kind = self.method if isinstance(self.method, type) else None
+            scores = [run.score(self.trial, player, kind) for player in job.players]
+        if run.folder != job.folder:
+            scores = [
+                score.model_copy(update={"player": player})
+                for score, player in zip(scores, job.players, strict=True)
+            ]
+        return Outcome(job, scores)
+
+    def _train(self, job: Job, folder: Path) -> Run:
         if is_function(self.method):
-            return [self._score_function(job.entry)]
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = job.folder if self.keeps_runs else Path(scratch)
-            options = {"task": job.entry.task, "seed": job.entry.seed, **job.settings}
-            options |= {"device": self.device, "callback": self.callback}
-            try:
-                fit(self.method, self.source, out=folder, resume=True, **options)
-            except TrainingError as error:
-                return str(error)
-            name_run(folder, job.entry.method)
-            run = task_run(folder)
-            assert run is not None
-            run = run if self.keeps_runs else replace(run, weights=None)
-            kind, scores = self.method if isinstance(self.method, type) else None, []
-            for _, temperature in job.plays:
-                played = play_trial(run.agent(method=kind, temperature=temperature), self.trial)
-                scores.append(run.score(self.trial, played))
-            return scores
+            return self._call_function(job, folder)
+        settings = {**job.settings, "seed": job.seed, "callback": self.callback}
+        known: dict[str, Any] = {"code": self.code, "stored": job.stored}
+        known |= {"name": job.name} if job.name else {}
+        options: dict[str, Any] = {"task": job.task, "device": self.device, "resume": True}
+        train_run(self.method, self.source, folder, settings, **options, **known)
+        return Run.open(folder)
 
-    def _score_function(self, entry: Entry) -> Score:
-        began, policy = time.monotonic(), self.method(entry.task, entry.seed)
-        seconds = round(time.monotonic() - began, 1)
+    def _call_function(self, job: Job, folder: Path) -> Run:
+        identity = Identity({**job.asked, "seed": job.seed}, self.code)
+        with Run.start(folder, identity, True, label=job.label, name=job.name or job.label) as run:
+            policy = self.method(job.task, job.seed)
+            run.policy, results = open_agent(policy), {}
+            if isinstance(policy, str | PathLike):  # It can play again without being trained again.
+                results = {"policy": fspath(policy), "weights": run.policy.sha256}
+            run.finish(results)
         if isinstance(policy, nn.Module):
             if any(policy is last for last in self._last_network):
                 say(
-                    f"{entry.method} returned the same network as for the run before, so its runs "
+                    f"{job.label} returned the same network as for the run before, so its runs "
                     "are not independent. Make a new network inside the function."
                 )
             self._last_network[:] = [policy]
-        return Score.of(entry, self.trial, play_trial(policy, self.trial), seconds)
+        return run
+
+    def _stored(self, job: Job) -> Outcome | None:
+        if job.replaces or not (run := _run_in(job.folder)):
+            return None
+        scores = [*filter(None, (run.stored_score(self.trial, player) for player in job.players))]
+        return Outcome(job, scores) if len(scores) == len(job.players) else None
+
+    def _store(self, outcome: Outcome, is_local: bool) -> None:
+        """Keep what comes from a run that was not trained in the job's folder."""
+        job = outcome.job
+        if outcome.scores and not is_local:
+            earlier = _run_in(job.folder)
+            if job.replaces or (earlier and earlier.results is None):
+                _delete_run(job.folder)
+        for score in outcome.scores:
+            if not (job.folder / RUN_FILE).exists():
+                write_json(job.folder / RUN_FILE, score.record)
+            if not (path := score_file(job.folder, self.trial, score.player)).exists():
+                score.write(path)
+
+    def _build_data(self, jobs: Sequence[Job]) -> None:
+        """Build each task's data once with all cores, and not in a worker while the others wait."""
+        for task, states in dict.fromkeys((j.task, "hidden_state" in j.columns) for j in jobs):
+            make_loader(self.source, task=task, batch_size=1, window=1, hidden_states=states)
+
+
+def _in_words(outcome: Outcome) -> str:
+    if outcome.error:
+        return f"({outcome.job}): the training in {outcome.job.folder} failed. {outcome.error}"
+    means = ", ".join(f"{fmean(score.returns):+.1f}" for score in outcome.scores)
+    return f"({outcome.job}): mean return {means}."
+
+
+def _can_play(run: Run) -> bool:
+    """Whether it has weights, or was a function's that named a policy that is still the same."""
+    with suppress(KeyError, PongError):
+        named = run.results or {}
+        if (agent := open_agent(named["policy"])).sha256 == named["weights"]:
+            run.policy = agent
+    return run.policy is not None or run.weights is not None
+
+
+def _run_in(folder: Path) -> Run | None:
+    return Run.open(folder) if (folder / RUN_FILE).is_file() else None
+
+
+def _delete_run(folder: Path) -> None:
+    """It is renamed first, so that a kill never leaves a part of it."""
+    if folder.exists():
+        delete_unless_open(aside := folder.with_name(f".{folder.name}.partial"))
+        move(folder, aside)
+        delete_unless_open(aside)
+
+
+@contextmanager
+def claimed(mark: Path) -> Iterator[None]:
+    """Hold the folder of the file `mark`, which must be empty unless it has that file already."""
+    out, kind = mark.parent, mark.name.lstrip(".")
+    if not mark.exists():
+        check_free(out)
+    with sole_writer(out, f"Another process is running a {kind} in {out}."):
+        mark.touch()
+        yield
+
+
+def runs_in(parent: Path) -> dict[Path, Run]:
+    """The runs in `parent` that hold a result: a score, or weights to go on from."""
+    runs = {}
+    for folder in sorted(parent.glob("[!.]*")):
+        scores = score_files(folder / SCORES)
+        if scores and not (folder / RUN_FILE).exists():
+            write_json(folder / RUN_FILE, record_of_score(dict(read_score(scores[0]))))
+        if (run := _run_in(folder)) and (scores or any(folder.glob("*.safetensors"))):
+            runs[folder] = run
+    return runs
+
+
+def continued(
+    job: Job, code: Code, own: Run | None, seeds: Sequence[Run], overwrite: bool, where: str
+) -> Job:
+    """`job`, made to go on from the runs that are there. It is refused if they are other work.
+
+    Args:
+        own: The run in the job's folder.
+        seeds: The runs of which it would be another seed.
+        where: The start of the refusal, which names the folder.
+    """
+    relatives = [own] if own else seeds
+    for run in relatives:
+        if not (odd := _differences(run, job, code, exactly=overwrite)):
+            run.adopt(code)
+            stored = run.identity.settings if run.identity.settings["task"] == job.task else None
+            return replace(job, name=run.name, stored=stored)
+    if relatives and not overwrite:
+        raise refusal(where, run, odd)
+    return replace(job, replaces=(job.folder / RUN_FILE).exists())
+
+
+def refusal(where: str, run: Run, odd: str) -> UsageError:
+    return UsageError(
+        f"{where} with method={run.name!r}, and {run.folder} was made with {odd}. To train again "
+        "in its place, pass `overwrite=True` (--overwrite). To keep it, choose a new folder."
+    )
+
+
+def _differences(run: Run, job: Job, code: Code, exactly: bool) -> str:
+    """How `run` differs from what `job` asks for, but for the seed and the task.
+
+    Args:
+        exactly: Whether a setting that the job leaves out must have its default.
+    """
+    settings, label = run.identity.settings, str(run.record.get("label"))
+    per_run = ["seed"] if settings.get("task") == job.task else ["seed", "task", "task_hash"]
+    if odd := run.identity.differences(Identity(dict(job.asked), code), per_run):
+        return odd
+    if job.name is not None and job.name != run.name:
+        return "that name"
+    if "method" not in settings:  # Only its name is known.
+        return "that name" * (run.name != (job.name or job.label))
+    # Another task's settings may have been adapted to its data, so they cannot be taken over.
+    must_match = exactly or len(per_run) > 1
+    is_untuned = job.settings.get("tuned") and "tuned" not in label.split()
+    is_other = must_match and job.label not in (label, run.name)
+    return f"the settings of {label!r}" if is_other or is_untuned else ""
 
 
 def is_function(method: object) -> bool:
@@ -154,73 +366,37 @@ def checked_seeds(seeds: int | Iterable[int], first: int = 0) -> list[int]:
 
 
 @contextmanager
-def claimed(mark: Path, work: str, earlier: Collection[str] = ()) -> Iterator[None]:
-    """Hold the folder of the file `mark`, which must be empty or be marked with the same `work`.
+def portable(method: object, by_value: bool) -> Iterator[None]:
+    """Inside the block, `method` can be pickled for a worker.
 
     Args:
-        earlier: What earlier releases wrote for the same work.
+        by_value: Put in the code of its module and of those from the same folder, for machines
+            that lack the user's files. If that cannot be pickled, they must be able to import it.
     """
-    out, kind = mark.parent, mark.name.lstrip(".")
-    if not mark.exists():
-        check_free(out)
-    with sole_writer(out, f"Another process is running a {kind} in {out}."):
-        if (before := marked(mark)) is None:
-            write_atomically(mark, work.encode())
-        elif before not in (work, *earlier):
-            raise UsageError(f"{out} holds a {kind} with {before[:200]}. Choose a new folder.")
+    # pydantic holds the local variables around a class, which may be large or be open files.
+    for kind in getattr(method, "__mro__", ()):
+        if vars(kind).get("__pydantic_parent_namespace__") and kind.__pydantic_complete__:
+            kind.__pydantic_parent_namespace__ = None
+    root = by_value and import_root(sys.modules.get(getattr(innermost(method), "__module__", "")))
+    registered = cloudpickle.list_registry_pickle_by_value()
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if root and import_root(module) == root and name == module.__name__
+        if name not in registered
+    ]
+
+    def unregister() -> None:
+        while modules:
+            cloudpickle.unregister_pickle_by_value(modules.pop())
+
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        try:
+            pack(method if modules else None)
+        except UsageError:
+            unregister()
         yield
-
-
-def marked(mark: Path) -> str | None:
-    """The work that `claimed` wrote into the file `mark`, if it exists."""
-    return mark.read_text("utf-8", "replace") if mark.exists() else None
-
-
-def run_all(
-    runner: Runner, jobs: Sequence[Job], needed: Sequence[str], workers: int | None, ray: str | None
-) -> dict[Path, str]:
-    """Make each score that has no file yet, and store it as it comes.
-
-    Args:
-        needed: The columns that the method reads.
-
-    Returns:
-        For each job whose training failed, the reason, by the job's folder.
-    """
-    total, failures = len(jobs), {}
-    jobs = [replace(job, plays=[p for p in job.plays if not p.file.exists()]) for job in jobs]
-    jobs = [job for job in jobs if job.plays]
-    if done := total - len(jobs):
-        say(f"{done} of the {total} runs are finished already.")
-    with open_workers(workers, ray if jobs else None) as pool:
-        at_once = pool if isinstance(pool, int) else pool.workers
-        in_parallel = not isinstance(pool, int) or min(at_once, len(jobs)) > 1
-        runner = replace(runner, keeps_runs=not isinstance(pool, Cluster), in_parallel=in_parallel)
-        if not runner.keeps_runs:
-            say(f"Sending {len(jobs)} run(s) to Ray. Each is reported when it ends.")
-        elif not is_function(runner.method):
-            # Build each task's data once with all cores, and not in a worker while the others wait.
-            for task in dict.fromkeys(job.entry.task for job in jobs):
-                states = "hidden_state" in needed
-                make_loader(runner.source, task=task, batch_size=1, window=1, hidden_states=states)
-        forget_enclosing_scope(runner.method)
-        began = time.monotonic()
-        with (
-            nullcontext() if runner.keeps_runs else sent_by_value(runner.method),
-            closing(run_jobs(replace, (runner,), jobs, pool)) as finished,
-        ):
-            for count, (job, scores) in enumerate(finished, 1):
-                if isinstance(scores, str):
-                    failures[job.folder] = scores
-                    outcome = f"the training in {job.folder} failed. {scores}"
-                else:
-                    for play, score in zip(job.plays, scores, strict=True):
-                        score.write(play.file)
-                    outcome = (
-                        f"mean return {', '.join(f'{fmean(s.returns):+.1f}' for s in scores)}."
-                    )
-                rounds, all_rounds = ceil(count / at_once), ceil(len(jobs) / at_once)
-                left = (time.monotonic() - began) / rounds * (all_rounds - rounds)
-                estimate = f" About {left / 60:.0f} min to go." * (left >= 60)
-                say(f"Run {done + count} of {total} ({job}): {outcome}{estimate}")
-    return failures
+    finally:
+        unregister()

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -16,18 +16,23 @@ from pong_mcts.benchmark.finding import TUNING_MARK
 from pong_mcts.benchmark.jobs import (
     MAX_SEEDS,
     Job,
-    Play,
+    Outcome,
     Runner,
     checked_seeds,
     checked_settings,
     claimed,
+    continued,
     is_function,
-    run_all,
+    refusal,
+    runs_in,
 )
-from pong_mcts.benchmark.scores import SCORES, Entry, Trial, read_score
-from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import TrainingError, UsageError
+from pong_mcts.migrate_runs import tuning_score
 from pong_mcts.ops.intervals import expected_best
+from pong_mcts.run.code import Code, code_of
+from pong_mcts.run.identity import Identity
+from pong_mcts.run.run import Run
+from pong_mcts.run.scores import SCORES, Player, Trial, read_score, score_file, score_files
 from pong_mcts.runtime.files import StrPath, write_json
 from pong_mcts.spec import MAX_STEPS
 from pong_mcts.train.loop import MONITORING_OPTIONS
@@ -37,6 +42,7 @@ from pong_mcts.train.setup import Setup
 # The benchmark trains with seeds below `FIRST_SEED`, and plays the games of seed 0.
 FIRST_SEED, GAMES_SEED, GAMES = MAX_SEEDS, 1000, 12
 MAX_TRIALS = 1000
+_PER_RUN = "seed", "init"
 
 Grid: TypeAlias = Mapping[str, Iterable[Any]]
 
@@ -48,7 +54,7 @@ class TuningTrial:
     Attributes:
         settings: Its value for each name in `over`.
         returns: The return of each game, one seed after another. Empty if a training failed.
-        runs: The folder of each seed's run. Runs on Ray are not kept.
+        runs: The folder of each seed's run. Those from Ray have no weights.
         error: Why a training failed, such as a loss that was not finite.
     """
 
@@ -103,6 +109,7 @@ def tune(
     device: str | None = None,
     workers: int | None = None,
     ray: str | None = None,
+    overwrite: bool = False,
     **settings: Any,
 ) -> Tuning:
     """Train and score every combination of the values in `over`, and return the best.
@@ -110,6 +117,7 @@ def tune(
     It trains with seeds from 100 and plays the games of seed 1000, which the benchmark never
     reports. `out` keeps every run and score, so a later call does only what is missing, whether it
     follows an interruption or tries more values. `out/tuning.json` has the latest call's result.
+    It is refused if your code or the weights in `init` have changed.
 
     Args:
         method: One of ours by name, or a subclass of `Method`.
@@ -117,7 +125,8 @@ def tune(
             such grids, for settings that change together. For one of our methods, the same
             trained policy plays at each `temperature`.
         seeds: A number of training seeds for each trial, or a list of seeds of 100 or more.
-        source, protocol, episodes, max_steps, device, workers, ray: As for `run_benchmark`.
+        source, protocol, episodes, max_steps, device, workers, ray, overwrite: As for
+            `run_benchmark`.
         settings: Settings that all trials share, such as `steps`.
     """
     if is_function(method):
@@ -126,42 +135,79 @@ def tune(
         )
     out, games = Path(out).expanduser(), Trial(protocol, episodes, GAMES_SEED, max_steps).checked()
     settings, seeds = checked_settings(settings), checked_seeds(seeds, FIRST_SEED)
-    runner = Runner(method, games, source, device, settings.pop("callback", None))
+    callback, code = settings.pop("callback", None), code_of(method)
     # A user's method may use its temperature in training, so it is trained for each value.
     shares_runs = isinstance(method, str)
 
     jobs: dict[Path, Job] = {}
-    trials: dict[str, tuple[dict[str, Any], dict[Path, Path]]] = {}  # Each run's score file.
-    needed: set[str] = set()
-    for point in _points(over, settings):
-        training = settings | point
-        name, configured, *_ = setup = Setup.of(method, training, task)  # Refuses a wrong value.
-        task_hash = find_task(task, configured.needs(), f"The method {name}").hash
-        needed |= {*configured.needs()}
-        if shares_runs:
-            training.pop("temperature", None)
-        trained, files = Setup.of(method, training, task), {}
-        for seed in seeds:
-            folder = out / "runs" / f"{_digest(trained)}-{seed}"
-            played = "-".join(map(str, (folder.name, configured.temperature, *games)))
-            files[folder] = out / SCORES / f"{played}.json"
-            entry = Entry(method=trained.label, task=task, task_hash=task_hash, seed=seed)
-            job = jobs.setdefault(folder, Job(entry, folder, training, []))
-            play = Play(files[folder], configured.temperature if shares_runs else None)
-            if play not in job.plays:
-                job.plays.append(play)
-        trials.setdefault(_digest(setup), (point, files))
+    trials: dict[str, tuple[dict[str, Any], Player, list[Path]]] = {}
+    with code.running():
+        for point in _points(over, settings):
+            training = settings | point
+            setup = Setup.of(method, training, task)  # It refuses a wrong value.
+            player = Player(temperature=setup.method.temperature if shares_runs else None)
+            if shares_runs:
+                training.pop("temperature", None)
+            trained = Setup.of(method, training, task)
+            folders = [out / "runs" / f"{_digest(trained)}-{seed}" for seed in seeds]
+            for folder, seed in zip(folders, seeds, strict=True):
+                job = jobs.get(folder) or replace(
+                    Job.of(folder, trained, training, task, seed), players=()
+                )
+                jobs[folder] = replace(job, players=(*dict.fromkeys([*job.players, player]),))
+            trials.setdefault(_digest(setup), (point, player, folders))
 
-    with claimed(out / TUNING_MARK, f"method={name!r}, task={task!r}"):
-        failures = run_all(runner, [*jobs.values()], [*needed], workers, ray)
-        results = [_result(point, files, failures) for point, files in trials.values()]
-        if not (finished := [trial for trial in results if trial.returns]):
-            raise TrainingError(f"Every trial failed. {results[0].error}")
-        means = [fmean(trial.returns) for trial in finished]
-        best = dict(finished[means.index(max(means))].settings)
-        tuning = Tuning(best, results, expected_best(means), name, task, settings, seeds, games)
-        write_json(out / "tuning.json", tuning.to_dict())
+        with claimed(out / TUNING_MARK):
+            _move_scores_into_runs(out, shares_runs)
+            runs = [*runs_in(out / "runs").values()]
+            planned = [_continued(job, code, runs, overwrite, out) for job in jobs.values()]
+            runner = Runner(method, code, games, source, device, callback)
+            outcomes = dict(zip(jobs, runner.run_all(planned, workers, ray), strict=True))
+            results = [
+                _result(point, player, [outcomes[folder] for folder in folders])
+                for point, player, folders in trials.values()
+            ]
+            if not (finished := [trial for trial in results if trial.returns]):
+                raise TrainingError(f"Every trial failed. {results[0].error}")
+            means = [fmean(trial.returns) for trial in finished]
+            best, by_budget = dict(finished[means.index(max(means))].settings), expected_best(means)
+            tuning = Tuning(best, results, by_budget, setup.name, task, settings, seeds, games)
+            write_json(out / "tuning.json", tuning.to_dict())
     return tuning
+
+
+def _continued(job: Job, code: Code, runs: list[Run], overwrite: bool, out: Path) -> Job:
+    """`job`, in the folder of the run that an earlier call made of its trial and seed, if any."""
+    where = f"{out} holds a tuning"
+    work = Identity({name: job.asked[name] for name in ("method", "task", "task_hash")}, code)
+    odd = [run.identity.differences(work, ignoring=["init"]) for run in runs]
+    if odd and all(odd) and not overwrite:
+        raise refusal(where, runs[0], odd[0])
+    # A label leaves out the defaults, so it also finds a run from before a change to those.
+    given = Identity(dict(job.asked), Code(None))
+    seeds = [
+        run
+        for run in runs
+        if run.folder == job.folder
+        or (run.record.get("label") == job.label and not run.identity.differences(given, _PER_RUN))
+    ]
+    own = next((run for run in seeds if run.identity.settings["seed"] == job.seed), None)
+    job = replace(job, folder=own.folder) if own else job
+    return continued(job, code, own, seeds, overwrite, where)
+
+
+def _move_scores_into_runs(out: Path, shares_runs: bool) -> None:
+    """Migrate a folder whose scores are of format 1."""
+    for path in score_files(out / SCORES):
+        score = read_score(path)
+        run, temperature = tuning_score(path.name, score.trial)
+        player = score.player.model_copy(
+            update={"temperature": temperature if shares_runs else None}
+        )
+        score.model_copy(update={"player": player}).write(
+            score_file(out / "runs" / run, score.trial, player)
+        )
+        path.unlink()
 
 
 def _points(over: Any, fixed: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -198,11 +244,10 @@ def _digest(setup: Setup) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _result(
-    settings: dict[str, Any], files: Mapping[Path, Path], failures: Mapping[Path, str]
-) -> TuningTrial:
-    runs = [*map(str, files)]
-    if error := next(filter(None, map(failures.get, files)), None):
+def _result(settings: dict[str, Any], player: Player, seeds: list[Outcome]) -> TuningTrial:
+    runs = [str(seed.job.folder) for seed in seeds]
+    if error := next((seed.error for seed in seeds if seed.error), None):
         return TuningTrial(settings, [], None, runs, error)
-    returns = [value for file in files.values() for value in read_score(file).returns]
+    scores = (seed.scores[seed.job.players.index(player)] for seed in seeds)
+    returns = [value for score in scores for value in score.returns]
     return TuningTrial(settings, returns, fmean(returns), runs)

@@ -1,8 +1,7 @@
 """The benchmark's commands."""
 
-import json
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ from typer import Argument, Context, Option, Typer
 from pong_mcts.cli import options as o
 from pong_mcts.cli.output import Result, show, tasks_text
 from pong_mcts.cli.policies import find_method_class, names_code
+from pong_mcts.cli.train import parse_settings, parse_values
 from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.spec import MAX_STEPS
 
@@ -20,7 +20,7 @@ app = Typer(rich_markup_mode=None)
 @app.command()
 def tasks(as_json: o.Json = False) -> None:
     """List the benchmark's tasks, with their sizes and returns."""
-    from pong_mcts.benchmark.tasks import describe_tasks
+    from pong_mcts.benchmark.grid import describe_tasks
 
     show(describe_tasks(), as_json, tasks_text)
 
@@ -102,6 +102,9 @@ def tune(
     device: Annotated[str, Option(help="A torch device, such as cpu or cuda.")] = "cpu",
     workers: o.Workers = None,
     ray: o.Ray = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Train again each run that other code or weights made.")
+    ] = False,
     as_json: o.Json = False,
 ) -> None:
     """Run a grid search over a method's settings.
@@ -112,44 +115,29 @@ def tune(
     from pong_mcts.benchmark.tune import tune
 
     grid: dict[str, list[Any]] = {}
-    for text in over:
-        name, _, values = text.partition("=")
-        if not (name and values):
-            raise UsageError(f"--over must be like lr=0.001,0.004, got {text!r}.")
-        parsed = _value(f"[{values}]")  # A value may itself be a list, as a schedule is.
-        listed = parsed if isinstance(parsed, list) else map(_value, values.split(","))
-        grid.setdefault(name.strip().replace("-", "_"), []).extend(listed)
-    options = _fixed_settings(context.args)
-    options |= {"out": out, "seeds": seeds, "source": source, "protocol": protocol, "ray": ray}
-    options |= {"episodes": episodes, "max_steps": max_steps, "device": device, "workers": workers}
     with redirect_stdout(sys.stderr):  # A user's code may print.
-        kind = find_method_class(method) if names_code(method) else method
-        result = tune(kind, task, grid, **options)
+        for text in over:
+            name, _, values = text.partition("=")
+            if not ((name := name.strip().replace("-", "_")) and values):
+                raise UsageError(f"--over must be like lr=0.001,0.004, got {text!r}.")
+            grid.setdefault(name, []).extend(parse_values(method, name, values))
+        result = tune(
+            find_method_class(method) if names_code(method) else method,
+            task,
+            grid,
+            out=out,
+            seeds=seeds,
+            source=source,
+            protocol=protocol,
+            episodes=episodes,
+            max_steps=max_steps,
+            device=device,
+            workers=workers,
+            ray=ray,
+            overwrite=overwrite,
+            **parse_settings(method, context.args),
+        )
     show(result.to_dict(), as_json, _tuning_text)
-
-
-def _value(text: str) -> Any:
-    """A number, a list, `true` or `false` as such, and anything else as text."""
-    for parse in (json.loads, float):
-        with suppress(ValueError):
-            return parse(text)
-    return text.strip()
-
-
-def _fixed_settings(words: list[str]) -> dict[str, Any]:
-    """Read `--name value`, `--name=value` and `--flag`."""
-    settings: dict[str, Any] = {}
-    waiting = None
-    for word in words:
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            settings[name := name.replace("-", "_")] = _value(value) if equals else True
-            waiting = None if equals else name
-        elif waiting:
-            settings[waiting], waiting = _value(word), None
-        else:
-            raise UsageError(f"Unexpected argument {word!r}. To name a dataset, use --source.")
-    return settings
 
 
 def _tuning_text(result: Result) -> str:

@@ -1,5 +1,6 @@
 """A `Comparison` as a table or a plot. Methods' names are users' text, and are always escaped."""
 
+import io
 import json
 import re
 import textwrap
@@ -7,6 +8,10 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from pong_mcts.benchmark.compare import Comparison
 from pong_mcts.errors import UsageError
@@ -100,8 +105,11 @@ def _document(found: Comparison, table: Callable[[Lines], str], text: Callable[[
 
 def aligned(lines: Lines) -> str:
     """A table as plain text."""
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    table, text = Table.grid(padding=(0, 2)), io.StringIO()
+    for line in lines:
+        table.add_row(*map(Text, line))  # As `Text`, a user's brackets are not read as markup.
+    Console(file=text, width=10**6, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def as_text(found: Comparison) -> str:

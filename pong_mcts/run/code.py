@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial, partialmethod
+from inspect import get_annotations
 from pathlib import Path, PurePath
 from types import (
     CellType,
@@ -53,7 +54,10 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 _WEIGHT_FILES = ".safetensors", ".pt", ".pth", ".ckpt", ".npz", ".npy"
 _FILE, _PYTHON = "the file ", "the version of Python"
+_NO_STATE = "no state"
+_HEAP_TYPE = 1 << 9  # The flag of a class that is not built into Python.
 _ABSENT: Any = object()
+_SAME_OPERATIONS = {"LOAD_METHOD": "LOAD_ATTR", "LOAD_SMALL_INT": "LOAD_CONST"}
 
 
 class _Change(NamedTuple):
@@ -81,6 +85,11 @@ class Code:
     hashes: dict[str, str] | None = field(default_factory=dict)
     _roots: tuple[Any, ...] = field(default=(None,), compare=False, repr=False)
     _walk: "_Walk | None" = field(default=None, compare=False, repr=False)
+
+    @property
+    def key(self) -> str:
+        """A short name for all of it."""
+        return _hash(self.hashes)[:8]
 
     def changed(self, now: "Code") -> list[str]:
         """The names whose hashes differ. A file counts only if it existed both times."""
@@ -168,10 +177,10 @@ class _Walk:
             inner = innermost(root)
             module = str(getattr(inner, "__module__", ""))
             # The method's own package is the user's, even if they have installed it.
-            self._package = {module.partition(".")[0]} - {"pong_mcts", "torch"}
+            self._package = {module.partition(".")[0]} - {"pong_mcts", "pydantic", "torch"}
             self._package -= sys.stdlib_module_names
             self._home = str(import_root(sys.modules.get(module)) or Path.cwd())
-            is_ours = isinstance(root, type) and not self._is_users(root.__module__)
+            is_ours = isinstance(root, type) and not self._is_users_class(root)
             if not (root is None or isinstance(root, str) or is_ours):
                 self._waiting.append((getattr(inner, "__name__", type(inner).__name__), root))
             while self._waiting:
@@ -198,14 +207,24 @@ class _Walk:
     def _is_users(self, name: object, file: str | None = None) -> bool:
         """Whether the module `name` is the user's. One that was never imported is."""
         name = str(name)
-        module = sys.modules.get(name)
-        file = file or (vars(module).get("__file__") if isinstance(module, ModuleType) else None)
-        return name.partition(".")[0] in self._package or not _is_installed(name, file)
+        package = name.partition(".")[0]
+        for module in map(sys.modules.get, (name, package)):
+            file = file or (
+                vars(module).get("__file__") if isinstance(module, ModuleType) else None
+            )
+        return package in self._package or not _is_installed(name, file)
+
+    def _is_users_class(self, kind: type) -> bool:
+        module = str(getattr(kind, "__module__", ""))
+        # A class that `exec` or `type(...)` has made may name one of these modules as its own.
+        if module in ("builtins", "abc", "types") and kind.__flags__ & _HEAP_TYPE:
+            return getattr(sys.modules[module], kind.__name__, None) is not kind
+        return self._is_users(module)
 
     def _is_open(self, value: object) -> bool:
         """Whether `value` is hashed part by part. A library's other objects are hashed whole."""
         kinds = dict, *_SEQUENCES, *_SETS, nn.Module, SimpleNamespace, Namespace, MappingProxyType
-        return isinstance(value, kinds) or self._is_users(type(value).__module__)
+        return isinstance(value, kinds) or self._is_users_class(type(value))
 
     def _parts(self, owner: object) -> dict[Any, Any]:
         """What `owner` holds directly, as it was before any run changed it."""
@@ -245,7 +264,7 @@ class _Walk:
     def _in_pickle(self, value: object) -> str | None:
         """The digest that stands for `value` inside a library's object, if it needs one."""
         is_code = isinstance(value, FunctionType | type | ModuleType)
-        if is_code or isinstance(value, _SETS) or self._is_users(type(value).__module__):
+        if is_code or isinstance(value, _SETS) or self._is_users_class(type(value)):
             return self._digest(value)
         return self._text(value) if isinstance(value, str | PurePath) else None
 
@@ -289,20 +308,21 @@ class _Walk:
         if not self._is_open(value):
             if isinstance(attributes, dict) and "__wrapped__" in attributes:  # As by `lru_cache`.
                 return self._digest(type(value)), self._digest(attributes["__wrapped__"])
-            return self._digest(type(value)), self._parts(value)
+            state = self._parts(value)["pickle"]
+            return state != _NO_STATE and (self._digest(type(value)), state)
         parts = self._parts(value)
         if isinstance(value, _SEQUENCES):
             contents: object = [self._digest(parts[index]) for index in sorted(parts)]
         else:
             # The order of a network's layers matters. That of a set or a dict may vary by process.
             contents = self._entries(parts, in_order=isinstance(value, OrderedDict))
-        state = dict(self._parts(attributes)) if isinstance(attributes, dict) else {}
+        own = dict(self._parts(attributes)) if isinstance(attributes, dict) else {}
         if isinstance(value, nn.Module):
-            state.pop("training", None)
-            state["order of layers"] = tuple(state.get("_modules", ()))
+            own.pop("training", None)
+            own["order of layers"] = tuple(own["_modules"].keys())
         if isinstance(value, _ATOMS):  # A subclass, such as an `IntEnum`.
-            state["value"] = next(kind for kind in _ATOMS if isinstance(value, kind))(value)
-        return self._digest(type(value)), contents, self._entries(state)
+            own["value"] = next(kind for kind in _ATOMS if isinstance(value, kind))(value)
+        return self._digest(type(value)), contents, self._entries(own)
 
     def _entries(self, parts: Mapping[Any, Any], in_order: bool = False) -> object:
         entries = [(self._digest(key), value) for key, value in parts.items()]
@@ -317,7 +337,7 @@ class _Walk:
         return self._entries({k: v for k, v in self._parts(vars(module)).items() if k[:2] != "__"})
 
     def _class(self, kind: type) -> object:
-        if not self._is_users(kind.__module__):
+        if not self._is_users_class(kind):
             return kind.__module__.partition(".")[0], kind.__qualname__
         members = {
             name: member
@@ -327,8 +347,12 @@ class _Walk:
             or not name.startswith(("__", "_abc_"))
         }
         if issubclass(kind, BaseModel):
-            members = {k: v for k, v in members.items() if k != "model_fields"}
-            for name, info in (kind.model_fields | kind.__private_attributes__).items():
+            members = {
+                k: v for k, v in members.items() if k not in ("model_fields", "model_config")
+            }
+            # A default that it inherits from one of our methods may change with a release.
+            fields = {k: v for k, v in kind.model_fields.items() if k in get_annotations(kind)}
+            for name, info in (fields | kind.__private_attributes__).items():
                 members[name] = info.default, info.default_factory
         return kind.__name__, [*map(self._digest, kind.__bases__)], self._entries(members)
 
@@ -367,14 +391,10 @@ class _Walk:
                 module = self._import("." * level + argument, names, taken or ())
                 if not taken and module is not _ABSENT:  # `import a.b` gives `a`.
                     module = sys.modules[argument.partition(".")[0]]
-                if following[0][0].startswith("STORE"):
-                    imported[following[0][1]] = module
+                self._bind(module, following[0], imported)
             elif operation == "IMPORT_FROM":
                 member = self._member(module, "LOAD_ATTR", argument)
-                if following[0][0].startswith("STORE"):
-                    imported[following[0][1]] = member
-                else:
-                    module = member
+                module = module if self._bind(member, following[0], imported) else member
             elif operation in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME"):
                 if argument in imported:
                     value = imported[argument]
@@ -394,6 +414,15 @@ class _Walk:
         counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
         return counts, code.co_varnames, described
 
+    def _bind(self, value: object, step: tuple[str, Any], imported: dict[str, object]) -> bool:
+        """Note the name that `step` gives to an imported `value`, if it gives one."""
+        operation, name = step
+        if operation in ("STORE_FAST", "STORE_DEREF"):
+            imported[name] = value
+        elif operation.startswith("STORE"):  # Other functions may read any part of it.
+            self._use(name, value, [])
+        return operation.startswith("STORE")
+
     def _use(self, name: str, value: object, following: list[tuple[str, Any]]) -> object:
         """Queue and return the part of `value` that the following instructions read.
 
@@ -403,18 +432,15 @@ class _Walk:
             if operation == "LOAD_CONST" and following[index + 1][0] == "BINARY_SUBSCR":
                 continue
             key = following[index - 1][1] if operation == "BINARY_SUBSCR" and index else argument
-            if operation == "LOAD_ATTR" and key in ("append", "extend", "add"):
-                if type(value) in (list, set, deque):  # Writing to a log does not read it.
-                    return _ABSENT
+            is_written = operation == "LOAD_ATTR" and key in ("append", "extend", "add")
+            if is_written and type(value) in (list, set, deque):  # A log is written and not read.
+                return _ABSENT
             if (member := self._member(value, operation, key)) is _ABSENT:
                 break
             name, value = f"{name}.{key}", member
-        is_library = isinstance(value, ModuleType | type) and not self._is_users(
-            value.__name__ if isinstance(value, ModuleType) else value.__module__
-        )
         if value is not _ABSENT:
             self._waiting.append((name, value))
-        return _ABSENT if is_library else value
+        return value
 
     def _member(self, owner: Any, operation: str, key: Any) -> object:
         """An attribute or an item of `owner`, if it is stored there and no code computes it."""
@@ -426,7 +452,7 @@ class _Walk:
             if self._is_users(owner.__name__, vars(owner).get("__file__")):
                 return self._parts(vars(owner)).get(key, _ABSENT)
         elif isinstance(owner, type):
-            if self._is_users(owner.__module__) and not hasattr(
+            if self._is_users_class(owner) and not hasattr(
                 member := self._parts(owner).get(key, _ABSENT), "__get__"
             ):
                 return member
@@ -479,16 +505,12 @@ def _steps(code: CodeType) -> list[tuple[str, Any]]:
     return steps
 
 
-_SAME_OPERATIONS = {"LOAD_METHOD": "LOAD_ATTR", "LOAD_SMALL_INT": "LOAD_CONST"}
-
-
 class _Pickler(pickle.Pickler):
     """Hashes a library's object, such as an array or a random generator. Nothing is unpickled."""
 
     def __init__(self, stand_in: Callable[[object], str | None]) -> None:
         self._hash, self._stand_in = hashlib.sha256(), stand_in
         super().__init__(SimpleNamespace(write=self._hash.update), protocol=4)
-        self.fast = True  # Otherwise the bytes depend on which equal objects are the same object.
 
     @classmethod
     def digest(cls, value: object, stand_in: Callable[[object], str | None]) -> str:
@@ -496,13 +518,14 @@ class _Pickler(pickle.Pickler):
         try:
             pickler.dump([value])
         except Exception:  # An open file, a lock or a connection holds no settings.
-            return "no state"
+            return _NO_STATE
         return pickler._hash.hexdigest()
 
     def persistent_id(self, value: object) -> bytes | None:
         if isinstance(value, torch.Tensor):  # Its pickle holds an address and a device.
             data = value.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy()
-            return f"{value.dtype}{value.shape}{value.requires_grad}".encode() + data.tobytes()
+            kind = f"{value.dtype}{value.shape}{value.requires_grad}"
+            return kind.encode() + hashlib.sha256(data.data).digest()
         found = self._stand_in(value)
         return None if found is None else found.encode(errors="replace")
 

@@ -14,12 +14,33 @@ from typing import Any, Self
 import torch
 from pydantic_core import to_jsonable_python
 
-from pong_mcts.errors import CheckpointError, UsageError, check_format_version
+from pong_mcts.errors import CheckpointError, DataError, UsageError, check_format_version
+from pong_mcts.game.evaluate import Evaluation, evaluate_agent
+from pong_mcts.game.play import Agent
 from pong_mcts.migrate_runs import run_record
-from pong_mcts.run.code import Code
+from pong_mcts.nets.checkpoint import MODEL_FILE
+from pong_mcts.run.code import Code, code_of
 from pong_mcts.run.identity import Identity as Identity
+from pong_mcts.run.load import open_agent
+from pong_mcts.run.scores import (
+    AS_TRAINED,
+    NO_TASK,
+    SCORES,
+    Player,
+    Score,
+    Trial,
+    read_score,
+    score_file,
+    score_files,
+)
 from pong_mcts.run.stage import Stage
-from pong_mcts.runtime.files import check_free, sole_writer, unfinished_folder, write_json
+from pong_mcts.runtime.files import (
+    check_free,
+    sha256_file,
+    sole_writer,
+    unfinished_folder,
+    write_json,
+)
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ranks import ALONE, Ranks
 from pong_mcts.spec import FORMAT_VERSIONS, VERSION
@@ -33,11 +54,13 @@ class Run(Stage):
 
     Attributes:
         record: The contents of `run.json`. Its facts describe the first start.
+        policy: What a user's function has returned, while it is in memory.
     """
 
     def __init__(self, folder: Path, record: dict[str, Any], ranks: Ranks = ALONE) -> None:
         super().__init__(folder, record, ranks)
         self._stages, self._began = list[Stage]([self]), time.monotonic()
+        self.policy: Any = None
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -47,8 +70,7 @@ class Run(Stage):
         try:
             record = json.loads(path.read_bytes())
             check_format_version("run", record["format_version"], path, CheckpointError)
-            record = run_record(record | {"settings": dict(record["settings"])})
-            record["code"] = record["code"] and dict(record["code"])
+            record = run_record(record)
         except CheckpointError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -147,11 +169,12 @@ class Run(Stage):
                     (self.folder / ".lock").unlink(missing_ok=True)
                     self.folder.rmdir()
         elif self.record["code"] != code.hashes:  # A file that the code names was its output.
-            write_json(self.folder / RUN_FILE, self.record | {"code": code.hashes})
+            self.record["code"] = copy(code.hashes)
+            write_json(self.folder / RUN_FILE, self.record)
 
     @property
     def identity(self) -> Identity:
-        return Identity(self.record["settings"], Code(self.record["code"]))
+        return Identity.of(self.record)
 
     @property
     def results(self) -> dict[str, Any] | None:
@@ -182,4 +205,113 @@ class Run(Stage):
         """If the run did not record its code, take `code` for it, so that later edits are found."""
         if self.record["code"] is None and code.hashes:
             say(f"{self.folder} does not record its code. Going on as if that has not changed.")
-            self.update(code=code.hashes)
+            self.update(code=copy(code.hashes))
+
+    @property
+    def name(self) -> str:
+        """Its name in tables: the one that it was given or scored under, or else its label."""
+        if self.record.get("name"):
+            return str(self.record["name"])
+        scores = map(read_score, score_files(self.folder / SCORES))
+        scored = (score.method for score in scores if not score.player.changes)
+        return next(scored, None) or str(self.record.get("label", self.folder.name))
+
+    @property
+    def weights(self) -> str | None:
+        """The SHA-256 of its model file, if it has one."""
+        return sha256_file(path) if (path := self.folder / MODEL_FILE).is_file() else None
+
+    def agent(self, method: type | None = None, network: Any = None, **options: Any) -> Agent:
+        """The trained agent. The arguments are those of `load_agent`."""
+        source = self.folder if self.policy is None else self.policy
+        return open_agent(source, method=method, network=network, **options)
+
+    def player(self, method: type | None) -> Player:
+        """The player that the class `method` makes, which may not be the class that was trained."""
+        if method is None:
+            return AS_TRAINED
+        code, trained = code_of(method), self.identity
+        is_same_name = method.__name__ == trained.settings.get("method") or not code.hashes
+        if is_same_name and code.is_part_of(trained.code):
+            return AS_TRAINED
+        return Player(method=f"{method.__name__}#{code.key}")
+
+    def scores(self) -> dict[Path, Score]:
+        """The stored scores by file. One that another run has made is refused."""
+        return {path: self.own_score(path) for path in score_files(self.folder / SCORES)}
+
+    def own_score(self, path: Path) -> Score:
+        """The score in the file `path`, with this run's identity, if this run has made it."""
+        score = read_score(path)
+        odd = score.identity.differences(self.identity, ignoring=["data"])
+        if score.player.weights and self.weights not in (None, score.player.weights):
+            odd = odd or f"weights={score.player.weights!r}"
+        if odd:
+            raise DataError(
+                f"{path} does not belong to the run in {self.folder}: it has {odd}. "
+                "Move it out of that folder."
+            )
+        return score.model_copy(update={"record": self.record})
+
+    def stored_score(self, trial: Trial, player: Player = AS_TRAINED) -> Score | None:
+        for score in self.scores().values():
+            if (score.trial, score.player.changes) == (trial, player.changes):
+                return score
+        if (path := score_file(self.folder, trial, player)).exists():
+            raise DataError(f"{path} holds other games than its name says. Rename it.")
+        return None
+
+    def score(
+        self,
+        trial: Trial,
+        player: Player = AS_TRAINED,
+        method: type | None = None,
+        workers: int = 1,
+    ) -> Score:
+        """The score on the games of `trial`: stored, or else played and stored.
+
+        Args:
+            method: The class that `player` stands for, if the run needs one to play.
+        """
+        if stored := self.stored_score(trial, player):
+            return stored
+        agent = self.agent(method, temperature=player.temperature, simulations=player.simulations)
+        games = trial.episodes, trial.protocol, trial.seed
+        played = evaluate_agent(agent, *games, max_steps=trial.max_steps, workers=workers)
+        return self._keep(trial, player, played)
+
+    def _keep(self, trial: Trial, player: Player, played: Evaluation) -> Score:
+        settings = self.identity.settings
+        score = Score(
+            method=" ".join([self.name, *player.changes]),
+            task=settings.get("task", NO_TASK),
+            task_hash=settings.get("task_hash", NO_TASK),
+            seed=settings["seed"],
+            trial=trial,
+            returns=played.returns,
+            seconds=(self.results or {}).get("seconds"),
+            player=player.model_copy(update={"weights": self.weights}),
+            record=self.record,
+        )
+        try:
+            score.write(score_file(self.folder, trial, player))
+        except OSError as error:
+            say(f"The score could not be kept in {self.folder} ({error.strerror}).")
+        return score
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether it has finished, and was trained on a task."""
+        return self.results is not None and "task" in self.identity.settings
+
+
+def keep_score(
+    folder: Path, trial: Trial, played: Evaluation, method: type | None = None
+) -> Score | None:
+    """Store `played` for `compare`, if `folder` is a run on a task and `method` is its own."""
+    if not ((folder / RUN_FILE).is_file() and (run := Run.open(folder)).is_comparable):
+        return None
+    if run.player(method) != AS_TRAINED:
+        say(f"The score is not kept in {folder}, because that run was trained by other code.")
+        return None
+    return run._keep(trial, AS_TRAINED, played)

@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from pong_mcts.benchmark.scores import MAX_RETURN
 from pong_mcts.ops.intervals import Interval, mean_of_runs
+from pong_mcts.run.scores import MAX_RETURN
 from results.pages import table
 from results.plan import BASELINE_PROTOCOLS, GAME_COUNTS, stored
 
@@ -51,7 +51,9 @@ def plot() -> Figure:
     for panel, protocol in zip(figure.subplots(1, 2, sharey=True), BASELINE_PROTOCOLS, strict=True):
         for method, label, nudge in ("bc", "cloning", 0.97), ("pc", "procedure cloning", 1.03):
             names = *(f"{method}-on-{n}" for n in GAME_COUNTS), method
-            games = np.array([training_results(name)[0]["train_games"] for name in names])
+            # A stored record has the games' ids, or only their number.
+            trained_on = [training_results(name)[0]["train_games"] for name in names]
+            games = np.array([len(ids) if isinstance(ids, list) else ids for ids in trained_on])
             mean, low, high = np.array([mean_return(name, protocol) for name in names]).T
             panel.errorbar(games * nudge, mean, [mean - low, high - mean], marker="o", label=label)
         panel.set(title=protocol, xscale="log", xlabel="games trained on")

@@ -7,7 +7,7 @@ from statistics import fmean, median
 import numpy as np
 
 from pong_mcts.benchmark.compare import Cell, Comparison, tabulate
-from pong_mcts.benchmark.tasks import describe_tasks
+from pong_mcts.benchmark.grid import describe_tasks
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.report.comparison import TUNED_PRIOR, as_markdown, write_plot
 from pong_mcts.train.methods import METHODS, find_method

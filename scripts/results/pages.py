@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from pong_mcts.benchmark.scores import MAX_RETURN
 from pong_mcts.ops.intervals import mean_of_runs
+from pong_mcts.run.scores import MAX_RETURN
 from pong_mcts.runtime.files import write_atomically
 
 ROOT = Path(__file__).parents[2]

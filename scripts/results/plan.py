@@ -4,15 +4,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pong_mcts.benchmark.scores import Score, read_score
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.report.comparison import TUNED_PRIOR
+from pong_mcts.run.scores import NO_TASK, Score, read_score
 from pong_mcts.train.methods import METHODS
 from results.candidates import CANDIDATES
 from results.pages import ROOT
 
 RESULTS, RUNS = ROOT / "results", ROOT / "runs"
-NO_TASK = "none"
 
 THREE_SEEDS = "replay", "medium", "medium-expert"
 # Procedure cloning with one of its two auxiliary losses left out.
@@ -56,7 +55,7 @@ BASELINES: dict[str, tuple[str | None, dict[str, Any], int]] = {
 }
 
 
-class Run(NamedTuple):
+class Reported(NamedTuple):
     """One score to make.
 
     Attributes:
@@ -90,33 +89,33 @@ class Run(NamedTuple):
         return self.name.replace(" ", "-")
 
 
-def planned() -> Iterator[Run]:
+def planned() -> Iterator[Reported]:
     tuned = {"tuned": True}
     for task in TASKS:
         for name in (name for name in CANDIDATES if name != "pc" or task == "expert-small"):
             for seed in range(5 if task == "expert-small" and name in ("bc", "pc") else 3):
-                yield Run("tuned", f"{name} tuned", name, tuned, task, seed)
+                yield Reported("tuned", f"{name} tuned", name, tuned, task, seed)
                 if name == "muzero":
-                    yield Run("tuned", TUNED_PRIOR, name, tuned, task, seed, simulations=0)
+                    yield Reported("tuned", TUNED_PRIOR, name, tuned, task, seed, simulations=0)
     for task, offered in TASKS.items():
         for name in (name for name in METHODS if name != "bcq"):
             if name != "pc" or "hidden_state" in offered.columns:
                 asks_about_states = task == "expert-small" and name in ("bc", "pc")
                 for seed in range(5 if asks_about_states else 3 if task in THREE_SEEDS else 1):
-                    yield Run("benchmark", name, name, {}, task, seed)
+                    yield Reported("benchmark", name, name, {}, task, seed)
     for name, ablation in ABLATIONS.items():
         for seed in range(5):
-            yield Run("hidden-states", name, "pc", ablation, "expert-small", seed)
+            yield Reported("hidden-states", name, "pc", ablation, "expert-small", seed)
     for seed in range(3):
-        yield Run("search", "muzero", "muzero", {}, "replay", seed)
-        yield Run("search", "muzero-prior", "muzero", {}, "replay", seed, simulations=0)
+        yield Reported("search", "muzero", "muzero", {}, "replay", seed)
+        yield Reported("search", "muzero-prior", "muzero", {}, "replay", seed, simulations=0)
     for name in ("bc", "pc", "cql"):
         for protocol in HARDER_PROTOCOLS:
-            yield Run("harder", name, name, {}, "expert", 0, protocol)
+            yield Reported("harder", name, name, {}, "expert", 0, protocol)
     for name, (method, settings, seeds) in BASELINES.items():
         for seed in range(seeds):
             for protocol in BASELINE_PROTOCOLS:
-                yield Run("baselines", name, method, settings, NO_TASK, seed, protocol)
+                yield Reported("baselines", name, method, settings, NO_TASK, seed, protocol)
 
 
 def stored(**wanted: object) -> list[Score]:

@@ -3,9 +3,9 @@
 from statistics import fmean
 from typing import Any
 
-from pong_mcts.benchmark.scores import MAX_RETURN
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.ops.intervals import expected_best
+from pong_mcts.run.scores import MAX_RETURN
 from results.candidates import CANDIDATES
 from results.pages import ROOT, table
 from results.tuning import stored_tunings

@@ -7,9 +7,9 @@ import pytest
 from matplotlib.figure import Figure
 
 import pong_mcts
-from pong_mcts.benchmark.scores import Trial
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.report.comparison import as_latex, as_markdown, as_text, write_plot
+from pong_mcts.run.scores import Trial
 
 
 @pytest.fixture(autouse=True)
@@ -232,7 +232,7 @@ def test_a_score_as_an_editor_saves_it_and_a_newer_one(tmp_path):
     for encoding in ("utf-8-sig", "utf-16"):
         path.write_text(text, encoding, newline="\r\n")
         assert pong_mcts.compare(tmp_path) == before
-    for changed, message in [(text.replace('n": 1', 'n": 2'), "Upgrade"), (text[:50], "damaged")]:
+    for changed, message in [(text.replace('n": 1', 'n": 3'), "Upgrade"), (text[:50], "damaged")]:
         path.write_text(changed)
         with pytest.raises(DataError, match=message):
             pong_mcts.compare(tmp_path)

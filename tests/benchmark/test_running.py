@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +11,6 @@ import tracker
 from tracker import SHORT, Tracker, Tracking
 
 import pong_mcts
-from pong_mcts.benchmark.names import name_of
 from pong_mcts.errors import DataError, PongError, UsageError
 
 EVAL = "--episodes", 1, "--max-steps", 70, "--workers", 1, "--json"
@@ -68,18 +66,6 @@ def test_each_run_plays_with_the_class_of_its_name(small_tasks, benchmark):
     assert means(found) == {"Contrary": -1, "Tracking": 0, "ours": -1}
 
 
-def test_a_default_that_changed_between_seeds_is_pointed_out(benchmark, capsys):
-    edited = type("Tracking", (Tracking,), {"__annotations__": {"target": float}, "target": -1.0})
-    for _ in range(2):
-        benchmark(Tracking, "replay", 1, out="grid")
-    assert "target=" not in capsys.readouterr().err
-    benchmark(edited, "replay", 2, out="grid")
-    said = capsys.readouterr().err
-    assert "replay-0 was trained with target=1.0" in said and "both count as seeds" in said
-    pong_mcts.compare("grid")
-    assert "replay-1 has target=-1.0, and " in capsys.readouterr().err
-
-
 def test_a_warm_start_is_part_of_the_name(small_tasks, benchmark):
     for name, target in {"a/start": 1, "b/start": -1}.items():
         pong_mcts.fit(Tracking, small_tasks, task="replay", out=name, target=target)
@@ -88,7 +74,7 @@ def test_a_warm_start_is_part_of_the_name(small_tasks, benchmark):
     found = run(init="b/start", callback=lambda step, _: steps.append(step))
     assert means(found) == {"Tracking learning_rate=1e-09 target=0.5 init=b/start": -1}
     assert steps == [1, 2] and "name" not in json.loads(Path("grid/replay-0/run.json").read_text())
-    with pytest.raises(UsageError, match="from the weights"):
+    with pytest.raises(UsageError, match="other weights in `init`"):
         run(init="a/start")
 
 
@@ -99,7 +85,8 @@ def test_workers_train_a_class_that_they_cannot_import(benchmark, small_tasks, c
 
     benchmark(Local, "replay", 2, out="grid", workers=2, callback=lambda *_: None)
     said = capfd.readouterr().err
-    assert "[Local on replay, seed 1] Training.\n" in said and "\r" not in said.split("] Train")[-1]
+    assert "Training Local on replay, seed 1.\n" in said
+    assert "\r" not in said.partition("Training Local")[2]  # Progress bars would collide.
     assert [means(pong_mcts.compare(f"grid/replay-{s}"))["Local"] for s in (0, 1)] == [0, -1]
 
 
@@ -119,7 +106,7 @@ def test_a_run_keeps_its_name_under_any_protocol(benchmark, cli, release):
     if release == "0.3.0":
         for path in Path("grid").rglob("*.json"):
             if isinstance(fields := json.loads(path.read_text()), dict):
-                kept = {key: fields[key] for key in fields.keys() - {"name", "weights"}}
+                kept = {key: fields[key] for key in fields.keys() - {"name", "player", "record"}}
                 path.write_text(json.dumps(kept))
     run = shutil.move("grid/replay-0", "moved")
     cli("eval", run, "--protocol", "v4", *EVAL)
@@ -131,7 +118,7 @@ def test_another_runs_score_is_refused(benchmark):
     benchmark("bc", "replay", 2, out="a", name="same", steps=1, batch=4)
     benchmark("bc", "replay", 1, out="b", name="same", steps=2, batch=4)
     (own,) = Path("a/replay-0/scores").iterdir()
-    for other, message in [("a/replay-1", "seed=1"), ("b/replay-0", "weights=")]:
+    for other, message in [("a/replay-1", "seed=1"), ("b/replay-0", "steps=2")]:
         shutil.copy(Path(other, "scores", own.name), own)
         for path in ("a/replay-0", own):
             with pytest.raises(DataError, match=f"does not belong.*{message}"):
@@ -215,30 +202,16 @@ def test_partials_with_different_settings_are_different_methods():
         pong_mcts.run_benchmark(partial(by_seed, sign=2), out="1", name="by_seed sign=2", **SHORT)
 
 
-@pytest.mark.parametrize("name", [None, "mine"])
-def test_a_partials_folder_from_0_3_0_goes_on_under_its_name(name):
-    run = partial(pong_mcts.run_benchmark, partial(by_seed, sign=1), "replay", out="old", **SHORT)
-    run(1, name=(old_name := name or "partial"))
-    Path("old/.benchmark").write_text(f"method={old_name!r}")
-    for _ in range(2):
-        assert means(run(2, name=name)) == {old_name: -0.5}
+def test_a_partials_name_has_no_address_and_no_long_value():
+    def name(**bound):
+        function = partial(lambda task, seed, **_: "random", **bound)
+        out = str(len(list(Path().iterdir())))
+        found = pong_mcts.run_benchmark(function, "replay", 1, out=out, episodes=1, max_steps=1)
+        return next(iter(found.methods))
 
-
-def test_a_partials_name_has_no_address_and_no_set_order():
-    class Plain:
-        def __init__(self):
-            self.depth = 2
-
-    @dataclass
-    class Config:
-        kinds: set
-
-    inner = partial(by_seed, sign=Plain())
-    name = name_of(partial(by_seed, z=Config({"b", "c", "a"}), loss=np.mean, f=inner, o=object()))
-    assert name == (
-        "by_seed f=(by_seed sign=Plain{depth:2}) loss=mean o=object{} z=Config{kinds:{a,b,c}}"
-    )
-    large = [name_of(partial(by_seed, sign=np.eye(2000)[row])) for row in (500, 501, 500)]
+    assert name(z=(1, 2), loss=np.mean, f="a") == "<lambda> f=a loss=mean z=[1,2]"
+    assert name(o=object()) == name(o=object())
+    large = [name(sign=np.eye(2000)[row]) for row in (500, 501, 500)]
     assert large[0] == large[2] != large[1] and len(large[0]) < 40
 
 

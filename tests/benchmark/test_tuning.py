@@ -7,9 +7,10 @@ import tracker
 from tracker import SHORT, Tracking
 
 import pong_mcts
-from pong_mcts.benchmark import jobs, runs
+from pong_mcts.benchmark import jobs
 from pong_mcts.benchmark.tune import tune
 from pong_mcts.errors import TrainingError, UsageError
+from pong_mcts.run import run as runs
 
 
 @pytest.fixture(autouse=True)
@@ -29,12 +30,15 @@ def calls_of(module, name, monkeypatch):
 
 
 def test_it_finds_the_best_and_repeats_no_trial(tuned, monkeypatch):
-    fits, games = calls_of(jobs, "fit", monkeypatch), calls_of(runs, "evaluate", monkeypatch)
+    fits, games = (
+        calls_of(jobs, "train_run", monkeypatch),
+        calls_of(runs, "evaluate_agent", monkeypatch),
+    )
     found = tuned(Tracking, over={"target": [-1, 1, 1.0], "lr": [1e-9, 0.01]})
     assert found.best == {"target": 1, "lr": 0.01}
     assert [trial.returns for trial in found.trials] == [[-1], [-1], [-1], [0]]
     assert found.by_budget == [-0.75, -0.5, -0.25, 0]
-    assert [options["seed"] for _, options in fits] == [100] * 4
+    assert [arguments[3]["seed"] for arguments, _ in fits] == [100] * 4
     assert [arguments[1:] for arguments, _ in games] == [(1, "sticky", 1000)] * 4
     assert json.loads(Path("out/tuning.json").read_text()) == found.to_dict()
 
@@ -46,7 +50,7 @@ def test_it_finds_the_best_and_repeats_no_trial(tuned, monkeypatch):
     ]
     with pytest.raises(UsageError, match="nothing to compare"):
         pong_mcts.compare(".")
-    with pytest.raises(UsageError, match="holds a tuning with method='Tracking', task='replay'"):
+    with pytest.raises(UsageError, match="holds a tuning with method='Tracking"):
         tuned("bc", over={"lr": [0.1]})
 
 
@@ -60,7 +64,10 @@ def test_one_of_our_methods_is_scored_on_the_tuning_games(tuned):
 
 
 def test_our_methods_train_once_for_all_temperatures(tuned, monkeypatch):
-    fits, games = calls_of(jobs, "fit", monkeypatch), calls_of(runs, "evaluate", monkeypatch)
+    fits, games = (
+        calls_of(jobs, "train_run", monkeypatch),
+        calls_of(runs, "evaluate_agent", monkeypatch),
+    )
     tuned("bc", over={"temperature": [0, 2]}, steps=1, batch=4, max_steps=1)
     assert len(fits) == 1 and [arguments[0].temperature for arguments, _ in games] == [0, 2]
 
@@ -114,7 +121,8 @@ def test_the_command(small_tasks, cli):
         "Expected best of 1, 2, ... trials: -0.50, +0.00\nBest: target=1\n"
     )
     assert "must be like" in cli(*command, "--over", "lr")[2]
-    assert "Unknown setting 'sharp'" in cli(*command, "--sharp", 1)[2]
+    assert "--sharp" in cli(*command, "--sharp", 1)[2]
+    assert cli(*command, "--overwrite", "--json")[1] == cli(*command, "--json")[1]
 
 
 @pytest.mark.parametrize(

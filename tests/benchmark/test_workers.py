@@ -1,6 +1,5 @@
-"""What goes to a worker, and what comes out of it."""
+"""What goes to a worker."""
 
-import io
 import subprocess
 import sys
 from functools import partial
@@ -8,23 +7,9 @@ from importlib import import_module
 
 import cloudpickle
 import pytest
-from tqdm import tqdm
 
-from pong_mcts.benchmark.own_code import sent_by_value
-from pong_mcts.benchmark.worker_output import LabelledLines
+from pong_mcts.benchmark.jobs import portable
 from pong_mcts.runtime.processes import pack
-
-
-def test_a_bar_becomes_a_line_every_ten_seconds_and_messages_are_kept():
-    out, now = io.StringIO(), 0
-    with LabelledLines(out, "run", lambda: now) as lines:
-        options = {"mininterval": 0, "miniters": 1, "bar_format": "step {n}", "position": 1}
-        with tqdm(file=lines, **options) as bar:
-            while (now := now + 4) < 30:
-                bar.update()
-        print("two", "words", file=lines)
-        lines.write("no newline")
-    assert out.getvalue() == "[run] step 3\n[run] step 6\n[run] two words\n[run] no newline\n"
 
 
 @pytest.fixture
@@ -48,12 +33,12 @@ def test_a_users_files_travel_with_their_method(project):
         return subprocess.run([sys.executable, "-I", "-c", code], input=data, capture_output=True)
 
     method = partial(project.train, 20)
-    with sent_by_value(method):
+    with portable(method, by_value=True):
         assert elsewhere(pack(method)).stdout.strip() == b"41"
     assert b"No module named 'own_main'" in elsewhere(pack(method)).stderr
     assert not cloudpickle.list_registry_pickle_by_value()
 
 
 def test_code_that_cannot_travel_is_sent_by_name(project):
-    with sent_by_value(project.locked):
+    with portable(project.locked, by_value=True):
         assert cloudpickle.loads(pack(project.locked)) is project.locked

@@ -7,9 +7,10 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import pong_mcts
-from pong_mcts.benchmark.model_card import render_model_card
-from pong_mcts.benchmark.scores import Score, Trial
 from pong_mcts.errors import CheckpointError, HubError, UsageError
+from pong_mcts.nets.checkpoint import Checkpoint
+from pong_mcts.run.push import model_card
+from pong_mcts.run.scores import Score, Trial, score_file
 
 HASH = pong_mcts.TASKS["expert"].hash
 PUSH = "pong_mcts.push_policy(run, repo)"
@@ -33,6 +34,10 @@ def score(returns, protocol="sticky", task="expert", seed=0):
     return Score(**entry, trial=Trial(protocol, len(returns)), returns=returns)
 
 
+def card_of(header, record, scores):
+    return model_card("a/b", "mit", Checkpoint(path="model", state={}, **header), record, scores)
+
+
 def test_a_pushed_policy_has_a_card_and_a_config_and_plays_by_its_id(client, run):
     hub = client.hub
     client(PUSH, run=run, repo="org/clone")
@@ -51,7 +56,7 @@ def test_a_pushed_policy_has_a_card_and_a_config_and_plays_by_its_id(client, run
     assert card.data.pipeline_tag == "reinforcement-learning" and not card.data.eval_results
     assert '    "method": "bc"' in card.text and 'load_agent("org/clone")' in card.text
 
-    del files["config.json"]  # As release 0.3.0 pushed it.
+    del files["config.json"]  # A repo without one still loads.
     client("pong_mcts.load_agent('org/clone')")
 
 
@@ -61,7 +66,7 @@ def test_the_card_has_the_runs_own_scores(client, run, tmp_path):
     record["settings"] |= {"task": "expert", "task_hash": HASH}
     (run / "run.json").write_text(json.dumps(record))
     for each in (score([10, 14, 21]), score([-3], "v4"), score([21, 21], seed=5)):
-        each.write(each.trial.file(run))
+        each.write(score_file(run, each.trial))
     client("pong_mcts.push_policy(run, 'org/scored', license='mit')", run=run)
     card = ModelCard(client.hub.repos["org/scored"]["README.md"].decode())
     results = [(result.dataset_config, result.metric_value) for result in card.data.eval_results]
@@ -73,19 +78,19 @@ def test_the_card_has_the_runs_own_scores(client, run, tmp_path):
 @pytest.mark.parametrize(
     ("header", "arguments"),
     [
-        ({"own": "Net"}, "network=Net(...)"),
+        ({"network": "Net"}, "network=Net(...)"),
         ({"method": "main.<locals>.Mine"}, "method=Mine"),
-        ({"method": "Mine", "own": "Net"}, "method=Mine, network=Net(...)"),
+        ({"method": "Mine", "network": "Net"}, "method=Mine, network=Net(...)"),
     ],
 )
 def test_the_snippet_names_the_users_classes(header, arguments):
-    assert f'load_agent("a/b", {arguments})\n' in render_model_card("a/b", "mit", header, "{}", [])
+    assert f'load_agent("a/b", {arguments})\n' in card_of(header, "{}", [])
 
 
 def test_a_users_text_stays_text():
     text = "<b>x</b> | [a](b) *c* `d`\n---\n```\n# e {f}"
     record, scores = json.dumps({"name": text}, indent=2), [score([1], task=text)]
-    card = ModelCard(render_model_card("a/b", "mit", {"method": text}, record, scores))
+    card = ModelCard(card_of({"method": text}, record, scores))
     assert card.data.eval_results[0].metric_value == 1
     page = MarkdownIt().enable("table").render(card.text)
     assert "<td>&lt;b&gt;x&lt;/b&gt; | [a](b) *c* `d` --- ``` # e {f}</td>" in page

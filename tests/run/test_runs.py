@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import pong_mcts
 from pong_mcts.errors import TrainingError, UsageError
-from pong_mcts.train import logger, loop, optimiser
+from pong_mcts.train import optimiser
 from pong_mcts.train.methods import METHODS, find_method
 
 
@@ -24,13 +24,14 @@ def test_a_run_stopped_by_a_bad_loss_resumes_to_the_same_weights(
     if method == "muzero":  # Its usual batch takes more windows than these games have.
         train = partial(train, batch=16)
         monkeypatch.setattr(find_method(method), "ROUND", 3)
-    monkeypatch.setattr(logger, "_SAVE_EVERY", 3)
+    monkeypatch.setattr("pong_mcts.train.method._SAVE_EVERY", 3)
     train("unbroken")
 
     scales = iter([1, 1, 1, 1, math.nan])
     with monkeypatch.context() as patch, pytest.raises(TrainingError, match="nan"):
         patch.setattr(
-            loop, "descend", lambda o, loss, *a: optimiser.descend(o, loss * next(scales), *a)
+            "pong_mcts.train.method.descend",
+            lambda o, loss, *a: optimiser.descend(o, loss * next(scales), *a),
         )
         train("broken")
     halfway = pong_mcts.load_agent(tmp_path / "broken").sha256
