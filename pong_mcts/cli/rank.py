@@ -41,18 +41,15 @@ def rank(
 
     It also prints how well that estimator ordered the bundled policies on that task.
     """
-    from pong_mcts.dataset.tasks import find_task
-    from pong_mcts.ope.estimators import NOT_VALUES, check_estimator, estimate
+    from pong_mcts.ope.estimators import NOT_VALUES, estimate
     from pong_mcts.ope.rallies import refuse_duplicates
     from pong_mcts.ope.scores import stored_score
 
-    find_task(task)
     refuse_duplicates(runs)
     with redirect_stdout(sys.stderr):  # A user's code may print.
-        check_estimator(chosen := find_policy(estimator), source)
         classes = {kind.__name__: kind for kind in map(find_method_class, method or ())}
         agents = {run: _agent(run, classes, frame_stack) for run in runs}
-        estimates = estimate(agents, task, estimator=chosen, source=source)
+        estimates = estimate(agents, task, estimator=find_policy(estimator), source=source)
     ranking = [
         {"rank": 1 + sum(other > value for other in estimates.values()), "run": run}
         | {"estimate": value}

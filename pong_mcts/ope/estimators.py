@@ -42,7 +42,7 @@ def estimate(
             left out. A function gets it as the keyword `source`.
     """
     find_task(task)
-    options = check_estimator(estimator, source)
+    options = _check_estimator(estimator, source)
     candidates = as_candidates(agents)
     if isinstance(estimator, str):
         found: Any = Problem(load_rallies(task, source), candidates).estimates(estimator)
@@ -58,7 +58,7 @@ def name_of(estimator: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def check_estimator(estimator: object, source: StrPath | None) -> dict[str, Any]:
+def _check_estimator(estimator: object, source: StrPath | None) -> dict[str, Any]:
     """Refuse what cannot be called as an estimator. Returns the keywords to call it with."""
     options = {} if source is None else {"source": source}
     if not callable(estimator):

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pong_mcts.agents.own import AnyPolicy
+from pong_mcts.agents.own import AnyPolicy, ObjectAgent
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.dataset.games import open_games
 from pong_mcts.dataset.tasks import find_task
@@ -45,7 +45,7 @@ class Candidate:
 
     def __init__(self, name: object, agent: Agent) -> None:
         self.takes_cropped = agent.takes_cropped
-        self._agent = _Memoryless(name, agent)
+        self._name, self._agent = name, agent
 
     def probabilities(self, stacks: np.ndarray) -> np.ndarray:
         """`[B, 6]`, from uint8 `[B, 4, 96, 96, 3]`."""
@@ -60,20 +60,14 @@ class Candidate:
             return np.empty((0, NUM_ACTIONS))
         if not self.takes_cropped or not stacks.flags.writeable or min(stacks.strides) < 0:
             stacks = stacks.copy()  # A user's code may write to frames that other agents also read.
-        return self._agent.act(stacks, ()).probabilities
+        return self._ask(stacks)
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any] = ()) -> Decision:
         """The same, as an `Agent` gives it."""
         return Decision(self.probabilities(stacks))
 
-
-class _Memoryless(Agent):
-    """Gives an agent's probabilities alone, and refuses it by name if they rest on a memory."""
-
-    def __init__(self, name: object, agent: Agent) -> None:
-        self._name, self._agent = name, agent
-
-    def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
+    def _ask(self, stacks: np.ndarray) -> np.ndarray:
+        """Refuses the agent by name if its answer is not probabilities from the frames alone."""
         agent, found = self._agent, []
         networks = [] if agent.network is None else [agent.network]
         with naming(self._name), threads_for(networks, len(stacks)):
@@ -89,7 +83,7 @@ class _Memoryless(Agent):
                     raise UsageError(_NEEDS_MEMORY)
                 found.append(decision.probabilities)
         probabilities = np.concatenate(found, dtype=np.float64)
-        return Decision(probabilities / probabilities.sum(1, keepdims=True))
+        return probabilities / probabilities.sum(1, keepdims=True)
 
 
 def as_candidates(agents: Agents) -> dict[Any, Candidate]:
@@ -226,8 +220,8 @@ class Rallies:
             for game in np.split(np.arange(len(self)), np.flatnonzero(self.steps == 0)[1:]):
                 frames = {cropped: RecordedFrames(self.frames(game, cropped)) for cropped in kinds}
                 for name, candidate in candidates.items():
-                    shown = frames[candidate.takes_cropped]
-                    for steps, _, decision in follow(candidate._agent, shown, batch_size=_BATCH):
+                    agent, shown = ObjectAgent(candidate), frames[candidate.takes_cropped]
+                    for steps, _, decision in follow(agent, shown, batch_size=_BATCH):
                         found[name][game[steps]] = decision.probabilities
                 bar.update(len(game))
         return found
