@@ -17,7 +17,6 @@ from .benchmark.compare import Comparison as Comparison
 from .benchmark.compare import Row as Row
 from .benchmark.compare import compare as compare
 from .benchmark.grid import run_benchmark as run_benchmark
-from .benchmark.push import push_policy as push_policy
 from .benchmark.tune import Tuning as Tuning
 from .benchmark.tune import TuningTrial as TuningTrial
 from .benchmark.tune import tune as tune
@@ -73,6 +72,7 @@ from .run.fit import fit as fit
 from .run.load import evaluate as evaluate
 from .run.load import load_agent as load_agent
 from .run.load import load_network as load_network
+from .run.push import push_policy as push_policy
 from .runtime.ranks import Ranks as Ranks
 from .runtime.ranks import join_ranks as join_ranks
 from .search.mcts import SearchResult as SearchResult

@@ -15,11 +15,11 @@ from oracles import ROOT, run_python
 import pong_mcts
 from pong_mcts.agents.expert import SEARCHES
 from pong_mcts.agents.policy import TEMPERATURE
-from pong_mcts.benchmark.scores import Trial, read_score
 from pong_mcts.cli.main import app
 from pong_mcts.cli.train import command_of
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import CONFIGS
+from pong_mcts.run.scores import Trial, read_score
 from pong_mcts.train.expert.pipeline import UPDATES
 from pong_mcts.train.methods.self_taught import SelfTaught
 from pong_mcts.train.setup import TABLE, Setup

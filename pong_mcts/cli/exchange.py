@@ -152,7 +152,7 @@ def push(
     as_json: o.Json = False,
 ) -> None:
     """Upload a trained policy to the Hugging Face Hub, with a card."""
-    from pong_mcts.benchmark.push import push_policy
+    from pong_mcts.run.push import push_policy
 
     result = push_policy(
         run, repo_id, dry_run=dry_run, private=private, overwrite=overwrite, license=license

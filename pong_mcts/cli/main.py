@@ -167,10 +167,10 @@ def evaluate(
 
     If it is a run that was trained on a task, the score is also saved in its folder.
     """
-    from pong_mcts.benchmark.runs import keep_score
-    from pong_mcts.benchmark.scores import Trial
     from pong_mcts.report.gif import check_gif_path, write_gif
     from pong_mcts.run.load import evaluate, open_agent
+    from pong_mcts.run.run import keep_score
+    from pong_mcts.run.scores import Trial
     from pong_mcts.runtime.processes import default_workers
 
     if video:

@@ -14,10 +14,10 @@ from pathlib import Path
 import d3rlpy
 import numpy as np
 import torch
+from pong_mcts.benchmark.runs import play_trial
 
 import pong_mcts
-from pong_mcts.benchmark.runs import play_trial
-from pong_mcts.benchmark.scores import Trial
+from pong_mcts.run.scores import Trial
 from pong_mcts.runtime.files import write_json
 from pong_mcts.spec import COURT, MAX_STEPS, NUM_ACTIONS
 from pong_mcts.train.methods.cql import ConservativeQ

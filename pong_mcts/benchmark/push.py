@@ -1,1 +1,0 @@
-from pong_mcts.run.push import push_policy  # noqa: F401  # moved

@@ -1,1 +1,0 @@
-from pong_mcts.run.run import keep_score  # noqa: F401  # moved

@@ -1,1 +1,0 @@
-from pong_mcts.run.stage import Curve  # noqa: F401  # moved
