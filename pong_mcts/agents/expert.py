@@ -174,11 +174,9 @@ class Expert(Agent):
     name, storable, takes_cropped = "Expert", True, True
     search_settings: SearchSettings
 
-    def __init__(
-        self, model: WorldModel, settings: SearchSettings | None = None, sha256: str = ""
-    ) -> None:
+    def __init__(self, model: WorldModel, settings: SearchSettings | None = None) -> None:
         self.model = self.network = self.world_model = model.eval()
-        self.search_settings, self.sha256 = settings or SEARCHES[model.config.search], sha256
+        self.search_settings = settings or SEARCHES[model.config.search]
         self._cached_planner: tuple[object, Any] = None, None
 
     def grow(self, courts: Tensor) -> tuple[Tree, np.ndarray]:

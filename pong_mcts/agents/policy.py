@@ -51,12 +51,10 @@ class PolicyAgent(SamplingAgent):
 
     storable = True
 
-    def __init__(
-        self, policy: PolicyNetwork, temperature: float = TEMPERATURE, sha256: str = ""
-    ) -> None:
+    def __init__(self, policy: PolicyNetwork, temperature: float) -> None:
         _check_temperature(temperature)
         self.policy = self.network = policy.eval()
-        self.name, self.temperature, self.sha256 = type(policy).__name__, temperature, sha256
+        self.name, self.temperature = type(policy).__name__, temperature
         self.takes_cropped = type(policy) is Policy
 
     @torch.no_grad()

@@ -286,7 +286,7 @@ def _background(games: Games) -> np.ndarray:
     from pong_mcts.game.emulator import scoreboard_frames
 
     frames = np.stack([game.final_frame for game in games[:_BACKGROUND_FRAMES]])
-    frames[:, BOARD_ROWS] = np.median(scoreboard_frames(_SCORES)[0][:, BOARD_ROWS], axis=0)
+    frames[:, BOARD_ROWS] = np.median(scoreboard_frames(_SCORES)[:, BOARD_ROWS], axis=0)
     return frame_codec.background_of(frames)
 
 

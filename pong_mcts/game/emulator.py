@@ -115,12 +115,8 @@ def _find_rom(folder: str | None) -> Path:
     return path
 
 
-def scoreboard_frames(scores: int) -> tuple[np.ndarray, np.ndarray]:
-    """Two observations of each score below `scores`, shown on both sides of the scoreboard.
-
-    The first shows the score alone. The second is max-pooled with the previous score, as happens
-    on the step when the score changes.
-    """
+def scoreboard_frames(scores: int) -> np.ndarray:
+    """An observation of each score below `scores`, shown on both sides of the scoreboard."""
     game, screens = Pong(Start(0, MAX_NOOPS, "v4")), []
     for score in range(scores):
         for address in _SCORE_ADDRESSES:
@@ -128,8 +124,7 @@ def scoreboard_frames(scores: int) -> tuple[np.ndarray, np.ndarray]:
         for _ in range(2):  # A score is drawn one frame late.
             game._ale.act(game._actions[0])
         screens.append(game._ale.getScreenRGB())
-    mixed = np.maximum(screens, [screens[0], *screens[:-1]])
-    return np.stack([*map(resize_screen, screens)]), np.stack([*map(resize_screen, mixed)])
+    return np.stack([*map(resize_screen, screens)])
 
 
 class _Consoles:

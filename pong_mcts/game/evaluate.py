@@ -1,6 +1,5 @@
 """Scoring an agent in the emulator."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,13 +39,6 @@ class Evaluation:
         return self.to_dict()[name]
 
 
-def score(logs: Iterable[GameLog], protocol: str, seed: int) -> Evaluation:
-    logs = sorted(logs, key=lambda log: log.plan.episode_id)
-    returns, lengths = [log.score for log in logs], [len(log) for log in logs]
-    error = float(np.std(returns, ddof=1) / len(logs) ** 0.5) if len(logs) > 1 else None
-    return Evaluation(float(np.mean(returns)), error, returns, lengths, protocol, int(seed), logs)
-
-
 def evaluate_agent(
     agent: Agent,
     episodes: int,
@@ -62,4 +54,6 @@ def evaluate_agent(
     check_count("workers", workers, 1, MAX_WORKERS)
     plans = [Plan(i, start) for i, start in enumerate(starts)]
     logs = play(agent, plans, workers=workers, max_steps=max_steps, block_size=block_size)
-    return score(logs, protocol, seed)
+    returns, lengths = [log.score for log in logs], [len(log) for log in logs]
+    error = float(np.std(returns, ddof=1) / len(logs) ** 0.5) if len(logs) > 1 else None
+    return Evaluation(float(np.mean(returns)), error, returns, lengths, protocol, int(seed), logs)
