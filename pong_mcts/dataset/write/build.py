@@ -169,7 +169,7 @@ def write_games(
 
 
 def fill(
-    draft: Draft, games: Games, configs: Sequence[str], workers: int | Cluster, **facts: str
+    draft: Draft, games: Games, configs: Sequence[str], workers: int | Cluster, **facts: Any
 ) -> Manifest:
     """Write what the draft's contents lack of the dataset. `facts` go into its manifest."""
     manifest, folder = describe(games, configs) | facts, draft.contents

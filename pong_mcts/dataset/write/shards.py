@@ -53,7 +53,7 @@ def episodes_table(games: Sequence[Game], features: Features) -> pa.Table:
 
 
 def _episode_row(game: Game) -> dict[str, Any]:
-    row = {"episode_id": game.id, "config": game.config, "split": game.split}
+    row: dict[str, Any] = {"episode_id": game.id, "config": game.config, "split": game.split}
     row |= {"length": game.length, "return": game.score}
     if (log := game.log) is not None:
         row |= vars(log.plan) | vars(log.plan.start) | {"checksum": log.checksum}

@@ -256,15 +256,13 @@ def _first_difference(stored: pa.Table, true: pa.Table) -> tuple[int, str] | Non
     for name in true.column_names:
         if stored[name].equals(true[name]):
             continue
-        convert = to_numpy if isinstance(true[name].type, pa.ExtensionType) else _to_list
+        is_array = isinstance(true[name].type, pa.ExtensionType)
+        convert = to_numpy if is_array else pa.ChunkedArray.to_pylist
         pairs = enumerate(zip(convert(stored[name]), convert(true[name]), strict=True))
         hows = ((row, how) for row, (a, b) in pairs if (how := _describe(name, a, b)))
-        found += islice(hows, allowed := _SEARCHES_ASTRAY * (name == "action_values"), allowed + 1)
+        allowed = _SEARCHES_ASTRAY if name == "action_values" else 0
+        found += islice(hows, allowed, allowed + 1)
     return min(found, default=None)
-
-
-def _to_list(column: pa.ChunkedArray) -> Any:
-    return column.to_pylist()
 
 
 def _describe(name: str, stored: Any, true: Any) -> str | None:
