@@ -60,7 +60,7 @@ _RUN_OPTIONS: Parameters = {
     "resume": (Annotated[bool, Option("--resume", help="Resume the run in --out.")], False),
     "as_json": (o.Json, False),
 }
-_OFFLINE_OPTIONS: Parameters = {
+_LOOP_OPTIONS: Parameters = {
     name: (Annotated[kind | None, Option(help=text)], None)
     for name, kind, text in [
         ("init", str, "An earlier run to start from."),
@@ -71,19 +71,7 @@ _OFFLINE_OPTIONS: Parameters = {
     ]
 }
 _TUNED = Option("--tuned", help="Use the settings that `tune` chose for this method and task.")
-_OFFLINE_OPTIONS["tuned"] = Annotated[bool | None, _TUNED], None
-_ACTOR_OPTIONS: Parameters = {
-    "online": (
-        Annotated[bool | None, Option("--online", help="Learn online, from its own games.")],
-        None,
-    ),
-    "workers": (o.Workers, None),
-    "ray": (o.Ray, None),
-    "store": (
-        Annotated[str | None, Option(metavar="URL", help="Pass rollouts through this MongoDB.")],
-        None,
-    ),
-}
+_LOOP_OPTIONS["tuned"] = Annotated[bool | None, _TUNED], None
 
 
 def _flag(name: str) -> str:
@@ -121,7 +109,7 @@ def _options(
         is_hidden = field.default is None or field.is_required() or field.default_factory
         shown = "" if is_hidden or field.default is False else str(field.default)
         if name in other and name not in own:
-            shown = f"{when}, {shown}"
+            shown = f"{when}, {shown}" if shown else ""
         elif name in other and other[name].default != field.default:
             shown += f"; {when}, {other[name].default}"
         flags = [*_FLAGS.get(name, [_flag(name)])]
@@ -153,7 +141,7 @@ def _parameters(name: str) -> Parameters:
             show_default="ram",
         )
         options = _options(ExpertSettings, find_method("self-taught"), "with no teacher")
-        options |= {name: _OFFLINE_OPTIONS[name] for name in _OFFLINE_OPTIONS if name != "tuned"}
+        options |= {name: _LOOP_OPTIONS[name] for name in _LOOP_OPTIONS if name != "tuned"}
         del options["games"], options["spread"]
         return {"teacher": (Annotated[str | None, teacher], None)} | options
     method = _method(name)
@@ -162,13 +150,15 @@ def _parameters(name: str) -> Parameters:
     ]
     shared: Parameters = {"data": (o.Data, None), "config": (config, None)}
     shared["task"] = Annotated[str | None, Option(help="A task from `pong-mcts tasks`.")], None
-    shared |= _OFFLINE_OPTIONS
+    shared |= _LOOP_OPTIONS
     if name != "impala":
         return shared | _options(method)
-    return shared | _options(method, find_method("online impala"), "online") | _ACTOR_OPTIONS
+    online = Option("--online", help="Learn online, from its own games.")
+    shared["online"] = Annotated[bool | None, online], None
+    return shared | _options(method, find_method("online impala"), "online")
 
 
-def _given(**options: Any) -> dict[str, Any]:
+def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -176,10 +166,12 @@ def command_of(name: str) -> Typer:
     def train(out: Path, as_json: bool, data: str | None = None, **options: Any) -> None:
         from pong_mcts.run.fit import fit
 
-        options = _given(**options)
         with redirect_stdout(sys.stderr):  # A user's code may print.
             results = fit(
-                find_method_class(name) if names_code(name) else name, data, out=out, **options
+                find_method_class(name) if names_code(name) else name,
+                data,
+                out=out,
+                **_given(options),
             )
         if not is_later_rank():  # Under `torchrun` only the first rank speaks.
             show(results | {"run": str(out)}, as_json, run_text)
@@ -191,12 +183,9 @@ def command_of(name: str) -> Typer:
 
 def parse_settings(method: str, words: list[str]) -> dict[str, Any]:
     """The settings that `words` give, as options of `train METHOD`."""
-
-    def settings(**options: Any) -> dict[str, Any]:
-        return _given(**options)
-
-    command = _command(settings, _OFFLINE_OPTIONS | _options(_method(method)))
-    return command(words, f"pong-mcts train {method}", standalone_mode=False)
+    parameters = _LOOP_OPTIONS | _options(_method(method))
+    command = _command(lambda **options: options, parameters)
+    return _given(command(words, f"pong-mcts train {method}", standalone_mode=False))
 
 
 def parse_values(method: str, name: str, text: str) -> list[Any]:

@@ -128,7 +128,7 @@ def write_model(
     checkpoint.model_copy(update=facts).write()
 
 
-def trained_method(checkpoint: Checkpoint, kind: type[Method] | None = None) -> Method:
+def _trained_method(checkpoint: Checkpoint, kind: type[Method] | None = None) -> Method:
     """The method that wrote `checkpoint`, with its settings. `kind` is the class of a user's."""
     if kind is not None and not (isinstance(kind, type) and issubclass(kind, Method)):
         raise UsageError(f"method must be a subclass of `Method`, got {kind!r:.80}.")
@@ -153,7 +153,7 @@ def trained_policy(
     if kind is None and checkpoint.player is not None and not checkpoint.is_builtin:
         method = find_method(checkpoint.player.architecture).restored(checkpoint.player.config)
     else:
-        method = trained_method(checkpoint, kind)
+        method = _trained_method(checkpoint, kind)
     network = _blank_network(checkpoint, method, own)
     if not checkpoint.is_whole and plays_with_player(method, network):
         return checkpoint.load_into(policy_network(method, network))
@@ -164,7 +164,7 @@ def trained_network(
     checkpoint: Checkpoint, kind: type[Method] | None = None, own: nn.Module | None = None
 ) -> Any:
     """Everything that the run of `checkpoint` trained, in eval mode."""
-    method = trained_method(checkpoint, kind)
+    method = _trained_method(checkpoint, kind)
     return _load_whole(checkpoint, _blank_network(checkpoint, method, own))
 
 
@@ -173,7 +173,7 @@ def trained_critic(
 ) -> Critic | None:
     """The Q-values that the run of `checkpoint` learned, if its method learns any."""
     try:
-        method = trained_method(checkpoint, kind)
+        method = _trained_method(checkpoint, kind)
     except CheckpointError:  # It plays without its method.
         return None
     if not isinstance(method, ValueMethod):
@@ -252,7 +252,7 @@ def _with_method(checkpoint: Checkpoint) -> Checkpoint:
     name, settings = None, {}
     if (path := checkpoint.path.with_name("run.json")).is_file():
         with suppress(AttributeError, KeyError, TypeError, ValueError):
-            settings = run_record(json.loads(path.read_bytes()))["settings"] | {"init": None}
+            settings = run_record(json.loads(path.read_bytes()))["settings"]
             name = settings["method"].removeprefix("offline ")
     elif checkpoint.player is not None and checkpoint.architecture in METHODS:
         name, settings = checkpoint.architecture, checkpoint.player.config

@@ -120,7 +120,9 @@ def tuned_settings(method: type, task: str | None) -> dict[str, Any]:
             + _WAY_OUT
         )
     if task is None:
-        raise UsageError("Settings are tuned for one task at a time, so `tuned` needs a `task`.")
+        raise UsageError(
+            "Only offline methods are tuned, for one task at a time, so `tuned` needs a `task`."
+        )
     find_task(task)
     entries = json.loads(TABLE.read_bytes()).get(name, {})
     if task not in entries:

@@ -14,10 +14,8 @@ from pathlib import Path
 import d3rlpy
 import numpy as np
 import torch
-from pong_mcts.benchmark.runs import play_trial
 
 import pong_mcts
-from pong_mcts.run.scores import Trial
 from pong_mcts.runtime.files import write_json
 from pong_mcts.spec import COURT, MAX_STEPS, NUM_ACTIONS
 from pong_mcts.train.methods.cql import ConservativeQ
@@ -63,7 +61,8 @@ def main() -> None:
     def act(stacks: np.ndarray) -> np.ndarray:
         return cql.predict(stacks[COURT])
 
-    returns = play_trial(pong_mcts.load_agent(act, frame_stack=4, batched=True), Trial()).returns
+    agent = pong_mcts.load_agent(act, frame_stack=4, batched=True)
+    returns = pong_mcts.evaluate(agent, protocol="sticky").returns
     theirs = {"batch": cql.batch_size, "updates_per_second": round(cql.grad_step / seconds, 1)}
     result = {
         "seconds": round(seconds, 1),
