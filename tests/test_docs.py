@@ -81,7 +81,7 @@ def test_links_lead_somewhere(page, short_games):
 
 def test_the_card_explains_every_column_and_config(short_games):
     card = (short_games / "README.md").read_text()
-    names = {name for config in CONFIGS for name in (config, *schema.features(config))}
+    names = {name for config in CONFIGS for name in (config, *schema.columns_of(config))}
     assert {name for name in names if f"`{name}`" not in card} == set()
     assert "{{" not in card and "{%" not in card
 

@@ -176,12 +176,13 @@ def evaluate(
     if video:
         check_gif_path(video)
     with redirect_stdout(sys.stderr):  # A user's code may print.
+        kind = None if method is None else find_method_class(method)
         agent = open_agent(
             find_policy(run),
             simulations=simulations,
             temperature=temperature,
             frame_stack=frame_stack,
-            method=None if method is None else find_method_class(method),
+            method=kind,
         )
         workers = default_workers() if workers is None else workers
         played = evaluate(
@@ -197,7 +198,7 @@ def evaluate(
     as_trained = simulations is None and temperature is None and block_size is None
     trial = Trial(protocol, episodes, seed, max_steps)
     is_run = run not in ("expert", "random")  # Those names never stand for a folder.
-    if is_run and as_trained and (kept := keep_score(Path(run).expanduser(), trial, played)):
+    if is_run and as_trained and (kept := keep_score(Path(run).expanduser(), trial, played, kind)):
         result |= {"task": kept.task, "task_hash": kept.task_hash}
     if video:
         write_gif(video, played.logs[0])

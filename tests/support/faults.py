@@ -22,15 +22,16 @@ import torch
 from small_expert import shrink_the_expert
 
 from pong_mcts.cli.main import app, main
+from pong_mcts.run.stage import Curve
 from pong_mcts.runtime.files import write_atomically
-from pong_mcts.train import curve, method
+from pong_mcts.train import method
 
 disk, faults, _, *words = sys.argv[1:]
 out, ballast = Path(disk, "work", "out"), Path(disk, "ballast")
 words = [word.format(out=out, made=out) for word in words]
 method._SAVE_EVERY = 1
 # Drawing a plot would take most of each run's time. What matters here is that it is put in place.
-curve.Curve._plot = lambda self, _: write_atomically(
+Curve._plot = lambda self, _: write_atomically(
     self._path.with_suffix(".png"), self._path.read_bytes()
 )
 torch.set_num_threads(1)  # Its threads would not survive a fork.
