@@ -16,7 +16,7 @@ import stand_in
 import torch
 from own_methods import OwnNetwork
 
-from pong_mcts.train import curve
+from pong_mcts.run.stage import Curve
 from pong_mcts.train.device import Backlog, pick_device
 from pong_mcts.train.methods import METHODS
 
@@ -95,7 +95,7 @@ def outcome(case, *args):
 if __name__ == "__main__":
     DATA = sys.argv[1]
     cases = backlog_case, dropout_case, own_network_case, self_taught_case, rank_case, stand_in_case
-    with devices.comparable(), patch.object(curve.Curve, "_plot"):
+    with devices.comparable(), patch.object(Curve, "_plot"):
         outcomes = {name: outcome(method_case, name) for name in METHODS}
         outcomes |= {case.__name__.removesuffix("_case"): outcome(case) for case in cases}
     print(json.dumps(outcomes))
