@@ -142,6 +142,7 @@ class ActorPool:
 
     Args:
         make_actor: Called in the actor's process, with a seed for each of its games.
+        seeds: One for each game. The actors share the games, and start at the first `take`.
         workers, ray: As for `build`.
         num_pools: Pools that share the cluster's CPUs, this one included.
 
@@ -152,6 +153,7 @@ class ActorPool:
     def __init__(
         self,
         make_actor: Callable[[Seeds], Any],
+        seeds: Seeds,
         workers: int | None,
         ray: str | None,
         num_pools: int = 1,
@@ -159,15 +161,10 @@ class ActorPool:
         self._make_actor, self._stack = make_actor, ExitStack()
         self._cluster = None if ray is None else self._stack.enter_context(RayCluster(ray, workers))
         available = self._cluster.workers if self._cluster else default_workers()
-        self.workers = workers or max(1, available // num_pools)
-        self._slots: list[_Slot] = []
+        count = min(workers or max(1, available // num_pools), len(seeds))
+        self._slots = [_Slot(share.tolist()) for share in np.array_split(np.array(seeds), count)]
         self._spare: list[Any] = []
         self.replaced = 0
-
-    def assign(self, seeds: Seeds) -> None:
-        """Share games among the actors, by a seed for each. They start at the first `take`."""
-        shares = np.array_split(np.array(seeds), min(self.workers, len(seeds)))
-        self._slots = [_Slot(share.tolist()) for share in shares]
 
     def take(self, count: int, weights: Weights, version: int) -> list[Any]:
         """Wait for `count` fragments. The actors that gave them go on with `weights`."""

@@ -129,46 +129,6 @@ class MuZeroLearner(nn.Module):
         self.model, self.ema = model, deepcopy(model).requires_grad_(False)
         self.auxiliary_head = nn.Linear(model.config.width, 8)
 
-    def losses(
-        self, segments: Segments, targets: Targets, rows: np.ndarray, steps: np.ndarray
-    ) -> dict[str, Term]:
-        """Unweighted terms, from unrolls that begin at the steps `rows`, `steps` `[n]`."""
-        device, last = self.auxiliary_head.weight.device, segments.actions.shape[1]
-        reached = steps + np.arange(UNROLL + 1)[:, None]
-        left = np.minimum(reached[:-1], last - 1)
-        actions, rewards = (
-            send(array[rows, left], device) for array in (segments.actions, segments.rewards)
-        )
-        at = rows, np.minimum(reached, last)
-        wanted = Targets(*(send(part.numpy()[at], device) for part in targets))
-        same_game = (reached <= last) & (
-            segments.timesteps[at] == segments.timesteps[rows, steps] + reached - steps
-        )
-        real = send(same_game, device)
-        prefixes = (rewards * real[:-1]).cumsum(0).clamp(-1, 1)
-        # Search stops at a point, so only the prefix has to be right after one.
-        alive = real & F.pad(prefixes == 0, (0, 0, 1, 0), value=True)
-
-        model = FoldedModel(self.model) if can_fold(self.model) else self.model
-        root = model.represent(send(segments.stacks(rows, steps).numpy(), device))
-        features, prefix = unroll(model, root, actions, prefixes)
-        logits, values = model.predict(root._replace(features=features.flatten(0, 1)))
-
-        visible, auxiliary = ~wanted.auxiliary.isnan(), wanted.auxiliary.nan_to_num()
-        huber = F.smooth_l1_loss(
-            self.auxiliary_head(features), auxiliary, beta=_HUBER_DELTA, reduction="none"
-        )
-        policy = F.cross_entropy(logits, wanted.policies.flatten(0, 1), reduction="none")
-        weights = alive.float()
-        weights[0] *= _ROOT_WEIGHT
-        return {
-            "policy": _mean(policy, weights),
-            "value": _mean((values - wanted.values.flatten()).square(), weights),
-            "prefix": _mean(prefix, real[1:] | (prefixes != 0)),
-            "consistency": _mean(_squared_error(features[1:], wanted.features[1:]), weights[1:]),
-            "auxiliary": _mean((huber * visible).mean(2), weights),
-        }
-
 
 def unroll(
     model: WorldModel | FoldedModel, root: Latent, actions: Tensor, prefixes: Tensor
@@ -189,14 +149,9 @@ def unroll(
     return torch.stack([latent.features for latent in latents]), errors
 
 
-def _squared_error(predicted: Tensor, real: Tensor) -> Tensor:
-    """A layer norm fixes the features' scale, so they cannot collapse towards zero."""
-    return F.mse_loss(predicted, real, reduction="none").mean(2)
-
-
-def _mean(errors: Tensor, weights: Tensor) -> Term:
+def _term(errors: Tensor, weights: Tensor, weight: float) -> Term:
     total = weights.sum()
-    return Term((errors.flatten() * weights.flatten()).sum() / total.clamp(min=1), total)
+    return Term((errors.flatten() * weights.flatten()).sum() / total.clamp(min=1), total, weight)
 
 
 def sample_steps(
@@ -239,10 +194,49 @@ class MuZero(Method):
         return network.ema
 
     def losses(self, network: MuZeroLearner, batch: Any, step: int) -> dict[str, Term]:
-        """`batch` is a tuple of the arguments of `MuZeroLearner.losses`."""
+        """Unroll the model along the actions that were played.
+
+        Args:
+            batch: `Segments`, their `Targets`, and the rows `[n]` and steps `[n]` to start from.
+        """
+        segments, targets, rows, steps = batch
+        device, last = network.auxiliary_head.weight.device, segments.actions.shape[1]
+        reached = steps + np.arange(UNROLL + 1)[:, None]
+        left = np.minimum(reached[:-1], last - 1)
+        actions, rewards = (
+            send(array[rows, left], device) for array in (segments.actions, segments.rewards)
+        )
+        at = rows, np.minimum(reached, last)
+        wanted = Targets(*(send(part.numpy()[at], device) for part in targets))
+        same_game = (reached <= last) & (
+            segments.timesteps[at] == segments.timesteps[rows, steps] + reached - steps
+        )
+        real = send(same_game, device)
+        prefixes = (rewards * real[:-1]).cumsum(0).clamp(-1, 1)
+        # Search stops at a point, so only the prefix has to be right after one.
+        alive = real & F.pad(prefixes == 0, (0, 0, 1, 0), value=True)
+
+        model = FoldedModel(network.model) if can_fold(network.model) else network.model
+        root = model.represent(send(segments.stacks(rows, steps).numpy(), device))
+        features, prefix = unroll(model, root, actions, prefixes)
+        logits, values = model.predict(root._replace(features=features.flatten(0, 1)))
+
+        visible, auxiliary = ~wanted.auxiliary.isnan(), wanted.auxiliary.nan_to_num()
+        huber = F.smooth_l1_loss(
+            network.auxiliary_head(features), auxiliary, beta=_HUBER_DELTA, reduction="none"
+        )
+        policy = F.cross_entropy(logits, wanted.policies.flatten(0, 1), reduction="none")
+        weights = alive.float()
+        weights[0] *= _ROOT_WEIGHT
+        # A layer norm fixes the features' scale, so they cannot collapse towards zero.
+        consistency = F.mse_loss(features[1:], wanted.features[1:], reduction="none").mean(2)
+        value = (values - wanted.values.flatten()).square()
         return {
-            name: term._replace(weight=getattr(self, f"{name}_weight"))
-            for name, term in network.losses(*batch).items()
+            "policy": _term(policy, weights, self.policy_weight),
+            "value": _term(value, weights, self.value_weight),
+            "prefix": _term(prefix, real[1:] | (prefixes != 0), self.prefix_weight),
+            "consistency": _term(consistency, weights[1:], self.consistency_weight),
+            "auxiliary": _term((huber * visible).mean(2), weights, self.auxiliary_weight),
         }
 
     def after_update(self, network: MuZeroLearner) -> None:

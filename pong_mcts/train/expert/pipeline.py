@@ -1,7 +1,7 @@
 """`train expert`: the world model's losses and its two stages, and all four stages in order."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
@@ -50,7 +50,6 @@ class ExpertSettings(Settings):
         ge=1,
         description="The teacher's game steps. By default 6M, scaled in proportion to --steps.",
     )
-    core: Literal["none"] = Field("none", description="Only none: this network is feed-forward.")
     batch: BatchSteps = Field(256, ge=2)
     learning_rate: Rate = Field(
         3e-3, description="The peak learning rate in distillation. Self-play uses a tenth of it."

@@ -15,7 +15,7 @@ from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.search.mcts import SearchSettings
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
 from pong_mcts.train.actor import EARLIER, Actor
-from pong_mcts.train.expert.teacher import Drills, Teacher, ram_features
+from pong_mcts.train.expert.teacher import RamGames, Teacher, ram_features
 from pong_mcts.train.muzero import UNROLL
 
 GAMES, FRAGMENT = 16, 128
@@ -104,7 +104,7 @@ class DaggerActor(Actor):
 
     def __init__(self, teacher: Weights, config: WorldModelConfig, seed: list[int]) -> None:
         self._rng = np.random.default_rng(seed)
-        self._games = Drills(GAMES, self._rng, pixels=True, delay=UNROLL)
+        self._games = RamGames(GAMES, self._rng, pixels=True, drills=True, delay=UNROLL)
         self._teacher, self._model = Teacher(), WorldModel(config)
         load_weights(self._teacher, teacher)
         self._timesteps = np.zeros(GAMES, np.int64)  # Since a game began, or was rewound.

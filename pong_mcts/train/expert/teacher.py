@@ -97,12 +97,22 @@ def ram_features(positions: np.ndarray) -> Tensor:
 class RamGames:
     """Sticky games side by side, each replaced as it ends.
 
+    Args:
+        drills: After a point, often rewind to the start of a ball that was missed. A good player
+            wins most points with one shot, so the long, fast rallies that it loses are too rare.
+        delay: Steps between a point and the rewind, for a learner that must see what follows.
+
     Attributes:
         positions: uint8 `[B, 3, 6]`, the bytes at `ADDRESSES` at the last three steps, in order.
     """
 
-    def __init__(self, count: int, rng: np.random.Generator, *, pixels: bool) -> None:
-        self._rng, self._pixels = rng, pixels
+    def __init__(
+        self, count: int, rng: np.random.Generator, *, pixels: bool, drills: bool, delay: int = 0
+    ) -> None:
+        self._rng, self._pixels, self._drills = rng, pixels, drills
+        self._delay, self._since_point = delay, np.full(count, np.inf)
+        self._missed: deque[tuple[Snapshot, np.ndarray]] = deque(maxlen=_POOL)
+        self._incoming: dict[int, tuple[Snapshot, np.ndarray]] = {}
         self.positions = np.zeros((count, 3, len(ADDRESSES)), np.uint8)
         self.games = [self._new_game(row) for row in range(count)]
 
@@ -123,29 +133,13 @@ class RamGames:
             if game.over:
                 self.games[row] = self._new_game(row)
                 restarted[row] = True
+        if self._drills:
+            restarted[self._drill(rewards)] = True
         return rewards, restarted
 
-
-class Drills(RamGames):
-    """Sticky games that, after a point, often rewind to the start of a ball that was missed.
-
-    A good player wins most points with one shot, so long, fast rallies become too rare to learn
-    from, and those are where it loses.
-
-    Args:
-        delay: Steps between a point and the rewind, for a learner that must see what follows.
-    """
-
-    def __init__(
-        self, count: int, rng: np.random.Generator, *, pixels: bool, delay: int = 0
-    ) -> None:
-        super().__init__(count, rng, pixels=pixels)
-        self._delay, self._since_point = delay, np.full(count, np.inf)
-        self._missed: deque[tuple[Snapshot, np.ndarray]] = deque(maxlen=_POOL)
-        self._incoming: dict[int, tuple[Snapshot, np.ndarray]] = {}
-
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rewards, restarted = super().step(actions)
+    def _drill(self, rewards: np.ndarray) -> list[int]:
+        """Remember the balls that come and are missed, and return the games that were rewound."""
+        rewound = []
         before, now = np.diff(self.positions[:, :, 0].astype(int), axis=1).T
         for row in np.flatnonzero((before <= 0) & (now > 0) & (now <= _MAX_BALL_SPEED)).tolist():
             self._incoming[row] = self.games[row].snapshot(), self.positions[row].copy()
@@ -156,8 +150,8 @@ class Drills(RamGames):
                 self._missed.append(ball)
             if waited == self._delay and self._missed and self._rng.random() < _DRILL_SHARE:
                 self._rewind(row)
-                restarted[row] = True
-        return rewards, restarted
+                rewound.append(row)
+        return rewound
 
     def _rewind(self, row: int) -> None:
         snapshot, self.positions[row] = self._missed[self._rng.integers(len(self._missed))]
@@ -171,7 +165,7 @@ class Drills(RamGames):
 class _Player:
     def __init__(self, seed: list[int], drills: bool) -> None:
         self._rng = np.random.default_rng(seed)
-        self._games = (Drills if drills else RamGames)(GAMES_PER_WORKER, self._rng, pixels=False)
+        self._games = RamGames(GAMES_PER_WORKER, self._rng, pixels=False, drills=drills)
         self._teacher = Teacher()
 
     @torch.inference_mode()

@@ -88,9 +88,6 @@ class ImpalaLearnerHyperparameters:
         schedule = self.entropy_coeff_schedule
         return self.entropy_coeff if schedule is None else schedule
 
-    def rollout_steps(self, recurrent: bool) -> int:
-        return (recurrent and self.recurrent_seq_len) or self.rollout_frag_or_episode_len
-
     def get_hps_for_module(self, module_id: str) -> "ImpalaLearnerHyperparameters":
         """These settings with the module's overrides. Fields that it does not name are kept."""
         changes = self.per_module_overrides.get(module_id, {})

@@ -3,10 +3,9 @@
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
@@ -63,7 +62,7 @@ class QueuedFragments:
 
     def __init__(
         self,
-        url: str,
+        queue: RecordQueue,
         run_id: str,
         ranks: Ranks,
         config: PolicyConfig,
@@ -75,15 +74,11 @@ class QueuedFragments:
         self._post = {"run": run_id, "settings": settings, "config": asdict(config)}
         self._steps, self._ranks = rollout, ranks
         self._claims: dict[object, Claim] = {}
-        with ExitStack() as stack:
-            self._queue = stack.enter_context(RecordQueue(url))
-            self._board, self.name = _Board(self._queue), self._queue.database.name
-            post = self._board.read()
-            if post and post.get("run") != run_id:
-                raise UsageError(
-                    f"{self.name} belongs to another run. End the URL with another database's name."
-                )
-            stack.pop_all()
+        self._queue, self._board, self.name = queue, _Board(queue), queue.database.name
+        if (post := self._board.read()) and post.get("run") != run_id:
+            raise UsageError(
+                f"{self.name} belongs to another run. End the URL with another database's name."
+            )
 
     def take(
         self, count: int, weights: Weights, version: int, own: ActorPool | None
@@ -126,12 +121,6 @@ class QueuedFragments:
                 raise UsageError("This policy's weights are past MongoDB's limit of 16 MiB.")
             self._board.update(**self._post, weights=data, version=version, finished=False)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._queue.close()
-
 
 def act(
     store: str,
@@ -163,11 +152,11 @@ def act(
         while (post := board.read()) is None:
             time.sleep(10 * _PAUSE)
         make_actor, rollout, round_size = _read_settings(post, name)
+        seeds = [(_OWN_STREAM, seed, env) for env in range(num_envs)]
         with (
-            ActorPool(make_actor, workers, ray) as pool,
+            ActorPool(make_actor, seeds, workers, ray) as pool,
             progress_bar("Acting", steps, "step") as bar,
         ):
-            pool.assign([(_OWN_STREAM, seed, env) for env in range(num_envs)])
             while (steps is None or played < steps) and (post := board.read()):
                 if post["finished"]:
                     say(f"The run on {name} has finished.")

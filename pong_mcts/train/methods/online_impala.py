@@ -144,17 +144,24 @@ class OnlineImpala(Impala):
         queue, pool = None, None
         with ExitStack() as stack:
             if self.store is not None:
-                from pong_mcts.train.impala.mongo import QueuedFragments  # It needs an extra.
+                # These need an extra.
+                from pong_mcts.records.queue import RecordQueue
+                from pong_mcts.train.impala.mongo import QueuedFragments
 
+                records = stack.enter_context(RecordQueue(self.store))
                 settings = config, self.rollout, self.protocol, self.num_envs
-                queue = QueuedFragments(self.store, training.run.id, ranks, *settings)
-                stack.enter_context(queue)
+                queue = QueuedFragments(records, training.run.id, ranks, *settings)
             if self.workers != 0:
-                make = partial(PolicyActor, config, steps=self.rollout, protocol=self.protocol)
-                make = partial(make, as_records=queue is not None)
-                pool = ActorPool(make, self.workers, self.ray, ranks.size if self.ray else 1)
-                envs = range(ranks.rank * count, (ranks.rank + 1) * count)
-                stack.enter_context(pool).assign([(self.seed, training.step, env) for env in envs])
+                make = partial(
+                    PolicyActor,
+                    config,
+                    steps=self.rollout,
+                    protocol=self.protocol,
+                    as_records=bool(queue),
+                )
+                seeds = [(self.seed, training.step, ranks.rank * count + i) for i in range(count)]
+                pools = ranks.size if self.ray else 1
+                pool = stack.enter_context(ActorPool(make, seeds, self.workers, self.ray, pools))
 
             if queue is None:
                 assert pool is not None

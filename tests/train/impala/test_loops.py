@@ -105,8 +105,10 @@ def test_online_training_is_watched_in_game_steps_and_runs_the_public_learner(
 
 
 def test_actors_that_keep_dying_stop_the_run():
-    with ActorPool(sys.exit, 1, None) as pool, pytest.raises(WorkerDied, match="3 replacements"):
-        pool.assign([[0]])
+    with (
+        ActorPool(sys.exit, [[0]], 1, None) as pool,
+        pytest.raises(WorkerDied, match="3 replacements"),
+    ):
         pool.take(1, {}, 0)
 
 
