@@ -12,9 +12,9 @@ BEFORE_FAST_FILES = "0.1.0", "0.2.0"
 SLOW_FILES = "slow-files:"
 
 
-def cannot_be_compared(saved: str, written_by: Sequence[str | None]) -> bool:
+def cannot_be_compared(saved: str, manifest: Mapping[str, Any]) -> bool:
     """Whether `saved` is of files that no later release writes, and the data's are later ones."""
-    return saved.startswith(SLOW_FILES) and any(v not in BEFORE_FAST_FILES for v in written_by)
+    return saved.startswith(SLOW_FILES) and manifest.get("pong_mcts") not in BEFORE_FAST_FILES
 
 
 def is_earlier_hash_of(

@@ -21,7 +21,6 @@ from pong_mcts.batching.frame_store import FrameStore, usual_columns
 from pong_mcts.batching.windows import MAX_WINDOW, WindowReader
 from pong_mcts.dataset.games import Games, Sources, open_games
 from pong_mcts.dataset.load import check_build_workers, describe_files
-from pong_mcts.dataset.source import Source
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import (
     UsageError,
@@ -173,11 +172,9 @@ class Loader(Generic[Made]):
         """
         if not isinstance(saved, str) or saved.startswith("games-"):
             return bool(saved == self._settings["data"])
-        games, sources = self._games, [part.source for part in self._games.parts]
-        writers = [
-            s and s.manifest.get("pong_mcts") for s in sources if isinstance(s, Source | None)
-        ]
-        if not games.task and len(sources) == 1 and cannot_be_compared(saved, writers):
+        games, source = self._games, self._games[0].source
+        is_one_config = isinstance(games.config, str)
+        if is_one_config and cannot_be_compared(saved, source.manifest if source else {}):
             say(
                 "The data's files are newer than this run, so their hash cannot show whether they "
                 "hold the games that it began with. Going on as if they do."

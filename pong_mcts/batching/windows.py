@@ -118,7 +118,8 @@ class _Windows(torch.utils.data.Dataset[Any]):
     def __init__(self, dataset: datasets.Dataset, length: int) -> None:
         check_has_games(dataset.column_names)
         ids = LoadedRows(dataset.select_columns("episode_id").with_format(None))
-        bounds = np.array([(first, first + n) for _, first, n in find_games([ids]).values()])
+        edges = np.cumsum([0, *(game.length for game in find_games([ids], split="train"))])
+        bounds = np.stack([edges[:-1], edges[1:]], axis=1)
         self._dataset, self._index = dataset, WindowIndex(bounds, length)
 
     def __len__(self) -> int:

@@ -93,7 +93,7 @@ class Game(ABC):
         if self.log is None:
             return None
         bundled = bundled_players().get(self.log.agent)
-        return bundled or (self.source and self.source.weights(self.log.agent))
+        return self.source.weights(self.log.agent) if self.source and not bundled else bundled
 
     def chunks(
         self, columns: Iterable[str], size: int = CHUNK_ROWS, steps: np.ndarray | None = None
@@ -156,13 +156,14 @@ class ReplayedGame(Game):
     def of(cls, log: GameLog, columns: Iterable[str] = COLUMNS, **fields: Any) -> Self:
         """The game of `log`, with those of `columns` that can be made from it."""
         absent, plan = absent_from(log), log.plan
+        fields.setdefault("config", plan.config)
         return cls(
             id=plan.episode_id,
             split=plan.split,
             length=len(log),
             columns=tuple(name for name in columns if name not in absent),
             replayed=log,
-            **{"config": plan.config} | fields,
+            **fields,
         )
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial, reduce
 from operator import add
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import datasets
 import numpy as np
@@ -20,16 +20,15 @@ from pong_mcts.dataset.configs import (
     without_hidden_states,
 )
 from pong_mcts.dataset.game import Game, ReplayedGame, digest
-from pong_mcts.dataset.schema import columns_of
+from pong_mcts.dataset.schema import COLUMNS, columns_of
 from pong_mcts.dataset.source import (
     LOGS_FILE,
     Source,
-    damaged,
     find_source,
     is_imported,
     refuse_revision,
 )
-from pong_mcts.dataset.tables import LoadedRows, Shard, StoredGame, check_has_games, find_games
+from pong_mcts.dataset.tables import LoadedRows, check_has_games, find_games, stored_games
 from pong_mcts.dataset.tasks import TASKS, find_task
 from pong_mcts.errors import DataError, UsageError, check_choice, check_count
 from pong_mcts.game.log import GameLog
@@ -37,6 +36,7 @@ from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import PATIENCE, progress_bar, say
 
 IDS_APART = 1_000_000
+_DETAILS = [name for name, column in COLUMNS.items() if not column.batched]
 
 OneSource: TypeAlias = "StrPath | datasets.Dataset | Games | None"
 Sources: TypeAlias = "OneSource | Sequence[OneSource | tuple[StrPath | None, str]]"
@@ -70,105 +70,36 @@ class Part:
         choices = [whole, without_hidden_states(whole)][:: 1 if hidden_states else -1]
         return next((name for name in choices if name in _configs(self.source)), choices[0])
 
-    def holds_its_task(self, hidden_states: bool) -> bool:
+    def lacks_its_task(self) -> bool:
+        """Whether its source's logs show other games than its task's."""
         if not isinstance(self.source, Source):
-            return True
-        if (config := self.config_to_read(hidden_states)) not in _configs(self.source):
             return False
-        there = games_of(config, self.source.logs()).get(self.split, [])
+        config = self.config_to_read(hidden_states=False)
+        there = self.source.logs_of(config, self.split) if config in _configs(self.source) else []
         known = {(log.plan.episode_id, log.checksum) for log in there}
-        return all((log.plan.episode_id, log.checksum) in known for log in self.logs)
-
-    def check_task(self, hidden_states: bool) -> None:
-        if isinstance(self.source, Source) and self.task and not self.holds_its_task(hidden_states):
-            raise DataError(
-                f"{self.source.name} does not hold the games of the task {self.task}: "
-                f"{len(self.logs)} {self.split} game(s) of the release's `{self.config}`. Leave "
-                "out the source, or use a folder from `pong-mcts build --config all`."
-            )
+        return any((log.plan.episode_id, log.checksum) not in known for log in self.logs)
 
     def games(self, columns: Collection[str] | None) -> Sequence[Game]:
         """Its games, with the extra `columns` if they can be had. See `open_games`."""
         if isinstance(self.source, LoadedRows):
-            check_has_games(names := tuple(self.source.columns))
-            game = partial(StoredGame, split=self.split, columns=names)
-            found = find_games([self.source]).items()
-            return [
-                game(id=i, length=n, places=((table, first),)) for i, (table, first, n) in found
-            ]
-        offered = TASKS[self.task].columns if self.task else ["hidden_state"]
-        hidden_states = "hidden_state" in (offered if columns is None else columns)
-        config = self.config_to_read(hidden_states)
-        self.check_task(hidden_states)
-        details = [name for name in _DETAILS if name in (columns or ())]
-        details = details if config in ("default", "light") and not self.task else []
+            check_has_games(self.source.columns)
+            return find_games([self.source], split=self.split)
+        offered = TASKS[self.task].columns if self.task else tuple(COLUMNS)
+        config = self.config_to_read("hidden_state" in (offered if columns is None else columns))
+        details = [name for name in _DETAILS if name in (columns or ()) and name in offered]
+        details = details if config in ("default", "light") else []
         if self.source is None:
-            return self._replayed(config, details)
-        games = _stored(self.source, config, self.split)
-        if details:
-            return _with_details(self.source, games, details)
-        return self._of_task(self.source, games) if self.task else list(games.values())
-
-    def _replayed(self, config: str, details: list[str]) -> list[ReplayedGame]:
-        if self.task:
-            logs, names = self.logs, TASKS[self.task].columns
-        else:
-            logs = games_of(config, bundled_games([config]))[self.split]
-            names = _numbered(columns_of(config))
-        return [ReplayedGame.of(log, (*names, *details), config=config) for log in logs]
-
-    def _of_task(self, source: Source, stored: dict[int, StoredGame]) -> list[StoredGame]:
-        games, offered = [], TASKS[str(self.task)].columns
-        for log in self.logs:
-            game = stored.get(log.plan.episode_id)
-            if game is None or game.length != len(log):
-                raise DataError(
-                    f"{source.name} lacks rows of game {log.plan.episode_id}. Run `verify` on it."
-                )
-            names = tuple(name for name in offered if name in game.columns)
-            games.append(replace(game, columns=names, task_log=log))
-        return games
-
-
-_DETAILS = [name for name in columns_of(DETAILS) if name not in ("episode_id", "step")]
-
-
-def _numbered(columns: Sequence[str]) -> tuple[str, ...]:
-    """`columns`, with the two that a config without them gets from its games' logs."""
-    return tuple(dict.fromkeys([*columns, "episode_id", "step"]))
-
-
-def _stored(source: Source, config: str, split: str) -> dict[int, StoredGame]:
-    shards = [Shard(source.path(name)) for name in source.file_names(config, split)]
-    names, lengths = tuple(shards[0].columns if shards else ()), None
-    for shard in shards:
-        if tuple(shard.columns) != names:
-            raise damaged(shard.path, f"its columns are not those of {shards[0].path.name}")
-    if "episode_id" not in names and not is_imported(source.manifest):
-        logs = games_of(config, source.logs()).get(split, []) if config in CONFIGS else []
-        names, lengths = _numbered(names), {log.plan.episode_id: len(log) for log in logs}
-    game = partial(StoredGame, split=split, columns=names, config=config, source=source)
-    return {
-        i: game(id=i, length=length, places=((shard, first),), stored_id=i)
-        for i, (shard, first, length) in find_games(shards, lengths).items()
-    }
-
-
-def _with_details(
-    source: Source, games: dict[int, StoredGame], details: list[str]
-) -> list[StoredGame]:
-    if DETAILS not in source.manifest["configs"]:
-        raise DataError(
-            f"{details[0]} is a column of the config `details`, which {source.name} lacks. "
-            "Build the release with `--config light --config details`."
-        )
-    beside, widened = _stored(source, DETAILS, next(iter(games.values())).split), []
-    for game in games.values():
-        if (more := beside.get(game.id)) is None or more.length != game.length:
-            raise DataError(f"{source.name} lacks details of game {game.id}. Run `verify` on it.")
-        names = (*game.columns, *(name for name in details if name in more.columns))
-        widened.append(replace(game, columns=names, places=game.places + more.places))
-    return widened
+            logs = self.logs or games_of(config, bundled_games([config]))[self.split]
+            names = offered if self.task else (*columns_of(config), "episode_id", "step", *details)
+            return [ReplayedGame.of(log, dict.fromkeys(names), config=config) for log in logs]
+        games = stored_games(self.source, config, self.split, details)
+        if not self.task:
+            return games
+        logs_by_id = {log.plan.episode_id: log for log in self.logs}
+        games = [replace(g, task_log=logs_by_id[g.id]) for g in games if g.id in logs_by_id]
+        if [game.length for game in games] != [len(log) for log in self.logs]:
+            raise DataError(f"{self.source.name} lacks rows of its logged games. Run `verify`.")
+        return Games(games).only(offered)
 
 
 class Row(NamedTuple):
@@ -351,7 +282,7 @@ def open_games(
             `details` if necessary. If left out, the games have all that their config or task has.
     """
     if _is_pair(source) and config is None:
-        source, config = source  # type: ignore[misc,assignment]
+        source, config = cast(tuple[StrPath | None, str], source)
     if isinstance(source, Games):
         if (config, split, task, revision) != (None,) * 4:
             raise UsageError(
@@ -395,15 +326,15 @@ def open_training_games(
     train = open_(source)
     if isinstance(source, Games) or (isinstance(source, list | tuple) and not _is_pair(source)):
         return train, None
-    part, hidden_states = train.parts[0], "hidden_state" in columns
-    if task is not None:
-        parts = _task_parts(task, part.source, "validation") if TASKS[task].validation_logs else []
-        parts = parts if all(part.holds_its_task(hidden_states) for part in parts) else []
-    elif part.config and "validation" in _splits(part.source, part.config_to_read(hidden_states)):
+    part, parts = train.parts[0], []
+    if task is not None and TASKS[task].validation_logs:
+        parts = _task_parts(task, part.source, "validation")
+    elif (
+        task is None and part.config and "validation" in _splits(part.source, str(train[0].config))
+    ):
         parts = [replace(part, split="validation")]
-    else:
-        parts = []
-    return train, _open(parts, columns) if parts else None
+    is_there = parts and not any(part.lacks_its_task() for part in parts)
+    return train, _open(parts, columns) if is_there else None
 
 
 def _open(parts: Sequence[Part], columns: Collection[str] | None) -> Games:
@@ -510,7 +441,15 @@ def task_parts(
             "A task's games are checked against their logs, so its source must be one dataset "
             "folder or Hub id, or else left out."
         )
-    return _task_parts(task, _find(source, revision), "train" if split is None else split)
+    found = _find(source, revision)
+    parts = _task_parts(task, found, "train" if split is None else split)
+    if found and (part := next(filter(Part.lacks_its_task, parts), None)):
+        raise DataError(
+            f"{found.name} does not hold the games of the task {task}: {len(part.logs)} "
+            f"{part.split} game(s) of the release's `{part.config}`. Leave out the source, or use "
+            "a folder from `pong-mcts build --config all`."
+        )
+    return parts
 
 
 def _task_parts(task: str, source: Source | LoadedRows | None, split: str) -> list[Part]:

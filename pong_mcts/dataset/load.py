@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets.exceptions import DatasetGenerationError
 
-from pong_mcts.dataset.configs import games_of, without_hidden_states
+from pong_mcts.dataset.configs import without_hidden_states
 from pong_mcts.dataset.games import Games, Part, find_part, task_parts
 from pong_mcts.dataset.schema import COLUMNS
 from pong_mcts.dataset.source import Manifest, Source, damaged, find_source, is_imported
@@ -130,8 +130,7 @@ def load(
         parts = task_parts(task, source, None if config == "default" else config, split, revision)
         columns, shards = list(TASKS[task].columns), []
         for part in parts:
-            part.check_task(hidden_states := "hidden_state" in TASKS[task].columns)
-            name = part.config_to_read(hidden_states)
+            name = part.config_to_read("hidden_state" in TASKS[task].columns)
             found = _on_disk(part, name, None, build_workers)
             columns = [c for c in columns if c in found.manifest["configs"][name]["columns"]]
             shards += _shards(found, name, part.split, streaming)
@@ -200,7 +199,7 @@ def describe_files(games: Games, columns: Collection[str]) -> list[dict[str, Any
         config = part.config_to_read(hidden_states)
         config = config if part.source or hidden_states else without_hidden_states(config)
         found = _on_disk(part, config, games.ids if is_choice else None)
-        logs = part.logs or games_of(config, found.logs()).get(part.split, [])
+        logs = part.logs or found.logs_of(config, part.split)
         stored = found.manifest["configs"][config]["columns"]
         described.append(
             {

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from pong_mcts.dataset.configs import CONFIGS
+from pong_mcts.dataset.configs import CONFIGS, games_of
 from pong_mcts.errors import DataError, UsageError, check_choice, check_format_version, summary
 from pong_mcts.game.log import GameLog, read_logs
 from pong_mcts.runtime.files import StrPath, unfinished_folder
@@ -123,6 +123,10 @@ class Source:
         """Every game's log. Imported data has none."""
         return list(self._logs.values())
 
+    def logs_of(self, config: str, split: str) -> list[GameLog]:
+        """The logs of one split's games, in the order of its rows."""
+        return games_of(config, self.logs()).get(split, []) if config in CONFIGS else []
+
     def log(self, episode_id: int) -> GameLog | None:
         return self._logs.get(episode_id)
 
@@ -185,9 +189,3 @@ def refuse_revision(revision: str | None, what: object) -> None:
         raise UsageError(
             f"Only a Hub id has revisions, and {what} is not one. Leave out `revision`."
         )
-
-
-def info(source: StrPath | None = None) -> Manifest:
-    from pong_mcts.dataset.load import info
-
-    return info(source)

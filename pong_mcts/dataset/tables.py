@@ -3,20 +3,21 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pong_mcts.dataset.configs import DETAILS
 from pong_mcts.dataset.game import Chunk, Game, digest
 from pong_mcts.dataset.schema import to_column
-from pong_mcts.dataset.source import damaged
+from pong_mcts.dataset.source import Source, damaged, is_imported
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.log import GameLog
 from pong_mcts.runtime.cache import remembered_sha256
@@ -159,7 +160,7 @@ class StoredGame(Game):
             holders = self._holders([name for name in columns if name != "episode_id"])
             opened = [(stack.enter_context(table.open(held)), row) for table, row, held in holders]
             for steps in groups:
-                chunk = {}
+                chunk = Chunk()
                 for rows, first in opened:
                     table = rows(first + int(steps[0]), first + int(steps[-1]) + 1)
                     if len(table) != len(steps):
@@ -168,37 +169,66 @@ class StoredGame(Game):
                 yield chunk
 
 
+def stored_games(
+    source: Source, config: str, split: str, details: Sequence[str] = ()
+) -> list[StoredGame]:
+    """The games of one split, with the columns `details` of the config of that name."""
+    shards = [Shard(source.path(name)) for name in source.file_names(config, split)]
+    for shard in shards:
+        if shard.columns != shards[0].columns:
+            raise damaged(shard.path, f"its columns are not those of {shards[0].path.name}")
+    needs_logs = shards and "episode_id" not in shards[0].columns
+    logs = (
+        source.logs_of(config, split) if needs_logs and not is_imported(source.manifest) else None
+    )
+    games = find_games(shards, logs, split=split, config=config, source=source)
+    if not details:
+        return games
+    if DETAILS not in source.manifest["configs"]:
+        raise DataError(
+            f"{details[0]} is a column of the config `details`, which {source.name} lacks. "
+            "Build the release with `--config light --config details`."
+        )
+    beside = stored_games(source, DETAILS, split)
+    if [(game.id, game.length) for game in games] != [(more.id, more.length) for more in beside]:
+        raise DataError(f"{source.name} has details of other games than its own. Run `verify`.")
+    names = (*games[0].columns, *(name for name in details if name in beside[0].columns))
+    pairs = zip(games, beside, strict=True)
+    return [replace(game, columns=names, places=game.places + more.places) for game, more in pairs]
+
+
 def find_games(
-    tables: Sequence[Table], lengths: Mapping[int, int] | None = None
-) -> dict[int, tuple[Table, int, int]]:
-    """For each game's id: its table, its first row there and its length.
+    tables: Sequence[Table], logs: Sequence[GameLog] | None = None, **fields: Any
+) -> list[StoredGame]:
+    """The games in `tables`, each with `fields`.
 
     Args:
-        lengths: For rows without ids, each game's steps by its id. If those are unknown too, a
-            table counts as one game.
+        logs: For rows without ids, their games' logs. Without those, a table counts as one game.
     """
     sizes = [table.rows for table in tables]
     if not sum(sizes):
         raise DataError("The dataset is empty: it has no rows.")
-    if "episode_id" in tables[0].columns:
+    names = tuple(tables[0].columns)
+    if "episode_id" in names:
         ids = [table.episode_ids() if table.rows else np.empty(0) for table in tables]
-    elif lengths is None:
+    elif logs is None:
         ids = [np.full(size, number) for number, size in enumerate(sizes)]
-    elif sum(lengths.values()) == sum(sizes):
-        ids = [*np.split(np.repeat([*lengths], [*lengths.values()]), np.cumsum(sizes)[:-1])]
     else:
-        raise DataError(
-            f"The config has {sum(sizes):,} rows, but its games' logs have "
-            f"{sum(lengths.values()):,} steps. Build or copy the dataset again."
-        )
-    found: dict[int, tuple[Table, int, int]] = {}
+        logged = np.repeat([log.plan.episode_id for log in logs], [len(log) for log in logs])
+        if len(logged) != sum(sizes):
+            raise DataError(
+                f"The config has {sum(sizes):,} rows, but its games' logs have {len(logged):,} "
+                "steps. Build or copy the dataset again."
+            )
+        ids, names = np.split(logged, np.cumsum(sizes)[:-1]), (*names, "episode_id", "step")
+    game, found = partial(StoredGame, columns=names, **fields), {}
     for table, column in zip(tables, ids, strict=True):
         edges = [0, *(np.flatnonzero(np.diff(column)) + 1).tolist(), len(column)]
         for first, end in pairwise(edges if len(column) else ()):
-            if (episode := int(column[first])) in found:
-                raise scattered(episode)
-            found[episode] = table, first, end - first
-    return found
+            if (i := int(column[first])) in found:
+                raise scattered(i)
+            found[i] = game(id=i, stored_id=i, length=end - first, places=((table, first),))
+    return list(found.values())
 
 
 def scattered(episode: int) -> DataError:
