@@ -159,7 +159,7 @@ def _check_can_play(run: Run, classes: Mapping[str, type[Method]]) -> None:
     try:
         run.agent(classes.get(name))
     except CheckpointError as error:
-        if name in classes or name in METHODS or run.weights is None:
+        if name in classes or name in METHODS:
             raise
         raise CheckpointError(
             f"A run has no score yet, and cannot play. {error} `compare` takes `method` too."
@@ -241,10 +241,6 @@ def _shared_trial(found: Sequence[Found], standard: Trial) -> Trial:
 
 def tabulate(scores: Sequence[Score]) -> Comparison:
     """Summarise scores that are all of the same games."""
-    found = in_rows([Found.of(score, Path(score.method)) for score in scores])
-    scores = [
-        s.model_copy(update={"method": one.row}) for s, one in zip(scores, found, strict=True)
-    ]
     trial, hashes = scores[0].trial, {score.task: score.task_hash for score in scores}
     normalised = PROTOCOLS[trial.protocol].normalised
     tasks = {name: hashes[name] for name in (*TASKS, *sorted(hashes)) if name in hashes}

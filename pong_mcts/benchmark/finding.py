@@ -69,7 +69,7 @@ def in_rows(found: Sequence[Found]) -> list[Found]:
             fitting[0].append(one)
         else:
             rows[one.name].append([one])
-    numbered = {}
+    numbered: dict[int, str] = {}
     for name, (first, *others) in rows.items():
         for number, row in enumerate([first, *others] if others else [], 1):
             numbered |= {id(one): f"{name} #{number}" for one in row}
@@ -131,7 +131,7 @@ def find_runs(paths: Iterable[Path], left_out: LeftOut) -> list[Found]:
             continue
         one = Found.of(score, file)
         if owner and owner.folder in runs and not one.player:
-            one.place, one.run = owner.folder, owner
+            one.place, one.run = owner.folder, owner if owner.weights else None
         # Scores that are kept apart from their run are one run's if they say the same about it.
         known = (
             one.name,
@@ -152,6 +152,8 @@ def find_runs(paths: Iterable[Path], left_out: LeftOut) -> list[Found]:
                     f"{folder} is not a finished run of a task. Train it with `--task`."
                 )
             left_out.add([folder], "unfinished, or not trained on a task")
+        elif folder not in scored and not run.weights:
+            left_out.add([folder], "no score, and no weights to play with")
         elif folder not in scored:
             task, task_hash, seed = map(
                 run.identity.settings.__getitem__, ("task", "task_hash", "seed")
@@ -186,9 +188,9 @@ def _walk(path: Path, seen: set[tuple[Path, Path | None]], left_out: LeftOut) ->
 def _run_in(folder: Path) -> Run | None:
     """The run in `folder`, if it has one. One that has a model must be readable."""
     try:
-        return Run.open(folder.resolve())
+        return Run.find(folder.resolve())
     except CheckpointError:
-        if (folder / RUN_FILE).exists() and (folder / MODEL_FILE).exists():
+        if (folder / MODEL_FILE).exists():
             raise
         return None
 

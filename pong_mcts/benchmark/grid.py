@@ -14,14 +14,12 @@ from typing import Any, TypeAlias
 from pong_mcts.agents.own import AnyPolicy
 from pong_mcts.benchmark.compare import Comparison, tabulate
 from pong_mcts.benchmark.jobs import (
+    Folder,
     Job,
     Runner,
     checked_seeds,
     checked_settings,
-    claimed,
-    continued,
     is_function,
-    runs_in,
 )
 from pong_mcts.dataset.tasks import TASKS, find_task
 from pong_mcts.errors import TrainingError, UsageError
@@ -80,7 +78,9 @@ def run_benchmark(
     if not (name is None or isinstance(name, str)) or (name and name.isspace()):
         raise UsageError(f"`name` must be some text, got {name!r:.80}.")
     settings = checked_settings(settings | {"tuned": tuned})
-    chosen = None if tasks is None else [tasks] if isinstance(tasks, str) else [*tasks]
+    chosen = (
+        None if tasks is None else [tasks] if isinstance(tasks, str) else [*dict.fromkeys(tasks)]
+    )
     if chosen == []:
         raise UsageError("There is nothing to run: `tasks` is empty.")
     callback, code, seeds = settings.pop("callback", None), code_of(method), checked_seeds(seeds)
@@ -91,22 +91,16 @@ def run_benchmark(
             workers = 1 if workers is None and ray is None else workers
             by_task = [_function_job(method, task) for task in chosen or TASKS]
         else:
-            by_task = [
-                Job.of(out, Setup.of(method, settings, task), settings, task, 0)
-                for task in chosen or _suitable_tasks(method, settings)
-            ]
-        with claimed(out / _MARK):
-            runs, jobs = runs_in(out), {}
+            by_task = _method_jobs(method, settings, chosen)
+        with Folder.claim(out / _MARK, out, code, overwrite) as folder:
+            jobs = []
             for seed, job in product(seeds, by_task):
-                folder = out / f"{job.task}-{seed}"
-                job = replace(job, folder=folder, seed=seed, name=name or None)
-                others = [r for r in runs.values() if r.identity.settings.get("task") == job.task]
-                where = f"{out} holds a benchmark"
-                jobs[folder] = continued(
-                    job, code, runs.get(folder), others or [*runs.values()], overwrite, where
-                )
+                job = replace(job, folder=out / f"{job.task}-{seed}", seed=seed, name=name or None)
+                on_task = [r for r in folder.runs if r.identity.settings.get("task") == job.task]
+                jobs.append(folder.continued(job, on_task or folder.runs))
+            folder.adopt_code()
             runner = Runner(method, code, trial, source, device, callback)
-            outcomes = runner.run_all([*jobs.values()], workers, ray)
+            outcomes = runner.run_all(jobs, workers, ray)
     if failed := [outcome for outcome in outcomes if outcome.error]:
         raise TrainingError(
             f"{len(failed)} of the runs failed, as in {failed[0].job.folder}. {failed[0].error}"
@@ -114,11 +108,14 @@ def run_benchmark(
     return tabulate([outcome.scores[0] for outcome in outcomes])
 
 
-def _suitable_tasks(method: Any, settings: dict[str, Any]) -> list[str]:
-    """The tasks that have the columns that the method needs."""
-    is_ours = isinstance(method, str) or builtin_name(method) is not None
-    needed = {*Setup.of(method, settings | {"tuned": None} if is_ours else settings).method.needs()}
-    return [task for task in TASKS if needed <= {*TASKS[task].columns}] or [*TASKS]
+def _method_jobs(method: Any, settings: dict[str, Any], tasks: list[str] | None) -> list[Job]:
+    """A job on each of `tasks`, or else on each task that has the columns that the method needs."""
+    if tasks is None:
+        is_ours = isinstance(method, str) or builtin_name(method) is not None
+        untuned = settings | {"tuned": None} if is_ours else settings
+        needed = {*Setup.of(method, untuned).method.needs()}
+        tasks = [task for task in TASKS if needed <= {*TASKS[task].columns}] or [*TASKS]
+    return [Job.of(Path(), Setup.of(method, settings, task), settings, task, 0) for task in tasks]
 
 
 def _function_job(function: Any, task: str) -> Job:

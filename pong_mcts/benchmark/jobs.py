@@ -10,10 +10,9 @@ from math import ceil
 from os import PathLike, fspath
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import cloudpickle
-from pydantic_core import to_jsonable_python
 from torch import nn
 
 from pong_mcts.batching.loader import make_loader
@@ -92,7 +91,7 @@ class Job:
         cls, folder: Path, setup: Setup, settings: Mapping[str, Any], task: str, seed: int
     ) -> "Job":
         """The job of a method that `setup` has made from `settings`."""
-        columns, record = setup.method.needs(), to_jsonable_python(setup.method.record())
+        columns, record = setup.method.needs(), setup.method.record()
         asked = {name: record[name] for name in unaliased(dict(settings)) if name in record}
         asked |= {"method": record.get("method", setup.name), "task": task, "seed": seed}
         asked["task_hash"] = find_task(task, columns, f"The method {setup.name}").hash
@@ -169,7 +168,7 @@ class Runner:
         ):
             if self.shares_disk and job.replaces:
                 _delete_run(job.folder)
-            run = _run_in(job.folder) if self.shares_disk else None
+            run = Run.find(job.folder) if self.shares_disk else None
             if not (run and run.results is not None and _can_play(run)):
                 # A finished run that kept no weights is trained again beside its folder.
                 in_place = self.shares_disk and not (run and run.results is not None)
@@ -214,7 +213,7 @@ class Runner:
         return run
 
     def _stored(self, job: Job) -> Outcome | None:
-        if job.replaces or not (run := _run_in(job.folder)):
+        if job.replaces or not (run := Run.find(job.folder)):
             return None
         scores = [*filter(None, (run.stored_score(self.trial, player) for player in job.players))]
         return Outcome(job, scores) if len(scores) == len(job.players) else None
@@ -223,7 +222,7 @@ class Runner:
         """Keep what comes from a run that was not trained in the job's folder."""
         job = outcome.job
         if outcome.scores and not is_local:
-            earlier = _run_in(job.folder)
+            earlier = Run.find(job.folder)
             if job.replaces or (earlier and earlier.results is None):
                 _delete_run(job.folder)
         for score in outcome.scores:
@@ -254,10 +253,6 @@ def _can_play(run: Run) -> bool:
     return run.policy is not None or run.weights is not None
 
 
-def _run_in(folder: Path) -> Run | None:
-    return Run.open(folder) if (folder / RUN_FILE).is_file() else None
-
-
 def _delete_run(folder: Path) -> None:
     """It is renamed first, so that a kill never leaves a part of it."""
     if folder.exists():
@@ -266,76 +261,83 @@ def _delete_run(folder: Path) -> None:
         delete_unless_open(aside)
 
 
-@contextmanager
-def claimed(mark: Path) -> Iterator[None]:
-    """Hold the folder of the file `mark`, which must be empty unless it has that file already."""
-    out, kind = mark.parent, mark.name.lstrip(".")
-    if not mark.exists():
-        check_free(out)
-    with sole_writer(out, f"Another process is running a {kind} in {out}."):
-        mark.touch()
-        yield
+class Folder:
+    """The runs that a benchmark or a tuning has so far, which decide how a new call goes on.
 
-
-def runs_in(parent: Path) -> dict[Path, Run]:
-    """The runs in `parent` that hold a result: a score, or weights to go on from."""
-    runs = {}
-    for folder in sorted(parent.glob("[!.]*")):
-        scores = score_files(folder / SCORES)
-        if scores and not (folder / RUN_FILE).exists():
-            write_json(folder / RUN_FILE, record_of_score(dict(read_score(scores[0]))))
-        if (run := _run_in(folder)) and (scores or any(folder.glob("*.safetensors"))):
-            runs[folder] = run
-    return runs
-
-
-def continued(
-    job: Job, code: Code, own: Run | None, seeds: Sequence[Run], overwrite: bool, where: str
-) -> Job:
-    """`job`, made to go on from the runs that are there. It is refused if they are other work.
-
-    Args:
-        own: The run in the job's folder.
-        seeds: The runs of which it would be another seed.
-        where: The start of the refusal, which names the folder.
+    Attributes:
+        runs: Those that hold a result, which is a score or weights to go on from.
     """
-    relatives = [own] if own else seeds
-    for run in relatives:
-        if not (odd := _differences(run, job, code, exactly=overwrite)):
-            run.adopt(code)
-            stored = run.identity.settings if run.identity.settings["task"] == job.task else None
-            return replace(job, name=run.name, stored=stored)
-    if relatives and not overwrite:
-        raise refusal(where, run, odd)
-    return replace(job, replaces=(job.folder / RUN_FILE).exists())
 
+    def __init__(self, mark: Path, parent: Path, code: Code, overwrite: bool) -> None:
+        self._where = f"{mark.parent} holds a {mark.name[1:]}"
+        self._code, self._overwrite = code, overwrite
+        self.runs: list[Run] = []
+        for folder in sorted(parent.glob("[!.]*")):
+            scores = score_files(folder / SCORES)
+            if scores and not (folder / RUN_FILE).exists():
+                write_json(folder / RUN_FILE, record_of_score(dict(read_score(scores[0]))))
+            if (run := Run.find(folder)) and (scores or any(folder.glob("*.safetensors"))):
+                self.runs.append(run)
 
-def refusal(where: str, run: Run, odd: str) -> UsageError:
-    return UsageError(
-        f"{where} with method={run.name!r}, and {run.folder} was made with {odd}. To train again "
-        "in its place, pass `overwrite=True` (--overwrite). To keep it, choose a new folder."
-    )
+    @classmethod
+    @contextmanager
+    def claim(cls, mark: Path, parent: Path, code: Code, overwrite: bool) -> Iterator[Self]:
+        """Hold the folder of the file `mark`, which must be empty unless it has that file already.
 
+        Args:
+            parent: The folder of the runs.
+        """
+        out = mark.parent
+        if not mark.exists():
+            check_free(out)
+        with sole_writer(out, f"Another process is running a {mark.name[1:]} in {out}."):
+            mark.touch()
+            yield cls(mark, parent, code, overwrite)
 
-def _differences(run: Run, job: Job, code: Code, exactly: bool) -> str:
-    """How `run` differs from what `job` asks for, but for the seed and the task.
+    def continued(self, job: Job, seeds: Sequence[Run]) -> Job:
+        """`job`, made to go on from its own run, or else from the other `seeds` of its method."""
+        own = [run for run in self.runs if run.folder == job.folder]
+        found = self.matching(own or seeds, lambda run: self._differences(run, job))
+        job = replace(job, replaces=not (own and found) and (job.folder / RUN_FILE).exists())
+        if found is None:
+            return job
+        stored = found.identity.settings
+        return replace(job, name=found.name, stored=stored if stored["task"] == job.task else None)
 
-    Args:
-        exactly: Whether a setting that the job leaves out must have its default.
-    """
-    settings, label = run.identity.settings, str(run.record.get("label"))
-    per_run = ["seed"] if settings.get("task") == job.task else ["seed", "task", "task_hash"]
-    if odd := run.identity.differences(Identity(dict(job.asked), code), per_run):
-        return odd
-    if job.name is not None and job.name != run.name:
-        return "that name"
-    if "method" not in settings:  # Only its name is known.
-        return "that name" * (run.name != (job.name or job.label))
-    # Another task's settings may have been adapted to its data, so they cannot be taken over.
-    must_match = exactly or len(per_run) > 1
-    is_untuned = job.settings.get("tuned") and "tuned" not in label.split()
-    is_other = must_match and job.label not in (label, run.name)
-    return f"the settings of {label!r}" if is_other or is_untuned else ""
+    def matching(self, runs: Sequence[Run], differences: Callable[[Run], str]) -> Run | None:
+        """The first of `runs` without differences. If all have some, only `overwrite` goes on."""
+        found = next((run for run in runs if not differences(run)), None)
+        if runs and not (found or self._overwrite):
+            raise UsageError(
+                f"{self._where} with method={runs[0].name!r}, and {runs[0].folder} was made with "
+                f"{differences(runs[0])}. To train again in its place, pass `overwrite=True` "
+                "(--overwrite). To keep it, choose a new folder."
+            )
+        return found
+
+    def adopt_code(self) -> None:
+        """Call this once no job was refused. See `Run.adopt`."""
+        for run in () if self._overwrite else self.runs:
+            run.adopt(self._code)
+
+    def _differences(self, run: Run, job: Job) -> str:
+        """How `run` differs from what `job` asks for, apart from the seed and the task."""
+        settings, label = run.identity.settings, str(run.record.get("label"))
+        is_same_task = settings.get("task") == job.task
+        ignored = ["seed"] if is_same_task else ["seed", "task", "task_hash"]
+        if odd := run.identity.differences(Identity(dict(job.asked), self._code), ignored):
+            return odd
+        if self._overwrite and self._code.hashes and run.identity.code.hashes is None:
+            return "unknown code"
+        if (job.name or "method" not in settings) and run.name != (job.name or job.label):
+            return "that name"
+        # A setting that the job leaves out takes the stored value, unless it is to be overwritten.
+        # Another task's settings may have been adapted to its data, so they are not taken either.
+        needs_defaults = self._overwrite or not is_same_task
+        needs_defaults |= bool(job.settings.get("tuned")) and "tuned" not in label.split()
+        if needs_defaults and "method" in settings and job.label not in (label, run.name):
+            return f"the settings of {label!r}"
+        return ""
 
 
 def is_function(method: object) -> bool:

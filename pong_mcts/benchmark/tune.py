@@ -15,16 +15,13 @@ import numpy as np
 from pong_mcts.benchmark.finding import TUNING_MARK
 from pong_mcts.benchmark.jobs import (
     MAX_SEEDS,
+    Folder,
     Job,
     Outcome,
     Runner,
     checked_seeds,
     checked_settings,
-    claimed,
-    continued,
     is_function,
-    refusal,
-    runs_in,
 )
 from pong_mcts.errors import TrainingError, UsageError
 from pong_mcts.migrate_runs import tuning_score
@@ -42,7 +39,6 @@ from pong_mcts.train.setup import Setup
 # The benchmark trains with seeds below `FIRST_SEED`, and plays the games of seed 0.
 FIRST_SEED, GAMES_SEED, GAMES = MAX_SEEDS, 1000, 12
 MAX_TRIALS = 1000
-_PER_RUN = "seed", "init"
 
 Grid: TypeAlias = Mapping[str, Iterable[Any]]
 
@@ -157,10 +153,11 @@ def tune(
                 jobs[folder] = replace(job, players=(*dict.fromkeys([*job.players, player]),))
             trials.setdefault(_digest(setup), (point, player, folders))
 
-        with claimed(out / TUNING_MARK):
+        if (out / TUNING_MARK).exists():
             _move_scores_into_runs(out, shares_runs)
-            runs = [*runs_in(out / "runs").values()]
-            planned = [_continued(job, code, runs, overwrite, out) for job in jobs.values()]
+        with Folder.claim(out / TUNING_MARK, out / "runs", code, overwrite) as earlier:
+            planned = [_continued(job, code, earlier) for job in jobs.values()]
+            earlier.adopt_code()
             runner = Runner(method, code, games, source, device, callback)
             outcomes = dict(zip(jobs, runner.run_all(planned, workers, ray), strict=True))
             results = [
@@ -176,24 +173,21 @@ def tune(
     return tuning
 
 
-def _continued(job: Job, code: Code, runs: list[Run], overwrite: bool, out: Path) -> Job:
+def _continued(job: Job, code: Code, earlier: Folder) -> Job:
     """`job`, in the folder of the run that an earlier call made of its trial and seed, if any."""
-    where = f"{out} holds a tuning"
     work = Identity({name: job.asked[name] for name in ("method", "task", "task_hash")}, code)
-    odd = [run.identity.differences(work, ignoring=["init"]) for run in runs]
-    if odd and all(odd) and not overwrite:
-        raise refusal(where, runs[0], odd[0])
-    # A label leaves out the defaults, so it also finds a run from before a change to those.
-    given = Identity(dict(job.asked), Code(None))
-    seeds = [
-        run
-        for run in runs
-        if run.folder == job.folder
-        or (run.record.get("label") == job.label and not run.identity.differences(given, _PER_RUN))
-    ]
-    own = next((run for run in seeds if run.identity.settings["seed"] == job.seed), None)
-    job = replace(job, folder=own.folder) if own else job
-    return continued(job, code, own, seeds, overwrite, where)
+    earlier.matching(earlier.runs, lambda run: run.identity.differences(work, ignoring=["init"]))
+
+    def is_same_trial(run: Run) -> bool:
+        """A label leaves out the defaults, so it also finds a run from before they changed."""
+        odd = run.identity.differences(Identity(dict(job.asked), Code(None)), ["seed", "init"])
+        return run.folder == job.folder or (
+            job.label in (run.record["label"], run.name) and not odd
+        )
+
+    seeds = [*filter(is_same_trial, earlier.runs)]
+    own = (run.folder for run in seeds if run.identity.settings["seed"] == job.seed)
+    return earlier.continued(replace(job, folder=next(own, job.folder)), seeds)
 
 
 def _move_scores_into_runs(out: Path, shares_runs: bool) -> None:
@@ -207,7 +201,7 @@ def _move_scores_into_runs(out: Path, shares_runs: bool) -> None:
         score.model_copy(update={"player": player}).write(
             score_file(out / "runs" / run, score.trial, player)
         )
-        path.unlink()
+        path.unlink(missing_ok=True)
 
 
 def _points(over: Any, fixed: Mapping[str, Any]) -> list[dict[str, Any]]:

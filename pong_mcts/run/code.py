@@ -319,9 +319,11 @@ class _Walk:
         own = dict(self._parts(attributes)) if isinstance(attributes, dict) else {}
         if isinstance(value, nn.Module):
             own.pop("training", None)
+            for name in [name for name in own if "_hooks" in name and isinstance(own[name], dict)]:
+                own[name] = tuple(own[name].values())  # The keys count this process's hooks.
             own["order of layers"] = tuple(own["_modules"].keys())
         if isinstance(value, _ATOMS):  # A subclass, such as an `IntEnum`.
-            own["value"] = next(kind for kind in _ATOMS if isinstance(value, kind))(value)
+            own["value"] = repr(value)
         return self._digest(type(value)), contents, self._entries(own)
 
     def _entries(self, parts: Mapping[Any, Any], in_order: bool = False) -> object:

@@ -103,7 +103,7 @@ def push_policy(
 
 
 def _repo_files(folder: Path, repo_id: str, license: str) -> dict[str, bytes]:
-    run = Run.open(folder) if (folder / RUN_FILE).is_file() else None
+    run = Run.find(folder)
     if run is None or run.results is None:
         raise CheckpointError(f"{folder} is not a finished run of `pong-mcts train` or `fit`.")
     model = Checkpoint.read(folder / MODEL_FILE)

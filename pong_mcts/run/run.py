@@ -7,12 +7,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pydantic_core import to_jsonable_python
 
 from pong_mcts.errors import CheckpointError, DataError, UsageError, check_format_version
 from pong_mcts.game.evaluate import Evaluation, evaluate_agent
@@ -20,7 +20,7 @@ from pong_mcts.game.play import Agent
 from pong_mcts.migrate_runs import run_record
 from pong_mcts.nets.checkpoint import MODEL_FILE
 from pong_mcts.run.code import Code, code_of
-from pong_mcts.run.identity import Identity as Identity
+from pong_mcts.run.identity import Identity
 from pong_mcts.run.load import open_agent
 from pong_mcts.run.scores import (
     AS_TRAINED,
@@ -78,9 +78,13 @@ class Run(Stage):
         return cls(folder, record)
 
     @classmethod
+    def find(cls, folder: Path) -> Self | None:
+        """The run in `folder`, if there is one."""
+        return cls.open(folder) if (folder / RUN_FILE).is_file() else None
+
+    @classmethod
     def stored_settings(cls, folder: Path) -> dict[str, Any]:
-        """The settings that the run in `folder` was started with. Empty if there is no run."""
-        return cls.open(folder).identity.settings if (folder / RUN_FILE).is_file() else {}
+        return cls.open(folder).identity.settings
 
     @staticmethod
     def check_folder(folder: Path, resume: bool, ranks: Ranks = ALONE) -> None:
@@ -116,7 +120,6 @@ class Run(Stage):
             has_data: Whether a stored hash of data stands for this run's, although they differ.
             facts: Further entries of `run.json`, which do not change the weights.
         """
-        identity = Identity(to_jsonable_python(identity.settings), identity.code)
         every = [Identity(settings) for settings in ranks.gather(identity.settings)]
         if odd := next(filter(None, (other.differences(every[0]) for other in every)), None):
             raise UsageError(f"The ranks must agree on settings and data, but one has {odd}.")
@@ -131,16 +134,16 @@ class Run(Stage):
             | {name: version(name) for name in ("torch", "numpy", "ale-py")},
             **facts,
         }
-        had_folder, was_run = folder.exists(), (folder / RUN_FILE).exists()
+        had_folder = folder.exists()
 
         def take_folder() -> dict[str, Any]:
             cls.check_folder(folder, resume)
             held.enter_context(sole_writer(folder, f"Another process is training in {folder}."))
             cls.check_folder(folder, resume)  # Another run may have come and gone meanwhile.
-            if not (folder / RUN_FILE).exists():
+            if (earlier := cls.find(folder)) is None:
                 write_json(folder / RUN_FILE, record)
+                held.push(lambda error, *_: run._tidy_up(error, identity.code, had_folder))
                 return record
-            earlier = cls.open(folder)
             data = earlier.identity.settings.get("data")
             same_data = data == identity.settings.get("data") or has_data(data)
             if odd := earlier.identity.differences(identity, ["data"] * same_data):
@@ -153,11 +156,13 @@ class Run(Stage):
 
         with ExitStack() as held:
             run = cls(folder, ranks.first_does(take_folder), ranks)
-            if ranks.first and run.id == record["id"] and not was_run:
-                held.push(lambda kind, *_: run._tidy_up(kind, identity.code, had_folder))
-            held.callback(lambda: [stage.close() for stage in run._stages])
+            held.callback(run._close_stages)
             with identity.code.running():
                 yield run
+
+    def _close_stages(self) -> None:
+        for stage in self._stages:
+            stage.close()
 
     def _tidy_up(self, error: type[BaseException] | None, code: Code, had_folder: bool) -> None:
         """End a first start. One that failed at once, as on a wrong address, leaves nothing."""
@@ -216,7 +221,7 @@ class Run(Stage):
         scored = (score.method for score in scores if not score.player.changes)
         return next(scored, None) or str(self.record.get("label", self.folder.name))
 
-    @property
+    @cached_property
     def weights(self) -> str | None:
         """The SHA-256 of its model file, if it has one."""
         return sha256_file(path) if (path := self.folder / MODEL_FILE).is_file() else None
@@ -309,7 +314,7 @@ def keep_score(
     folder: Path, trial: Trial, played: Evaluation, method: type | None = None
 ) -> Score | None:
     """Store `played` for `compare`, if `folder` is a run on a task and `method` is its own."""
-    if not ((folder / RUN_FILE).is_file() and (run := Run.open(folder)).is_comparable):
+    if not ((run := Run.find(folder)) and run.is_comparable):
         return None
     if run.player(method) != AS_TRAINED:
         say(f"The score is not kept in {folder}, because that run was trained by other code.")

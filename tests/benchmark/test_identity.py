@@ -194,3 +194,17 @@ def test_a_functions_folder_without_runs_goes_on_and_then_knows_its_code():
     gain = -1
     with pytest.raises(UsageError, match=WAYS_OUT):
         run(1)
+
+
+def test_a_tuning_whose_scores_lie_beside_its_runs_goes_on(options, updates):
+    trial = {"protocol": "sticky", "seed": 1000, **SHORT}
+    score = {"format_version": 1, "method": "bc steps=1", "task": "replay", "seed": 100}
+    score |= {"task_hash": pong_mcts.TASKS["replay"].hash, "trial": trial}
+    Path("out/scores").mkdir(parents=True)
+    Path("out/.tuning").write_text("method='bc', task='replay'")
+    for temperature, mean in {"0.0": 3.0, "1e-05": 4.0}.items():
+        path = Path(f"out/scores/0123456789ab-100-{temperature}-sticky-1-1000-70.json")
+        path.write_text(json.dumps(score | {"returns": [mean]}))
+    for _ in range(2):
+        found = pong_mcts.tune("bc", "replay", {"temperature": [0, 1e-5]}, steps=1, **options)
+        assert [trial.returns for trial in found.trials] == [[3], [4]] and not updates

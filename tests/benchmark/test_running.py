@@ -190,6 +190,8 @@ def test_a_users_function_goes_on_after_a_kill(capsys):
     assert "2 of the 4 runs are finished" in said and "Training mine on noisy, seed 1." in said
     assert "Run 4 of 4 (mine on noisy, seed 1): mean return -1.0." in said
     assert means(found, "noisy") == {"mine": -0.5} and pong_mcts.compare("grid") == found
+    with pytest.raises(UsageError, match="nothing to compare"):  # It kept no weights to play with.
+        pong_mcts.compare("grid", protocol="v4")
     with pytest.raises(UsageError, match="holds a benchmark with method='mine'"):
         pong_mcts.run_benchmark(mine, "noisy", 1, out="grid", name="other", protocol="v4", **SHORT)
 

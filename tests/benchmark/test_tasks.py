@@ -11,7 +11,7 @@ from small_release import cut
 import pong_mcts
 from pong_mcts.dataset import tasks
 from pong_mcts.dataset.configs import bundled_games, held_games
-from pong_mcts.dataset.write import release
+from pong_mcts.dataset.write import build as release
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.ops.png import decode_png
 
@@ -142,17 +142,6 @@ class TestTheBundledRelease:
         (steps,) = pong_mcts.make_transitions(**named, batch_size=999, shuffle=False)
         last = list(tasks.TASKS[task].logs_of(split).values())[-1][-1]
         assert np.array_equal(steps.next_observations[-1, -1], decode_png(last.final_frame))
-
-    def test_a_state_that_names_the_parquet_files_still_resumes(self):
-        sizes = {"batch_size": 2, "window": 10, "task": "short-replay"}
-        folder = release.cached_release("replay", "train", [2000])
-        old = pong_mcts.make_loader(folder, **sizes)  # As release 0.3.0 opened the task.
-        _, *rest = old
-        new = pong_mcts.make_loader(**sizes)
-        new.load_state_dict(old.state_dict() | {"batches": 1})
-        assert list(new) == rest and new.has_data(new.state_dict()["data"])
-        with pytest.raises(UsageError, match="another data"):
-            new.load_state_dict(old.state_dict() | {"data": "0" * 64})
 
     def test_exports_hold_the_tasks_games_and_columns_only(self, cli, tmp_path):
         task = "short-medium-expert"

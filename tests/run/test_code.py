@@ -354,8 +354,12 @@ def test_a_weights_file_that_the_code_reads_counts_and_one_that_it_writes_does_n
 
 
 def test_a_network_that_is_passed_to_fit_counts_without_its_weights():
+    hooked = torch.nn.utils.spectral_norm
+
     def network(dropout):
-        return torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout(dropout))
+        return torch.nn.Sequential(
+            hooked(torch.nn.Linear(2, 2)), torch.nn.GRU(2, 2), torch.nn.Dropout(dropout)
+        )
 
     first = code_of("bc", network(0.1))
     assert not first.changed(code_of("bc", network(0.1).eval()))

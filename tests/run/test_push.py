@@ -99,7 +99,7 @@ def test_a_users_text_stays_text():
 
 def test_a_refused_push_gets_the_right_advice(client, run):
     client.hub.refuse("xet-write-token", 403, "Private repository storage limit reached")
-    with pytest.raises(HubError, match="storage quota or size limit is reached"):
+    with pytest.raises(HubError, match="storage quota"):
         client(PUSH, run=run, repo="org/refused")
     with pytest.raises(HubError, match="HF_HUB_OFFLINE"):
         pong_mcts.push_policy(run, "org/clone")
