@@ -107,11 +107,6 @@ def absent_from(log: GameLog) -> set[str]:
     return absent
 
 
-def features(config: str, logs: Sequence[GameLog] = ()) -> "Features":
-    """The types that `datasets` gives to `columns_of(config, logs)`."""
-    return features_of(config, columns_of(config, logs))
-
-
 def only(config: str, columns: Collection[str]) -> "Features":
     """The types of those of a config's columns that are among `columns`."""
     return features_of(config, [name for name in columns_of(config) if name in columns])
