@@ -1,6 +1,5 @@
 """The errors that a user can cause, and the checks that raise them."""
 
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral, Real
@@ -60,11 +59,6 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
         raise UsageError(
             f"{purpose} needs its extra. In the checkout, run `pip install '.[{extra}]'`."
         ) from None
-
-
-def warn_ignored(name: str, because: str) -> None:
-    """For an argument that releases have accepted, and that cannot be honoured here."""
-    warnings.warn(f"`{name}` has no effect, because {because}.", stacklevel=3)
 
 
 def differences(before: Mapping[str, object], now: Mapping[str, object]) -> str:

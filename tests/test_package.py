@@ -13,8 +13,8 @@ import pong_mcts
 
 LAYERS = [
     *("spec", "errors", "migrations", "runtime", "ops", "kernels", "nets", "search", "game"),
-    *("agents", "dataset", "batching", "records", "train", "run", "analysis", "benchmark"),
-    *("report", "ope", "cli", "__main__", "__init__"),
+    *("agents", "dataset", "batching", "records", "dynamics", "train", "run", "analysis"),
+    *("benchmark", "report", "ope", "cli", "__main__", "__init__"),
 ]
 
 

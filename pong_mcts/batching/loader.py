@@ -29,7 +29,7 @@ from pong_mcts.errors import (
     check_format_version,
     check_fraction,
 )
-from pong_mcts.migrate_games import cannot_be_compared, is_earlier_hash_of
+from pong_mcts.migrations import cannot_be_compared, is_earlier_hash_of
 from pong_mcts.runtime.processes import MAX_WORKERS
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import FORMAT_VERSIONS, FRAME_SHAPE

@@ -18,7 +18,7 @@ from torch import nn
 from pong_mcts.batching.loader import make_loader
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import PongError, TrainingError, UsageError, check_count
-from pong_mcts.migrate_runs import record_of_score
+from pong_mcts.migrations import record_of_score
 from pong_mcts.run.code import Code, import_root, innermost
 from pong_mcts.run.fit import train_run
 from pong_mcts.run.identity import Identity

@@ -24,7 +24,7 @@ from pong_mcts.benchmark.jobs import (
     is_function,
 )
 from pong_mcts.errors import TrainingError, UsageError
-from pong_mcts.migrate_runs import tuning_score
+from pong_mcts.migrations import tuning_score
 from pong_mcts.ops.intervals import expected_best
 from pong_mcts.run.code import Code, code_of
 from pong_mcts.run.identity import Identity

@@ -15,7 +15,7 @@ from torch import nn
 
 from pong_mcts.errors import CheckpointError, DataError, UsageError, summary
 from pong_mcts.kernels.fast_paths import layer_types
-from pong_mcts.migrate_loop import model_header
+from pong_mcts.migrations import model_header
 from pong_mcts.nets.modules import load_state, state_of, unwrapped
 from pong_mcts.nets.policy import CustomPolicy, Policy, PolicyConfig
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors

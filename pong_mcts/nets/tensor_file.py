@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from pong_mcts.errors import CheckpointError, check_format_version, summary
-from pong_mcts.migrate_loop import tensor_names
+from pong_mcts.migrations import tensor_names
 from pong_mcts.runtime.files import write_atomically
 from pong_mcts.spec import FORMAT_VERSIONS
 

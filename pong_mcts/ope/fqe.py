@@ -15,10 +15,10 @@ from torch.nn import functional as F
 
 from pong_mcts.game.objects import BALL_Y, OPPONENT, PLAYER, PLAYER_LENGTH
 from pong_mcts.kernels.compiled import compiled
+from pong_mcts.nets.optimiser import soft_update
 from pong_mcts.ope.networks import TYPICAL_MOVE, Schedule, joined, mlp, train, waves
 from pong_mcts.ope.rallies import Rallies
 from pong_mcts.spec import FRAME_SHAPE, NUM_ACTIONS
-from pong_mcts.train.optimiser import soft_update
 
 # With little weight decay the features memorise what followed each step, and every policy then gets
 # a value near that of the data's player.

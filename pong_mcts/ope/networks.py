@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pong_mcts.nets.optimiser import Muon, descend, learning_rate
 from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.train.optimiser import Muon, descend, learning_rate
 
 BATCH = 512
 TYPICAL_MOVE = 4.0  # In pixels a step. It scales the networks' inputs.

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import DataError, check_choice, check_count, check_format_version, summary
 from pong_mcts.game.protocols import PROTOCOLS
-from pong_mcts.migrate_runs import score_fields
+from pong_mcts.migrations import score_fields
 from pong_mcts.run.identity import Identity
 from pong_mcts.runtime.files import write_atomically
 from pong_mcts.runtime.progress import say

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch import distributed as dist
 
 from pong_mcts.errors import UsageError, summary
+from pong_mcts.nets.optimiser import check_finite
 from pong_mcts.runtime.torch_state import keeping_random_state
-from pong_mcts.train.optimiser import check_finite
 
 
 def _is_one_of_many(device: torch.device) -> bool:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from pong_mcts.agents.expert import Planner
 from pong_mcts.nets.modules import send
+from pong_mcts.nets.optimiser import soft_update
 from pong_mcts.nets.world_model import PREFIX_HORIZON, FoldedModel, Latent, WorldModel, can_fold
 from pong_mcts.ops.losses import Term
 from pong_mcts.ops.returns import retrace
@@ -18,7 +19,6 @@ from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.tree import Tree
 from pong_mcts.train.actor import Segments
 from pong_mcts.train.method import Method
-from pong_mcts.train.optimiser import soft_update
 from pong_mcts.train.settings import BatchSteps, Decay, Rate
 
 UNROLL = PREFIX_HORIZON

@@ -18,6 +18,7 @@ from pong_mcts.game.log import Plan
 from pong_mcts.game.play import Player, blocks_for, draw_starts
 from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint, weights_path
 from pong_mcts.nets.modules import scratch_copy, unwrapped
+from pong_mcts.nets.optimiser import Muon
 from pong_mcts.nets.policy import PolicyNetwork
 from pong_mcts.runtime.files import sha256_file
 from pong_mcts.runtime.progress import say
@@ -36,7 +37,6 @@ from pong_mcts.train.model import (
     warm_start,
     write_model,
 )
-from pong_mcts.train.optimiser import Muon
 
 # What `tune` chose, by method and then by task. `scripts/run_grid.py` writes it.
 TABLE = ASSETS / "tuned.json"

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pong_mcts.errors import CheckpointError
-from pong_mcts.migrate_online import training_state
+from pong_mcts.migrations import training_state
 from pong_mcts.nets.modules import load_state, state_of
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors
 from pong_mcts.runtime.ranks import Ranks

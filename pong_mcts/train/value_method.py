@@ -15,8 +15,8 @@ from pong_mcts.batching.transitions import Transitions, make_transitions
 from pong_mcts.errors import UsageError, summary
 from pong_mcts.game.play import Critic
 from pong_mcts.nets.modules import device_of
+from pong_mcts.nets.optimiser import soft_update
 from pong_mcts.train.method import Method
-from pong_mcts.train.optimiser import soft_update
 from pong_mcts.train.settings import Discount
 from pong_mcts.train.state import STATE_FILE
 

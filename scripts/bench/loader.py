@@ -27,10 +27,10 @@ from timing import race
 from torchrl.data import LazyMemmapStorage, SliceSampler, TensorDictReplayBuffer
 
 from pong_mcts import make_loader
+from pong_mcts.nets.optimiser import Muon, descend
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.runtime.processes import Remote
 from pong_mcts.train.methods.bc import Cloning
-from pong_mcts.train.optimiser import Muon, descend
 
 FRAMES = WINDOWS * WINDOW
 FEW_GAMES = 4

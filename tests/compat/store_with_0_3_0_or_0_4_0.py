@@ -11,15 +11,15 @@ from itertools import islice
 from pathlib import Path
 
 from own_methods import OwnNetwork, Rows, WeightedCloning
+from pong_mcts.dataset.bundled import bundled_players
+from pong_mcts.train.self_taught import loop
 
 import pong_mcts
 from pong_mcts.dataset import tasks
-from pong_mcts.dataset.bundled import bundled_players
 from pong_mcts.dataset.write.build import write_dataset
 from pong_mcts.game.log import read_logs
 from pong_mcts.train import curve, logger, state
 from pong_mcts.train.methods.muzero import OfflineMuZero
-from pong_mcts.train.self_taught import loop
 
 assert pong_mcts.__file__.startswith(str(Path.cwd()))
 LOGS = read_logs(Path(sys.argv[1], "logs/games.parquet"))

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pong_mcts.train.optimiser import Muon, orthogonalise
+from pong_mcts.nets.optimiser import Muon, orthogonalise
 
 POLYNOMIALS = {
     3: [(7.9424, -22.2873, 15.8239), (3.6316, -2.6919, 0.5248), (2.672, -1.9698, 0.445)],

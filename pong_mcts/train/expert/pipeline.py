@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from pong_mcts.nets.checkpoint import MODEL_FILE, save_model, weights_of
 from pong_mcts.nets.modules import device_of
+from pong_mcts.nets.optimiser import has_fast_bfloat16
 from pong_mcts.nets.world_model import Latent, WorldModel, WorldModelConfig
 from pong_mcts.ops.losses import Term
 from pong_mcts.runtime.processes import Remote
@@ -22,7 +23,6 @@ from pong_mcts.train.expert.teacher import DISCOUNT, FEATURES, Teacher, TeacherD
 from pong_mcts.train.loop import train
 from pong_mcts.train.method import Method, RunLog, Training, Update
 from pong_mcts.train.muzero import UNROLL, unroll
-from pong_mcts.train.optimiser import has_fast_bfloat16
 from pong_mcts.train.settings import (
     BatchSteps,
     Decay,

@@ -21,12 +21,12 @@ from pong_mcts.errors import (
     check_count,
     check_fraction,
 )
+from pong_mcts.nets.optimiser import descend, joined_loss
 from pong_mcts.ops.losses import Term, floored
 from pong_mcts.ops.masks import as_tensor, is_sequence
 from pong_mcts.ops.schedule import Schedule, Scheduler
 from pong_mcts.ops.vtrace import vtrace
 from pong_mcts.runtime.ranks import ALONE, Ranks
-from pong_mcts.train.optimiser import descend, joined_loss
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from pong_mcts import migrate_online
+from pong_mcts import migrations
 from pong_mcts.agents.expert import Planner
 from pong_mcts.dataset.configs import REPLAY
 from pong_mcts.errors import UsageError
@@ -252,7 +252,7 @@ class ReplayBuffer:
         self._rounds: deque[dict[str, np.ndarray]] = deque(maxlen=capacity)
         for number in range(max(0, done - capacity), done):
             tensors, _ = read_tensors(self._file(number))
-            self._rounds.append({k: v.numpy() for k, v in migrate_online.segments(tensors).items()})
+            self._rounds.append({k: v.numpy() for k, v in migrations.segments(tensors).items()})
 
     def _file(self, number: int) -> Path:
         return self._folder / f"{number}.safetensors"

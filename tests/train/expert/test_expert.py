@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from pong_mcts import evaluate, load_agent, make_loader
 from pong_mcts.agents.expert import ModelRollout
 from pong_mcts.game.log import read_logs
-from pong_mcts.migrate_online import training_state
+from pong_mcts.migrations import training_state
 from pong_mcts.nets.checkpoint import weights_of
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import to_hidden_states

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 import pong_mcts
 from pong_mcts.errors import CheckpointError
 from pong_mcts.nets.checkpoint import save_model
+from pong_mcts.nets.optimiser import orthogonalise
 from pong_mcts.nets.policy import CORES, Policy, PolicyConfig
 from pong_mcts.ops.losses import cloning_loss
-from pong_mcts.train.optimiser import orthogonalise
 
 
 def test_the_loss_is_the_mean_surprise_over_real_steps():

@@ -1,0 +1,240 @@
+"""Every migration: pure functions from what an earlier release stored to today's form.
+
+Each is applied on reading, and no other module knows of an earlier format.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pong_mcts.spec import FORMAT_VERSIONS
+
+# Runs and scores.
+
+_RENAMED_SETTINGS = {
+    "conservatism": "alpha",
+    "sharpness": "beta",
+    "line_weight": "pv_weight",
+    "trace": "vtrace_lambda",
+    "tables": "num_envs",
+}
+_OFFLINE = {"games": None, "spread": False, "temperature": None}
+_MUZERO_WEIGHTS = {"policy_weight": 1.0, "value_weight": 10.0, "prefix_weight": 2.0}
+_MUZERO_WEIGHTS |= {"consistency_weight": 2.0, "auxiliary_weight": 3.0, "ema_rate": 0.03}
+# By method, the values that runs of format 1 used before they became settings.
+_UNRECORDED_SETTINGS: dict[str, dict[str, Any]] = {
+    "bc": _OFFLINE,
+    "filtered-bc": {},
+    "pc": _OFFLINE | {"core": "none", "width": 192},
+    "offline impala": _OFFLINE,
+    "cql": {"critic_weight": 10.0},
+    "iql": {"critic_weight": 10.0, "shared_trunk": False},
+    "dt": {"width": 128, "layers": 2},
+    "muzero": _MUZERO_WEIGHTS | {"threshold": 0.0, "window": 64},
+    "online impala": {"late_discount": None},
+    "self-taught": _MUZERO_WEIGHTS,
+    "expert": {"batch": 256, "learning_rate": 0.003, "weight_decay": 0.03},
+}
+
+
+def run_record(record: dict[str, Any]) -> dict[str, Any]:
+    """The contents of `run.json` in the current format. Formats 1 and 2 have no hash of code."""
+    record = record | {"settings": dict(record["settings"])}
+    if record["format_version"] == 1:
+        record["settings"] = _settings_of_format_1(record)
+        if record["settings"].get("method") in _UNRECORDED_SETTINGS and "label" in record:
+            for old, new in _RENAMED_SETTINGS.items():
+                record["label"] = record["label"].replace(f" {old}=", f" {new}=")
+    settings = record["settings"]
+    is_impala = settings.get("method") in ("offline impala", "online impala")
+    if is_impala and settings.get("init") and settings.get("core") is None:
+        settings.pop("core", None)  # Formats 1 and 2 left it to the weights in `init`.
+    code = None if record.get("code") is None else dict(record["code"])
+    return record | {"format_version": FORMAT_VERSIONS["run"], "code": code}
+
+
+def score_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """A score in the current format. Format 1 knew only the weights of its player."""
+    if fields.get("record"):
+        fields = fields | {"record": run_record(fields["record"])}
+    if fields["format_version"] > 1:
+        return fields
+    player = {"weights": fields.get("weights")}
+    if fields.get("record") and str(fields.get("method")).endswith("-prior"):
+        player["simulations"] = 0
+    return fields | {"player": player}
+
+
+def record_of_score(score: dict[str, Any]) -> dict[str, Any]:
+    """The `run.json` for a score of format 1 from a function or from Ray, which left none."""
+    return {
+        "format_version": FORMAT_VERSIONS["run"],
+        "settings": {name: score[name] for name in ("task", "task_hash", "seed")},
+        "code": None,
+        "label": score["method"],
+        "results": {"seconds": score["seconds"]},
+    }
+
+
+def tuning_score(file_name: str, trial: tuple[Any, ...]) -> tuple[str, float | None]:
+    """The run and the temperature of a score that `tune` kept beside its runs, in `scores/`."""
+    games = "-".join(map(str, trial))
+    digest, seed, temperature = file_name.removesuffix(f"-{games}.json").split("-", 2)
+    return f"{digest}-{seed}", None if temperature == "None" else float(temperature)
+
+
+def _settings_of_format_1(record: dict[str, Any]) -> dict[str, Any]:
+    settings = dict(record["settings"])
+    method = settings.get("method")
+    for old, new in _RENAMED_SETTINGS.items():
+        if old in settings:
+            settings.setdefault(new, settings[old])
+            if method in _UNRECORDED_SETTINGS:  # In a user's method, the name may be its own.
+                del settings[old]
+    implied: dict[str, Any] = {"max_grad_norm": 2.0, **_UNRECORDED_SETTINGS.get(str(method), {})}
+    if "rollouts" in settings and "rollout" in settings:
+        implied["batch"] = settings["rollouts"] * settings["rollout"]
+    if record.get("versions", {}).get("pong-mcts") in BEFORE_FAST_FILES:
+        implied |= {"sparse_encoder": False, "newton_schulz_steps": 5}
+        if "data" in settings:  # It is the hash of files that cannot be built again.
+            settings["data"] = SLOW_FILES + settings["data"]
+    else:
+        steps = 3 if "task" in settings or method == "self-taught" else 5
+        implied |= {"sparse_encoder": method != "expert", "newton_schulz_steps": steps}
+    return implied | settings
+
+
+# Model files.
+
+# Format 1 had kinds for two methods' networks, whose configs' fields are those methods' settings.
+_FORMAT_1_METHODS = {"procedure policy": "pc", "decision transformer": "dt"}
+
+
+def tensor_names(state: dict[str, Any], header: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 kept the prefix that `torch.compile` gives to a module's weights."""
+    if header["format_version"] > 1:
+        return state
+    return {name.replace("_orig_mod.", ""): value for name, value in state.items()}
+
+
+def model_header(header: dict[str, Any]) -> dict[str, Any]:
+    """A model file's header in format 3. That of any other kind of file is left as it is."""
+    kind, config = header.get("kind"), header.get("config", {})
+    kinds = "policy", "world model", "custom policy", "method's network", *_FORMAT_1_METHODS
+    if header["format_version"] >= 3 or kind not in kinds:
+        return header
+    if header.get("plays_sparsely"):
+        config = {**config, "sparse_encoder": True}
+    player, own = None, header.get("own")
+    takes_network = header.get("takes_network")
+    if kind in ("policy", "world model"):
+        player = {"architecture": kind, "config": config}
+    elif kind == "custom policy":
+        player = {"architecture": "custom", "config": {"network": own}}
+    elif kind in _FORMAT_1_METHODS:
+        config, takes_network = {"sparse_encoder": False, **config}, own is not None
+        player = {"architecture": _FORMAT_1_METHODS[kind], "config": config}
+    elif "method" in header and "builtin_method" in header:  # A user's subclass of `pc` or `dt`.
+        player = {"architecture": header["builtin_method"], "config": header["builtin_settings"]}
+    is_builtin = "method" not in header and "builtin_method" in header
+    settings = header.get("builtin_settings" if is_builtin else "settings", {})
+    if header.get("builtin_method") == "impala" and kind == "policy":  # It came from `init`.
+        settings = settings | {"width": config["width"]}
+    return {
+        "format_version": 3,
+        "kind": "model",
+        "method": header.get("builtin_method" if is_builtin else "method"),
+        "is_builtin": is_builtin,
+        "settings": settings,
+        "network": own if takes_network else None,
+        "is_whole": bool(header.get("whole_network")),
+        "player": player,
+        "temperature": header.get("temperature"),
+    }
+
+
+# Training states, and the self-taught agent's replay buffer.
+
+_RENAMED_MODULES = {
+    "model.average.": "model.ema.",
+    "model.motion_head.": "model.auxiliary_head.",
+}
+_RENAMED_ARRAYS = {"ages": "timesteps", "sights": "positions", "chances": "behaviour_probs"}
+_TEACHER_ROUND = 4096  # The game steps in a round of the teacher's training.
+
+
+def training_state(
+    state: dict[str, Any], header: dict[str, Any], settings: Mapping[str, Any], file_name: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A state and its header in format 3, in which all that play count game steps, not rounds.
+
+    Args:
+        settings: The run's, under their current names.
+    """
+    if header["format_version"] >= 3:
+        return state, header
+    method = settings.get("method")
+    if method in ("self-taught", "muzero"):
+        for old, new in _RENAMED_MODULES.items():
+            state = {name.replace(old, new, 1): value for name, value in state.items()}
+    if method == "self-taught":
+        return state, header | {"step": header["step"] * settings["num_envs"] * settings["segment"]}
+    if file_name.startswith("teacher-"):
+        return state, header | {"step": header["step"] * _TEACHER_ROUND}
+    return state, header
+
+
+def segments(arrays: dict[str, Any]) -> dict[str, Any]:
+    """A round of the replay buffer. Format 1 had other names for three of its arrays."""
+    return {_RENAMED_ARRAYS.get(name, name): array for name, array in arrays.items()}
+
+
+# Hashes of data. Up to 0.4.0 they stood for the tables that a loader read, and not for its games.
+
+# Releases that wrote the same rows as other bytes, and what marks a hash from one of their runs.
+BEFORE_FAST_FILES = "0.1.0", "0.2.0"
+SLOW_FILES = "slow-files:"
+
+
+def cannot_be_compared(saved: str, manifest: Mapping[str, Any]) -> bool:
+    """Whether `saved` is of files that no later release writes, and the data's are later ones."""
+    return saved.startswith(SLOW_FILES) and manifest.get("pong_mcts") not in BEFORE_FAST_FILES
+
+
+def is_earlier_hash_of(
+    saved: str,
+    ids: list[int],
+    columns: Sequence[str],
+    task_hash: str | None,
+    checksums: Sequence[tuple[int, str]],
+    describe_files: Callable[[], Sequence[dict[str, Any]]],
+) -> bool:
+    """Whether an earlier release would have saved `saved` for the games `ids`.
+
+    Args:
+        columns: Those of the frame store, without extra ones.
+        checksums: A task's games, each as its id and its checksum.
+        describe_files: Gives `dataset.load.describe_files`, which may have to build them.
+    """
+    if saved.startswith("replayed-"):
+        return saved == "replayed-" + _hash((_hash([list(columns), *checksums]), ids))
+    parts = describe_files()
+    keys = [_tables_key(part, bool(task_hash)) for part in parts]
+    tables = [_hash([task_hash, *keys] if task_hash else keys)]
+    if len(parts) == 1 and not task_hash:  # It may have been given alone, or in a list.
+        # The cache may have held the details of only the chosen games.
+        tables += [keys[0], _tables_key(parts[0] | {"lengths": dict.fromkeys(ids)}, False)]
+    return saved.removeprefix(SLOW_FILES) in [_hash((key, ids)) for key in tables]
+
+
+def _tables_key(part: Mapping[str, Any], of_task: bool) -> str:
+    if "rows" in part:
+        return str(part["rows"])
+    key = hashlib.sha256("".join(part["files"]).encode()).hexdigest()
+    if of_task or part["details"]:
+        return _hash([key, list(part["lengths"])])
+    return _hash([key, part["lengths"]]) if part["numbered"] else key
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
