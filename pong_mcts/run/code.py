@@ -301,6 +301,8 @@ class _Walk:
             return self._class(value)
         if isinstance(value, torch.Tensor) and not self._with_weights:
             return "weights"
+        if isinstance(value, nn.Module) and unwrapped(value) is not value:
+            return self._digest(unwrapped(value))
         for kind, names in _WRAPPERS.items():
             if isinstance(value, kind):
                 return kind.__name__, [self._digest(getattr(value, name)) for name in names]
@@ -322,6 +324,8 @@ class _Walk:
             for name in [name for name in own if "_hooks" in name and isinstance(own[name], dict)]:
                 own[name] = tuple(own[name].values())  # The keys count this process's hooks.
             own["order of layers"] = tuple(own["_modules"].keys())
+        if isinstance(value, defaultdict):
+            own["default"] = value.default_factory
         if isinstance(value, _ATOMS):  # A subclass, such as an `IntEnum`.
             own["value"] = repr(value)
         return self._digest(type(value)), contents, self._entries(own)
@@ -365,6 +369,8 @@ class _Walk:
             # A library's decorator or factory holds the user's function and options in its closure.
             held = [value for cell in cells.values() for value in self._parts(cell).values()]
             kept = [v for v in held if type(v) in _ATOMS or callable(v)]
+            if self._is_users(function.__module__):  # `singledispatch` keeps the other cases here.
+                kept.append(vars(function).get("registry"))
             return function.__code__.co_qualname, [*map(self._digest, kept)]
         attributes = {k: v for k, v in self._parts(vars(function)).items() if k[:2] != "__"}
         defaults = function.__defaults__, function.__kwdefaults__, attributes

@@ -310,9 +310,7 @@ class Run(Stage):
         return self.results is not None and "task" in self.identity.settings
 
 
-def keep_score(
-    folder: Path, trial: Trial, played: Evaluation, method: type | None = None
-) -> Score | None:
+def keep_score(folder: Path, trial: Trial, played: Evaluation, method: type | None) -> Score | None:
     """Store `played` for `compare`, if `folder` is a run on a task and `method` is its own."""
     if not ((run := Run.find(folder)) and run.is_comparable):
         return None

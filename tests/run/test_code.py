@@ -272,6 +272,9 @@ def notebook(*cells, names=None):
         "import pong_mcts\nmethod = type('M', (pong_mcts.Method,), dict(ROUND={}))",
         "import xml.dom.minidom as x\ncycle = x.parseString('<a>{}</a>')\nmethod = lambda: cycle",
         "def first():\n    return {}\nmethod = lambda name='first': globals()[name]()",
+        "import collections as c\ntable = c.defaultdict(lambda: {})\nmethod = lambda: table[0]",
+        "import functools\nmethod = functools.singledispatch(lambda x: 0)\n"
+        "method.register(int, lambda x: {})",
         "options = dict(a={})\nmethod = lambda: options.get('a')",
     ],
 )
