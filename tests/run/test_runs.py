@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import pong_mcts
 from pong_mcts.errors import TrainingError, UsageError
-from pong_mcts.train import optimiser
+from pong_mcts.nets import optimiser
 from pong_mcts.train.methods import METHODS, find_method
 
 

@@ -17,7 +17,7 @@ from releases import assert_same_weights
 
 import pong_mcts
 from pong_mcts.errors import TrainingError
-from pong_mcts.train import optimiser
+from pong_mcts.nets import optimiser
 from pong_mcts.train.methods import find_method
 
 SIZES = {"config": "light", "steps": 3, "batch": 8, "games": 1, "sparse_encoder": False}

@@ -8,7 +8,8 @@ import torch
 
 from pong_mcts import ImpalaLearner, ImpalaLearnerHyperparameters, Rollouts, fit, join_ranks
 from pong_mcts.errors import PongError
-from pong_mcts.train import method, optimiser
+from pong_mcts.nets import optimiser
+from pong_mcts.train import method
 
 # Windows end with their games, so the ranks' masks differ. The passes' last batches are uneven.
 METHODS = {

@@ -11,7 +11,7 @@ from torch import nn
 import pong_mcts
 from pong_mcts import fit, load_agent
 from pong_mcts.errors import CheckpointError, ShapeError, TrainingError, UsageError
-from pong_mcts.train import optimiser
+from pong_mcts.nets import optimiser
 from pong_mcts.train.methods import METHODS
 
 

@@ -15,8 +15,8 @@ from torch import nn
 import pong_mcts
 from pong_mcts import fit, load_agent, load_network
 from pong_mcts.errors import CheckpointError, PongError, TrainingError
+from pong_mcts.nets import optimiser
 from pong_mcts.run.run import Run
-from pong_mcts.train import optimiser
 
 SMALL = {"steps": 3, "batch": 16}
 STACKS = np.random.default_rng(0).integers(256, size=(8, 4, 96, 1, 3), dtype=np.uint8).repeat(96, 3)
