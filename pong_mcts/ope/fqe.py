@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pong_mcts.dynamics.networks import TYPICAL_MOVE, Schedule, joined, mlp, train, waves
 from pong_mcts.game.objects import BALL_Y, OPPONENT, PLAYER, PLAYER_LENGTH
 from pong_mcts.kernels.compiled import compiled
 from pong_mcts.nets.optimiser import soft_update
-from pong_mcts.ope.networks import TYPICAL_MOVE, Schedule, joined, mlp, train, waves
 from pong_mcts.ope.rallies import Rallies
 from pong_mcts.spec import FRAME_SHAPE, NUM_ACTIONS
 
@@ -75,7 +75,7 @@ def _inputs(rallies: Rallies) -> Tensor:
     places = now[:, :PLAYER_LENGTH] / centre - 1
     gaps = ((now[:, BALL_Y, None] - now[:, [PLAYER, OPPONENT]]) / centre * 4).tanh()
     actions = F.one_hot(torch.from_numpy(rallies.actions[history[:, :-1]]), NUM_ACTIONS)
-    return joined(*map(waves, [*places.T, *gaps.T]), moves, now.isnan(), actions)
+    return joined(*map(waves, [*places.T, *gaps.T]), moves, now.isnan(), actions).contiguous()
 
 
 class FittedQ:

@@ -1,10 +1,8 @@
 """What an estimator is given: a task's games as rallies, and agents that state probabilities."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,10 +12,9 @@ from pong_mcts.agents.own import AnyPolicy, ObjectAgent
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.dataset.games import open_games
 from pong_mcts.dataset.tasks import find_task
-from pong_mcts.errors import DataError, PongError, UsageError
-from pong_mcts.game.objects import measure_objects
+from pong_mcts.dynamics.rallies import LoggedRallies
+from pong_mcts.errors import PongError, UsageError
 from pong_mcts.game.play import Agent, Decision, RecordedFrames, decide, follow
-from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import progress_bar
@@ -165,8 +162,7 @@ def _trial_stacks(count: int = 12) -> np.ndarray:
     return stacks
 
 
-@dataclass(frozen=True, eq=False)
-class Rallies:
+class Rallies(LoggedRallies):
     """`N` logged steps, in the order of play. A rally ends at each step that has a reward.
 
     Attributes:
@@ -177,35 +173,6 @@ class Rallies:
         frames: `frames(rows, cropped)` gives uint8 `[*rows.shape, 96, 96, 3]`, or with `cropped`
             `[*rows.shape, 72, 96]`.
     """
-
-    actions: np.ndarray
-    rewards: np.ndarray
-    behaviour_probs: np.ndarray
-    steps: np.ndarray
-    frames: Callable[[np.ndarray, bool], np.ndarray] = field(repr=False)
-
-    def __len__(self) -> int:
-        return len(self.actions)
-
-    @cached_property
-    def ends(self) -> np.ndarray:
-        """The row of each rally's last step."""
-        return np.flatnonzero(self.rewards)
-
-    @cached_property
-    def starts(self) -> np.ndarray:
-        """The row of each rally's first step."""
-        return np.concatenate([[0], self.ends[:-1] + 1])
-
-    @cached_property
-    def positions(self) -> np.ndarray:
-        """`[N, 5]`: the ball's x and y, the two paddles' y, and the player's visible length."""
-        batches = np.array_split(np.arange(len(self)), -(-len(self) // _BATCH))
-        return np.concatenate([measure_objects(self.frames(rows, False)) for rows in batches])
-
-    def history(self, rows: np.ndarray) -> np.ndarray:
-        """`[n, 4]`: the rows of the frame stacks at `rows`. A game's first row repeats."""
-        return stack_rows(rows, self.steps[rows])
 
     def taken(self, per_action: np.ndarray) -> np.ndarray:
         """`[N]`: the entries of `[N, A]` for the logged actions."""
@@ -237,18 +204,4 @@ def load_rallies(task: str, source: StrPath | None = None) -> Rallies:
             left out.
     """
     find_task(task)
-    store = FrameStore(open_games(source, task=task, columns=[]))
-    rewards, games = store.columns["reward"], []
-    for first, end in store.bounds:
-        if len(points := np.flatnonzero(rewards[first:end])):
-            games.append(first + np.arange(points[-1] + 1))
-    if not games:
-        raise DataError(f"No rally of the task {task} is finished, so nothing can be estimated.")
-    kept = np.concatenate(games)
-    return Rallies(
-        actions=store.columns["action"][kept],
-        rewards=rewards[kept],
-        behaviour_probs=np.exp(store.columns["behaviour_logprob"][kept], dtype=np.float64),
-        steps=np.concatenate([game - game[0] for game in games]),
-        frames=lambda rows, cropped: store.frames(kept[rows], cropped),
-    )
+    return Rallies.from_store(FrameStore(open_games(source, task=task, columns=[])))

@@ -7,23 +7,22 @@ the agent itself plays, from pixels, and meets the states that its own mistakes 
 import numpy as np
 import torch
 
+from pong_mcts.dynamics.model import PARTS, draw
+from pong_mcts.dynamics.simulation import Simulation, State
 from pong_mcts.game.objects import (
     BALL_X,
     BALL_Y,
     COURT_ROWS,
-    OPPONENT,
     PADDLE_COLUMNS,
     PLAYER,
     PLAYER_LENGTH,
 )
-from pong_mcts.ope.dynamics import PARTS, Dynamics, Step, draw, turned
 from pong_mcts.ope.rallies import Candidate, Rallies
 from pong_mcts.spec import COURT, COURT_COLOUR, FRAME_SHAPE
 
 RALLIES = 512
 MAX_STEPS = 600  # A rally that lasts longer counts as 0.
 _POINTS_IN_A_GAME = 32
-_NOT_THE_PLAYER = np.array([BALL_X, BALL_Y, OPPONENT])
 
 _GREEN = COURT[3]
 _SIDE = FRAME_SHAPE[0]
@@ -37,17 +36,16 @@ _MOVE_WEIGHT = 0.1
 
 
 class Simulator:
-    """Pong as the logged rallies show it.
+    """Plays agents from pixels in the learned simulation.
 
-    Until the ball has been served, it and the opponent follow a logged rally. A serve depends on
-    who won the last point, so half of the rallies start after a win, and half after a loss.
+    A serve depends on who won the last point, so half of the rallies start after a win, and half
+    after a loss.
     """
 
     def __init__(self, rallies: Rallies) -> None:
         self._rallies = rallies
-        self._dynamics = Dynamics(_logged_steps(rallies), torch.from_numpy(rallies.rewards))
-        self._sprites = Sprites(rallies)
-        starts, served = rallies.starts, _served(rallies)
+        self._simulation, self._sprites = Simulation(rallies), Sprites(rallies)
+        starts = rallies.starts
         # A game's first serve follows no point.
         last_point = np.where(rallies.steps[starts] > 0, rallies.rewards[starts - 1], 0)
         rng, chosen = np.random.default_rng(0), []
@@ -55,7 +53,7 @@ class Simulator:
             (fitting,) = np.nonzero(last_point == point)
             order = rng.permutation(fitting if len(fitting) else np.arange(len(starts)))
             chosen.append(np.resize(order, RALLIES // 2))
-        self._starts, self._served = starts[np.ravel(chosen)], served[np.ravel(chosen)]
+        self._starts = starts[np.ravel(chosen)]
 
     def point_value(self, agent: Candidate) -> float:
         """The mean point over a game, in which each point decides the kind of the next serve."""
@@ -69,52 +67,23 @@ class Simulator:
     def play(self, agent: Candidate) -> np.ndarray:
         """Each rally's point. All agents get the same serves and the same random numbers."""
         rallies, cropped = self._rallies, agent.takes_cropped
-        history = rallies.history(self._starts)
-        stacks = rallies.frames(history, cropped)
-        positions = torch.from_numpy(rallies.positions[history])
-        actions = torch.from_numpy(rallies.actions[history[:, :-1]])
-        live, points = np.arange(len(history)), np.zeros(len(history))
-        hits = torch.zeros(len(history), dtype=torch.int64)
+        stacks = rallies.frames(rallies.history(self._starts), cropped)
+        state = self._simulation.start(torch.from_numpy(self._starts))
+        live, points = np.arange(len(stacks)), np.zeros(len(stacks))
         generator = torch.Generator().manual_seed(0)
-        for step in range(1, MAX_STEPS + 1):
-            noise = torch.rand(len(history), 1 + len(PARTS), generator=generator)[live]
-            action = draw(torch.from_numpy(agent.probabilities(stacks)), noise[:, 0])
-            actions = torch.cat([actions[:, -3:], action[:, None]], dim=1)
-            following, rewards = self._dynamics.step(positions, actions, hits, noise[:, 1:])
-
-            rows = self._starts[live] + step
-            (waiting,) = np.nonzero(rows <= self._served[live])
-            logged = rallies.positions[np.ix_(rows[waiting], _NOT_THE_PLAYER)]
-            following.numpy()[np.ix_(waiting, _NOT_THE_PLAYER)], rewards[waiting] = logged, 0
-
+        for _ in range(MAX_STEPS):
+            noise = torch.rand(len(points), 1 + len(PARTS), generator=generator)[live]
+            actions = draw(torch.from_numpy(agent.probabilities(stacks)), noise[:, 0])
+            state, rewards = self._simulation.step(state, actions, noise[:, 1:])
             points[live] = rewards.numpy()
             (going,) = np.nonzero(points[live] == 0)
             if not len(going):
                 break
-            live, actions = live[going], actions[going]
-            positions = torch.cat([positions[going, 1:], following[going, None]], dim=1)
-            hits = hits[going] + turned(positions)
-            frames = self._sprites.draw(positions[:, -1].numpy(), positions[:, -2].numpy(), cropped)
+            live, state = live[going], State(*(part[going] for part in state))
+            positions = state.positions.numpy()
+            frames = self._sprites.draw(positions[:, -1], positions[:, -2], cropped)
             stacks = np.concatenate([stacks[going, 1:], frames[:, None]], axis=1)
         return points
-
-
-def _logged_steps(rallies: Rallies) -> Step:
-    history = rallies.history(np.arange(len(rallies)))
-    positions = torch.from_numpy(rallies.positions[history])
-    following = positions[:, -1].roll(-1, 0)
-    following[rallies.ends] = torch.nan  # A simulated rally stops there.
-    turns = turned(positions).cumsum(0)
-    hits = turns - turns[np.repeat(rallies.starts, rallies.ends + 1 - rallies.starts)]
-    return Step(positions, torch.from_numpy(rallies.actions[history]), hits, following)
-
-
-def _served(rallies: Rallies) -> np.ndarray:
-    """For each rally, the second row that shows its ball, by which the ball's velocity is known."""
-    seen = ~np.isnan(rallies.positions[:, BALL_X])
-    (appearances,) = np.nonzero(seen[1:] & ~seen[:-1])
-    firsts = np.append(appearances, len(rallies))[appearances.searchsorted(rallies.starts)]
-    return np.minimum(firsts + 2, rallies.ends)
 
 
 class Sprites:

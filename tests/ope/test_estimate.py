@@ -74,7 +74,7 @@ def test_an_estimate_is_repeatable_and_ignores_the_other_agents(
 ):
     monkeypatch.setattr(simulator, "RALLIES", 8)
     monkeypatch.setattr(simulator, "MAX_STEPS", 25)
-    monkeypatch.setattr("pong_mcts.ope.networks._MOST_EPOCHS", 3)
+    monkeypatch.setattr("pong_mcts.dynamics.networks._MOST_EPOCHS", 3)
     options, state = {"estimator": estimator, "source": small_tasks}, torch.get_rng_state()
     agents = {"other": lambda frame: UNIFORM, 1: "policy-02", 2: pong_mcts.POLICIES["policy-02"]}
     found = estimate(agents, "replay", **options)

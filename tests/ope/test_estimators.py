@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import pong_mcts
+from pong_mcts.dynamics import networks
 from pong_mcts.game.objects import object_positions
-from pong_mcts.ope import networks
 from pong_mcts.ope.estimators import (
     Problem,
     agreement,

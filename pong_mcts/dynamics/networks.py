@@ -1,4 +1,4 @@
-"""What the learned estimators share: their inputs' encoding, their MLP and their training loop."""
+"""Small networks on object positions: their inputs' encoding, their MLP and their training loop."""
 
 import math
 from collections.abc import Callable
@@ -27,13 +27,14 @@ class Schedule(NamedTuple):
 
 def waves(numbers: Tensor) -> Tensor:
     """Numbers `[B]` of about -1 to 1, with Fourier features that help to learn sharp edges."""
-    angles = numbers[:, None] * _FREQUENCIES
-    return torch.cat([2 * numbers[:, None], angles.sin(), angles.cos()], dim=1)
+    angles = _FREQUENCIES[:, None] * numbers
+    return torch.cat([2 * numbers[None], angles.sin(), angles.cos()]).T
 
 
 def joined(*parts: Tensor) -> Tensor:
     """float32 `[B, D]`, from parts `[B, ...]`. What is NaN, because it is unseen, becomes 0."""
-    return torch.cat([part.reshape(len(part), -1) for part in parts], dim=1).nan_to_num_()
+    # Here and in `waves` the batch is last in memory, so that every operation is on long runs.
+    return torch.cat([part.reshape(len(part), -1).T for part in parts]).nan_to_num_().T
 
 
 def mlp(inputs: int, *widths: int) -> nn.Sequential:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pong_mcts.dynamics.networks import TYPICAL_MOVE, Schedule, joined, mlp, train, waves
+from pong_mcts.errors import DataError
 from pong_mcts.game.objects import (
     BALL_X,
     BALL_Y,
@@ -22,7 +24,6 @@ from pong_mcts.game.objects import (
     PLAYER_LENGTH,
     UNITS,
 )
-from pong_mcts.ope.networks import TYPICAL_MOVE, Schedule, joined, mlp, train, waves
 from pong_mcts.spec import FRAME_SHAPE, NUM_ACTIONS
 
 _MIDDLE = FRAME_SHAPE[1] / 2
@@ -53,7 +54,7 @@ class Step(NamedTuple):
     following: Tensor
 
 
-def _sides(x: Tensor) -> tuple[Tensor, Tensor]:
+def sides(x: Tensor) -> tuple[Tensor, Tensor]:
     """Whether a ball at `x` is near the opponent, and whether it is near the player."""
     return x < _MIDDLE - _NEAR, x > _MIDDLE + _NEAR
 
@@ -94,7 +95,7 @@ def _ball(step: Step, later: Tensor) -> Tensor:
     actions = F.one_hot(step.actions[:, -2:], NUM_ACTIONS)
     player = joined(*(_gap(y - edge) for edge in edges), actions)
     other = joined(_gap(y - opponent), _moves(step, OPPONENT))
-    left, right = (near[:, None] for near in _sides(x))
+    left, right = (near[:, None] for near in sides(x))
     hits = step.hits[:, None] > torch.arange(_MOST_HITS)
     across = waves((abs(x - _MIDDLE) - _NEAR).clamp(min=0) / _SIGHT - 1)
     own = x / _MIDDLE - 1, across, _walls(y), _moves(step, BALL_X, BALL_Y)
@@ -154,7 +155,7 @@ class Dynamics:
         """The next positions and the rewards of a `Step`, from uniform `noise` `[B, parts]`."""
         step = Step(positions, actions, hits, positions[:, -1].clone())
         for part, (network, values), uniform in zip(PARTS, self._networks, noise.T, strict=True):
-            probabilities = network(part.inputs(step)).softmax(1)
+            probabilities = network(part.inputs(step).contiguous()).float().softmax(1)
             probabilities *= probabilities >= MIN_RATIO * probabilities.amax(1, keepdim=True)
             outcomes = values[draw(probabilities, uniform)]
             if part.column is None:
@@ -186,8 +187,13 @@ def _fitted(part: Part, steps: Step, rewards: Tensor) -> tuple[nn.Module, Tensor
     if part.column not in (PLAYER, PLAYER_LENGTH):
         weights *= ~now[:, BALL_X].isnan()  # Until the serve, a simulated rally follows the data.
     if part.column in (None, BALL_X, BALL_Y):  # Weights that depend on the inputs add no bias.
-        weights[torch.logical_or(*_sides(now[:, BALL_X]))] *= NEAR_WEIGHT
-    given = part.inputs(steps)
+        weights[torch.logical_or(*sides(now[:, BALL_X]))] *= NEAR_WEIGHT
+    if not weights.any():
+        raise DataError(
+            "No step of these games shows the ball or the paddles moving, so their dynamics cannot "
+            "be learned. Use whole games, with Pong's own frames."
+        )
+    given = part.inputs(steps).contiguous()
     network = nn.Sequential(mlp(given.shape[1], WIDTH, WIDTH), nn.Linear(WIDTH, len(multiples)))
 
     def loss(rows: Tensor) -> Tensor:
