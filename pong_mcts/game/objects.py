@@ -1,7 +1,11 @@
 """Where the ball and the paddles are, from an observation's pixels or from the console's RAM."""
 
+from typing import Any
+
 import numpy as np
 
+from pong_mcts.errors import ShapeError
+from pong_mcts.kernels.compiled import compiled
 from pong_mcts.spec import COURT, COURT_COLOUR, FRAME_SHAPE
 
 # The columns of `measure_objects`. `object_positions` has the first four.
@@ -28,14 +32,19 @@ _ORIGINS = np.array([-0.5, -0.5, -0.5, -0.5, 0], np.float32)
 # After the background is subtracted, only the ball has more blue than green: 219 against 164.
 _BALL_GREEN, _BALL_EXCESS = 164, 55
 _MIN_MASS = 20  # A smaller sum of intensities is rounding error from the resize.
-_INSIDE_PLAYER = slice(84, 86)  # The columns that the player's paddle covers in full.
+_MIN_SHARE = 0.03  # And so is a smaller share of a pixel.
+_INSIDE_PLAYER = 84, 85  # The columns that the player's paddle covers in full.
+_TOP, _BOTTOM, _WIDTH = COURT_ROWS.start, COURT_ROWS.stop, FRAME_SHAPE[1]
+_PADDLES = tuple((paddle, span.start, span.stop) for paddle, span in PADDLE_COLUMNS.items())
+_, _GREEN, _BLUE = COURT_COLOUR
 # From a pixel's green and blue, less the background's, to the share of it that the paddle covers.
-_PADDLE_SHARE = np.linalg.inv(np.subtract([[186, 92], [236, 236]], COURT_COLOUR[1:]))[:, 0]
+_PADDLE_SHARE = tuple(np.linalg.inv(np.subtract([[186, 92], [236, 236]], (_GREEN, _BLUE)))[:, 0])
 
 
 def ball_mass(frames: np.ndarray) -> np.ndarray:
     """`[n, 72, 96]`: how much of each pixel between the walls the ball covers, from 0 to 54."""
-    return np.maximum(_excess(frames, 2) - _excess(frames, 1) - 1, 0)
+    court = frames[:, COURT_ROWS].astype(np.int16)
+    return _ball_share.py_func(court[..., 1], court[..., 2])  # type: ignore[attr-defined]
 
 
 def object_positions(frames: np.ndarray) -> np.ndarray:
@@ -44,13 +53,8 @@ def object_positions(frames: np.ndarray) -> np.ndarray:
     They are the ball's column and row, the player's row and the opponent's row. Each is a centre
     of mass in pixels, or NaN if the object is not visible.
     """
-    ball, top = ball_mass(frames), COURT_ROWS.start
-    found = [_centre_of_mass(ball.sum(1), 0), _centre_of_mass(ball.sum(2), top)]
-    for columns in PADDLE_COLUMNS.values():
-        green = _excess(frames[:, :, columns], 1)
-        paddle = green - ball[..., columns] * (_BALL_GREEN / _BALL_EXCESS)
-        found.append(_centre_of_mass(paddle.clip(0).sum(2), top))
-    return np.stack(found, axis=1, dtype=np.float32)
+    masses, moments = _moments(_checked(frames))[:, :, :PLAYER_LENGTH]
+    return (moments / np.where(masses < _MIN_MASS, np.nan, masses)).astype(np.float32)
 
 
 def measure_objects(frames: np.ndarray) -> np.ndarray:
@@ -60,14 +64,10 @@ def measure_objects(frames: np.ndarray) -> np.ndarray:
     moves. Its length is the only sign of where it is at the end of a step. The rounding removes
     the resize's noise, which a simulation would otherwise add up from step to step.
     """
-    found = object_positions(frames)
-    excess = frames[:, COURT_ROWS, _INSIDE_PLAYER, 1:] - np.array(COURT_COLOUR[1:])
-    covered = (excess @ _PADDLE_SHARE).max(2)  # The ball seldom hides a row of both columns.
-    covered *= covered > 0.03
-    lengths, rows = covered.sum(1), np.arange(COURT_ROWS.start, COURT_ROWS.stop)
-    found[:, PLAYER] = covered @ rows / np.where(lengths > 0, lengths, np.nan)
-    measured = np.column_stack([found, lengths]).astype(np.float32)
-    return np.rint((measured - _ORIGINS) / UNITS) * UNITS + _ORIGINS
+    masses, moments = _moments(_checked(frames))
+    measured = moments / np.where(masses < [*[_MIN_MASS] * 4, _MIN_SHARE], np.nan, masses)
+    measured[:, PLAYER], measured[:, PLAYER_LENGTH] = measured[:, -1], masses[:, -1]
+    return np.rint((measured.astype(np.float32) - _ORIGINS) / UNITS) * UNITS + _ORIGINS
 
 
 def read_ram(ram: np.ndarray) -> dict[str, np.ndarray]:
@@ -76,12 +76,50 @@ def read_ram(ram: np.ndarray) -> dict[str, np.ndarray]:
     return facts | {"ball_off_court": facts["ball_y"] == 0}
 
 
-def _excess(frames: np.ndarray, channel: int) -> np.ndarray:
-    """One channel of the rows between the walls, less the background's."""
-    return frames[:, COURT_ROWS, :, channel].astype(np.int16) - COURT_COLOUR[channel]
+def _checked(frames: np.ndarray) -> np.ndarray:
+    """Compiled code does not check bounds."""
+    if frames.shape[1:] != FRAME_SHAPE:
+        raise ShapeError(f"Frames must have the shape [n, 96, 96, 3], got {list(frames.shape)}.")
+    return np.ascontiguousarray(frames, np.uint8)
 
 
-def _centre_of_mass(masses: np.ndarray, first: int) -> np.ndarray:
-    totals = masses.sum(1)
-    moments = (masses * np.arange(first, first + masses.shape[1])).sum(1)
-    return moments / np.where(totals < _MIN_MASS, np.nan, totals)
+@compiled
+def _ball_share(green: Any, blue: Any) -> Any:
+    return np.maximum((blue - _BLUE) - (green - _GREEN) - 1, 0)
+
+
+@compiled
+def _moments(frames: np.ndarray) -> np.ndarray:
+    """`[2, n, 5]`: the sums of intensities, and those sums weighted by the column or the row.
+
+    The first four are of `object_positions`. The last is of the rows that the player covers.
+    """
+    sums = np.zeros((2, len(frames), 5))
+    for index in range(len(frames)):
+        frame, masses, moments = frames[index], sums[0, index], sums[1, index]
+        for y in range(_TOP, _BOTTOM):
+            row, ball, across = frame[y].ravel(), 0, 0
+            for x in range(_WIDTH):
+                share = _ball_share(np.int32(row[3 * x + 1]), np.int32(row[3 * x + 2]))
+                ball, across = ball + share, across + share * x
+            masses[BALL_X] += ball
+            masses[BALL_Y] += ball
+            moments[BALL_X] += across
+            moments[BALL_Y] += ball * y
+
+            for paddle, first, end in _PADDLES:
+                for x in range(first, end):
+                    green, blue = np.int32(frame[y, x, 1]), np.int32(frame[y, x, 2])
+                    of_ball = _ball_share(green, blue) * (_BALL_GREEN / _BALL_EXCESS)
+                    mass = max(green - _GREEN - of_ball, 0.0)
+                    masses[paddle] += mass
+                    moments[paddle] += mass * y
+
+            covered = 0.0
+            for x in _INSIDE_PLAYER:  # The ball seldom hides a row of both columns.
+                green, blue = np.int32(frame[y, x, 1]) - _GREEN, np.int32(frame[y, x, 2]) - _BLUE
+                covered = max(covered, green * _PADDLE_SHARE[0] + blue * _PADDLE_SHARE[1])
+            if covered > _MIN_SHARE:
+                masses[-1] += covered
+                moments[-1] += covered * y
+    return sums
