@@ -6,7 +6,7 @@ It exists only to warm-start the expert. It never plays a game of the dataset.
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -16,11 +16,11 @@ from pong_mcts.game.emulator import Pong, Snapshot
 from pong_mcts.game.protocols import Start
 from pong_mcts.nets.checkpoint import Weights, load_weights, weights_of
 from pong_mcts.ops.losses import Term
-from pong_mcts.ops.returns import generalised_advantages
 from pong_mcts.runtime.processes import Remote
 from pong_mcts.spec import FRAME_SKIP, MAX_NOOPS, MAX_SEED, NUM_ACTIONS
 from pong_mcts.train.actor import Round, over_rounds
 from pong_mcts.train.method import Method, Training, Update
+from pong_mcts.train.ppo import Samples, ppo_losses
 
 # Ball x, ball y, our paddle's y, the opponent's y, and the ball's x and y velocities.
 ADDRESSES = [49, 54, 51, 50, 58, 56]
@@ -39,8 +39,7 @@ _MAX_BALL_SPEED = 24  # Pixels a step. A longer jump is a serve.
 DISCOUNT = 0.995
 WORKERS, GAMES_PER_WORKER, ROLLOUT = 2, 32, 64
 STEPS_PER_ROUND = WORKERS * GAMES_PER_WORKER * ROLLOUT
-GAE_LAMBDA, EPOCHS = 0.92, 5
-CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.2, 0.5, 0.01
+GAE_LAMBDA, EPOCHS, VALUE_WEIGHT = 0.92, 5, 0.5
 
 
 class Teacher(nn.Module):
@@ -181,18 +180,8 @@ class _Player:
         return np.stack(positions), np.stack(actions), np.stack(rewards)
 
 
-class Samples(NamedTuple):
-    """`[n, ...]` steps of the teacher's play, with their targets."""
-
-    features: Tensor
-    actions: Tensor
-    logprobs: Tensor  # of the actions, when they were played
-    advantages: Tensor
-    returns: Tensor
-
-
 class TeacherGames(Method):
-    """The teacher's first stage: PPO (Schulman et al., arXiv 1707.06347) on whole games."""
+    """The teacher's first stage: PPO on whole games."""
 
     CONFIG = None
     UNIT = "step"
@@ -237,7 +226,7 @@ class TeacherGames(Method):
                 discount = float(np.interp(self._progress(step), [0.2, 0.5], self.DISCOUNTS))
                 samples = _samples(training.network, positions, actions, rewards, discount)
                 minibatches = [
-                    Samples(*(part[rows] for part in samples))
+                    samples.select(rows)
                     for _ in range(EPOCHS)
                     for rows in torch.randperm(actions.size).split(self.batch)
                 ]
@@ -245,15 +234,7 @@ class TeacherGames(Method):
 
     def losses(self, network: Teacher, batch: Samples, step: int) -> dict[str, Term]:
         logits, values = network(batch.features)
-        logprobs, size = logits.log_softmax(1), len(values)
-        ratio = (_chosen(logprobs, batch.actions) - batch.logprobs).exp()
-        clipped = ratio.clamp(1 - CLIP, 1 + CLIP)
-        gain = torch.min(ratio * batch.advantages, clipped * batch.advantages)
-        return {
-            "policy": Term(-gain.mean(), size),
-            "entropy": Term(-(logprobs.exp() * logprobs).sum(1).mean(), size, -ENTROPY_WEIGHT),
-            "value": Term((values - batch.returns).square().mean(), size, VALUE_WEIGHT),
-        }
+        return ppo_losses(logits, values, batch, VALUE_WEIGHT)
 
 
 class TeacherDrills(TeacherGames):
@@ -274,20 +255,7 @@ def _samples(
     discount: float,
 ) -> Samples:
     """From what `_Player` returns. Each point is an episode of its own."""
-    features, count = ram_features(positions.reshape(-1, *positions.shape[2:])), actions.size
+    features = ram_features(positions.reshape(-1, *positions.shape[2:]))
     logits, values = teacher(features)
-    discounts = (discount * (rewards == 0)).astype(np.float32)
-    by_step = values.numpy().reshape(ROLLOUT + 1, -1)
-    advantages = torch.from_numpy(generalised_advantages(rewards, discounts, by_step, GAE_LAMBDA))
-    taken = torch.from_numpy(actions).flatten()
-    return Samples(
-        features=features[:count],
-        actions=taken,
-        logprobs=_chosen(logits[:count].log_softmax(1), taken),
-        advantages=(advantages.flatten() - advantages.mean()) / (advantages.std() + 1e-8),
-        returns=advantages.flatten() + values[:count],
-    )
-
-
-def _chosen(logprobs: Tensor, actions: Tensor) -> Tensor:
-    return logprobs.gather(1, actions[:, None]).squeeze(1)
+    taken, discounts = torch.from_numpy(actions), (discount * (rewards == 0)).astype(np.float32)
+    return Samples.of(features, logits, values, taken, rewards, discounts, GAE_LAMBDA)
