@@ -21,7 +21,7 @@ def test_a_run_stopped_by_a_bad_loss_resumes_to_the_same_weights(
     def train(out, steps=8, **options):  # It takes several passes.
         pong_mcts.fit(method, short_games, out=tmp_path / out, steps=steps, games=4, **options)
 
-    if method == "muzero":  # Its usual batch takes more windows than these games have.
+    if method in ("muzero", "dyna"):  # Their usual batches and rounds are too large for this.
         train = partial(train, batch=16)
         monkeypatch.setattr(find_method(method), "ROUND", 3)
     monkeypatch.setattr("pong_mcts.train.method._SAVE_EVERY", 3)

@@ -27,6 +27,7 @@ SETTINGS = {
     "iql": {"shared_trunk": True},
     "dt": {"width": 16},
     "muzero": {"simulations": 2},
+    "dyna": {"bfloat16": False},
 }
 SELF_TAUGHT = {"teacher": "none", "steps": 6, "num_envs": 2, "segment": 3, "reanalysed": 1}
 SELF_TAUGHT |= {"updates": 1, "batch": 4, "simulations": 2, "sparse_encoder": False}
@@ -38,7 +39,8 @@ def comparable():
     """A checkpoint after every second update, short rounds, and convolutions in full float32."""
     with pytest.MonkeyPatch.context() as changes:
         changes.setattr("pong_mcts.train.method._SAVE_EVERY", 2)
-        changes.setattr(find_method("muzero"), "ROUND", 2)
+        for name in ("muzero", "dyna"):
+            changes.setattr(find_method(name), "ROUND", 2)
         changes.setattr(torch.backends.cudnn, "allow_tf32", False)
         yield
 

@@ -19,6 +19,7 @@ METHODS = {
     "iql": ("iql:ImplicitQ", "Discrete implicit Q-learning."),
     "dt": ("dt:ReturnConditioned", "The Decision Transformer."),
     "muzero": ("muzero:OfflineMuZero", "Offline MuZero, which learns and plays by search."),
+    "dyna": ("dyna:Dyna", "PPO inside a model of the ball and the paddles."),
 }
 # Methods that play their own games. `impala --online` and `expert --teacher none` select them.
 _ONLINE = {"online impala": "online_impala:OnlineImpala", "self-taught": "self_taught:SelfTaught"}
