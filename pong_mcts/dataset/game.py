@@ -47,7 +47,9 @@ class Game(ABC):
         id: Its `episode_id`.
         columns: The columns that it offers. `episode_id` and `step` can be read in any case.
         config: The config that it was opened as, if any.
+        task: The task that it was opened from, if any. That task's columns are all it can give.
         source: The folder or Hub repo that holds it, if any.
+        offset: What was added to its id when its source was joined to others.
     """
 
     id: int
@@ -55,7 +57,9 @@ class Game(ABC):
     length: int
     columns: tuple[str, ...]
     config: str | None = None
+    task: str | None = None
     source: "Source | None" = field(default=None, repr=False)
+    offset: int = 0
 
     def _chunks(self, columns: Sequence[str], size: int) -> Iterator[Chunk]:
         """All of its rows. They may have further columns, and lack `episode_id` and `step`."""

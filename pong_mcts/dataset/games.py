@@ -235,7 +235,7 @@ class Games(Sequence[Game]):
                 raise DataError(f"To be joined, episode ids must be 0 to {IDS_APART - 1:,}.")
         added = sources * IDS_APART
         parts = [*self.parts, *(replace(part, added=part.added + added) for part in other.parts)]
-        raised = other._changed(lambda game: replace(game, id=game.id + added), ())
+        raised = other._changed(lambda g: replace(g, id=g.id + added, offset=g.offset + added), ())
         return Games([*self, *raised], parts, Games([*self.whole, *raised.whole], parts))
 
     def _changed(self, change: Callable[[Game], Game], parts: Sequence[Part]) -> "Games":
@@ -338,7 +338,11 @@ def open_training_games(
 
 
 def _open(parts: Sequence[Part], columns: Collection[str] | None) -> Games:
-    games = [replace(g, id=g.id + part.added) for part in parts for g in part.games(columns)]
+    games = [
+        replace(g, id=g.id + part.added, offset=part.added, task=part.task)
+        for part in parts
+        for g in part.games(columns)
+    ]
     return Games(games, parts)
 
 
