@@ -1,4 +1,4 @@
-"""`Batch` and `DataLabels`, and the one function that makes them.
+"""`Batch` and `DataLabels`, and `assemble`, the one function that makes them.
 
 They are dataclasses of tensors, which other people's training loops can move, cut and join.
 """
@@ -17,6 +17,7 @@ from pong_mcts.spec import COURT_SHAPE, FRAME_SHAPE
 
 DISCOUNT = 0.99
 IGNORE_INDEX = -100  # What `cross_entropy` skips by default.
+# The lists of `DataLabels`: those with an entry for each labelled step, and the types of all.
 _BY_STEP = "scores", "advantages"
 _LISTS = dict.fromkeys((*_BY_STEP, "rewards"), torch.float32) | {"steps": torch.int64}
 
@@ -108,18 +109,15 @@ class TensorMapping(TensorFields, Mapping[str, Any]):
             raise KeyError(key)
         return getattr(self, key)
 
-    def _as_dict(self) -> dict[str, Any]:
-        return {key: self[key] for key in self}
-
     # The inherited views would take their length from `len`.
     def keys(self) -> KeysView[str]:
         return dict.fromkeys(self).keys()
 
     def values(self) -> ValuesView[Any]:
-        return self._as_dict().values()
+        return dict(self).values()
 
     def items(self) -> ItemsView[str, Any]:
-        return self._as_dict().items()
+        return dict(self).items()
 
 
 @also_from_mapping

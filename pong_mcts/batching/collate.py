@@ -17,6 +17,9 @@ from pong_mcts.game.points import find_points, is_unshaped, points_of_single_ste
 from pong_mcts.ops.returns import returns_to_go
 from pong_mcts.spec import SEARCH_PATH_STEPS
 
+END_FLAGS = "terminated", "truncated"
+_SLICES = Mapping, pa.Table, pd.DataFrame  # What a slice of a dataset is, in any format.
+
 # A list of rows, a slice of a dataset (a dict or a table of columns), or a small dataset.
 Rows = Iterable[Mapping[str, Any]] | Mapping[str, Any]
 
@@ -48,7 +51,7 @@ def collate_sequences(
     """
     check_not_empty(sequences)
     check_fraction("discount", discount)
-    if is_columns(sequences):
+    if isinstance(sequences, _SLICES):
         raise DataError("Got one sequence where a list of them belongs. Pass `[sequence]`.")
     read = [read_rows(sequence) for sequence in sequences]
     for index, columns in enumerate(read):
@@ -92,9 +95,9 @@ def points_or_rewards(
     return None
 
 
-def check_not_empty(items: Any) -> None:
+def check_not_empty(items: Any, what: str = "The batch") -> None:
     if hasattr(items, "__len__") and len(items) == 0:
-        raise DataError("The batch is empty: there is nothing to collate.")
+        raise DataError(f"{what} is empty: there is nothing to collate.")
 
 
 def check_one_game(columns: Mapping[str, np.ndarray], what: str) -> None:
@@ -109,7 +112,7 @@ def check_one_game(columns: Mapping[str, np.ndarray], what: str) -> None:
         if after == 0:
             raise DataError(f"{what} starts again after step {before}. {SAME_ID}")
         raise DataError(f"{what} jumps from step {before} to {after}; steps must be consecutive.")
-    for flag in ("terminated", "truncated"):
+    for flag in END_FLAGS:
         if flag in columns and columns[flag][:-1].any():
             raise DataError(f"{what} mixes games: it goes on after a row that is {flag}.")
 
@@ -127,7 +130,7 @@ def pad_and_assemble(sequences: Sequence[Mapping[str, np.ndarray]]) -> Batch:
         padded[name] = np.zeros((len(lengths), lengths.max(), *first.shape[1:]), first.dtype)
         for row, columns in zip(padded[name], sequences, strict=True):
             row[: len(columns[name])] = columns[name]
-    ended = (any(c[f][-1] for f in ("terminated", "truncated") if f in c) for c in sequences)
+    ended = (any(c[f][-1] for f in END_FLAGS if f in c) for c in sequences)
     if "reward" in padded and all(ended):
         padded["return_to_go"] = padded["reward"][:, ::-1].cumsum(axis=1)[:, ::-1].copy()
     frames = torch.from_numpy(padded.pop("observation"))
@@ -135,57 +138,47 @@ def pad_and_assemble(sequences: Sequence[Mapping[str, np.ndarray]]) -> Batch:
     return assemble(frames[:, :, None], padded, lengths, labelled)
 
 
-def is_columns(rows: Any) -> bool:
-    """Whether `rows` is a slice of a dataset in any format, and not a list of rows."""
-    return isinstance(rows, Mapping | pa.Table | pd.DataFrame)
-
-
-def as_row(row: Any) -> Any:
-    """A dict of values. In the formats `arrow` and `pandas`, a row is a table of one row."""
-    if isinstance(row, pa.Table | pd.DataFrame) and len(row) == 1:
-        return {name: None if cells is None else cells[0] for name, cells in _as_dict(row).items()}
-    return row
-
-
 def read_rows(rows: Rows) -> dict[str, np.ndarray]:
     """The columns of `rows` that batches have, each as `[steps, ...]`."""
-    rows = _as_dict(rows) if is_columns(rows) else _by_column(list(rows))
+    rows = by_column(rows)
     for name in ("observation", "action"):
         if name not in rows:
             raise DataError(f"The rows have no {name!r} column; they have {list(rows)}.")
     if to_numbers("action", rows["action"]).ndim == 0:
         raise DataError("Got one row where a sequence of rows belongs. Use `collate_steps`.")
-    if len(rows["action"]) == 0:
-        raise DataError("A sequence is empty: it has no rows.")
+    check_not_empty(rows["action"], "A sequence")
     columns = {name: to_column(name, rows[name]) for name in BATCHED if name in rows}
     if "search_path" in columns:
         columns["search_path"] = columns["search_path"][:, :SEARCH_PATH_STEPS]
-    if len({len(column) for column in columns.values()}) > 1:
-        lengths = {name: len(column) for name, column in columns.items()}
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len({*lengths.values()}) > 1:
         raise DataError(f"The columns differ in length: {lengths}.")
     return columns
 
 
-def _as_dict(rows: Any) -> Mapping[str, Any]:
+def by_column(rows: Any) -> Mapping[str, Any]:
+    """A dict of columns, from a list of rows or from a slice of a dataset in any format."""
+    rows = rows if isinstance(rows, _SLICES) else [as_row(row) for row in rows]
+    check_not_empty(rows, "A sequence")
     if isinstance(rows, Mapping):
         return rows
-    if len(rows) == 0:
-        raise DataError("A sequence is empty: it has no rows.")
     if isinstance(rows, pa.Table):
-        return {n: from_arrow(n, rows[n]) if n in BATCHED else None for n in rows.column_names}
-    return {name: list(rows[name]) for name in rows.columns}
-
-
-def _by_column(rows: list[Any]) -> dict[str, list[Any]]:
-    if not rows:
-        raise DataError("A sequence is empty: it has no rows.")
-    rows = [as_row(row) for row in rows]
+        return {n: from_arrow(n, rows[n]) if n in BATCHED else rows[n] for n in rows.column_names}
+    if isinstance(rows, pd.DataFrame):
+        return {name: list(rows[name]) for name in rows.columns}
     for row in rows:
-        if not isinstance(row, Mapping):
-            raise DataError(
-                f"A row must be a dict of columns, got {type(row).__name__}. "
-                "Use `collate_sequences` for sequences and `collate_records` for records."
-            )
         if odd := row.keys() ^ rows[0].keys():
             raise DataError(f"Only some of the rows have the columns {sorted(odd)}.")
     return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def as_row(row: Any) -> Mapping[str, Any]:
+    """A dict of values. In the formats `arrow` and `pandas`, a row is a table of one row."""
+    if isinstance(row, Mapping):
+        return row
+    if isinstance(row, _SLICES) and len(row) == 1:
+        return {name: cells[0] for name, cells in by_column(row).items()}
+    raise DataError(
+        f"A row must be a dict of columns, got {type(row).__name__}. "
+        "Use `collate_sequences` for sequences and `collate_records` for records."
+    )

@@ -20,6 +20,14 @@ from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_SHAPE
 WORDS = math.prod(FRAME_SHAPE) // 8
 _MANY_FRAMES = 50_000
 _REPLAYED_AT_ONCE = 32  # Few enough frames to stay in the processor's cache.
+# The byte of a frame that each court pixel is; and each word's first court pixel, then their count.
+_COURT_BYTES = np.arange(WORDS * 8).reshape(FRAME_SHAPE)[COURT].ravel()
+_FIRST_PIXELS = _COURT_BYTES.searchsorted(np.arange(WORDS + 1) * 8)
+
+# Encoded frames are these arrays. Frame `i` is `background` with `words[j]` at `places[j]`, for
+# each `j` from `ends[i - 1]` to before `ends[i]`.
+CODE = {"background": np.uint64, "ends": np.int64, "places": np.uint16, "words": np.uint64}
+Code = tuple[np.ndarray, ...]
 
 
 def as_words(frames: np.ndarray) -> np.ndarray:
@@ -32,12 +40,13 @@ def background_of(frames: np.ndarray) -> np.ndarray:
     return as_words(np.sort(frames, axis=0)[len(frames) // 2])[0]
 
 
-def encode(frames: np.ndarray, background: np.ndarray) -> tuple[np.ndarray, ...]:
-    """How many words differ in each frame, then their places and their values, end to end."""
+def encode(frames: np.ndarray, background: np.ndarray) -> Chunk:
+    """The frames' `places` and `words`, end to end, and the `counts` of those in each frame."""
     words = as_words(frames)
     differs = words != background
     spots = np.flatnonzero(differs)
-    return differs.sum(axis=1), (spots % WORDS).astype(np.uint16), words.ravel()[spots]
+    places = (spots % WORDS).astype(np.uint16)
+    return {"counts": differs.sum(axis=1), "places": places, "words": words.ravel()[spots]}
 
 
 class GameEncoder:
@@ -53,9 +62,7 @@ class GameEncoder:
         for columns in game.chunks(self._columns, _REPLAYED_AT_ONCE if is_free else CHUNK_ROWS):
             code = {}
             if (frames := columns.pop("observation", None)) is not None:
-                counts, places, words = encode(frames, self._background)
-                code = {"counts": counts, "places": places, "words": words}
-                code["scoreboards"] = read_scoreboards(frames)
+                code = encode(frames, self._background) | {"scoreboards": read_scoreboards(frames)}
             yield code, columns
 
     def __call__(self, game: Game) -> tuple[int, list[tuple[Chunk, Chunk]]]:
@@ -66,52 +73,28 @@ class GameEncoder:
 class Decoder:
     """Decodes with NumPy at first, and with a compiled loop once it has been asked for many frames.
 
-    The loop is faster, but Numba takes seconds and 100 MB to load and compile it.
+    The loop is faster, but Numba takes seconds and 100 MB to load and compile it. A negative row
+    gives a frame of zeros.
     """
 
-    def __init__(self) -> None:
-        self._frames = 0
+    def __init__(self, code: Code) -> None:
+        self._code, self._decoded = code, 0
 
-    def __call__(
-        self,
-        rows: np.ndarray,
-        background: np.ndarray,
-        ends: np.ndarray,
-        places: np.ndarray,
-        words: np.ndarray,
-        out: np.ndarray,
-    ) -> None:
-        """Write frame `rows[i]` to `out[i]`, `[WORDS]`; or zeros, where `rows[i]` is negative."""
-        self._frames += len(rows)
-        if self._frames > _MANY_FRAMES:
-            _compiled(_loop)(rows, background, ends, places, words, out)
-            return
-        firsts = np.where(rows > 0, ends[rows.clip(1) - 1], 0)
-        counts = np.where(rows < 0, 0, ends[rows] - firsts)
-        entries = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
-        out[:], out[rows < 0] = background, 0
-        out[np.arange(len(rows)).repeat(counts), places[entries]] = words[entries]
+    def frames(self, rows: np.ndarray) -> np.ndarray:
+        """uint8 `[n, 96, 96, 3]`, for `rows` `[n]`."""
+        out = np.empty((len(rows), *FRAME_SHAPE), np.uint8)
+        self._decoded += len(rows)
+        decode = _compiled(_frame_loop) if self._decoded > _MANY_FRAMES else _with_numpy
+        decode(rows, self._code, as_words(out))
+        return out
 
-
-def decode_courts(
-    rows: np.ndarray,
-    background: np.ndarray,
-    ends: np.ndarray,
-    places: np.ndarray,
-    words: np.ndarray,
-) -> np.ndarray:
-    """uint8 `[n, 72, 96]`: the `COURT` of the frames that a `Decoder` gives."""
-    blank = background.view(np.uint8).reshape(FRAME_SHAPE)[COURT].ravel()
-    out = np.empty((len(rows), len(blank)), np.uint8)
-    _compiled(_court_loop)(rows, blank, ends, places, words.view(np.uint8), *_court_bytes(), out)
-    return out.reshape(-1, *COURT_SHAPE)
-
-
-@cache
-def _court_bytes() -> tuple[np.ndarray, np.ndarray]:
-    """Each court pixel's byte within its word; and for each word, and the end, its first pixel."""
-    offsets = np.arange(WORDS * 8).reshape(FRAME_SHAPE)[COURT].ravel()
-    return offsets % 8, offsets.searchsorted(np.arange(WORDS + 1) * 8)
+    def courts(self, rows: np.ndarray) -> np.ndarray:
+        """uint8 `[n, 72, 96]`: the `COURT` of those frames."""
+        background, ends, places, words = self._code
+        blank = background.view(np.uint8).reshape(FRAME_SHAPE)[COURT].ravel()
+        out = np.empty((len(rows), len(blank)), np.uint8)
+        _compiled(_court_loop)(rows, (blank, ends, places, words.view(np.uint8)), out)
+        return out.reshape(-1, *COURT_SHAPE)
 
 
 @cache
@@ -121,36 +104,17 @@ def _compiled(loop: Callable[..., None]) -> Callable[..., None]:
     return compiled(loop)
 
 
-def _court_loop(
-    rows: np.ndarray,
-    blank: np.ndarray,
-    ends: np.ndarray,
-    places: np.ndarray,
-    word_bytes: np.ndarray,
-    within: np.ndarray,
-    firsts: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    for i, row in enumerate(rows):
-        court = out[i]
-        if row < 0:
-            court[:] = 0
-            continue
-        for pixel in range(len(blank)):
-            court[pixel] = blank[pixel]
-        for entry in range(ends[row - 1] if row else 0, ends[row]):
-            for pixel in range(firsts[places[entry]], firsts[places[entry] + 1]):
-                court[pixel] = word_bytes[8 * entry + within[pixel]]
+def _with_numpy(rows: np.ndarray, code: Code, out: np.ndarray) -> None:
+    background, ends, places, words = code
+    firsts = np.where(rows > 0, ends[rows.clip(1) - 1], 0)
+    counts = np.where(rows < 0, 0, ends[rows] - firsts)
+    entries = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
+    out[:], out[rows < 0] = background, 0
+    out[np.arange(len(rows)).repeat(counts), places[entries]] = words[entries]
 
 
-def _loop(
-    rows: np.ndarray,
-    background: np.ndarray,
-    ends: np.ndarray,
-    places: np.ndarray,
-    words: np.ndarray,
-    out: np.ndarray,
-) -> None:
+def _frame_loop(rows: np.ndarray, code: Code, out: np.ndarray) -> None:
+    background, ends, places, words = code
     for i, row in enumerate(rows):
         frame = out[i]
         if row < 0:
@@ -160,3 +124,17 @@ def _loop(
             frame[place] = background[place]
         for entry in range(ends[row - 1] if row else 0, ends[row]):
             frame[places[entry]] = words[entry]
+
+
+def _court_loop(rows: np.ndarray, code: Code, out: np.ndarray) -> None:
+    blank, ends, places, word_bytes = code
+    for i, row in enumerate(rows):
+        court = out[i]
+        if row < 0:
+            court[:] = 0
+            continue
+        for pixel in range(len(blank)):
+            court[pixel] = blank[pixel]
+        for entry in range(ends[row - 1] if row else 0, ends[row]):
+            for pixel in range(_FIRST_PIXELS[places[entry]], _FIRST_PIXELS[places[entry] + 1]):
+                court[pixel] = word_bytes[8 * entry + (_COURT_BYTES[pixel] & 7)]

@@ -10,7 +10,7 @@ import mmap
 import sys
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from pong_mcts.batching import frame_codec
-from pong_mcts.batching.collate import check_one_game, points_or_rewards
+from pong_mcts.batching.collate import END_FLAGS, check_one_game, points_or_rewards
 from pong_mcts.dataset.game import CHUNK_ROWS, Chunk, Game, ReplayedGame
 from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.schema import BATCHED, COLUMNS
@@ -28,13 +28,12 @@ from pong_mcts.runtime.cache import build_lock, cache_dir, remembered_sha256, wr
 from pong_mcts.runtime.files import delete_unless_open, staged_folder, write_json
 from pong_mcts.runtime.processes import default_workers, run_jobs
 from pong_mcts.runtime.progress import progress_bar, say, say_if_slow
-from pong_mcts.spec import FRAME_SHAPE, SEARCH_PATH_STEPS
+from pong_mcts.spec import SEARCH_PATH_STEPS
 
 # Stores are only a cache. A new layout, or a stricter check of their values, takes a new number.
 _STORES = "frames-4"
 _INDEX = "index.json"
 _FRAMES = "observation"  # Among the extra columns' names, it stands for the folder of the frames.
-_CODE = {"background": np.uint64, "ends": np.int64, "places": np.uint16, "words": np.uint64}
 _BACKGROUND_FRAMES = 65
 _SCORES = 21
 
@@ -91,11 +90,16 @@ class FrameStore:
         chosen = np.isin(stored.ids, games.ids)
         self.bounds = np.stack([np.append(0, ends[:-1]), ends], axis=1)[chosen]
         self.episode_ids = np.array(games.ids)
-        self._decode = frame_codec.Decoder()
 
     @cached_property
     def _bytes(self) -> dict[str, np.ndarray]:
         return _map_arrays(self._folders[_FRAMES])
+
+    @cached_property
+    def _decoder(self) -> frame_codec.Decoder:
+        return frame_codec.Decoder(
+            tuple(self._bytes[name].view(dtype) for name, dtype in frame_codec.CODE.items())
+        )
 
     @cached_property
     def columns(self) -> dict[str, np.ndarray]:
@@ -105,7 +109,7 @@ class FrameStore:
     @cached_property
     def further(self) -> dict[str, np.ndarray]:
         """The extra columns that were asked for, each `[rows, ...]`."""
-        return {name: self._column(name) for name in self._further}
+        return {name: self.columns.get(name, self._column(name)) for name in self._further}
 
     def _column(self, name: str) -> np.ndarray:
         if name not in self._folders:
@@ -114,50 +118,49 @@ class FrameStore:
         dtype, shape = json.loads(stored["form"].tobytes())
         return stored["values"].view(dtype).reshape(self._rows, *shape)
 
-    def ends_its_game(self, rows: np.ndarray | int) -> np.ndarray:
-        """Whether each of `rows` is terminated or truncated; false if the data does not say."""
-        flags = [self.columns[n][rows] for n in ("terminated", "truncated") if n in self.columns]
-        return np.any([np.zeros(np.shape(rows), bool), *flags], axis=0)
+    @cached_property
+    def ended(self) -> np.ndarray:
+        """bool `[games]`: whether each game's last row is marked as terminated or truncated."""
+        lasts = self.bounds[:, 1] - 1
+        flags = [self.columns[name][lasts] for name in END_FLAGS if name in self.columns]
+        return np.any([np.zeros(len(lasts), bool), *flags], axis=0)
 
-    def points(self, stop_at_points: bool) -> np.ndarray | None:
-        """bool `[rows]`: the steps of its games that ended a rally, if it is known."""
-        rewards, boards = self.columns["reward"], self._bytes["scoreboards"].view(np.uint64)
-        points = np.zeros(len(rewards), bool)
+    def points(self, rows: slice, stop_at_points: bool = False) -> np.ndarray | None:
+        """bool `[T]`: which of some consecutive rows of one game ended a rally, if it is known."""
+        boards = self._bytes["scoreboards"].view(np.uint64)[rows]
+        rewards, first = self.columns["reward"][rows], rows.start
+        found = find_points(rewards, boards, lambda steps: self.frames(first + steps))
+        return points_or_rewards(found, rewards, stop_at_points)
+
+    def all_points(self, stop_at_points: bool) -> np.ndarray | None:
+        """bool `[rows]`: the `points` of all its games, if each game's are known."""
+        points = np.zeros(self._rows, bool)
         for first, end in self.bounds:
-            found = find_points(
-                rewards[first:end], boards[first:end], partial(self._frames_after, first)
-            )
-            if (found := points_or_rewards(found, rewards[first:end], stop_at_points)) is None:
+            if (found := self.points(slice(first, end), stop_at_points)) is None:
                 return None
             points[first:end] = found
         return points
 
-    def _frames_after(self, first: int, offsets: np.ndarray) -> np.ndarray:
-        return self.frames(first + offsets)
-
     def release_memory(self) -> None:
         """Call after a read: gigabytes of hidden states would otherwise end up resident."""
-        for columns in (self.columns, self.further):
-            if "hidden_state" in columns:
-                _release_pages(columns["hidden_state"])
+        mapped: object = (self.columns | self.further).get("hidden_state")
+        while isinstance(mapped, np.ndarray):
+            mapped = mapped.base
+        if isinstance(mapped, mmap.mmap) and sys.platform != "win32":  # Windows has no `madvise`.
+            mapped.madvise(mmap.MADV_DONTNEED)
 
     def frames(self, rows: np.ndarray, cropped: bool = False) -> np.ndarray:
         """uint8 `[*rows.shape, 96, 96, 3]`, or `[*rows.shape, 72, 96]` if `cropped`.
 
         A negative row gives a frame of zeros.
         """
-        background, ends, places, words = (self._bytes[n].view(t) for n, t in _CODE.items())
-        if rows.max() >= len(ends):  # Compiled code does not check bounds.
-            raise IndexError(f"Row {rows.max()} is past the store's {len(ends)} rows.")
-        if cropped:
-            courts = frame_codec.decode_courts(rows.ravel(), background, ends, places, words)
-            return courts.reshape(*rows.shape, *courts.shape[1:])
-        out = np.empty((*rows.shape, *FRAME_SHAPE), np.uint8)
-        self._decode(rows.ravel(), background, ends, places, words, frame_codec.as_words(out))
-        return out
+        if rows.max() >= self._rows:  # Compiled code does not check bounds.
+            raise IndexError(f"Row {rows.max()} is past the store's {self._rows} rows.")
+        frames = (self._decoder.courts if cropped else self._decoder.frames)(rows.ravel())
+        return frames.reshape(*rows.shape, *frames.shape[1:])
 
     def __getstate__(self) -> dict[str, Any]:
-        mapped = "_bytes", "columns", "further"
+        mapped = "_bytes", "_decoder", "columns", "further"
         return {name: value for name, value in vars(self).items() if name not in mapped}
 
 
@@ -243,7 +246,7 @@ def _fill(writers: Mapping[str, _Writer], games: Games, columns: list[str], work
         closing(_encode(games, (columns, background), workers)) as encoded,
     ):
         for game, chunks in encoded:
-            order: dict[str, list[np.ndarray]] = {"step": [], "terminated": [], "truncated": []}
+            order: dict[str, list[np.ndarray]] = {name: [] for name in ("step", *END_FLAGS)}
             for code, values in chunks:
                 bar.update(len(next(iter(values.values()))))
                 for name in values.keys() & writers.keys():
@@ -298,15 +301,6 @@ def _map_arrays(folder: Path) -> dict[str, np.ndarray]:
         else np.frombuffer(b"", np.uint8)
         for path in folder.glob("[!.]*.bin")
     }
-
-
-def _release_pages(array: np.ndarray) -> None:
-    """Take a mapped array's pages out of this process's resident memory. It stays readable."""
-    base: object = array
-    while isinstance(base, np.ndarray):
-        base = base.base
-    if isinstance(base, mmap.mmap) and sys.platform != "win32":  # Windows has no `madvise`.
-        base.madvise(mmap.MADV_DONTNEED)
 
 
 def _is_whole(folder: Path) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from multiprocessing import get_all_start_methods
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ import torch.utils.data
 
 from pong_mcts.batching.batch import DISCOUNT, Batch, is_mps
 from pong_mcts.batching.frame_store import FrameStore, usual_columns
-from pong_mcts.batching.windows import MAX_WINDOW, WindowReader
+from pong_mcts.batching.windows import MAX_WINDOW, WindowIndex, WindowReader
 from pong_mcts.dataset.games import Games, Sources, open_games
 from pong_mcts.dataset.load import check_build_workers, describe_files
 from pong_mcts.dataset.tasks import TASKS
@@ -41,18 +41,17 @@ Read = Callable[[np.ndarray], Any]
 
 
 class Reader(Protocol[Made]):
-    """Numbered windows or steps. Calling it with some numbers gives their batch."""
+    """Calling it with the numbers of some windows or steps of its `index` gives their batch."""
 
     store: FrameStore
-
-    def __len__(self) -> int: ...
+    index: WindowIndex
 
     def __call__(self, numbers: np.ndarray) -> Made: ...
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoaderOptions:
-    """The arguments that every kind of loader has. They are checked before anything is built."""
+@dataclass(frozen=True)
+class Sampling:
+    """Which samples make up each batch of this rank. The fields are `make_loader`'s arguments."""
 
     batch_size: int
     shuffle: bool
@@ -60,18 +59,10 @@ class LoaderOptions:
     drop_last: bool
     rank: int | None
     world_size: int | None
-    num_workers: int
-    pin_memory: bool
-    multiprocessing_context: Any
-    build_workers: int | None
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size)
         check_count("seed", self.seed, 0)
-        check_count("num_workers", self.num_workers, 0, MAX_WORKERS)
-        check_build_workers(self.build_workers)
-        if isinstance(context := self.multiprocessing_context, str):
-            check_choice("multiprocessing_context", context, get_all_start_methods())
         if (self.rank is None) != (self.world_size is None):
             raise UsageError("Give both rank and world_size, or neither.")
         if self.world_size is not None:
@@ -86,43 +77,77 @@ class LoaderOptions:
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
         return 0, 1
 
-    def batches(self, read: Read, jobs: Iterable[np.ndarray]) -> Iterator[Any]:
-        """`read` of each job, in order.
+    def cuts(self, total: int) -> np.ndarray:
+        """Where this rank's share of `total` samples is cut. All ranks get equally many batches."""
+        (rank, ranks), size = self.rank_and_size(), int(self.batch_size)
+        if self.drop_last and total >= size * ranks:
+            return np.arange(total // (size * ranks) + 1) * size
+        count = math.ceil(total / (ranks * size))
+        if self.drop_last or total < ranks:
+            raise UsageError(
+                f"This data has fewer windows ({total}) than one batch for each of {ranks} "
+                "rank(s) needs. Use more games, a smaller batch, shorter windows or fewer ranks."
+            )
+        if total // ranks < count:
+            raise UsageError(
+                f"{ranks} ranks cannot share {total} windows in equally many batches of one, and "
+                "would wait for each other. Pass drop_last=True, or a larger batch_size."
+            )
+        # Shares differ by at most one window. A rank that would be a batch short splits its last.
+        share = len(range(rank, total, ranks))
+        return np.minimum(np.arange(count + 1) * size, share - np.arange(count, -1, -1))
 
-        Workers are threads unless processes are asked for, and those answer through pipes. Neither
-        needs shared memory, of which a container may have less than one batch.
-        """
+    def batches(self, total: int, epoch: int, skip: int) -> Iterator[np.ndarray]:
+        """The samples' numbers in each batch of `epoch`, after the first `skip` batches."""
+        order, (rank, ranks) = np.arange(total), self.rank_and_size()
+        if self.shuffle:
+            np.random.default_rng([int(self.seed), epoch]).shuffle(order)
+        return (order[rank::ranks][first:end] for first, end in pairwise(self.cuts(total)[skip:]))
+
+
+@dataclass(frozen=True)
+class Workers:
+    """What reads the batches: threads, unless a multiprocessing `context` is given.
+
+    Processes answer through pipes. So neither needs shared memory, of which a container may have
+    less than one batch.
+    """
+
+    count: int
+    pin_memory: bool
+    context: Any
+
+    def __post_init__(self) -> None:
+        check_count("num_workers", self.count, 0, MAX_WORKERS)
+        if isinstance(self.context, str):
+            check_choice("multiprocessing_context", self.context, get_all_start_methods())
+
+    def map(self, read: Read, jobs: Iterable[np.ndarray]) -> Iterator[Any]:
+        """`read` of each job, in order."""
         pin = self.pin_memory and torch.accelerator.is_available() and not is_mps()
         if self.pin_memory and not pin:
-            warnings.warn(
-                "pin_memory has no effect without an accelerator, or on MPS.", stacklevel=2
-            )
+            warnings.warn("pin_memory needs an accelerator other than MPS.", stacklevel=2)
 
         def finish(batch: Any) -> Any:
             return batch.pin_memory() if pin else batch
 
-        if not self.num_workers:
+        if not self.count:
             return (finish(read(job)) for job in jobs)
-        if self.multiprocessing_context is None:
-            return _in_threads(lambda job: finish(read(job)), jobs, self.num_workers)
+        if self.context is None:
+            return _in_threads(lambda job: finish(read(job)), jobs, self.count)
         sent = torch.utils.data.DataLoader(
-            _Jobs(read),
+            cast(Any, list(jobs)),
             batch_size=None,
-            sampler=jobs,
-            collate_fn=pickle.dumps,
+            collate_fn=partial(_pickled, read),
             generator=torch.Generator(),  # Or it would draw from the caller's random stream.
-            num_workers=self.num_workers,
-            multiprocessing_context=self.multiprocessing_context,
+            num_workers=self.count,
+            multiprocessing_context=self.context,
         )
         return (finish(pickle.loads(data)) for data in sent)
 
 
-class _Jobs(torch.utils.data.Dataset[Any]):
-    def __init__(self, read: Read) -> None:
-        self._read = read
-
-    def __getitem__(self, job: np.ndarray) -> Any:
-        return self._read(job)
+def _pickled(read: Read, job: Any) -> bytes:
+    return pickle.dumps(read(job))
 
 
 def _in_threads(read: Read, jobs: Iterable[np.ndarray], count: int) -> Iterator[Any]:
@@ -148,21 +173,21 @@ class Loader(Generic[Made]):
     """
 
     def __init__(
-        self, games: Games, reader: Reader[Made], options: LoaderOptions, **identity: int
+        self, games: Games, reader: Reader[Made], sampling: Sampling, workers: Workers, **sizes: int
     ) -> None:
-        self.store, self.episode_ids, self.samples = reader.store, games.ids, len(reader)
-        self._games, self._reader, self._options = games.only(usual_columns(games)), reader, options
-        self.batch_size = int(options.batch_size)
+        self.store, self.episode_ids, self.samples = reader.store, games.ids, len(reader.index)
+        self.batch_size, self._games = int(sampling.batch_size), games.only(usual_columns(games))
+        self._reader, self._sampling, self._workers = reader, sampling, workers
         # What a saved state must match.
         self._settings: dict[str, Any] = {
             "data": f"games-{self._games.key}",
             "batch_size": self.batch_size,
-            **{name: int(value) for name, value in identity.items()},
-            "shuffle": bool(options.shuffle),
-            "seed": int(options.seed),
+            **{name: int(value) for name, value in sizes.items()},
+            "shuffle": bool(sampling.shuffle),
+            "seed": int(sampling.seed),
         }
         self._epoch, self._taken, self._started = 0, 0, False
-        self._cuts()
+        sampling.cuts(self.samples)  # Refuses too few samples now, and not at the first batch.
 
     def has_data(self, saved: object) -> bool:
         """Whether `saved`, the entry `data` of a state dict, stands for this loader's data.
@@ -180,54 +205,26 @@ class Loader(Generic[Made]):
                 "hold the games that it began with. Going on as if they do."
             )
             return True
-        logs = [log for part in games.parts for log in part.logs]
+        task = None if games.whole[-1].offset else games[0].task
         return is_earlier_hash_of(
             saved,
             games.ids,
             games.columns,
-            games.task and TASKS[games.task].hash,
-            [(log.plan.episode_id, log.checksum) for log in logs],
+            task and TASKS[task].hash,
+            [(game.id, game.log.checksum) for game in games.whole if task and game.log],
             partial(describe_files, games, [*self.store.columns, *self.store.further]),
         )
 
-    def _cuts(self) -> np.ndarray:
-        """Where this rank's share of an epoch is cut into batches. All ranks get equally many."""
-        (rank, ranks), size, total = (
-            self._options.rank_and_size(),
-            self.batch_size,
-            len(self._reader),
-        )
-        if self._options.drop_last and total >= size * ranks:
-            return np.arange(total // (size * ranks) + 1) * size
-        count = math.ceil(total / (ranks * size))
-        if self._options.drop_last or total < ranks:
-            raise UsageError(
-                f"This data has fewer windows ({total}) than one batch for each of {ranks} "
-                "rank(s) needs. Use more games, a smaller batch, shorter windows or fewer ranks."
-            )
-        if total // ranks < count:
-            raise UsageError(
-                f"{ranks} ranks cannot share {total} windows in equally many batches of one, and "
-                "would wait for each other. Pass drop_last=True, or a larger batch_size."
-            )
-        # Shares differ by at most one window. A rank that would be a batch short splits its last.
-        share = len(range(rank, total, ranks))
-        return np.minimum(np.arange(count + 1) * size, share - np.arange(count, -1, -1))
-
     def __len__(self) -> int:
-        return len(self._cuts()) - 1
+        return len(self._sampling.cuts(self.samples)) - 1
 
     def __iter__(self) -> Iterator[Made]:
         # A generator, so that an epoch begins at its first batch: Lightning calls `iter` early.
         if self._started:
             self._epoch, self._taken = self._epoch + 1, 0
         self._started, epoch = True, self._epoch
-        order, (rank, ranks) = np.arange(len(self._reader)), self._options.rank_and_size()
-        if self._settings["shuffle"]:
-            np.random.default_rng([self._settings["seed"], epoch]).shuffle(order)
-        order = order[rank::ranks]
-        jobs = (order[first:end] for first, end in pairwise(self._cuts()[self._taken :]))
-        for batch in self._options.batches(self._reader, jobs):
+        jobs = self._sampling.batches(self.samples, epoch, self._taken)
+        for batch in self._workers.map(self._reader, jobs):
             self._taken += epoch == self._epoch
             yield batch
 
@@ -252,8 +249,8 @@ class Loader(Generic[Made]):
         """The position after the last batch handed out, as plain JSON types."""
         state = {"batches": self._epoch * len(self) + self._taken, **self._settings}
         state["format_version"] = FORMAT_VERSIONS["loader state"]
-        state["world_size"] = self._options.rank_and_size()[1]
-        return state | ({"drop_last": True} if self._options.drop_last else {})
+        state["world_size"] = self._sampling.rank_and_size()[1]
+        return state | ({"drop_last": True} if self._sampling.drop_last else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter` give the rest of the saved epoch. `num_workers` may differ."""
@@ -340,24 +337,16 @@ def make_loader(
         build_workers: Processes that replay the bundled release's games on first use; one for
             each core, up to four, if left out.
     """
-    check_count("window", window, 1, MAX_WINDOW)
-    check_count("stride", window if stride is None else stride, 1, MAX_WINDOW)
-    check_count("frame_stack", frame_stack, 1, MAX_WINDOW)
+    stride = window if stride is None else stride
+    for name, size in {"window": window, "stride": stride, "frame_stack": frame_stack}.items():
+        check_count(name, size, 1, MAX_WINDOW)
     check_count("burn_in", burn_in, 0, MAX_WINDOW)
     check_fraction("discount", discount)
-    options = LoaderOptions(
-        batch_size=batch_size,
-        shuffle=shuffle,
-        seed=seed,
-        drop_last=drop_last,
-        rank=rank,
-        world_size=world_size,
-        num_workers=num_workers,
-        pin_memory=pin_memory,
-        multiprocessing_context=multiprocessing_context,
-        build_workers=build_workers,
-    )
+    check_build_workers(build_workers)
+    sampling = Sampling(batch_size, shuffle, seed, drop_last, rank, world_size)
+    workers = Workers(num_workers, pin_memory, multiprocessing_context)
     further = as_names(columns)
+    needed = further + ["hidden_state"] * bool(hidden_states)
     games = open_games(
         source,
         config=config,
@@ -365,17 +354,10 @@ def make_loader(
         task=task,
         revision=revision,
         episodes=episodes,
-        columns=further + ["hidden_state"] * bool(hidden_states),
+        columns=needed,
     )
-    reader = WindowReader(
-        FrameStore(games, bool(hidden_states), further, build_workers),
-        window=window,
-        stride=stride,
-        burn_in=burn_in,
-        frame_stack=frame_stack,
-        discount=discount,
-        stop_at_points=stop_at_points,
-        cropped=bool(cropped),
-    )
-    check_batch_frames(min(batch_size, len(reader)) * (burn_in + window + frame_stack - 1))
-    return Loader(games, reader, options, window=window, stride=stride or window)
+    store = FrameStore(games, bool(hidden_states), further, build_workers)
+    index = WindowIndex(store.bounds, window, stride)
+    check_batch_frames(min(batch_size, len(index)) * (burn_in + window + frame_stack - 1))
+    reader = WindowReader(store, index, burn_in, frame_stack, discount, stop_at_points, cropped)
+    return Loader(games, reader, sampling, workers, window=window, stride=stride)

@@ -1,7 +1,8 @@
 """`make_transitions`: shuffled single steps, as Q-learning takes them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, TypeAlias
 
 import datasets
@@ -11,12 +12,14 @@ from torch import Tensor
 
 from pong_mcts.batching.batch import DISCOUNT, TensorMapping, also_from_mapping
 from pong_mcts.batching.frame_store import FrameStore
-from pong_mcts.batching.loader import Loader, LoaderOptions, as_names, check_batch_frames
+from pong_mcts.batching.loader import Loader, Sampling, Workers, as_names, check_batch_frames
+from pong_mcts.batching.windows import WindowIndex
 from pong_mcts.dataset.games import Games, Sources, open_games
+from pong_mcts.dataset.load import check_build_workers
 from pong_mcts.dataset.schema import from_arrow, to_column, to_frame
 from pong_mcts.dataset.source import find_source
-from pong_mcts.dataset.tables import LoadedRows
 from pong_mcts.errors import DataError, UsageError, check_count, check_fraction
+from pong_mcts.ops.masks import is_sequence
 from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import say
@@ -58,70 +61,61 @@ class Transitions(TensorMapping):
         return self.actions.shape[0]
 
 
+@dataclass
 class _StepReader:
-    """The steps of a store's games. The arguments are `make_transitions`'s."""
+    """Reads numbered steps of a store's games. The fields are `make_transitions`'s arguments.
 
-    def __init__(
-        self,
-        store: FrameStore,
-        final_frames: Mapping[int, object],
-        *,
-        frame_stack: int,
-        n_step: int,
-        discount: float,
-        stop_at_points: bool,
-        cropped: bool,
-    ) -> None:
-        self.store, ids = store, store.episode_ids.tolist()
-        self._points = store.points(stop_at_points=True) if stop_at_points else None
-        self._stack, self._ahead = frame_stack, np.arange(n_step)
-        self._discount, (self._starts, self._ends) = float(discount), store.bounds.T
-        self._cropped = cropped
+    Attributes:
+        final_frames: For each game, the frame after its last row, or `None` if it is unknown.
+    """
+
+    store: FrameStore
+    final_frames: list[Any]
+    frame_stack: int
+    n_step: int
+    discount: float
+    stop_at_points: bool
+    cropped: bool
+
+    def __post_init__(self) -> None:
+        store, (starts, self._ends) = self.store, self.store.bounds.T
+        self._points = store.all_points(stop_at_points=True) if self.stop_at_points else None
         flags = store.columns.get("terminated")
-        self._terminated = np.zeros(len(ids), bool) if flags is None else flags[self._ends - 1]
-        # If a game's last rows are missing, its final frame does not follow the rows that remain.
-        ended = store.ends_its_game(self._ends - 1).tolist()
-        self._finals = [
-            final_frames.get(i) if end else None for i, end in zip(ids, ended, strict=True)
-        ]
-        unknown = np.array([frame is None for frame in self._finals])
+        self._terminated = np.zeros(len(starts), bool) if flags is None else flags[self._ends - 1]
+        unknown = np.array([frame is None for frame in self.final_frames])
         self._stops = self._ends - (unknown & ~self._terminated)  # After the last step to give.
-        self._firsts = np.concatenate([[0], (self._stops - self._starts).cumsum()])
+        self.index = WindowIndex(np.column_stack([starts, self._stops]), window=1, stride=1)
         if unknown.any():
             say(
-                f"{unknown.sum()} of {len(ids)} games have no final frame (see `final_frames`). "
+                f"{unknown.sum()} of {len(starts)} games have no final frame (see `final_frames`). "
                 "Terminated games get a blank one, and the others lose their last step."
             )
 
-    def __len__(self) -> int:
-        return int(self._firsts[-1])
-
     def __call__(self, numbers: np.ndarray) -> Transitions:
-        games, columns = self._firsts.searchsorted(numbers, side="right") - 1, self.store.columns
-        starts, stops = self._starts[games], self._stops[games]
-        rows = starts + numbers - self._firsts[games]
+        games, starts, rows, _ = self.index.locate(numbers)
+        columns, stops, ahead = self.store.columns, self._stops[games], np.arange(self.n_step)
 
-        span = rows[:, None] + self._ahead
+        span = rows[:, None] + ahead
         taken, rewards = span < stops[:, None], columns["reward"].take(span, mode="clip")
         points = taken & (self._points is not None and self._points.take(span, mode="clip"))
         taken &= points.cumsum(axis=1) - points == 0
         counts = taken.sum(axis=1)
         over = rows + counts == stops
         terminated = over & self._terminated[games]
-        discounts = self._discount**counts * ~(terminated | points.any(axis=1))
-        sums = (np.where(taken, rewards, 0) * self._discount**self._ahead).sum(axis=1)
+        discounts = self.discount**counts * ~(terminated | points.any(axis=1))
+        sums = (np.where(taken, rewards, 0) * self.discount**ahead).sum(axis=1)
 
         # One step apart, the two stacks have all but one frame in common.
-        later, new = rows + counts, self._stack if len(self._ahead) > 1 else 1
+        later, new = rows + counts, self.frame_stack if self.n_step > 1 else 1
         following = stack_rows(later, later - starts, new)
-        shown = np.hstack([stack_rows(rows, rows - starts, self._stack), following])
+        shown = np.hstack([stack_rows(rows, rows - starts, self.frame_stack), following])
         final = shown >= self._ends[games, None]
-        frames = self.store.frames(np.where(final, -1, shown), self._cropped)
+        frames = self.store.frames(np.where(final, -1, shown), self.cropped)
         for b in np.flatnonzero(final[:, -1]):
-            if (frame := self._finals[games[b]]) is not None:
-                frames[b, -1] = to_frame(frame, "final_frame")[COURT if self._cropped else ...]
+            if (frame := self.final_frames[games[b]]) is not None:
+                frames[b, -1] = to_frame(frame, "final_frame")[COURT if self.cropped else ...]
 
-        stack, tensor = self._stack, torch.from_numpy
+        stack, tensor = self.frame_stack, torch.from_numpy
         further = {name: tensor(values[rows]) for name, values in self.store.further.items()}
         self.store.release_memory()
         return Transitions(
@@ -179,18 +173,9 @@ def make_transitions(
     check_count("frame_stack", frame_stack, 1, MAX_STEPS)
     check_count("n_step", n_step, 1, MAX_STEPS)
     check_fraction("discount", discount)
-    options = LoaderOptions(
-        batch_size=batch_size,
-        shuffle=shuffle,
-        seed=seed,
-        drop_last=drop_last,
-        rank=rank,
-        world_size=world_size,
-        num_workers=num_workers,
-        pin_memory=pin_memory,
-        multiprocessing_context=multiprocessing_context,
-        build_workers=build_workers,
-    )
+    check_build_workers(build_workers)
+    sampling = Sampling(batch_size, shuffle, seed, drop_last, rank, world_size)
+    workers = Workers(num_workers, pin_memory, multiprocessing_context)
     further = as_names(columns)
     games = open_games(
         source,
@@ -204,42 +189,41 @@ def make_transitions(
     if "reward" not in games.columns:
         raise DataError(f"Transitions need the column 'reward'; this data has {[*games.columns]}.")
     store = FrameStore(games, further=further, workers=build_workers)
-    known = {game.id: game.log.final_frame for game in games if game.log}
+    finals = _final_frames(games, store, final_frames)
     reader = _StepReader(
-        store,
-        known if final_frames is None else known | _given_final_frames(games, store, final_frames),
-        frame_stack=frame_stack,
-        n_step=n_step,
-        discount=discount,
-        stop_at_points=bool(stop_at_points),
-        cropped=bool(cropped),
+        store, finals, frame_stack, n_step, float(discount), stop_at_points, cropped
     )
-    check_batch_frames(min(batch_size, len(reader)) * 2 * frame_stack)
-    return Loader(games, reader, options, transitions=len(reader))
+    check_batch_frames(min(batch_size, len(reader.index)) * 2 * frame_stack)
+    return Loader(games, reader, sampling, workers, transitions=len(reader.index))
 
 
-def _given_final_frames(
-    games: Games, store: FrameStore, given: FinalFrames | Sequence[FinalFrames]
-) -> dict[int, Any]:
-    """The frames that the argument `final_frames` names, by episode id."""
-    parts = {part.added: part for part in games.parts}.values()  # One for each joined source.
-    entries = given if isinstance(given, list | tuple) else [given]
-    if len(entries) != len(parts):
-        raise UsageError(f"For {len(parts)} sources, final_frames must be a list of as many.")
-    bounds, frames = dict(zip(games.ids, store.bounds.tolist(), strict=True)), {}
-    for part, entry in zip(parts, entries, strict=True):
-        if entry is not None and not isinstance(part.source, LoadedRows):
-            name = "The bundled release" if part.source is None else part.source.name
+def _final_frames(games: Games, store: FrameStore, given: Any) -> list[Any]:
+    """Each game's final frame or `None`, from its log or from the argument `final_frames`."""
+    samples = {game.offset: game for game in games.whole}.values()  # A game of each joined source.
+    entries = [None] * len(samples) if given is None else given if is_sequence(given) else [given]
+    if len(entries) != len(samples):
+        raise UsageError(f"For {len(samples)} sources, final_frames must be a list of as many.")
+    # If a game's last rows are missing, its final frame does not follow the rows that remain.
+    ended = dict(compress(zip(games.ids, store.bounds, strict=True), store.ended))
+    frames = {game.id: game.log.final_frame for game in games if game.log and game.id in ended}
+    for sample, entry in zip(samples, entries, strict=True):
+        if entry is not None and sample.config is not None:  # A loaded `Dataset` has no config.
+            name = sample.source.name if sample.source else "The bundled release"
             raise UsageError(f"{name} has its own final frames. Leave it out of `final_frames`.")
         for episode, frame, length, actions in _endings(entry):
-            if (episode := episode + part.added) in bounds:
-                if not _fits(store, bounds[episode], length, actions):
-                    raise DataError(
-                        f"Game {episode} of final_frames has other steps than the rows' game of "
-                        "that id. Name the dataset that the rows came from."
-                    )
-                frames[episode] = frame
-    return frames
+            if (episode := episode + sample.offset) not in ended:
+                continue
+            rows = {name: column[slice(*ended[episode])] for name, column in store.columns.items()}
+            steps = rows.get("step", np.arange(len(rows["action"])))
+            if length not in (None, steps[-1] + 1) or not (
+                actions is None or np.array_equal(actions[steps], rows["action"])
+            ):
+                raise DataError(
+                    f"Game {episode} of final_frames has other steps than the rows' game of "
+                    "that id. Name the dataset that the rows came from."
+                )
+            frames[episode] = frame
+    return [frames.get(game.id) for game in games]
 
 
 def _endings(where: FinalFrames) -> Iterator[tuple[int, Any, int | None, np.ndarray | None]]:
@@ -247,28 +231,10 @@ def _endings(where: FinalFrames) -> Iterator[tuple[int, Any, int | None, np.ndar
     if isinstance(where, datasets.Dataset):
         if not {"episode_id", "final_frame"} <= set(where.column_names):
             raise UsageError("As a Dataset, final_frames needs 'episode_id' and 'final_frame'.")
-        if not len(where):
-            return
-        table = where.with_format("arrow")[:]
-        frames, lengths = from_arrow("final_frame", table["final_frame"]), [None] * len(table)
-        if "length" in table.column_names:
-            lengths = to_column("length", table["length"]).tolist()
-        ids = to_column("episode_id", table["episode_id"])
-        for episode, frame, length in zip(ids, frames, lengths, strict=True):
-            to_frame(frame, "final_frame")  # Refuses a bad one now, and not in mid-epoch.
-            yield int(episode), frame, length, None
+        for row in where.with_format("arrow"):
+            frame = to_frame(from_arrow("final_frame", row["final_frame"])[0], "final_frame")
+            length = to_column("length", row["length"])[0] if "length" in row.column_names else None
+            yield int(to_column("episode_id", row["episode_id"])[0]), frame, length, None
     elif where is not None:
         for log in find_source(where).logs():
             yield log.plan.episode_id, log.final_frame, len(log), log.actions
-
-
-def _fits(
-    store: FrameStore, bounds: list[int], length: int | None, actions: np.ndarray | None
-) -> bool:
-    columns, (first, end) = store.columns, bounds
-    steps = columns["step"][first:end] if "step" in columns else np.arange(end - first)
-    if length is None or not store.ends_its_game(end - 1):
-        return True
-    return steps[-1] == length - 1 and (
-        actions is None or np.array_equal(actions[steps], columns["action"][first:end])
-    )

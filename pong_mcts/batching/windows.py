@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from itertools import groupby, islice
+from dataclasses import dataclass
+from itertools import groupby, islice, starmap
 from typing import Any
 
 import datasets
@@ -13,7 +13,7 @@ import torch
 import torch.utils.data
 
 from pong_mcts.batching.batch import Batch, assemble
-from pong_mcts.batching.collate import as_row
+from pong_mcts.batching.collate import END_FLAGS, as_row
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.dataset.schema import from_arrow, to_column
 from pong_mcts.dataset.tables import LoadedRows, check_has_games, find_games, scattered
@@ -28,11 +28,8 @@ MAX_WINDOW = 100_000
 class WindowIndex:
     """Numbers the windows of some games without listing them."""
 
-    def __init__(self, bounds: np.ndarray, window: int, stride: int | None = None) -> None:
-        stride = window if stride is None else stride
-        check_count("window", window, 1, MAX_WINDOW)
-        check_count("stride", stride, 1, MAX_WINDOW)
-        self._bounds, self._window, self._stride = bounds, window, stride
+    def __init__(self, bounds: np.ndarray, window: int, stride: int) -> None:
+        self._bounds, self.window, self.stride = bounds, window, stride
         lengths = bounds[:, 1] - bounds[:, 0]
         # A game's windows stop with the first that reaches its end.
         to_reach_end = 1 + -(-np.maximum(lengths - window, 0) // stride)
@@ -42,63 +39,53 @@ class WindowIndex:
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
-    def locate(self, numbers: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For windows `numbers`: the game's first row, the window's, and the row after its last."""
+    def locate(self, numbers: Any) -> tuple[np.ndarray, ...]:
+        """Each window's game, that game's first row, its own, and the row after its last."""
         games = self._firsts.searchsorted(numbers, side="right") - 1
         starts, ends = self._bounds[games].T
-        firsts = starts + (numbers - self._firsts[games]) * self._stride
-        return starts, firsts, np.minimum(firsts + self._window, ends)
+        firsts = starts + (numbers - self._firsts[games]) * self.stride
+        return games, starts, firsts, np.minimum(firsts + self.window, ends)
 
 
+@dataclass
 class WindowReader:
-    """The windows of a store's games. The arguments are `make_loader`'s."""
+    """Reads numbered windows of a store's games. The fields are `make_loader`'s arguments."""
 
-    def __init__(
-        self,
-        store: FrameStore,
-        *,
-        window: int,
-        stride: int | None,
-        burn_in: int,
-        frame_stack: int,
-        discount: float,
-        stop_at_points: bool,
-        cropped: bool,
-    ) -> None:
-        bounds = store.bounds
-        self.store, self._index = store, WindowIndex(bounds, window, stride)
-        self._burn_in, self._steps, self._stack = burn_in, burn_in + window, frame_stack
-        self._frames = partial(store.frames, cropped=cropped)
-        self._derived: dict[str, np.ndarray] = {}
-        if (rewards := store.columns.get("reward")) is not None:
-            scores, rest = np.zeros((2, len(rewards)), np.float32)
-            points = store.points(stop_at_points)
-            for first, end in bounds:
-                stops = points[first:end] if stop_at_points and points is not None else None
-                scores[first:end] = returns_to_go(rewards[first:end], discount, stops)
-                rest[first:end] = rewards[first:end][::-1].cumsum()[::-1]
-            self._derived = {"score": scores, "return_to_go": rest}
-            self._derived |= {} if points is None else {"point": points}
-            ended = store.ends_its_game(bounds[:, 1] - 1)
-            if {"terminated", "truncated"} <= store.columns.keys() and not ended.all():
-                say(f"{(~ended).sum()} game(s) stop short of their end, so returns are partial.")
+    store: FrameStore
+    index: WindowIndex
+    burn_in: int
+    frame_stack: int
+    discount: float
+    stop_at_points: bool
+    cropped: bool
 
-    def __len__(self) -> int:
-        return len(self._index)
+    def __post_init__(self) -> None:
+        store, self._derived = self.store, dict[str, np.ndarray]()
+        if (rewards := store.columns.get("reward")) is None:
+            return
+        scores, rest = np.zeros((2, len(rewards)), np.float32)
+        points = store.all_points(self.stop_at_points)
+        for game in starmap(slice, store.bounds):
+            stops = points[game] if self.stop_at_points and points is not None else None
+            scores[game] = returns_to_go(rewards[game], self.discount, stops)
+            rest[game] = rewards[game][::-1].cumsum()[::-1]
+        self._derived = {"score": scores, "return_to_go": rest}
+        self._derived |= {} if points is None else {"point": points}
+        if {*END_FLAGS} <= store.columns.keys() and not store.ended.all():
+            say(f"{(~store.ended).sum()} game(s) stop short of their end, so returns are partial.")
 
     def __call__(self, numbers: np.ndarray) -> Batch:
-        starts, firsts, ends = (part[:, None] for part in self._index.locate(numbers))
-        begins = np.maximum(firsts - self._burn_in, starts)
-        rows = begins + np.arange(self._steps)
-        padding = rows >= ends
+        _, starts, firsts, ends = (part[:, None] for part in self.index.locate(numbers))
+        begins = np.maximum(firsts - self.burn_in, starts)
+        rows = begins + np.arange(self.burn_in + self.index.window)
+        padding, steps = rows >= ends, rows - starts
         if padding.any():  # Padded steps are zeros, so their stacks cannot overlap in memory.
-            shown = stack_rows(rows, rows - starts, self._stack)
-            stacks = torch.from_numpy(self._frames(np.where(padding[..., None], -1, shown)))
+            shown = np.where(padding[..., None], -1, stack_rows(rows, steps, self.frame_stack))
+            stacks = torch.from_numpy(self.store.frames(shown, self.cropped))
         else:  # All of a window's stacks are views of the one long stack at its last step.
-            last = rows[:, -1]
-            reach = stack_rows(last, last - starts[:, 0], self._steps + self._stack - 1)
-            frames = torch.from_numpy(self._frames(reach))
-            stacks = frames.unfold(1, self._stack, 1).movedim(-1, 2)
+            shown = stack_rows(rows[:, -1], steps[:, -1], rows.shape[1] + self.frame_stack - 1)
+            frames = torch.from_numpy(self.store.frames(shown, self.cropped))
+            stacks = frames.unfold(1, self.frame_stack, 1).movedim(-1, 2)
 
         def take(sources: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
             taken = {name: column.take(rows, 0, mode="clip") for name, column in sources.items()}
@@ -106,11 +93,10 @@ class WindowReader:
                 column[padding] = 0
             return taken
 
-        columns = take(self.store.columns | self._derived)
-        labelled = (rows >= firsts) & ~padding
-        columns.setdefault("step", np.where(padding, 0, rows - starts))
-        further = take(self.store.further)
+        columns, further = take(self.store.columns | self._derived), take(self.store.further)
+        columns.setdefault("step", np.where(padding, 0, steps))
         self.store.release_memory()
+        labelled = (rows >= firsts) & ~padding
         return assemble(stacks, columns, (ends - begins)[:, 0], labelled, further)
 
 
@@ -120,20 +106,19 @@ class _Windows(torch.utils.data.Dataset[Any]):
         ids = LoadedRows(dataset.select_columns("episode_id").with_format(None))
         edges = np.cumsum([0, *(game.length for game in find_games([ids], split="train"))])
         bounds = np.stack([edges[:-1], edges[1:]], axis=1)
-        self._dataset, self._index = dataset, WindowIndex(bounds, length)
+        self._dataset, self._index = dataset, WindowIndex(bounds, length, length)
 
     def __len__(self) -> int:
         return len(self._index)
 
     def __getitem__(self, number: int) -> Any:
-        _, first, end = self._index.locate(range(len(self))[number])
+        *_, first, end = self._index.locate(range(len(self))[number])
         with _naming_nulls(self._dataset):
             return self._dataset[int(first) : int(end)]
 
 
 class _StreamedWindows(torch.utils.data.IterableDataset[Any]):
     def __init__(self, dataset: Any, length: int) -> None:
-        check_count("window", length, 1, MAX_WINDOW)
         self._dataset, self._length = dataset, length
 
     def __iter__(self) -> Iterator[list[Any]]:
@@ -175,6 +160,7 @@ def windows(
     It covers each row once and never crosses games. `dataset` must not be shuffled; shuffle in
     the `DataLoader` instead.
     """
+    check_count("window", length, 1, MAX_WINDOW)
     if isinstance(dataset, datasets.Dataset):
         return _Windows(dataset, length)
     if isinstance(dataset, datasets.IterableDataset):

@@ -1,8 +1,11 @@
 """Returns and advantages along a trajectory."""
 
-from itertools import accumulate, islice
-
 import numpy as np
+import torch
+from torch import Tensor
+
+from pong_mcts.errors import ShapeError, UsageError, check_fraction
+from pong_mcts.ops.masks import as_tensor
 
 
 def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
@@ -65,12 +68,67 @@ def returns_to_go(
     Args:
         stops: bool `[T]`. A sum ends with the first of these steps that it reaches.
     """
+    discounts = np.full(len(rewards), discount) if stops is None else np.where(stops, 0, discount)
+    # This is `discounted_sums`, but Python's floats are much faster than NumPy's scalars.
+    total, steps = 0.0, zip(rewards[::-1].tolist(), discounts[::-1].tolist(), strict=True)
+    return np.array([total := reward + carry * total for reward, carry in steps], np.float32)[::-1]
 
-    def step_back(following: float, step: tuple[float, bool]) -> float:
-        reward, stop = step
-        return reward if stop else reward + discount * following
 
-    stops = np.zeros(len(rewards), bool) if stops is None else stops
-    steps = zip(rewards[::-1].tolist(), stops[::-1].tolist(), strict=True)
-    backwards = islice(accumulate(steps, step_back, initial=0.0), 1, None)
-    return np.fromiter(backwards, np.float32, len(rewards))[::-1]
+@torch.no_grad()
+def vtrace(
+    log_rhos: Tensor,
+    discounts: Tensor,
+    rewards: Tensor,
+    values: Tensor,
+    bootstrap_value: Tensor,
+    clip_rho_threshold: float | None = 1.0,
+    clip_pg_rho_threshold: float | None = 1.0,
+    *,
+    trace: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Compute V-trace's value targets and policy-gradient advantages, without gradients.
+
+    V-trace is IMPALA's off-policy correction (Espeholt et al., arXiv 1802.01561). This function
+    also takes NumPy arrays, and always gives tensors.
+
+    Args:
+        log_rhos: `[T, B]`, the target policy's log-probability of each action minus the
+            behaviour's. At minus infinity a step's target is its own value, and nothing after it
+            reaches the steps before it.
+        discounts: `[T, B]`, zero where the step ended the episode.
+        rewards: `[T, B]`, what the action at `t` led to.
+        values: `[T, B]`, before acting.
+        bootstrap_value: `[B]`, the value after the last step.
+        clip_rho_threshold, clip_pg_rho_threshold: Caps on the importance weights in the targets
+            and in the advantages; `None` for no cap.
+        trace: The paper's lambda.
+
+    Returns:
+        `vs` and `pg_advantages`, each `[T, B]`.
+    """
+    given = log_rhos, discounts, rewards, values, bootstrap_value
+    device = next((part.device for part in given if isinstance(part, Tensor)), None)
+    log_rhos, discounts, rewards, values, bootstrap_value = (as_tensor(p, device) for p in given)
+    check_fraction("trace", trace)
+    for cap in (clip_rho_threshold, clip_pg_rho_threshold):
+        if cap is not None and not cap >= 0:
+            raise UsageError(f"A threshold must be 0 or more, or None; got {cap!r}.")
+    shapes = [list(part.shape) for part in (log_rhos, discounts, rewards, values)]
+    if shapes != shapes[:1] * 4 or values.ndim == 0 or bootstrap_value.shape != values.shape[1:]:
+        raise ShapeError(
+            "log_rhos, discounts, rewards and values must all be [T, B] and bootstrap_value [B]; "
+            f"got {', '.join(map(str, shapes))} and {list(bootstrap_value.shape)}."
+        )
+    rhos = log_rhos.exp()
+
+    def weighted_errors(estimates: Tensor, cap: float | None) -> Tensor:
+        following = torch.cat([estimates, bootstrap_value[None]])[1:]
+        weights = rhos if cap is None else rhos.clamp(max=cap)
+        return weights * (rewards + discounts * following - values)
+
+    corrections = weighted_errors(values, clip_rho_threshold)
+    carries = trace * discounts * rhos.clamp(max=1)
+    for t in reversed(range(len(values) - 1)):
+        corrections[t].addcmul_(carries[t], corrections[t + 1])
+    vs = values + corrections
+    return vs, weighted_errors(vs, clip_pg_rho_threshold)

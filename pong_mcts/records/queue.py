@@ -4,13 +4,22 @@ A claim is a lease. A record leaves the queue only when its holder acknowledges 
 consumer dies is claimed again. Leases run on the server's clock.
 """
 
+import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from datetime import datetime
 from typing import Any, ClassVar, Self
 
-from pong_mcts.errors import DataError, UsageError, check_format_version, needs_extra, summary
+from pong_mcts.errors import (
+    ClusterError,
+    DataError,
+    UsageError,
+    check_format_version,
+    needs_extra,
+    summary,
+)
 from pong_mcts.records.record import RecordData
 from pong_mcts.spec import FORMAT_VERSIONS
 
@@ -19,15 +28,20 @@ with needs_extra("mongodb", "The record queue"):
     from beanie import Document, PydanticObjectId
     from beanie.odm.utils.encoder import Encoder
     from pydantic import BaseModel, Field
-    from pymongo import IndexModel
-
-    from pong_mcts.runtime.mongo import Database
+    from pymongo import IndexModel, MongoClient
+    from pymongo.collection import Collection
+    from pymongo.errors import PyMongoError
+    from pymongo.uri_parser import parse_uri
 
 LEASE = 60.0
 MAX_LEASE = 7 * 24 * 3600
 MAX_BYTES = 16 * 2**20 - 1024  # MongoDB's limit, less room for the id and the lease.
 _COLLECTION, _INDEX = "records", IndexModel([("split", 1), ("_id", 1)])
 _FIELDS = [field.name for field in fields(RecordData)]
+DEFAULT_DATABASE = "pong_mcts"
+# The URL's own options come first.
+_OPTIONS: dict[str, Any] = {"journal": True, "serverSelectionTimeoutMS": 15_000}
+_URL = re.compile(r"(mongodb(?:\+srv)?://)(?:[^@/?]*@)?([^@/?]+)(?:/[^@?]*)?(?:\?[^@]*)?")
 
 
 class _Queued(BaseModel):
@@ -136,43 +150,82 @@ def _held(claim: Claim | DBRecordData) -> dict[str, Any]:
 
 
 class RecordQueue:
-    """A synchronous queue of records in the MongoDB at `url`. It needs no `init_beanie`."""
+    """A synchronous queue of records in the MongoDB at `url`. It needs no `init_beanie`.
+
+    Attributes:
+        name: The URL without its user, password and options. Only this is ever shown or stored.
+    """
 
     def __init__(self, url: str) -> None:
-        self.database = Database(url)
+        hosts, self._client, database = _connect(url)
+        self.name, self._database = f"{hosts}/{database}", self._client[database]
         try:
-            with self.database.collection(_COLLECTION) as records:
+            with self.collection() as records:
                 records.create_indexes([_INDEX])
         except BaseException:
             self.close()
             raise
 
+    @property
+    def database(self) -> Self:
+        return self
+
+    @contextmanager
+    def collection(self, name: str = _COLLECTION) -> Iterator[Collection[Any]]:
+        """A collection of the queue's database. A failure in the block is a `ClusterError`."""
+        try:
+            yield self._database[name]
+        except PyMongoError as error:
+            reason = summary(error).partition(" (configured timeouts")[0]
+            raise ClusterError(
+                f"MongoDB at {self.name} cannot be used ({reason}). "
+                "Check that it runs, and the URL's user and password."
+            ) from None
+
     def put(self, records: Iterable[RecordData], split: str = "train") -> None:
         """Add `records`. If one of them is refused, none is added."""
         if documents := [_Queued.from_record_data(record, split)._stored() for record in records]:
-            with self.database.collection(_COLLECTION) as stored:
+            with self.collection() as stored:
                 stored.insert_many(documents)
 
     def claim(self, split: str = "train", lease: float = LEASE) -> Claim | None:
         """As `DBRecordData.claim`."""
-        with self.database.collection(_COLLECTION) as records:
+        with self.collection() as records:
             return Claim._from_stored(records.find_one_and_update(**_claiming(split, lease)))
 
     def acknowledge(self, claim: Claim) -> bool:
-        with self.database.collection(_COLLECTION) as records:
+        with self.collection() as records:
             return records.delete_one(_held(claim)).deleted_count == 1
 
     def count(self, split: str = "train", *, fetched: bool | None = None) -> int:
         """Count the unacknowledged records. `fetched` selects the claimed or unclaimed ones."""
         wanted = {"split": {"$eq": split}} | ({} if fetched is None else {"fetched": fetched})
-        with self.database.collection(_COLLECTION) as records:
+        with self.collection() as records:
             return records.count_documents(wanted)
 
     def close(self) -> None:
-        self.database.close()
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _connect(url: str) -> tuple[str, MongoClient[Any], str]:
+    """The scheme with the hosts, a client, and the database. PyMongo's errors may quote secrets."""
+    try:
+        if found := _URL.fullmatch(url):
+            parsed = parse_uri(url)
+            given = {name.lower() for name in parsed["options"]}
+            options = {k: value for k, value in _OPTIONS.items() if k.lower() not in given}
+            client: MongoClient[Any] = MongoClient(url, **options)
+            return found[1] + found[2], client, parsed["database"] or DEFAULT_DATABASE
+    except (OSError, PyMongoError, TypeError, ValueError):
+        pass
+    raise UsageError(
+        "The store's URL is not valid: its form, an option or a host is wrong. It must look like "
+        "mongodb://HOST:PORT/DATABASE, with USER:PASSWORD@ before the host if that is needed. "
+        "Percent-encode any : / ? @ % in the password."
+    )

@@ -9,16 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from pong_mcts.batching import collate
 from pong_mcts.batching.batch import Batch
-from pong_mcts.batching.collate import (
-    Rows,
-    add_points,
-    check_not_empty,
-    check_one_game,
-    collate_sequences,
-    pad_and_assemble,
-    read_rows,
-)
 from pong_mcts.dataset.schema import to_numbers
 from pong_mcts.errors import DataError
 from pong_mcts.ops.png import encode_png
@@ -82,9 +74,9 @@ class RecordData:
                     to_numbers(name, message[name])
 
     @classmethod
-    def from_window(cls, rows: Rows, **options: Any) -> "RecordData":
+    def from_window(cls, rows: collate.Rows, **options: Any) -> "RecordData":
         """Make a record from one sequence of rows. `options` are those of `collate_sequences`."""
-        return cls.from_batch(collate_sequences([rows], **options))[0]
+        return cls.from_batch(collate.collate_sequences([rows], **options))[0]
 
     @classmethod
     def from_batch(cls, batch: Batch) -> list["RecordData"]:
@@ -129,7 +121,7 @@ class RecordData:
 
 def collate_records(records: Sequence[RecordData | Mapping[str, Any]]) -> Batch:
     """Pad records, or dicts of their fields, to the longest. The labels are the records' own."""
-    check_not_empty(records)
+    collate.check_not_empty(records)
     read, totals = [], []
     for index, item in enumerate(records):
         try:
@@ -138,11 +130,11 @@ def collate_records(records: Sequence[RecordData | Mapping[str, Any]]) -> Batch:
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             reason = error if isinstance(error, DataError) else repr(error)
             raise DataError(f"Record {index} is malformed: {reason}") from None
-        check_one_game(read[-1], f"Record {index}")
+        collate.check_one_game(read[-1], f"Record {index}")
         if "reward" in read[-1]:
-            add_points(read[-1])
+            collate.add_points(read[-1])
         totals.append(record.reward)
-    batch = pad_and_assemble(read)
+    batch = collate.pad_and_assemble(read)
     batch.labels.rewards = [] if None in totals else [float(total or 0) for total in totals]
     return batch
 
@@ -173,7 +165,7 @@ def _exchange(batch: Batch, b: int, t: int) -> list[dict[str, Any]]:
 def _columns(record: RecordData) -> dict[str, np.ndarray]:
     record.check_values()  # It may have been changed since it was made.
     replies = [i for i, message in enumerate(record.messages) if message["role"] == "assistant"]
-    columns = read_rows([_row(record.messages, i) for i in replies])
+    columns = collate.read_rows([_row(record.messages, i) for i in replies])
     labelled = {key for name in _DICTS for key in getattr(record, name)}
     if strays := labelled - set(replies):
         raise DataError(f"the keys {sorted(strays)} are not indices of assistant messages.")

@@ -27,6 +27,7 @@ from pong_mcts.runtime.progress import say, say_if_slow
 _PARTS = {"frames-[0-9]/" + "[0-9a-f]" * 64 + "*": "frame stores"}
 _PARTS |= {"frames-[0-9]/.*.partial": "frame stores", "hashes/" + "[0-9a-f]" * 64: "file hashes"}
 _PARTS |= {"release/[0-9]-" + "[0-9a-f]" * 16 + "/*": "built release"}
+_PARTS |= dict.fromkeys(["trees/" + "[0-9a-f]" * 32, "trees/.*.partial"], "search trees")
 
 
 def cache_dir() -> Path:

@@ -1,6 +1,5 @@
 """Writing files and folders so that nothing is half written and nothing is overwritten."""
 
-import glob
 import hashlib
 import json
 import os
@@ -114,9 +113,7 @@ def _workspace(path: Path) -> Iterator[Path]:
     folder = _hidden(path, "partial")
     with sole_writer(folder, f"Another process is writing {path}."):
         try:
-            pattern = glob.escape(_hidden(path, "").name) + "[0-9a-f]" * 8 + ".partial"
-            for leftover in (folder / "new", *path.parent.glob(pattern)):
-                delete_unless_open(leftover)
+            delete_unless_open(folder / "new")
             yield folder / "new"
         finally:
             shutil.rmtree(folder, ignore_errors=True)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
-from typing import IO, Any, Protocol, TypeVar, runtime_checkable
+from typing import IO, Any, Protocol, Self, TypeVar, runtime_checkable
 
 import cloudpickle
 
@@ -86,7 +86,7 @@ class Remote:
             return "it was killed, as happens when memory runs out"
         return f"it got signal {-status} ({signal.strsignal(-status)})"
 
-    def __enter__(self) -> "Remote":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

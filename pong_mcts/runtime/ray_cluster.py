@@ -12,19 +12,13 @@ import sys
 import uuid
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Self
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from pong_mcts.errors import (
-    ClusterError,
-    UsageError,
-    WorkerDied,
-    check_count,
-    needs_extra,
-    summary,
-)
+from pong_mcts.errors import ClusterError, UsageError, WorkerDied, check_count, needs_extra, summary
 from pong_mcts.runtime.processes import (
     MAX_WORKERS,
     Factory,
@@ -82,7 +76,7 @@ class RayCluster:
         with needs_extra("ray", "Running on Ray"):
             import psutil  # noqa: F401  # For `local_ray`'s reaper.
             import ray
-        self._ray: Any = ray
+        self.ray: Any = ray
         self._workers = workers
         with ExitStack() as stack:
             if not ray.is_initialized():
@@ -107,7 +101,7 @@ class RayCluster:
             self._stack = stack.pop_all()
 
     def _cpus(self) -> int:
-        return int(self._ray.cluster_resources().get("CPU", 0))
+        return int(self.ray.cluster_resources().get("CPU", 0))
 
     @property
     def workers(self) -> int:
@@ -118,8 +112,8 @@ class RayCluster:
         self, factory: Factory[Result], args: tuple[Any, ...], jobs: Sequence[Any]
     ) -> Generator[Result, None, None]:
         """As `run_jobs`. A job whose worker or node dies is run again elsewhere."""
-        task = self._ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_job)
-        setup = self._ray.put(pack((factory, args)))
+        task = self.ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_job)
+        setup = self.ray.put(pack((factory, args)))
         waiting = iter(jobs)
         running: list[Any] = []
         try:
@@ -128,27 +122,27 @@ class RayCluster:
                     running.append(task.remote(VERSION, setup, pickle.dumps((job,))))
                 if not running:
                     return
-                finished, running = self._ray.wait(running, timeout=5)
+                finished, running = self.ray.wait(running, timeout=5)
                 yield from map(self.fetch, finished)
         finally:
             for unfinished in running:
-                self._ray.cancel(unfinished, force=True)
+                self.ray.cancel(unfinished, force=True)
 
     def remote(self, factory: Factory[Any], *args: Any) -> "RayRemote":
-        worker = self._ray.remote(num_cpus=1)(_Worker)
+        worker = self.ray.remote(num_cpus=1)(_Worker)
         return RayRemote(self, worker.remote(VERSION, pack((factory, args))))
 
     def first_ready(self, remotes: Sequence["RayRemote"]) -> "RayRemote":
         """Wait for one to have a result, or to die. Of several, it is the first."""
         calls = [remote.call for remote in remotes]
-        while not (ready := self._ray.wait(calls, timeout=60)[0]):
+        while not (ready := self.ray.wait(calls, timeout=60)[0]):
             say("No actor has answered for a minute. Each needs a free CPU on the Ray cluster.")
         return remotes[calls.index(ready[0])]
 
     def fetch(self, call: Any) -> Any:
-        errors = self._ray.exceptions
+        errors = self.ray.exceptions
         try:
-            return unwrap(pickle.loads(self._ray.get(call)))
+            return unwrap(pickle.loads(self.ray.get(call)))
         except errors.RayError as error:
             if isinstance(error, errors.RayTaskError) or "failed to import" in str(error):
                 reason = str(error).strip().rpartition("\n")[2]
@@ -159,9 +153,6 @@ class RayCluster:
                 f"A Ray worker died ({summary(error)}); it may have run out of memory."
             ) from None
 
-    def kill(self, actor: Any) -> None:
-        self._ray.kill(actor)
-
     def __enter__(self) -> Self:
         return self
 
@@ -169,25 +160,22 @@ class RayCluster:
         self._stack.close()
 
 
+@dataclass(eq=False)
 class RayRemote:
-    """As `processes.Remote`, but a Ray actor.
+    """As `processes.Remote`, but a Ray actor. `call` is Ray's handle on the submitted call."""
 
-    Attributes:
-        call: Ray's handle on the call that was submitted.
-    """
-
-    def __init__(self, cluster: RayCluster, actor: Any) -> None:
-        self._cluster, self._actor = cluster, actor
-        self.call: Any = None
+    cluster: RayCluster
+    actor: Any
+    call: Any = None
 
     def submit(self, *args: Any) -> None:
-        self.call = self._actor.call.remote(pickle.dumps(args))
+        self.call = self.actor.call.remote(pickle.dumps(args))
 
     def result(self) -> Any:
-        return self._cluster.fetch(self.call)
+        return self.cluster.fetch(self.call)
 
     def close(self) -> None:
-        self._cluster.kill(self._actor)
+        self.cluster.ray.kill(self.actor)
 
 
 class _Worker:

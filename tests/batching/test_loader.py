@@ -138,11 +138,11 @@ def test_the_frame_code_is_lossless(seed, density):
     frames = rng.integers(256, size=(5, 96, 96, 3), dtype=np.uint8)
     frames[rng.random(frames.shape) >= density] = 9
     background = frame_codec.background_of(frames)
-    counts, places, words = frame_codec.encode(frames, background)
-    order, decode = rng.permutation(6) - 1, frame_codec.Decoder()
-    for decode._frames in (0, 10**9):  # With NumPy, and compiled.
-        out = np.empty((6, 96, 96, 3), np.uint8)
-        decode(order, background, counts.cumsum(), places, words, frame_codec.as_words(out))
+    counts, places, words = frame_codec.encode(frames, background).values()
+    order = rng.permutation(6) - 1
+    decoder = frame_codec.Decoder((background, counts.cumsum(), places, words))
+    for decoder._decoded in (0, 10**9):  # With NumPy, and compiled.
+        out = decoder.frames(order)
         assert np.array_equal(out, frames[order] * (order >= 0)[:, None, None, None])
 
 
