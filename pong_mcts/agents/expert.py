@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pong_mcts.game.play import Agent, Decision
+from pong_mcts.game.agent import Agent, Decision
 from pong_mcts.kernels.compiled import LANES
 from pong_mcts.kernels.expansion import MIN_ALIVE, Weights, expand
 from pong_mcts.kernels.fast_paths import contents, is_eager_on_cpu
@@ -24,11 +24,9 @@ from pong_mcts.search.mcts import (
     Expansion,
     SearchResult,
     SearchSettings,
-    pruned,
+    Tree,
     result_of,
-    with_pruned_priors,
 )
-from pong_mcts.search.tree import Tree, root_action_values, root_visits
 from pong_mcts.spec import NUM_ACTIONS
 
 SEARCH = SearchSettings(simulations=50, min_value_range=0.03)
@@ -158,10 +156,20 @@ class Planner:
     def grow(self, root: Latent, settings: SearchSettings) -> tuple[Tree, np.ndarray]:
         """The trees from `root`, which `represent` gave, and the action chosen in each."""
         logits, values = self.model.predict(root)
-        priors, rollout = to_numpy(logits.softmax(1)), self._rollout(root, settings.simulations)
-        if threshold := self.model.config.threshold:
-            priors, rollout = pruned(priors, threshold), with_pruned_priors(rollout, threshold)
-        return settings.grow(priors, to_numpy(values), rollout)
+        rollout = self._rollout(root, settings.simulations)
+
+        def step(parents: np.ndarray, actions: np.ndarray, leaf: int) -> Expansion:
+            reward, discount, prior, value = rollout(parents, actions, leaf)
+            return Expansion(reward, discount, self._pruned(prior), value)
+
+        return settings.grow(self._pruned(to_numpy(logits.softmax(1))), to_numpy(values), step)
+
+    def _pruned(self, priors: np.ndarray) -> np.ndarray:
+        """`priors` `[B, A]`, without the actions below the model's threshold."""
+        if not (threshold := self.model.config.threshold):
+            return priors
+        kept = priors * (priors >= threshold * priors.max(1, keepdims=True))
+        return kept / kept.sum(1, keepdims=True)
 
 
 class Expert(Agent):
@@ -169,14 +177,20 @@ class Expert(Agent):
 
     Args:
         settings: If left out, those of the search that `model` was trained with.
+        plain_puct: Run pUCT in torch's own operations. That is several times slower, but the
+            released games and their `details` rest on its floating-point error.
     """
 
     name, storable, takes_cropped = "Expert", True, True
+    world_model: WorldModel
     search_settings: SearchSettings
 
-    def __init__(self, model: WorldModel, settings: SearchSettings | None = None) -> None:
+    def __init__(
+        self, model: WorldModel, settings: SearchSettings | None = None, *, plain_puct: bool = True
+    ) -> None:
         self.model = self.network = self.world_model = model.eval()
         self.search_settings = settings or SEARCHES[model.config.search]
+        self._plain = plain_puct and model.config.search == "puct"
         self._cached_planner: tuple[object, Any] = None, None
 
     def grow(self, courts: Tensor) -> tuple[Tree, np.ndarray]:
@@ -187,8 +201,7 @@ class Expert(Agent):
 
     def _planner(self) -> Planner:
         model = self.model
-        # The released pUCT games rest on the plain path's floating-point error.
-        if model.config.search == "puct" or not _can_compile(model):
+        if self._plain or not _can_compile(model):
             return Planner(model, fast=False)
         if self._cached_planner[0] != (key := (model.config, contents(model.parameters()))):
             sparse = deepcopy(model)
@@ -207,9 +220,6 @@ class Expert(Agent):
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
         tree, actions = self.grow(court(stacks))
-        return Decision(
-            np.eye(NUM_ACTIONS)[actions],
-            search=result_of(tree, actions),
-            q_values=np.where(root_visits(tree) > 0, root_action_values(tree), np.nan),
-            tree=tree,
-        )
+        search = result_of(tree, actions)
+        q_values = np.where(search.visit_counts > 0, search.action_values, np.nan)
+        return Decision(np.eye(NUM_ACTIONS)[actions], search=search, q_values=q_values, tree=tree)

@@ -11,17 +11,6 @@ from pong_mcts.game.log import GameLog
 from pong_mcts.spec import MAX_STEPS
 
 
-class DatasetEnv(PongEnv):
-    """The environment that `make_env` returns."""
-
-    def _find_row(self, source: Any, episode_id: int, step: int) -> tuple[GameLog, int]:
-        from pong_mcts.dataset.games import find_row  # New games need none of its libraries.
-
-        game, step = find_row(source, episode_id, step)
-        assert game.log is not None
-        return game.log, step
-
-
 def make_env(
     protocol: str = "sticky",
     *,
@@ -47,11 +36,19 @@ def make_env(
         details: Add to `info` the console's `ram`, and the positions and scores that the config
             `details` reads from it.
     """
-    env = DatasetEnv(protocol, frame_stack, max_steps, render_mode, details)
+    env = PongEnv(protocol, frame_stack, max_steps, render_mode, details, _find_row)
     given = {"protocol": protocol, "max_steps": int(max_steps), "render_mode": render_mode}
     env.spec = EnvSpec(
         f"pong_mcts/Pong-{protocol}-v0",
-        entry_point=f"{__name__}:{DatasetEnv.__name__}",
+        entry_point="pong_mcts:make_env",
         kwargs=given | {"frame_stack": frame_stack and int(frame_stack), "details": bool(details)},
     )
     return env
+
+
+def _find_row(source: Any, episode_id: int, step: int) -> tuple[GameLog, int]:
+    from pong_mcts.dataset.games import find_row  # New games need none of its libraries.
+
+    game, step = find_row(source, episode_id, step)
+    assert game.log is not None
+    return game.log, step

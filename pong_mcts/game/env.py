@@ -2,6 +2,7 @@
 
 import operator
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -21,7 +22,11 @@ _ROW_OPTIONS = "episode_id", "step", "source"
 
 
 class PongEnv(gymnasium.Env[np.ndarray, Any]):
-    """Pong, with the arguments of `make_env`. The subclass that it makes can also find rows."""
+    """Pong, with the arguments of `make_env`.
+
+    Args:
+        find_row: From a source, an episode id and a step to that game's log and the checked step.
+    """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // FRAME_SKIP}  # noqa: RUF012
 
@@ -32,6 +37,7 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
         max_steps: int = MAX_STEPS,
         render_mode: str | None = None,
         details: bool = False,
+        find_row: Callable[[Any, int, int], tuple[GameLog, int]] | None = None,
     ) -> None:
         check_choice("protocol", protocol, PROTOCOLS)
         check_count("max_steps", max_steps, 1, MAX_STEPS)
@@ -43,7 +49,7 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
         self.observation_space = gymnasium.spaces.Box(0, 255, shape, np.uint8)
         self.action_space = gymnasium.spaces.Discrete(NUM_ACTIONS)
         self.protocol, self.max_steps, self.render_mode = protocol, max_steps, render_mode
-        self.details = details
+        self.details, self._find_row = details, find_row
         self._stacked, self._stack_size = frame_stack is not None, int(frame_stack or 1)
         self._frames = deque[np.ndarray](maxlen=self._stack_size)
         self._game: Pong | None = None
@@ -77,9 +83,10 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
                 f"A reset to a row takes the option `episode_id`, and may take `step` and "
                 f"`source`, but not `noops`. Got {', '.join(options)}."
             )
-        log, step = self._find_row(
-            options.get("source"), options["episode_id"], options.get("step", 0)
-        )
+        if self._find_row is None:
+            raise UsageError("Only an environment from `make_env` can reset to a row.")
+        row = {"source": None, "step": 0} | options
+        log, step = self._find_row(row["source"], row["episode_id"], row["step"])
         if step >= self.max_steps:
             raise UsageError(
                 f"This environment truncates games at max_steps={self.max_steps}, so it cannot "
@@ -91,12 +98,6 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
         if seed is not None:
             game.rewind(game.snapshot(), seed)
         self._game, self._episode_id = game, log.plan.episode_id
-
-    def _find_row(self, source: Any, episode_id: int, step: int) -> tuple[GameLog, int]:
-        """The log of the game that a row of a dataset is in, and the row's step."""
-        raise UsageError(
-            "This environment only starts new games. To reset to a row, use `make_env`."
-        )
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Info]:
         game = self._current_game()

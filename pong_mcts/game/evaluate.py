@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from pong_mcts.errors import check_count
+from pong_mcts.game.agent import Agent
 from pong_mcts.game.log import GameLog, Plan
-from pong_mcts.game.play import Agent, draw_starts, play
+from pong_mcts.game.play import draw_starts, play
 from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.runtime.processes import MAX_WORKERS
 from pong_mcts.spec import MAX_STEPS

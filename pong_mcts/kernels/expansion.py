@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pong_mcts.kernels.compiled import compiled_loosely
-from pong_mcts.kernels.sparse_loops import spread
+from pong_mcts.kernels.sparse import spread
 from pong_mcts.spec import NUM_ACTIONS
 
 # Below this probability that the rally is still on, dividing by it would only magnify noise.

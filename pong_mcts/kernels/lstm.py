@@ -62,13 +62,10 @@ class FusedLayer(torch.autograd.Function):
             from_h = outputs[t] @ wh
             gates, *stats_x = torch.native_layer_norm(step, [4 * size], gain_x, shift, eps)
             normed, *stats_h = torch.native_layer_norm(from_h, [4 * size], gain_h, None, eps)
-            input_gate, forget_gate, output_gate, candidate = (
-                gates.add_(normed).sigmoid_().chunk(4, dim=1)
-            )
-            c_prev, c = (
-                c,
-                (forget_gate * c).addcmul_(input_gate, candidate, value=2).sub_(input_gate),
-            )
+            gates.add_(normed).sigmoid_()
+            input_gate, forget_gate, output_gate, candidate = gates.chunk(4, dim=1)
+            c_prev = c
+            c = (forget_gate * c).addcmul_(input_gate, candidate, value=2).sub_(input_gate)
             tanh_c = c.tanh()
             torch.mul(output_gate, tanh_c, out=outputs[t + 1])
             steps.append((step, stats_x, from_h, stats_h, gates, c_prev, tanh_c))
@@ -112,25 +109,13 @@ class FusedLayer(torch.autograd.Function):
             grad_from_h.append(grad_projected_h)
             grad_norms += [*grad_norm, grad_gain]
 
-        grad_projected_x, grad_projected_h = (
-            torch.cat(grad_from_x[::-1]),
-            torch.cat(grad_from_h[::-1]),
-        )
-        grad_gain_x, grad_shift, grad_gain_h = (
-            torch.stack(grad_norms).unflatten(0, (-1, 3)).sum(0) * doubled
-        )
+        grad_projected_x = torch.cat(grad_from_x[::-1])
+        grad_projected_h = torch.cat(grad_from_h[::-1])
+        summed_norms = torch.stack(grad_norms).unflatten(0, (-1, 3)).sum(0) * doubled
+        grad_gain_x, grad_shift, grad_gain_h = summed_norms
         grad_inputs = (grad_projected_x @ wx.T).view(x.shape) if x.requires_grad else None
-        grad_wx, grad_wh = (
-            x.flatten(0, 1).T @ grad_projected_x,
-            ctx.outputs[:-1].flatten(0, 1).T @ grad_projected_h,
-        )
-        grad_weights = (
-            grad_wx,
-            grad_gain_x,
-            grad_shift,
-            grad_wh,
-            grad_gain_h,
-            grad_shift.clone(),
-            grad_shift.clone(),
-        )
-        return None, grad_inputs, grad_h, grad_c, *grad_weights
+        grad_wx = x.flatten(0, 1).T @ grad_projected_x
+        grad_wh = ctx.outputs[:-1].flatten(0, 1).T @ grad_projected_h
+        of_inputs = grad_wx, grad_gain_x, grad_shift
+        of_state = grad_wh, grad_gain_h, grad_shift.clone()
+        return None, grad_inputs, grad_h, grad_c, *of_inputs, *of_state, grad_shift.clone()

@@ -3,6 +3,10 @@
 A layer's output is its output for the empty court, plus what the changed cells of the layer before
 add to it. That is exact for any frames, and so are its gradients. In Pong about one patch in
 thirty differs.
+
+A layer is a list of pairs (Graham et al., arXiv 1711.10275): a changed input row, and an output row
+that it adds to. Pairs come in groups of one tap and a few stacks, so that a group's weights and
+rows stay in the nearest cache. Rows are a multiple of `LANES` wide where they are written.
 """
 
 from collections.abc import Sequence
@@ -14,11 +18,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pong_mcts.kernels import sparse_loops as loops
-from pong_mcts.kernels.compiled import LANES
+from pong_mcts.kernels.compiled import (
+    LANES,
+    add_product,
+    add_to,
+    compiled,
+    compiled_loosely,
+    load,
+    zeros,
+)
 from pong_mcts.kernels.fast_paths import autograd_backward, needs_autograd
-from pong_mcts.kernels.sparse_loops import PATCH_COLUMNS, PATCH_ROWS, SIDE
 
+SIDE = 24  # Patches along each side of a court. Each convolution halves it.
+PATCH_ROWS, PATCH_COLUMNS = 3, 4
+_STACKS = 16  # In a group.
 _MOST_CHANGED = 0.2  # If a larger fraction of the patches differs, dense convolutions are faster.
 
 
@@ -39,9 +52,9 @@ def changed_patches(courts: Tensor, background: int) -> tuple[np.ndarray, Tensor
     packed = courts.stride()[-2:] == (SIDE * PATCH_COLUMNS, 1)
     if packed and not (len(memory) % 4 or (starts % 4).any()):
         words, pixel_words = memory.view(np.uint32), pixels.view(np.uint32)[..., 0]
-        found = loops.scan_words(words, starts // 4, background * 0x01010101, indices, pixel_words)
+        found = scan_words(words, starts // 4, background * 0x01010101, indices, pixel_words)
     else:
-        found = loops.scan(
+        found = scan(
             memory, starts, courts.stride(-2), courts.stride(-1), background, indices, pixels
         )
     return None if found < 0 else (indices[:found], torch.from_numpy(pixels[:found]).flatten(1))
@@ -111,7 +124,7 @@ def convolve(
     """From the first layer's `changes` at the patches `indices` of `count` stacks."""
     stacks, cells = np.divmod(indices, SIDE**2)
     for weights, background, reach, side in layers:
-        *pairs, stacks, cells = loops.wire(stacks, cells, reach, side)
+        *pairs, stacks, cells = wire(stacks, cells, reach, side)
         changes = _Convolve.apply(pairs, cells, changes, weights, background)
     return SparseMaps(count, background.relu(), stacks, cells, changes)
 
@@ -156,7 +169,7 @@ class _Convolve(torch.autograd.Function):
     ) -> Tensor:
         before = background.index_select(0, torch.from_numpy(cells))
         sums = before.clone()
-        loops.spread(*pairs, *_arrays(changes, weights, sums))
+        spread(*pairs, *_arrays(changes, weights, sums))
         ctx.pairs, ctx.cells = pairs, cells
         ctx.save_for_backward(changes, weights, background, sums.relu_())
         return torch.sub(sums, before.relu_(), out=before)
@@ -169,17 +182,13 @@ class _Convolve(torch.autograd.Function):
             return None, None, *autograd_backward(formula, (changes, weights, background), grad_out)
         sources, targets, starts = ctx.pairs
         grad_sums = torch.ops.aten.threshold_backward(grad_out, active, 0)
-        grad_weights, grad_background = (
-            weights.new_zeros(weights.shape),
-            background.new_zeros(background.shape),
-        )
-        loops.correlate(sources, targets, starts, *_arrays(changes, grad_sums, grad_weights))
-        loops.background_gradient(
-            ctx.cells, *_arrays(background, grad_sums, grad_out, grad_background)
-        )
+        grad_weights = weights.new_zeros(weights.shape)
+        grad_background = background.new_zeros(background.shape)
+        correlate(sources, targets, starts, *_arrays(changes, grad_sums, grad_weights))
+        background_gradient(ctx.cells, *_arrays(background, grad_sums, grad_out, grad_background))
         back = F.pad(weights.mT, (0, -changes.shape[1] % LANES))
         grad_changes = changes.new_zeros(len(changes), back.shape[2])
-        loops.spread(targets, sources, starts, *_arrays(grad_sums, back, grad_changes))
+        spread(targets, sources, starts, *_arrays(grad_sums, back, grad_changes))
         return None, None, grad_changes[:, : changes.shape[1]], grad_weights, grad_background
 
 
@@ -190,7 +199,7 @@ class _Pool(torch.autograd.Function):
     def forward(ctx: Any, maps: SparseMaps, changes: Tensor, patterns: Tensor) -> Tensor:
         sums = changes.new_zeros(maps.count, patterns.shape[1], changes.shape[1])
         ctx.places = maps.stacks, maps.cells
-        loops.pool(*ctx.places, *_arrays(changes, patterns, sums.flatten(0, 1)))
+        pool(*ctx.places, *_arrays(changes, patterns, sums.flatten(0, 1)))
         ctx.save_for_backward(changes, patterns)
         return sums
 
@@ -200,5 +209,233 @@ class _Pool(torch.autograd.Function):
             formula = partial(_pool_plain, grad_sums.shape[0], *ctx.places)
             return None, *autograd_backward(formula, ctx.saved_tensors, grad_sums)
         gradients = [tensor.new_zeros(tensor.shape) for tensor in ctx.saved_tensors]
-        loops.unpool(*ctx.places, *_arrays(*ctx.saved_tensors, grad_sums.flatten(0, 1), *gradients))
+        unpool(*ctx.places, *_arrays(*ctx.saved_tensors, grad_sums.flatten(0, 1), *gradients))
         return None, *gradients
+
+
+@compiled
+def scan_words(
+    memory: np.ndarray, starts: np.ndarray, background: int, indices: np.ndarray, pixels: np.ndarray
+) -> int:
+    """As `scan`, for courts without gaps, in which a patch's row is one word."""
+    changed, found, plain = np.empty(PATCH_ROWS * SIDE**2, np.uint32), 0, np.uint32(background)
+    for stack in range(len(starts)):
+        for i in range(len(changed)):
+            changed[i] = 0
+        for start in starts[stack]:
+            court = memory[start:]
+            for i in range(len(changed)):
+                changed[i] |= court[i] ^ plain
+        for y in range(SIDE):
+            for x in range(SIDE):
+                corner = y * PATCH_ROWS * SIDE + x
+                if not changed[corner] | changed[corner + SIDE] | changed[corner + 2 * SIDE]:
+                    continue
+                if found == len(indices):
+                    return -1
+                indices[found] = (stack * SIDE + y) * SIDE + x
+                for frame in range(starts.shape[1]):
+                    for line in range(PATCH_ROWS):
+                        place = starts[stack, frame] + corner + line * SIDE
+                        pixels[found, frame, line] = memory[place]
+                found += 1
+    return found
+
+
+@compiled
+def scan(
+    memory: np.ndarray,
+    starts: np.ndarray,
+    down: int,
+    across: int,
+    background: int,
+    indices: np.ndarray,
+    pixels: np.ndarray,
+) -> int:
+    """Fill `indices` and `pixels`, and return how many there are; -1 if they do not fit."""
+    width, found, plain = SIDE * PATCH_COLUMNS, 0, np.uint8(background)
+    # A court is a strided view of frames. Whole rows under a mask are read much faster.
+    mask = np.zeros((width - 1) * across + 1, np.uint8)
+    changed = np.zeros((width - 1) * across + 1, np.uint8)
+    for x in range(width):
+        mask[x * across] = 255
+    for stack in range(len(starts)):
+        for y in range(SIDE):
+            for frame in range(starts.shape[1]):
+                for line in range(PATCH_ROWS):
+                    row = memory[starts[stack, frame] + (y * PATCH_ROWS + line) * down :]
+                    for i in range(len(mask)):
+                        changed[i] |= (row[i] ^ plain) & mask[i]
+            for x in range(SIDE):
+                differs = 0
+                for i in range(x * PATCH_COLUMNS, (x + 1) * PATCH_COLUMNS):
+                    differs |= changed[i * across]
+                if differs == 0:
+                    continue
+                if found == len(indices):
+                    return -1
+                indices[found] = (stack * SIDE + y) * SIDE + x
+                corner = y * PATCH_ROWS * down + x * PATCH_COLUMNS * across
+                for frame in range(starts.shape[1]):
+                    for line in range(PATCH_ROWS):
+                        place = starts[stack, frame] + corner + line * down
+                        for i in range(PATCH_COLUMNS):
+                            pixels[found, frame, line, i] = memory[place + i * across]
+                found += 1
+            for i in range(len(mask)):
+                changed[i] = 0
+    return found
+
+
+@compiled
+def wire(
+    stacks: np.ndarray, cells: np.ndarray, reach: np.ndarray, side: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Connect input rows, which are in the order of their `stacks`, to the cells that they reach.
+
+    Args:
+        reach: `[taps, input cells]`, the cell of the `side` x `side` output, or -1.
+
+    Returns:
+        Each pair's input row and output row; where each group starts, and the last ends; and each
+        output row's stack and cell.
+    """
+    count, taps = len(cells), len(reach)
+    sources, targets = np.empty(4 * count + 1, np.int64), np.empty(4 * count + 1, np.int64)
+    new_stacks, new_cells = np.empty(4 * count, np.int64), np.empty(4 * count, np.int64)
+    starts = np.empty(taps * (stacks[-1] // _STACKS + 1) + 1 if count else 1, np.int64)
+    places = np.empty(_STACKS * side * side, np.int64)
+    first = pairs = groups = rows = starts[0] = 0
+    while first < count:
+        end, base = first, stacks[first]
+        while end < count and stacks[end] < base + _STACKS:
+            end += 1
+        for place in range(len(places)):
+            places[place] = -1
+        for tap in range(taps):
+            for row in range(first, end):  # No branch: three in four miss, unpredictably.
+                sources[pairs], targets[pairs] = row, reach[tap, cells[row]]
+                pairs += targets[pairs] >= 0
+            for pair in range(starts[groups], pairs):
+                place = (stacks[sources[pair]] - base) * side * side + targets[pair]
+                targets[pair], places[place] = place, 0
+            groups += 1
+            starts[groups] = pairs
+        for stack in range(_STACKS):
+            for cell in range(side * side):
+                if places[stack * side * side + cell] == 0:
+                    places[stack * side * side + cell] = rows
+                    new_stacks[rows], new_cells[rows] = base + stack, cell
+                    rows += 1
+        for pair in range(starts[groups - taps], pairs):
+            targets[pair] = places[targets[pair]]
+        first = end
+    return sources, targets, starts[: groups + 1], new_stacks[:rows], new_cells[:rows]
+
+
+@compiled
+def spread(
+    sources: np.ndarray,
+    targets: np.ndarray,
+    starts: np.ndarray,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """For each pair, `sums[target] += rows[source] @ weights[tap]`; four pairs at a time."""
+    for group in range(len(starts) - 1):
+        weight, last = weights[group % len(weights)], starts[group + 1] - 1
+        for n in range(starts[group], last + 1, 4):
+            r0, r1 = sources[n], sources[min(n + 1, last)]
+            r2, r3 = sources[min(n + 2, last)], sources[min(n + 3, last)]
+            for j in range(0, sums.shape[1], LANES):
+                s0 = s1 = s2 = s3 = zeros(sums)
+                for c in range(len(weight)):
+                    w = load(weight, c, j)
+                    s0, s1 = add_product(s0, rows, r0, c, w), add_product(s1, rows, r1, c, w)
+                    s2, s3 = add_product(s2, rows, r2, c, w), add_product(s3, rows, r3, c, w)
+                add_to(sums, targets[n], j, s0)
+                if n + 1 <= last:
+                    add_to(sums, targets[n + 1], j, s1)
+                if n + 2 <= last:
+                    add_to(sums, targets[n + 2], j, s2)
+                if n + 3 <= last:
+                    add_to(sums, targets[n + 3], j, s3)
+
+
+@compiled
+def correlate(
+    sources: np.ndarray,
+    targets: np.ndarray,
+    starts: np.ndarray,
+    rows: np.ndarray,
+    grad_sums: np.ndarray,
+    grad_weights: np.ndarray,
+) -> None:
+    """Add the gradient of `spread`'s weights; four input channels at a time."""
+    for group in range(len(starts) - 1):
+        grad_weight = grad_weights[group % len(grad_weights)]
+        for c in range(0, len(grad_weight), 4):
+            for j in range(0, grad_sums.shape[1], LANES):
+                s0 = s1 = s2 = s3 = zeros(grad_sums)
+                for n in range(np.uint64(starts[group]), np.uint64(starts[group + 1])):
+                    r, g = sources[n], load(grad_sums, targets[n], j)
+                    s0, s1 = add_product(s0, rows, r, c, g), add_product(s1, rows, r, c + 1, g)
+                    s2, s3 = add_product(s2, rows, r, c + 2, g), add_product(s3, rows, r, c + 3, g)
+                add_to(grad_weight, c, j, s0)
+                add_to(grad_weight, c + 1, j, s1)
+                add_to(grad_weight, c + 2, j, s2)
+                add_to(grad_weight, c + 3, j, s3)
+
+
+@compiled
+def pool(
+    stacks: np.ndarray, cells: np.ndarray, rows: np.ndarray, patterns: np.ndarray, sums: np.ndarray
+) -> None:
+    """For each row and each `p`, `sums[stack * P + p] += patterns[cell, p] * row`."""
+    for n in range(len(rows)):
+        for j in range(0, sums.shape[1], LANES):
+            row = load(rows, n, j)
+            for p in range(patterns.shape[1]):
+                part = add_product(zeros(sums), patterns, cells[n], p, row)
+                add_to(sums, stacks[n] * patterns.shape[1] + p, j, part)
+
+
+@compiled_loosely
+def unpool(
+    stacks: np.ndarray,
+    cells: np.ndarray,
+    rows: np.ndarray,
+    patterns: np.ndarray,
+    grad_sums: np.ndarray,
+    grad_rows: np.ndarray,
+    grad_patterns: np.ndarray,
+) -> None:
+    """Add the gradients of `pool`'s rows and patterns."""
+    for n in range(len(rows)):
+        for p in range(patterns.shape[1]):
+            place, total = np.uint64(stacks[n] * patterns.shape[1] + p), rows.dtype.type(0)
+            for j in range(0, rows.shape[1], LANES):
+                grad = load(grad_sums, place, j)
+                add_to(grad_rows, n, j, add_product(zeros(rows), patterns, cells[n], p, grad))
+            for j in range(rows.shape[1]):
+                total += rows[n, j] * grad_sums[place, j]
+            grad_patterns[cells[n], p] += total
+
+
+@compiled
+def background_gradient(
+    cells: np.ndarray,
+    background: np.ndarray,
+    grad_sums: np.ndarray,
+    grad_changes: np.ndarray,
+    grad_background: np.ndarray,
+) -> None:
+    """A change is `relu(background + sum) - relu(background)`; both give `background` a grad."""
+    for n in range(len(cells)):
+        cell = np.uint64(cells[n])
+        for c in range(background.shape[1]):
+            grad = grad_changes[n, c]
+            grad_background[cell, c] += grad_sums[n, c] - (
+                grad if background[cell, c] > 0 else np.float32(0)
+            )

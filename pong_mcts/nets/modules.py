@@ -64,9 +64,9 @@ def _wrapped_child(module: nn.Module) -> str | None:
     return _COMPILED if _COMPILED in module._modules else None
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
-    while child := _wrapped_child(module):
+def unwrapped(module: Any) -> Any:
+    """The module inside `torch.compile`, `DataParallel` and `DistributedDataParallel`, if any."""
+    while isinstance(module, nn.Module) and (child := _wrapped_child(module)):
         module = getattr(module, child)
     return module
 

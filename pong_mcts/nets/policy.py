@@ -22,16 +22,34 @@ _TRIAL_STACKS = 2
 
 
 class PolicyNetwork(nn.Module):
-    """A network that plays by sampling its logits.
-
-    It is called with uint8 observations `[B, T, 4, 96, 96, 3]`, their lengths and a recurrent
-    state, and returns logits `[B, T, A]` and the next state.
+    """A network that scores the actions. A feed-forward one defines only `scores`.
 
     Attributes:
         AGENT: For a network with other inputs, the class that plays it in place of `PolicyAgent`.
     """
 
     AGENT: ClassVar[Callable[..., Any] | None] = None
+
+    def forward(
+        self, observations: Tensor, lengths: Tensor | None = None, state: Any = None
+    ) -> Any:
+        """Scores `[B, A]` from stacks of frames, uint8 `[B, 4, 96, 96, 3]`.
+
+        Given a time axis, `[B, T, 4, 96, 96, 3]`, it returns scores `[B, T, A]` and the next state.
+        """
+        if has_time_axis(observations):
+            return self.sequences(observations, lengths, state)
+        return self.scores(observations)
+
+    def scores(self, stacks: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def sequences(self, stacks: Tensor, lengths: Tensor | None, state: Any) -> tuple[Tensor, Any]:
+        return self.scores(stacks.flatten(0, 1)).unflatten(0, stacks.shape[:2]), None
+
+
+def has_time_axis(stacks: Tensor) -> bool:
+    return court(stacks).ndim == 5
 
 
 @dataclass(frozen=True)
@@ -81,11 +99,17 @@ class Policy(PolicyNetwork):
             features = features + remembered
         return features, state
 
-    def forward(
-        self, observations: Tensor, lengths: Tensor | None = None, state: Any = None
-    ) -> tuple[Tensor, Any]:
-        """Logits `[B, T, A]` and the core's state, from uint8 `[B, T, 4, 96, 96, 3]`."""
-        features, state = self.features(court(observations).transpose(0, 1), state, lengths=lengths)
+    def trunk(self, stacks: Tensor) -> Tensor:
+        """`[B, width]`, the features before the core, from uint8 `[B, 4, 96, 96, 3]`."""
+        return read_features(self.encoder, self.readout, court(stacks))
+
+    def scores(self, stacks: Tensor) -> Tensor:
+        if self.core is not None:
+            raise ShapeError("A recurrent policy needs a time axis: uint8 [B, T, 4, 96, 96, 3].")
+        return self.head(self.trunk(stacks))
+
+    def sequences(self, stacks: Tensor, lengths: Tensor | None, state: Any) -> tuple[Tensor, Any]:
+        features, state = self.features(court(stacks).transpose(0, 1), state, lengths=lengths)
         return self.head(features).transpose(0, 1), state
 
 
@@ -141,10 +165,8 @@ class CustomPolicy(PolicyNetwork):
         shape = stacks.shape[:-4]
         return logits.reshape(*shape, NUM_ACTIONS), rest[0].reshape(shape) if rest else None
 
-    def forward(
-        self, observations: Tensor, lengths: Tensor | None = None, state: Any = None
-    ) -> tuple[Tensor, None]:
-        return self.outputs(observations)[0], None
+    def scores(self, stacks: Tensor) -> Tensor:
+        return self.outputs(stacks)[0]
 
 
 def new_policy(config: PolicyConfig, own: nn.Module | None) -> Any:
@@ -153,8 +175,7 @@ def new_policy(config: PolicyConfig, own: nn.Module | None) -> Any:
         return Policy(config)
     if config.core != "none":
         raise UsageError("A core is part of our network. With your own, leave out `core`.")
-    is_ours = isinstance(own, nn.Module) and isinstance(unwrapped(own), PolicyNetwork)
-    return own if is_ours else CustomPolicy(own)
+    return own if isinstance(unwrapped(own), PolicyNetwork) else CustomPolicy(own)
 
 
 class ActorCritic(nn.Module):
@@ -174,8 +195,13 @@ class ActorCritic(nn.Module):
         elif not policy.gives_values:
             self.critic = Policy(PolicyConfig(sparse_encoder=sparse_encoder))
 
-    def forward(self, stacks: Tensor, state: Any, resets: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Logits and values from uint8 `[T, B, 4, 96, 96, 3]`, or from its `court`."""
+    def forward(self, stacks: Tensor, state: Any = None, resets: Tensor | None = None) -> Any:
+        """Logits and values from uint8 `[T, B, 4, 96, 96, 3]`, or from its `court`.
+
+        Without the time axis, it gives only the policy's scores `[B, A]`.
+        """
+        if not has_time_axis(stacks):
+            return self.policy(stacks)
         if isinstance(self.policy, CustomPolicy):
             logits, values = self.policy.outputs(stacks)
             return logits, self.critic(stacks)[0][..., 0] if values is None else values

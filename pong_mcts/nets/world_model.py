@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pong_mcts.errors import check_choice, check_count, check_fraction
 from pong_mcts.kernels.fast_paths import has_hooks, layer_types
-from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, smooth_patterns
+from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, court, smooth_patterns
 from pong_mcts.spec import FRAME_STACK, HIDDEN_SHAPE, NUM_ACTIONS
 
 # The value prefix is the reward summed since its LSTM was last reset, which happens every
@@ -74,9 +75,9 @@ class WorldModel(nn.Module):
         for head in (self.policy_head, self.value_head):
             nn.init.zeros_(head.weight)
 
-    def represent(self, courts: Tensor) -> Latent:
-        """Encode four cropped frames, uint8 `[B, 4, 72, 96]` with the oldest first."""
-        cells = self.encoder(courts)
+    def represent(self, courts: Tensor | np.ndarray) -> Latent:
+        """Encode stacks of frames, uint8 `[B, 4, 96, 96, 3]` or cropped to `[B, 4, 72, 96]`."""
+        cells = self.encoder(court(courts))
         return Latent(cells, self.readout(cells))
 
     def dynamics(self, latent: Latent, actions: Tensor) -> Latent:

@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from pong_mcts.agents.own import AnyPolicy, ObjectAgent, as_agent
-from pong_mcts.agents.policy import RandomAgent
+from pong_mcts.agents.policy import AnyPolicy, ObjectAgent, RandomAgent, as_agent
 from pong_mcts.errors import UsageError
+from pong_mcts.game.agent import Agent
 from pong_mcts.game.evaluate import Evaluation, evaluate_agent
-from pong_mcts.game.play import Agent
 from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint, weights_path
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
@@ -96,6 +95,9 @@ def load_network(
     run: StrPath, *, method: type[Method] | None = None, network: nn.Module | None = None
 ) -> Any:
     """Everything that an offline run trained, with its critics and targets, in eval mode.
+
+    Called on uint8 `[B, 4, 96, 96, 3]`, that of a feed-forward method gives the scores `[B, 6]`
+    that it plays by.
 
     Args:
         run: A run's folder, or one of the folders in its `checkpoints`.

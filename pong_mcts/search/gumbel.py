@@ -2,6 +2,7 @@
 
 The root spends its simulations by sequential halving. Below it, each node takes the action that
 brings its visits closest to its improved policy, `softmax(log prior + sigma(completed Q))`.
+No Gumbel noise is added, so the search uses no randomness.
 """
 
 import math
@@ -11,8 +12,7 @@ from functools import cache
 import numpy as np
 
 from pong_mcts.kernels.compiled import compiled
-from pong_mcts.search.mcts import Model, SearchSettings, grow
-from pong_mcts.search.tree import UNVISITED, Tree, root_visits
+from pong_mcts.search.mcts import UNVISITED, Model, SearchSettings, Tree, grow, root_visits
 
 _TINY = 1e-30  # A prior of zero has no logarithm.
 
@@ -31,25 +31,16 @@ class GumbelSettings(SearchSettings):
     c_visit: float = 50.0
     c_scale: float = 0.1
 
-    def grow(
-        self, priors: np.ndarray, values: np.ndarray, model: Model, noise: np.ndarray | None = None
-    ) -> tuple[Tree, np.ndarray]:
-        """The trees, and the action at each root that wins the sequential halving.
-
-        Args:
-            noise: `[B, A]` Gumbel draws. With them the action is a sample from a policy that is no
-                worse than the prior; without, the search uses no randomness.
-        """
-        noise = np.zeros(priors.shape) if noise is None else np.asarray(noise, np.float64)
-        noise = np.ascontiguousarray(np.broadcast_to(noise, priors.shape))
+    def grow(self, priors: np.ndarray, values: np.ndarray, model: Model) -> tuple[Tree, np.ndarray]:
+        """The trees, and the action at each root that wins the sequential halving."""
         schedule = halving_schedule(priors.shape[-1], self.simulations)
 
         def choose(tree: Tree, leaf: int) -> tuple[np.ndarray, np.ndarray]:
-            return _select(tree, leaf, schedule[leaf - 1], noise, *self._constants)
+            return _select(tree, leaf, schedule[leaf - 1], *self._constants)
 
         tree = grow(priors, values, model, self.simulations, choose)
         counts, (_, sigma_q) = root_visits(tree), self.completed(tree)
-        scores = noise + np.log(np.maximum(priors, _TINY)) + sigma_q
+        scores = np.log(np.maximum(priors, _TINY)) + sigma_q
         return tree, np.where(counts == counts.max(1, keepdims=True), scores, -np.inf).argmax(1)
 
     def completed(self, tree: Tree) -> tuple[np.ndarray, np.ndarray]:
@@ -118,13 +109,7 @@ def _complete_roots(
 
 @compiled
 def _select(
-    tree: Tree,
-    leaf: int,
-    considered_visits: int,
-    noise: np.ndarray,
-    c_visit: float,
-    c_scale: float,
-    min_range: float,
+    tree: Tree, leaf: int, considered_visits: int, c_visit: float, c_scale: float, min_range: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Descend to an unvisited action and attach `leaf` there. Returns parents and actions."""
     children, priors, parents = tree.children, tree.priors, tree.parents
@@ -142,7 +127,7 @@ def _select(
                 if node:  # A node's visit count is 1 + the sum of its actions' counts.
                     score = stats[1, a] / total - stats[0, a] / tree.visits[b, node]
                 elif stats[0, a] == considered_visits:
-                    score = noise[b, a] + math.log(max(priors[b, 0, a], _TINY)) + stats[2, a]
+                    score = math.log(max(priors[b, 0, a], _TINY)) + stats[2, a]
                 else:
                     continue
                 if score > best:

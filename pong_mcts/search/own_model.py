@@ -5,7 +5,7 @@ those. Torch is never imported here: a caller who has tensors has imported it al
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -128,28 +128,28 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def _leaves(state: Any, path: str = "state") -> Iterator[tuple[str, Any]]:
-    """Each array of `state`, with the expression that reaches it."""
-    if isinstance(state, Mapping | tuple | list):
-        for key, part in state.items() if isinstance(state, Mapping) else enumerate(state):
-            yield from _leaves(part, f"{path}[{key!r}]")
-    elif hasattr(state, "shape"):
-        yield path, state if is_tensor(state) else np.asarray(state)
-    elif state is not None:
+def _map_arrays(function: Callable[[str, Any], Any], state: Any, path: str = "state") -> Any:
+    """`state` with `function(path, array)` for each array. A path is an expression for it."""
+    if isinstance(state, Mapping):
+        return {key: _map_arrays(function, state[key], f"{path}[{key!r}]") for key in state}
+    if isinstance(state, tuple | list):
+        parts = [_map_arrays(function, part, f"{path}[{i}]") for i, part in enumerate(state)]
+        return state._make(parts) if hasattr(state, "_make") else type(state)(parts)
+    if hasattr(state, "shape"):
+        return function(path, state if is_tensor(state) else np.asarray(state))
+    if state is not None:
         raise UsageError(
             f"{path} is of type {type(state).__name__}. A state must be a NumPy array or a torch "
             "tensor [B, ...], or a tuple or dict of them. Put other objects in an object array."
         )
+    return None
 
 
-def _rebuild(like: Any, leaf_at: Callable[[str], Any], path: str = "state") -> Any:
-    """A state with the containers of `like`, and the arrays that `leaf_at` gives."""
-    if isinstance(like, Mapping):
-        return {key: _rebuild(part, leaf_at, f"{path}[{key!r}]") for key, part in like.items()}
-    if isinstance(like, tuple | list):
-        parts = [_rebuild(part, leaf_at, f"{path}[{i}]") for i, part in enumerate(like)]
-        return like._make(parts) if hasattr(like, "_make") else type(like)(parts)
-    return None if like is None else leaf_at(path)
+def _leaves(state: Any) -> dict[str, Any]:
+    """The arrays of `state`, by their paths."""
+    leaves: dict[str, Any] = {}
+    _map_arrays(leaves.setdefault, state)
+    return leaves
 
 
 def _layout(leaves: Mapping[str, Any]) -> dict[str, str]:
@@ -169,7 +169,7 @@ class NodeStates:
     """
 
     def __init__(self, root: Any, batch_size: int, nodes: int) -> None:
-        leaves = dict(_leaves(root))
+        leaves = _leaves(root)
         self._root, self._layout, self._rows = root, _layout(leaves), np.arange(batch_size)
         self._buffers: dict[str, Any] = {}
         for path, leaf in leaves.items():
@@ -186,7 +186,7 @@ class NodeStates:
 
     def store(self, node: int, state: Any) -> None:
         """Keep `state` as that of `node` in every tree."""
-        leaves = dict(_leaves(state))
+        leaves = _leaves(state)
         if _layout(leaves) != self._layout:
             raise ShapeError(
                 f"`recurrent_fn` returned a next state of {_layout(leaves)}. It must be like the "
@@ -204,4 +204,4 @@ class NodeStates:
 
     def gather(self, nodes: np.ndarray) -> Any:
         """A batch with the state of node `nodes[b]` from each tree `b`."""
-        return _rebuild(self._root, lambda path: self._buffers[path][nodes, self._rows])
+        return _map_arrays(lambda path, _: self._buffers[path][nodes, self._rows], self._root)

@@ -15,7 +15,7 @@ from pong_mcts import evaluate, load_agent
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import Plan, read_logs, write_logs
-from pong_mcts.game.play import Agent, Decision, Player, draw_starts
+from pong_mcts.game.play import Agent, BlockPlayer, Decision, draw_starts
 from pong_mcts.game.protocols import Start
 from pong_mcts.game.replay import replay, replay_in_chunks
 from pong_mcts.game.screen import Screens, Tiles, resize_screen
@@ -99,7 +99,7 @@ def test_actions_are_drawn_with_the_logged_probabilities():
         def act(self, stacks, memories):
             return Decision(np.array([[0.75, 0.25, 0, 0, 0, 0]]))
 
-    (log,) = Player(Biased(), max_steps=700)([Plan(0, Start(0, 1, "v4"), epsilon=0.3)])
+    (log,) = BlockPlayer(Biased(), max_steps=700)([Plan(0, Start(0, 1, "v4"), epsilon=0.3)])
     probabilities = [0.7 * 0.75 + 0.05, 0.7 * 0.25 + 0.05, 0.05, 0.05, 0.05, 0.05]
     assert log.behaviour_logprobs == pytest.approx(
         [math.log(probabilities[a]) for a in log.actions]

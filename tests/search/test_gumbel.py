@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from worlds import ACTIONS, World, roots_of
 
 from pong_mcts.search.gumbel import GumbelSettings, halving_schedule
-from pong_mcts.search.mcts import Expansion, result_of, search
+from pong_mcts.search.mcts import result_of, search
 
 seeds = st.integers(0, 2**31)
 
@@ -35,7 +35,7 @@ def test_the_halving_is_the_papers():
     assert np.bincount(halving_schedule(6, 16)).tolist() == [6, 3, 2, 2, 2, 1]
 
 
-def literal_search(world, simulations, floor, noise):
+def literal_search(world, simulations, floor):
     """From the paper's definitions, on a dict of paths."""
     returns = {(): [world.at(())[3]]}
 
@@ -56,7 +56,7 @@ def literal_search(world, simulations, floor, noise):
         return np.exp(logits(path)) / np.exp(logits(path)).sum()
 
     for running in halving_schedule(ACTIONS, simulations):
-        path = (int(np.where(counts(()) == running, noise + logits(()), -np.inf).argmax()),)
+        path = (int(np.where(counts(()) == running, logits(()), -np.inf).argmax()),)
         while path in returns:
             path += (int((policy(path) - counts(path) / (1 + counts(path).sum())).argmax()),)
         total = world.at(path)[3]
@@ -64,7 +64,7 @@ def literal_search(world, simulations, floor, noise):
             returns.setdefault(path[:depth], []).append(total)
             reward, discount, _, _ = world.at(path[:depth])
             total = reward + discount * total
-    best = np.where(counts(()) == counts(()).max(), noise + logits(()), -np.inf).argmax()
+    best = np.where(counts(()) == counts(()).max(), logits(()), -np.inf).argmax()
     return counts(()), best, policy(())
 
 
@@ -74,28 +74,12 @@ def test_each_row_follows_the_literal_rule(world_seeds, simulations, floor):
         [World(seed, 4) for seed in world_seeds],
         GumbelSettings(simulations, min_value_range=floor),
     )
-    noise = np.random.default_rng(world_seeds).gumbel(size=(len(worlds), ACTIONS))
-    tree, actions = settings.grow(*roots_of(worlds), noise)
+    tree, actions = settings.grow(*roots_of(worlds))
     found, weights = (
         result_of(tree, actions),
         tree.priors[:, 0] * np.exp(settings.completed(tree)[1]),
     )
     for row, world in enumerate(worlds):
-        counts, best, policy = literal_search(world, simulations, floor, noise[row])
+        counts, best, policy = literal_search(world, simulations, floor)
         assert (found.visit_counts[row].tolist(), actions[row]) == (counts.tolist(), best)
         np.testing.assert_allclose(weights[row] / weights[row].sum(), policy)
-
-
-@pytest.mark.parametrize("simulations", [0, 2, 6])
-def test_with_noise_it_samples_a_policy_no_worse_than_the_prior(simulations):
-    rows, prior, worth = 4_000, np.array([0.6, 0.3, 0.1]), np.array([0.0, 0.5, 1.0])
-
-    def model(parents, actions, leaf):
-        return Expansion(worth[actions], np.zeros(rows), priors, np.zeros(rows))
-
-    priors, noise = np.tile(prior, (rows, 1)), np.random.default_rng(0).gumbel(size=(rows, 3))
-    _, actions = GumbelSettings(simulations).grow(priors, np.zeros(rows), model, noise)
-    if simulations:
-        assert worth[actions].mean() > prior @ worth + 0.2
-    else:
-        np.testing.assert_allclose(np.bincount(actions) / rows, prior, atol=0.03)

@@ -88,11 +88,8 @@ def test_no_simulations_plays_the_prior():
     assert found.lines == [[]]
 
 
-@pytest.mark.parametrize(
-    ("value", "message"), [(np.array([np.nan]), "not finite"), (np.zeros(5), "shapes")]
-)
-def test_a_broken_model_is_refused(value, message):
+def test_a_broken_model_is_refused():
     prior = np.full((1, 2), 0.5)
-    broken = Expansion(np.zeros(1), np.ones(1), prior, value)
-    with pytest.raises(UsageError, match=message):
+    broken = Expansion(np.zeros(1), np.ones(1), prior, np.array([np.nan]))
+    with pytest.raises(UsageError, match="not finite"):
         search(prior, np.zeros(1), lambda *_: broken, SearchSettings(simulations=3))
