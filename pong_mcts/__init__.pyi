@@ -40,10 +40,10 @@ from .errors import TrainingError as TrainingError
 from .errors import UsageError as UsageError
 from .errors import WorkerDied as WorkerDied
 from .errors import WriteError as WriteError
+from .game.agent import Agent as Agent
+from .game.agent import Decision as Decision
 from .game.evaluate import Evaluation as Evaluation
 from .game.log import GameLog as GameLog
-from .game.play import Agent as Agent
-from .game.play import Decision as Decision
 from .nets.recurrent import GRU as GRU
 from .nets.recurrent import LSTM as LSTM
 from .nets.recurrent import PytorchLSTM as PytorchLSTM
@@ -60,8 +60,8 @@ from .ops.intervals import Interval as Interval
 from .ops.losses import Term as Term
 from .ops.masks import is_sequence as is_sequence
 from .ops.masks import sequence_mask as sequence_mask
+from .ops.returns import vtrace as vtrace
 from .ops.schedule import Scheduler as Scheduler
-from .ops.vtrace import vtrace as vtrace
 from .records.queue import DBRecordData as DBRecordData
 from .records.queue import RecordQueue as RecordQueue
 from .records.record import RecordData as RecordData

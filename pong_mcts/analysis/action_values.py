@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pong_mcts.agents.own import AnyPolicy
+from pong_mcts.agents.policy import AnyPolicy
 from pong_mcts.dataset.games import Integers, logged_games
 from pong_mcts.errors import UsageError, check_count, check_fraction
 from pong_mcts.game.replay import Trajectory

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from pong_mcts.agents.own import AnyPolicy
+from pong_mcts.agents.policy import AnyPolicy
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import without_hidden_states
 from pong_mcts.dataset.games import Games, logged_games, open_games
 from pong_mcts.dataset.load import load
 from pong_mcts.errors import DataError, UsageError, check_count
-from pong_mcts.game.play import Agent, Followed, as_array, decide, follow
+from pong_mcts.game.agent import Agent, Followed, as_array, decide, follow
 from pong_mcts.game.recorder import search_row
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import WorldModel, to_hidden_states

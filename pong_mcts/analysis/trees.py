@@ -7,16 +7,16 @@ from typing import overload
 import numpy as np
 import torch
 
-from pong_mcts.agents.own import AnyPolicy
+from pong_mcts.agents.policy import AnyPolicy
 from pong_mcts.dataset.game import Game
 from pong_mcts.dataset.games import Integers, logged_games
 from pong_mcts.errors import CheckpointError, DataError, UsageError
-from pong_mcts.game.play import Agent, Followed, RecordedGame, follow
+from pong_mcts.game.agent import Agent, Followed, RecordedGame, follow
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import Latent, WorldModel, to_hidden_states
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath
-from pong_mcts.search.tree import edges, root_visits
+from pong_mcts.search.mcts import edges, root_visits
 
 MAX_NODES = 200_000  # In one call. Their hidden states take 1.8 GB.
 _STEPS_AT_ONCE, _NODES_AT_ONCE = 128, 8_000

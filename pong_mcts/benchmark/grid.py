@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeAlias
 
-from pong_mcts.agents.own import AnyPolicy
+from pong_mcts.agents.policy import AnyPolicy
 from pong_mcts.benchmark.compare import Comparison, tabulate
 from pong_mcts.benchmark.jobs import (
     Folder,

@@ -52,7 +52,7 @@ class Encoder:
 
     def _roots(self, log: GameLog, stacks: torch.Tensor) -> dict[str, np.ndarray]:
         from pong_mcts.agents.expert import Expert  # It imports Numba.
-        from pong_mcts.search.tree import root_action_values
+        from pong_mcts.search.mcts import root_action_values
 
         assert log.search is not None
         agent = Expert(self.model).with_simulations(log.search.simulations)

@@ -9,16 +9,9 @@ from typing import Any
 import numpy as np
 
 from pong_mcts.errors import DataError, UsageError, check_count
-from pong_mcts.game.agent import (  # noqa: F401  # moved
+from pong_mcts.game.agent import (
     Agent,
-    Critic,
-    Decision,
-    Followed,
-    RecordedFrames,
-    RecordedGame,
-    as_array,
     decide,
-    follow,
     playing,
 )
 from pong_mcts.game.emulator import Pong

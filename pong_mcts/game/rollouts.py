@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pong_mcts.game.agent import Agent, decide
 from pong_mcts.game.emulator import Pong, Snapshot
-from pong_mcts.game.play import Agent, decide
-from pong_mcts.game.recorder import sample_action
+from pong_mcts.game.play import sample_action
 from pong_mcts.game.replay import Trajectory, seek
 from pong_mcts.spec import FRAME_STACK, MAX_SEED, NUM_ACTIONS
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import UsageError, check_choice
-from pong_mcts.game.play import as_array
+from pong_mcts.game.agent import as_array
 from pong_mcts.ope.fqe import FittedQ, learn_features, value_at_serves
 from pong_mcts.ope.policies import POLICIES
 from pong_mcts.ope.rallies import Agents, Candidate, Rallies, as_candidates, load_rallies

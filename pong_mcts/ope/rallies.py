@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pong_mcts.agents.own import AnyPolicy, ObjectAgent
+from pong_mcts.agents.policy import AnyPolicy, ObjectAgent
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.dataset.games import open_games
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.dynamics.rallies import LoggedRallies
 from pong_mcts.errors import PongError, UsageError
-from pong_mcts.game.play import Agent, Decision, RecordedFrames, decide, follow
+from pong_mcts.game.agent import Agent, Decision, RecordedFrames, decide, follow
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import progress_bar

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pong_mcts.agents.own import AnyPolicy
+from pong_mcts.agents.policy import AnyPolicy
 from pong_mcts.analysis.trees import tree_size
 from pong_mcts.dataset.games import open_games
 from pong_mcts.errors import DataError, UsageError
-from pong_mcts.game.play import Agent
+from pong_mcts.game.agent import Agent
 from pong_mcts.report.view_game import SHEET, ShownGame, hidden_states
 from pong_mcts.report.view_opinion import Opinion, RecordedSearch, opinion_of
 from pong_mcts.run.load import open_agent

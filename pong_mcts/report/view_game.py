@@ -14,7 +14,7 @@ from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.dataset.game import Game, ReplayedGame
 from pong_mcts.dataset.write.card import hidden_state_picture
 from pong_mcts.errors import DataError
-from pong_mcts.game.play import RecordedFrames
+from pong_mcts.game.agent import RecordedFrames
 from pong_mcts.spec import COURT, MAX_STEPS
 
 SHEET = 100  # Pictures in one sprite sheet, which compresses better than separate files.

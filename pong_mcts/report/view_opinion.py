@@ -10,10 +10,10 @@ import numpy as np
 
 from pong_mcts.analysis.trees import player_of, searches, tree_size, why_no_weights
 from pong_mcts.errors import DataError
-from pong_mcts.game.play import Agent, Decision, follow
+from pong_mcts.game.agent import Agent, Decision, follow
 from pong_mcts.report.view_game import ShownGame, thousandths
 from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.search.tree import Tree, edges
+from pong_mcts.search.mcts import Tree, edges
 from pong_mcts.spec import NUM_ACTIONS
 
 MAX_NODES = 150_000  # In the trees of the recorded search. They take a few seconds to search again.

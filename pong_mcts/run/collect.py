@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pong_mcts.agents.own import AnyPolicy
-from pong_mcts.agents.policy import RandomAgent
+from pong_mcts.agents.policy import AnyPolicy, RandomAgent
 from pong_mcts.dataset.configs import EPISODES, bundled_players, split_of
 from pong_mcts.dataset.game import ReplayedGame
 from pong_mcts.dataset.games import Games
@@ -15,8 +14,9 @@ from pong_mcts.dataset.source import Manifest
 from pong_mcts.dataset.write.build import fill
 from pong_mcts.dataset.write.draft import open_draft
 from pong_mcts.errors import check_count, check_fraction
+from pong_mcts.game.agent import Agent
 from pong_mcts.game.log import GameLog, Plan
-from pong_mcts.game.play import Agent, blocks_for, draw_starts, play
+from pong_mcts.game.play import blocks_for, draw_starts, play
 from pong_mcts.nets.checkpoint import MODEL_FILE, load_model, save_model, weights_path
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath, sha256_file

@@ -15,8 +15,8 @@ from typing import Any, Self
 import torch
 
 from pong_mcts.errors import CheckpointError, DataError, UsageError, check_format_version
+from pong_mcts.game.agent import Agent
 from pong_mcts.game.evaluate import Evaluation, evaluate_agent
-from pong_mcts.game.play import Agent
 from pong_mcts.migrations import run_record
 from pong_mcts.nets.checkpoint import MODEL_FILE
 from pong_mcts.run.code import Code, code_of

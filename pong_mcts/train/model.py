@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from pong_mcts.agents.own import as_agent
+from pong_mcts.agents.policy import as_agent
 from pong_mcts.errors import CheckpointError, UsageError, summary
-from pong_mcts.game.play import Agent, Critic
+from pong_mcts.game.agent import Agent, Critic
 from pong_mcts.migrations import run_record, training_state
 from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint, checkpoint_of
 from pong_mcts.nets.modules import device_of, load_state, scratch_copy, state_of, unwrapped

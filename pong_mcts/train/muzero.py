@@ -16,7 +16,7 @@ from pong_mcts.nets.world_model import PREFIX_HORIZON, FoldedModel, Latent, Worl
 from pong_mcts.ops.losses import Term
 from pong_mcts.ops.returns import retrace
 from pong_mcts.search.gumbel import GumbelSettings
-from pong_mcts.search.tree import Tree
+from pong_mcts.search.mcts import Tree
 from pong_mcts.train.actor import Segments
 from pong_mcts.train.method import Method
 from pong_mcts.train.settings import BatchSteps, Decay, Rate

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pong_mcts.batching.loader import Loader
 from pong_mcts.batching.transitions import Transitions, make_transitions
 from pong_mcts.errors import UsageError, summary
-from pong_mcts.game.play import Critic
+from pong_mcts.game.agent import Critic
 from pong_mcts.nets.modules import device_of
 from pong_mcts.nets.optimiser import soft_update
 from pong_mcts.train.method import Method

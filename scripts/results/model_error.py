@@ -20,7 +20,7 @@ from pong_mcts.game.replay import replay
 from pong_mcts.nets.checkpoint import load_model
 from pong_mcts.nets.world_model import Latent, WorldModel
 from pong_mcts.ops.stacks import stack_rows
-from pong_mcts.search.tree import root_action_values
+from pong_mcts.search.mcts import root_action_values
 from pong_mcts.spec import COURT
 
 DEPTHS = (1, 2, 3, 5, 10)

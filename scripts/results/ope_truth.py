@@ -17,8 +17,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from pong_mcts import load_agent
+from pong_mcts.game.agent import Agent
 from pong_mcts.game.log import Plan
-from pong_mcts.game.play import Agent, Player, blocks_for, draw_starts
+from pong_mcts.game.play import Player, blocks_for, draw_starts
 from pong_mcts.runtime.files import sha256_file, write_atomically
 from pong_mcts.spec import ASSETS
 

@@ -12,7 +12,7 @@ from oracles import opinionated_policy, raw_game
 import pong_mcts
 from pong_mcts import collect, evaluate, load_agent
 from pong_mcts.errors import ShapeError, UsageError
-from pong_mcts.game.play import Decision
+from pong_mcts.game.agent import Decision
 from pong_mcts.nets.checkpoint import save_model
 
 SMALL = {"max_steps": 6, "workers": 1}

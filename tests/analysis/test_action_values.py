@@ -5,8 +5,8 @@ from oracles import raw_game
 import pong_mcts
 from pong_mcts import true_action_values
 from pong_mcts.errors import PongError
+from pong_mcts.game.agent import Decision
 from pong_mcts.game.log import read_logs
-from pong_mcts.game.play import Decision
 
 
 def games(folder, protocol):

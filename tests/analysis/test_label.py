@@ -8,7 +8,7 @@ import pytest
 import pong_mcts
 from pong_mcts import label
 from pong_mcts.errors import PongError
-from pong_mcts.game.play import Decision
+from pong_mcts.game.agent import Decision
 from pong_mcts.search.mcts import SearchResult
 
 

@@ -5,10 +5,11 @@ import pytest
 import torch
 from oracles import opinionated_policy
 
-from pong_mcts.agents.own import as_agent
+from pong_mcts.agents.policy import as_agent
 from pong_mcts.errors import UsageError
+from pong_mcts.game.agent import Agent, Critic, Decision, RecordedFrames, follow
 from pong_mcts.game.log import Plan
-from pong_mcts.game.play import Agent, Critic, Decision, RecordedFrames, follow, play
+from pong_mcts.game.play import play
 from pong_mcts.game.protocols import Start
 from pong_mcts.game.replay import replay
 

@@ -24,8 +24,8 @@ from pong_mcts.errors import (
 from pong_mcts.nets.optimiser import descend, joined_loss
 from pong_mcts.ops.losses import Term, floored
 from pong_mcts.ops.masks import as_tensor, is_sequence
+from pong_mcts.ops.returns import vtrace
 from pong_mcts.ops.schedule import Schedule, Scheduler
-from pong_mcts.ops.vtrace import vtrace
 from pong_mcts.runtime.ranks import ALONE, Ranks
 
 

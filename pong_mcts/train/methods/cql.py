@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pong_mcts.batching.transitions import Transitions
-from pong_mcts.game.play import Critic
+from pong_mcts.game.agent import Critic
 from pong_mcts.nets.policy import ActorCritic, PolicyConfig, PolicyNetwork, new_policy
 from pong_mcts.ops.losses import Term
 from pong_mcts.train.method import Temperature

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pong_mcts.batching.transitions import Transitions
-from pong_mcts.game.play import Critic
+from pong_mcts.game.agent import Critic
 from pong_mcts.nets.frames import court
 from pong_mcts.nets.policy import ActorCritic, Policy, PolicyConfig, PolicyNetwork, new_policy
 from pong_mcts.ops.losses import Term

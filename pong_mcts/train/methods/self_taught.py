@@ -23,8 +23,8 @@ from pong_mcts.dataset.configs import REPLAY
 from pong_mcts.errors import UsageError
 from pong_mcts.game.log import GameLog, Plan, read_logs, write_logs
 from pong_mcts.game.objects import object_positions
+from pong_mcts.game.play import Recorder
 from pong_mcts.game.protocols import Start
-from pong_mcts.game.recorder import Recorder
 from pong_mcts.nets.checkpoint import MODEL_FILE
 from pong_mcts.nets.tensor_file import read_tensors, write_tensors
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig

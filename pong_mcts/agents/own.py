@@ -1,3 +1,0 @@
-"""Moved."""
-
-from pong_mcts.agents.policy import AnyPolicy, ObjectAgent, as_agent  # noqa: F401  # moved

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from pong_mcts.ops.returns import vtrace  # noqa: F401  # moved
