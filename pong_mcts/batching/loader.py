@@ -6,6 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -38,6 +39,9 @@ MAX_BATCH_BYTES = 8 * 2**30
 
 Made = TypeVar("Made", covariant=True)
 Read = Callable[[np.ndarray], Any]
+
+# While a method trains on a task, this is called with the games of each loader that is read.
+CHECK_GAMES: ContextVar[Callable[[Games], None] | None] = ContextVar("check_games", default=None)
 
 
 class Reader(Protocol[Made]):
@@ -168,6 +172,7 @@ class Loader(Generic[Made]):
 
     Attributes:
         episode_ids: The games that it covers.
+        games: The same games as objects, with the columns that every batch of them has.
         samples: The number of its windows or transitions, over all ranks.
         store: The frame store behind it.
     """
@@ -176,11 +181,11 @@ class Loader(Generic[Made]):
         self, games: Games, reader: Reader[Made], sampling: Sampling, workers: Workers, **sizes: int
     ) -> None:
         self.store, self.episode_ids, self.samples = reader.store, games.ids, len(reader.index)
-        self.batch_size, self._games = int(sampling.batch_size), games.only(usual_columns(games))
+        self.batch_size, self.games = int(sampling.batch_size), games.only(usual_columns(games))
         self._reader, self._sampling, self._workers = reader, sampling, workers
         # What a saved state must match.
         self._settings: dict[str, Any] = {
-            "data": f"games-{self._games.key}",
+            "data": f"games-{self.games.key}",
             "batch_size": self.batch_size,
             **{name: int(value) for name, value in sizes.items()},
             "shuffle": bool(sampling.shuffle),
@@ -197,7 +202,7 @@ class Loader(Generic[Made]):
         """
         if not isinstance(saved, str) or saved.startswith("games-"):
             return bool(saved == self._settings["data"])
-        games, source = self._games, self._games[0].source
+        games, source = self.games, self.games[0].source
         is_one_config = isinstance(games.config, str)
         if is_one_config and cannot_be_compared(saved, source.manifest if source else {}):
             say(
@@ -220,6 +225,8 @@ class Loader(Generic[Made]):
 
     def __iter__(self) -> Iterator[Made]:
         # A generator, so that an epoch begins at its first batch: Lightning calls `iter` early.
+        if check := CHECK_GAMES.get():
+            check(self.games)
         if self._started:
             self._epoch, self._taken = self._epoch + 1, 0
         self._started, epoch = True, self._epoch
