@@ -24,7 +24,7 @@ from .dataset.env import make_env as make_env
 from .dataset.load import load as load
 from .dataset.tasks import TASKS as TASKS
 from .dataset.tasks import Task as Task
-from .dataset.upstream.importer import import_file as import_file
+from .dataset.upstream import import_file as import_file
 from .dataset.write.build import build as build
 from .dataset.write.export import export as export
 from .dataset.write.publish import publish as publish

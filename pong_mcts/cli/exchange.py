@@ -29,7 +29,7 @@ def import_(
 
     Rewards and game boundaries are read from the scoreboard in the frames.
     """
-    from pong_mcts.dataset.upstream.importer import import_file
+    from pong_mcts.dataset.upstream import import_file
 
     show(import_file(file, out), as_json, dataset_text)
 

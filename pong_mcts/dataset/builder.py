@@ -13,8 +13,7 @@ from pong_mcts.dataset.configs import CONFIGS, EPISODES, held_games, logs_files
 from pong_mcts.dataset.game import Game, ReplayedGame
 from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.schema import to_numpy
-from pong_mcts.dataset.upstream.importer import imported_configs, imported_games
-from pong_mcts.dataset.upstream.recording import open_recording
+from pong_mcts.dataset.upstream import imported_configs, imported_games, open_recording
 from pong_mcts.dataset.write.build import say_what_is_left_out
 from pong_mcts.dataset.write.shards import episodes_table, features_for, splits_of, step_tables
 from pong_mcts.errors import DataError, UsageError, check_choice, check_count

@@ -1,7 +1,7 @@
 """The table of configs, and the games and weights that the package carries for them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from pong_mcts.spec import AGENTS, ASSETS, RELEASE_LOGS
 EPISODES = "episodes"
 REPLAY = "replay"
 DETAILS = "details"
+DETAILED_CONFIGS = "default", "light"  # Those whose rows `details` adds to.
 ALL = "all"  # To `build`, it stands for every config.
 
 
@@ -43,6 +44,10 @@ class Config:
     logs: Path = RELEASE_LOGS
     player: str | None = None
     on_request: bool = False
+
+    @property
+    def has_frames(self) -> bool:
+        return self.games is not None and (self.only is None or "observation" in self.only)
 
 
 _LIGHT = ("hidden_state",)
@@ -93,10 +98,7 @@ CONFIGS = {
 
 def without_hidden_states(name: str) -> str:
     """The config that has the same rows as `name` but no hidden states; or else `name`."""
-    for other, config in CONFIGS.items():
-        if name in CONFIGS and config == replace(CONFIGS[name], holds=config.holds, without=_LIGHT):
-            return other
-    return name
+    return "light" if name == "default" else name
 
 
 def games_of(name: str, logs: Sequence[GameLog]) -> dict[str, list[GameLog]]:

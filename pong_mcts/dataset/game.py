@@ -6,27 +6,29 @@ Workers that replay games import this module, so it imports neither torch nor `d
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import islice
+from itertools import count, islice, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import xxhash
 
-from pong_mcts.dataset.configs import bundled_players
-from pong_mcts.dataset.schema import COLUMNS, absent_from, made_by, pad_paths
-from pong_mcts.errors import DataError
+from pong_mcts.dataset.configs import DETAILED_CONFIGS, bundled_players
+from pong_mcts.dataset.schema import COLUMNS, DETAILED, absent_from, columns_of, made_by, pad_paths
+from pong_mcts.errors import CheckpointError, DataError
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.objects import read_ram
 from pong_mcts.ops.png import decode_png
+from pong_mcts.ops.stacks import stacks_of
 from pong_mcts.runtime.cache import remembered_sha256
+from pong_mcts.spec import COURT
 
 if TYPE_CHECKING:
-    from pong_mcts.dataset.encoder import Encoder
     from pong_mcts.dataset.source import Source
+    from pong_mcts.nets.world_model import WorldModel
 
 # The rows of a Parquet row group. The Hub's viewer reads whole groups, and wants them this small.
 CHUNK_ROWS = 100
@@ -41,7 +43,7 @@ def digest(*parts: object) -> str:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Game(ABC):
-    """One episode. A kind of game defines `_content`, and either `_chunks` or `_take`.
+    """One episode. A kind of game defines `_content` and `_take`.
 
     Attributes:
         id: Its `episode_id`.
@@ -61,9 +63,12 @@ class Game(ABC):
     source: "Source | None" = field(default=None, repr=False)
     offset: int = 0
 
-    def _chunks(self, columns: Sequence[str], size: int) -> Iterator[Chunk]:
-        """All of its rows. They may have further columns, and lack `episode_id` and `step`."""
-        raise NotImplementedError
+    @abstractmethod
+    def _take(self, columns: Sequence[str], size: int, groups: list[np.ndarray]) -> Iterator[Chunk]:
+        """A chunk for each group of steps, which lie in one stretch of `size` rows.
+
+        It may have further columns, and lack `episode_id` and `step`.
+        """
 
     @abstractmethod
     def _content(self) -> str:
@@ -125,14 +130,9 @@ class Game(ABC):
         chunks = list(self.chunks(columns, steps=steps))
         return {name: _join([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
-    def _take(self, columns: Sequence[str], size: int, groups: list[np.ndarray]) -> Iterator[Chunk]:
-        """A chunk for each group of steps. A kind that can skip rows defines its own."""
-        chunks, following = self._chunks(columns, size), 0
-        for steps in groups:
-            number = steps[0] // size
-            chunk, following = next(islice(chunks, number - following, None)), number + 1
-            is_whole = len(steps) == min(size, self.length - number * size)
-            yield chunk if is_whole else {name: chunk[name][steps % size] for name in chunk}
+    def with_columns(self, names: Sequence[str]) -> Self:
+        """The same game with those of `names` too that its config or `details` has."""
+        return self
 
 
 def _join(arrays: list[np.ndarray]) -> np.ndarray:
@@ -149,12 +149,12 @@ class ReplayedGame(Game):
 
     Attributes:
         weights_file: Its player's weights, if they are neither bundled nor in `source`.
-        encoder: Its player's network, for a machine that cannot read the weights' file.
+        model: Its player's network, for a machine that cannot read the weights' file.
     """
 
     replayed: GameLog = field(repr=False)
     weights_file: Path | None = None
-    encoder: "Encoder | None" = None
+    model: "WorldModel | None" = field(default=None, repr=False)
 
     @classmethod
     def of(cls, log: GameLog, columns: Iterable[str] = COLUMNS, **fields: Any) -> Self:
@@ -189,12 +189,22 @@ class ReplayedGame(Game):
             labels.update(b"" if array is None else array.tobytes())
         return digest(log.checksum, log.agent, labels.hexdigest())
 
-    def _chunks(self, columns: Sequence[str], size: int) -> Iterator[Chunk]:
-        logged, firsts = self._logged(columns), range(0, self.length, size)
+    def with_columns(self, names: Sequence[str]) -> Self:
+        config = self.config or self.log.plan.config
+        offered = {*columns_of(config), *(DETAILED if config in DETAILED_CONFIGS else ())}
+        found = [name for name in names if name in offered - absent_from(self.log)]
+        return replace(self, columns=(*self.columns, *found))
+
+    def _take(self, columns: Sequence[str], size: int, groups: list[np.ndarray]) -> Iterator[Chunk]:
+        logged, following = self._logged(columns), 0
         needs_replay = not {*columns}.isdisjoint(made_by("emulator", "ram", "network"))
-        replayed = self._replay(columns, size) if needs_replay else ({} for _ in firsts)
-        for first, chunk in zip(firsts, replayed, strict=True):
-            chunk |= {name: values[first : first + size] for name, values in logged.items()}
+        replayed = self._replay(columns, size) if needs_replay else repeat(Chunk())
+        for steps in groups:
+            number = steps[0] // size
+            chunk, following = next(islice(replayed, number - following, None)), number + 1
+            if len(steps) < min(size, self.length - number * size):
+                chunk = {name: values[steps % size] for name, values in chunk.items()}
+            chunk = chunk | {name: values[steps] for name, values in logged.items()}
             yield {n: v.astype(COLUMNS[n].dtype, copy=False) for n, v in chunk.items()}
 
     def _logged(self, columns: Sequence[str]) -> Chunk:
@@ -216,27 +226,64 @@ class ReplayedGame(Game):
 
         needs_network = not {*columns}.isdisjoint(made_by("network"))
         needs_ram = not {*columns}.isdisjoint(made_by("ram"))
-        encode = self.load_encoder().new_game(self.log, columns) if needs_network else None
+        encode = self._encoder(columns) if needs_network else None
         for frames, ram, outcomes in replay_in_chunks(self.log, size):
             chunk = dict(zip(outcomes[0]._fields, np.transpose(outcomes), strict=True))
             chunk |= read_ram(ram) | {"ram": ram} if needs_ram else {}
             yield chunk | {"observation": frames} | (encode(frames) if encode else {})
 
-    def load_encoder(self) -> "Encoder":
+    def _encoder(self, columns: Sequence[str]) -> Callable[[np.ndarray], Chunk]:
+        """A function from each next stretch of its frames to the network's share of `columns`."""
+        # Imported late, so that work without hidden states does not wait for torch, or hold it.
+        import torch
+
+        from pong_mcts.nets.world_model import to_hidden_states
+        from pong_mcts.runtime.torch_state import threads_for
+
+        model, arrived = self.load_model(), list[np.ndarray]()
+        stacked = stacks_of(arrived.pop() for _ in count())
+
+        @torch.inference_mode()
+        def encode(frames: np.ndarray) -> Chunk:
+            arrived.append(np.ascontiguousarray(frames[COURT]))
+            stacks, found = torch.from_numpy(next(stacked)), {}
+            if "hidden_state" in columns:
+                with threads_for([model], len(stacks)):
+                    found["hidden_state"] = to_hidden_states(model.encoder(stacks)).numpy()
+            if "prior" in columns or "action_values" in columns:
+                from pong_mcts.agents.expert import Expert  # It imports Numba.
+                from pong_mcts.search.mcts import root_action_values
+
+                assert self.log.search is not None
+                agent = Expert(model, plain_puct=True)  # As the release was played, to the bit.
+                tree, _ = agent.with_simulations(self.log.search.simulations).grow(stacks)
+                found |= {"prior": tree.priors[:, 0], "action_values": root_action_values(tree)}
+            return found
+
+        return encode
+
+    def load_model(self) -> "WorldModel":
         """Its player's network. The games of one player share it."""
-        if self.encoder is not None:
-            return self.encoder
+        if self.model is not None:
+            return self.model
         if (weights := self.weights) is None:
             raise DataError(
                 f"The weights that played game {self.id} are missing, so it has no hidden states. "
                 f"Give the weights whose SHA-256 is {self.log.agent}."
             )
-        return _encoder(weights, remembered_sha256(weights), self.log.agent)
+        return _world_model(weights, remembered_sha256(weights), self.log.agent)
 
 
 @lru_cache(maxsize=4)
-def _encoder(weights: Path, content: str, agent: str) -> "Encoder":
-    """Imported late, so that work without hidden states does not wait for torch, or hold it."""
-    from pong_mcts.dataset.encoder import Encoder
+def _world_model(weights: Path, sha256: str, agent: str) -> "WorldModel":
+    """The model in the file `weights`, whose `sha256` must be `agent`, as the logs say."""
+    from pong_mcts.nets.checkpoint import Checkpoint
+    from pong_mcts.nets.world_model import WorldModel
 
-    return Encoder(weights, agent)
+    checkpoint = Checkpoint.read(weights)
+    if sha256 != agent or not isinstance(model := checkpoint.model(), WorldModel):
+        raise CheckpointError(
+            f"{weights} is not the expert that played these games, so it cannot give their "
+            f"hidden states. Give the weights whose SHA-256 is {agent}."
+        )
+    return model

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache, partial, reduce
 from operator import add
 from pathlib import Path
@@ -11,23 +11,10 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import datasets
 import numpy as np
 
-from pong_mcts.dataset.configs import (
-    CONFIGS,
-    DETAILS,
-    EPISODES,
-    bundled_games,
-    games_of,
-    without_hidden_states,
-)
+from pong_mcts.dataset.configs import CONFIGS, bundled_games, games_of, without_hidden_states
 from pong_mcts.dataset.game import Game, ReplayedGame, digest
-from pong_mcts.dataset.schema import COLUMNS, columns_of
-from pong_mcts.dataset.source import (
-    LOGS_FILE,
-    Source,
-    find_source,
-    is_imported,
-    refuse_revision,
-)
+from pong_mcts.dataset.schema import columns_of
+from pong_mcts.dataset.source import LOGS_FILE, Source, find_source, is_imported, refuse_revision
 from pong_mcts.dataset.tables import LoadedRows, check_has_games, find_games, stored_games
 from pong_mcts.dataset.tasks import TASKS, find_task
 from pong_mcts.errors import DataError, UsageError, check_choice, check_count
@@ -36,70 +23,10 @@ from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import PATIENCE, progress_bar, say
 
 IDS_APART = 1_000_000
-_DETAILS = [name for name, column in COLUMNS.items() if not column.batched]
 
-OneSource: TypeAlias = "StrPath | datasets.Dataset | Games | None"
+OneSource: TypeAlias = "StrPath | Source | datasets.Dataset | Games | None"
 Sources: TypeAlias = "OneSource | Sequence[OneSource | tuple[StrPath | None, str]]"
 Integers: TypeAlias = int | Sequence[int] | np.ndarray
-
-
-@dataclass(frozen=True)
-class Part:
-    """One split of one config of one source, before any of its rows is read.
-
-    Attributes:
-        source: `None` for the bundled release.
-        config: `None` for a loaded `Dataset`.
-        task, logs: A task's name, and those of its games that lie here, perhaps among others.
-        added: What was added to its episode ids when it was joined to other sources.
-    """
-
-    source: Source | LoadedRows | None
-    config: str | None
-    split: str
-    task: str | None = None
-    logs: Sequence[GameLog] = ()
-    added: int = 0
-
-    def config_to_read(self, hidden_states: bool) -> str:
-        """The config with its frames. Where two have its rows, hidden states decide."""
-        assert self.config is not None
-        if self.task is None and self.config != DETAILS:
-            return self.config
-        whole = "default" if self.config == DETAILS else self.config
-        choices = [whole, without_hidden_states(whole)][:: 1 if hidden_states else -1]
-        return next((name for name in choices if name in _configs(self.source)), choices[0])
-
-    def lacks_its_task(self) -> bool:
-        """Whether its source's logs show other games than its task's."""
-        if not isinstance(self.source, Source):
-            return False
-        config = self.config_to_read(hidden_states=False)
-        there = self.source.logs_of(config, self.split) if config in _configs(self.source) else []
-        known = {(log.plan.episode_id, log.checksum) for log in there}
-        return any((log.plan.episode_id, log.checksum) not in known for log in self.logs)
-
-    def games(self, columns: Collection[str] | None) -> Sequence[Game]:
-        """Its games, with the extra `columns` if they can be had. See `open_games`."""
-        if isinstance(self.source, LoadedRows):
-            check_has_games(self.source.columns)
-            return find_games([self.source], split=self.split)
-        offered = TASKS[self.task].columns if self.task else tuple(COLUMNS)
-        config = self.config_to_read("hidden_state" in (offered if columns is None else columns))
-        details = [name for name in _DETAILS if name in (columns or ()) and name in offered]
-        details = details if config in ("default", "light") else []
-        if self.source is None:
-            logs = self.logs or games_of(config, bundled_games([config]))[self.split]
-            names = offered if self.task else (*columns_of(config), "episode_id", "step", *details)
-            return [ReplayedGame.of(log, dict.fromkeys(names), config=config) for log in logs]
-        games = stored_games(self.source, config, self.split, details)
-        if not self.task:
-            return games
-        logs_by_id = {log.plan.episode_id: log for log in self.logs}
-        games = [replace(g, task_log=logs_by_id[g.id]) for g in games if g.id in logs_by_id]
-        if [game.length for game in games] != [len(log) for log in self.logs]:
-            raise DataError(f"{self.source.name} lacks rows of its logged games. Run `verify`.")
-        return Games(games).only(offered)
 
 
 class Row(NamedTuple):
@@ -113,21 +40,20 @@ class Games(Sequence[Game]):
     """Some games, each with its own id. Choosing games is a filter, and joining them is `+`.
 
     Attributes:
-        parts: What they were opened from.
         whole: The games that they were chosen from.
-        columns: The columns that all of them offer.
+        columns: The columns that all of those offer.
+        steps: The sum of their lengths.
     """
 
-    def __init__(
-        self, games: Iterable[Game], parts: Sequence[Part] = (), whole: "Games | None" = None
-    ) -> None:
-        self._games, self.parts, self._whole = list(games), tuple(parts), whole
-        self._by_id = {game.id: game for game in self._games}
-        kinds = list(dict.fromkeys(game.columns for game in whole or self._games))
+    def __init__(self, games: Iterable[Game], whole: "Games | None" = None) -> None:
+        self._games, self.whole = list(games), self if whole is None else whole
+        self._by_id = {game.id: game for game in self}
+        self.ids, self.steps = list(self._by_id), sum(game.length for game in self)
+        kinds = list(dict.fromkeys(game.columns for game in self.whole))
         self.columns = tuple(c for kind in kinds[:1] for c in kind if all(c in k for k in kinds))
-        if len(self._by_id) < len(self._games):
-            twice = next(game.id for game in self._games if self._by_id[game.id] is not game)
-            raise DataError(f"Two games have the same id, {twice}. Run `verify` on the dataset.")
+        for game in self:
+            if self._by_id[game.id] is not game:
+                raise DataError(f"Two games have the same id, {game.id}. Run `verify` on them.")
 
     def __len__(self) -> int:
         return len(self._games)
@@ -139,27 +65,15 @@ class Games(Sequence[Game]):
         return iter(self._games)
 
     @property
-    def whole(self) -> "Games":
-        return self if self._whole is None else self._whole
-
-    @property
-    def ids(self) -> list[int]:
-        return list(self._by_id)
-
-    @property
-    def steps(self) -> int:
-        return sum(game.length for game in self)
-
-    @property
     def task(self) -> str | None:
         """The task that they were opened as, unless other games were joined to them."""
-        return None if not self.parts or self.parts[-1].added else self.parts[0].task
+        return None if self.whole[-1].offset else self.whole[0].task
 
     @property
     def config(self) -> Any:
         """`None` for a task or a loaded `Dataset`. For joined sources, a list."""
-        names = list({p.added: None if p.task else p.config for p in self.parts}.values())
-        return names if len(names) > 1 else next(iter(names), None)
+        names = list({g.offset: None if g.task else g.config for g in self.whole}.values())
+        return names if len(names) > 1 else names[0]
 
     @property
     def key(self) -> str:
@@ -188,75 +102,108 @@ class Games(Sequence[Game]):
         try:
             ids, steps = np.broadcast_arrays(episode_id, step)
         except ValueError:
-            raise UsageError(
-                "episode_id and step must be numbers, or lists of one length."
-            ) from None
+            ids = steps = np.array(None)
         if ids.size and {ids.dtype.kind, steps.dtype.kind} - {"i", "u"}:
             raise UsageError(
-                "episode_id and step must be whole numbers or lists of them, "
+                "episode_id and step must be whole numbers, or lists of one length; "
                 f"got {episode_id!r:.60} and {step!r:.60}."
             )
         return list(map(self.row, ids.ravel().tolist(), steps.ravel().tolist())), ids.shape
 
     def where(self, is_wanted: Callable[[Game], bool]) -> "Games":
-        return Games(filter(is_wanted, self), self.parts, self.whole)
+        return Games(filter(is_wanted, self), self.whole)
 
     def select(self, episodes: Iterable[int] | None) -> "Games":
         """The games with these ids, in their present order; all of them for `None`."""
         if episodes is None:
             return self
-        ids = _as_ids(episodes)
-        if unknown := sorted(ids - self._by_id.keys()):
+        listed = isinstance(episodes, Iterable) and not isinstance(episodes, str)
+        ids = np.asarray(list(episodes) if listed else [""])
+        if len(ids) == 0:
+            raise UsageError("episodes is empty. Give some episode ids, or None for all.")
+        if ids.ndim != 1 or ids.dtype.kind not in "iuf" or (ids % 1).any():
+            raise UsageError(f"episodes must be a list of episode ids, got {episodes!r:.80}.")
+        wanted = set(ids.astype(int).tolist())
+        if unknown := sorted(wanted - self._by_id.keys()):
             raise UsageError(
                 f"Unknown episode ids {unknown[:10]}. These {len(self)} games have the ids "
                 f"{_as_ranges(self.ids)}."
             )
-        return self.where(lambda game: game.id in ids)
+        return self.where(lambda game: game.id in wanted)
 
     def only(self, columns: Iterable[str]) -> "Games":
         """The same games with only those of `columns` that they have, in that order."""
         names = tuple(name for name in columns if name in self.columns)
-        return self._changed(lambda game: replace(game, columns=names), self.parts)
+        return self._map(lambda game: replace(game, columns=names))
 
     def with_columns(self, columns: Collection[str]) -> "Games":
-        """The same games with `columns` too, where another config of their source has them."""
-        if self.task is not None:
-            find_task(self.task, list(columns), "The loader")
-        if not self.parts or {*columns} <= {*self.columns}:
+        """The same games with those of `columns` too that their sources have for the same rows."""
+        if {*columns} <= {*self.columns}:
             return self
-        return _open(self.parts, [*self.columns, *columns]).select(self.ids)
+        for task in {game.task for game in self if game.task}:
+            find_task(task, list(columns), "The loader")
+        return self._map(lambda g: g.with_columns([c for c in columns if c not in g.columns]))
 
     def __add__(self, other: "Games") -> "Games":
         """These games and then the others, whose ids are raised by a million for each source."""
-        sources = max((part.added for part in self.parts), default=0) // IDS_APART + 1
-        for games in (self, other):
-            is_joined = games.parts and games.parts[-1].added
-            if not is_joined and not all(0 <= i < IDS_APART for i in games.whole.ids):
-                raise DataError(f"To be joined, episode ids must be 0 to {IDS_APART - 1:,}.")
-        added = sources * IDS_APART
-        parts = [*self.parts, *(replace(part, added=part.added + added) for part in other.parts)]
-        raised = other._changed(lambda g: replace(g, id=g.id + added, offset=g.offset + added), ())
-        return Games([*self, *raised], parts, Games([*self.whole, *raised.whole], parts))
+        if not all(0 <= game.id - game.offset < IDS_APART for game in (*self.whole, *other.whole)):
+            raise DataError(f"To be joined, episode ids must be 0 to {IDS_APART - 1:,}.")
+        added = self.whole[-1].offset + IDS_APART
+        raised = other._map(lambda g: replace(g, id=g.id + added, offset=g.offset + added))
+        return Games([*self, *raised], Games([*self.whole, *raised.whole]))
 
-    def _changed(self, change: Callable[[Game], Game], parts: Sequence[Part]) -> "Games":
-        whole = None if self._whole is None else self._whole._changed(change, parts)
-        return Games(map(change, self), parts, whole)
-
-
-def _as_ids(episodes: Any) -> set[int]:
-    listed = isinstance(episodes, Iterable) and not isinstance(episodes, str)
-    ids = np.asarray(list(episodes) if listed else [""])
-    if len(ids) == 0:
-        raise UsageError("episodes is empty. Give some episode ids, or None for all.")
-    if ids.ndim != 1 or ids.dtype.kind not in "iuf" or (ids % 1).any():
-        raise UsageError(f"episodes must be a list of episode ids, got {episodes!r:.80}.")
-    return set(ids.astype(int).tolist())
+    def _map(self, change: Callable[[Game], Game]) -> "Games":
+        return Games(map(change, self), None if self.whole is self else self.whole._map(change))
 
 
 def _as_ranges(ids: list[int]) -> str:
     runs = np.split(sorted(ids), np.flatnonzero(np.diff(sorted(ids)) > 1) + 1) if ids else []
     texts = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     return ", ".join(texts[:10]) + (" and more" if len(texts) > 10 else "") or "none"
+
+
+class Part(NamedTuple):
+    """Where some games lie: in one split of one config. None of its rows has been read.
+
+    Attributes:
+        source: `None` for the bundled release.
+        task, logs: A task's name, and those of its games that lie here, perhaps among others.
+    """
+
+    source: Source | None
+    config: str
+    split: str
+    task: str | None = None
+    logs: Sequence[GameLog] = ()
+
+    def config_to_read(self, hidden_states: bool) -> str:
+        """Where two configs have these rows, the one with or without the hidden states."""
+        choices = [self.config, without_hidden_states(self.config)][:: 1 if hidden_states else -1]
+        return next((name for name in choices if name in _configs(self.source)), choices[0])
+
+    def lacks_its_task(self) -> bool:
+        """Whether its source's logs show other games than its task's."""
+        if self.source is None:
+            return False
+        config = self.config_to_read(hidden_states=False)
+        there = self.source.logs_of(config, self.split) if config in _configs(self.source) else []
+        known = {(log.plan.episode_id, log.checksum) for log in there}
+        return any((log.plan.episode_id, log.checksum) not in known for log in self.logs)
+
+    def games(self) -> Sequence[Game]:
+        source, config, split, task, logs = self
+        if source is None:
+            logs = logs or games_of(config, bundled_games([config]))[split]
+            names = TASKS[task].columns if task else (*columns_of(config), "episode_id", "step")
+            game = partial(ReplayedGame.of, columns=dict.fromkeys(names), config=config, task=task)
+            return list(map(game, logs))
+        if task is None:
+            return list(stored_games(source, config, split).values())
+        stored = stored_games(source, self.config_to_read(hidden_states=False), split)
+        games = [stored[log.plan.episode_id] for log in logs if log.plan.episode_id in stored]
+        if [game.length for game in games] != [len(log) for log in logs]:
+            raise DataError(f"{source.name} lacks rows of its logged games. Run `verify`.")
+        return Games(replace(g, config=config, task=task) for g in games).only(TASKS[task].columns)
 
 
 def open_games(
@@ -288,25 +235,26 @@ def open_games(
             raise UsageError(
                 "These games are already chosen. Leave out config, split, task and revision."
             )
-        return source.with_columns(columns or ()).select(episodes)
-    if task is not None:
-        find_task(task, list(columns or ()), "The loader")
-        return _open(task_parts(task, source, config, split, revision), columns).select(episodes)
-    if isinstance(source, list | tuple):
+        games = source
+    elif task is not None:
+        offered = find_task(task, list(columns or ()), "The loader").columns
+        games = _games_of(find_parts(source, config, split, task, revision))
+        columns = offered if columns is None else columns
+    elif isinstance(source, list | tuple):
         pairs = (e if isinstance(e, tuple) and len(e) == 2 else (e, config) for e in source)
         entry = partial(open_games, split=split, revision=revision, columns=columns, prefer=prefer)
-        return _join([entry(item, config=name) for item, name in pairs]).select(episodes)
-    if isinstance(source, datasets.Dataset):
-        return _open([_loaded_part(source, config, split, revision)], columns).select(episodes)
-
-    found = _find(source, revision)
-    config = _choose_config(found, config, prefer, takes_details=columns is not None)
-    splits = _splits(found, Part(found, config, "train").config_to_read(False))
-    if split is None and all_splits:
-        games = _open([Part(found, config, name) for name in splits], columns)
-        return Games(sorted(games, key=lambda game: game.id), games.parts).select(episodes)
-    check_choice("split", split := "train" if split is None else split, splits)
-    return _open([Part(found, config, split)], columns).select(episodes)
+        games = _join([entry(item, config=name) for item, name in pairs])
+    elif isinstance(source, datasets.Dataset):
+        games = _loaded_games(source, config, split, revision)
+    else:
+        found = _find(source, revision)
+        config = _choose_config(found, config, prefer)
+        if split is None and all_splits:
+            games = _games_of([Part(found, config, name) for name in _splits(found, config)])
+            games = Games(sorted(games, key=lambda game: game.id))
+        else:
+            games = _games_of(find_parts(found, config, split))
+    return games.with_columns(columns or ()).select(episodes)
 
 
 def open_training_games(
@@ -324,26 +272,55 @@ def open_training_games(
         held_out = source.get("validation")
         return open_(source["train"]), None if held_out is None else open_(held_out)
     train = open_(source)
-    if isinstance(source, Games) or (isinstance(source, list | tuple) and not _is_pair(source)):
+    if isinstance(source, Games | datasets.Dataset | list | tuple) and not _is_pair(source):
         return train, None
-    part, parts = train.parts[0], []
-    if task is not None and TASKS[task].validation_logs:
-        parts = _task_parts(task, part.source, "validation")
-    elif (
-        task is None and part.config and "validation" in _splits(part.source, str(train[0].config))
-    ):
-        parts = [replace(part, split="validation")]
-    is_there = parts and not any(part.lacks_its_task() for part in parts)
-    return train, _open(parts, columns) if is_there else None
+    found, parts = train[0].source, []
+    if task is None and "validation" in _splits(found, train.config):
+        parts = [Part(found, train.config, "validation")]
+    elif task is not None and TASKS[task].validation_logs:
+        parts = _task_parts(task, found, "validation")
+        parts = [] if any(map(Part.lacks_its_task, parts)) else parts
+    return train, _games_of(parts).with_columns(columns) if parts else None
 
 
-def _open(parts: Sequence[Part], columns: Collection[str] | None) -> Games:
-    games = [
-        replace(g, id=g.id + part.added, offset=part.added, task=part.task)
-        for part in parts
-        for g in part.games(columns)
-    ]
-    return Games(games, parts)
+def find_parts(
+    source: object,
+    config: str | None,
+    split: str | None,
+    task: str | None = None,
+    revision: str | None = None,
+) -> list[Part]:
+    """Where one split of a task lies, or of any config, also of one without frames."""
+    split = "train" if split is None else split
+    if task is None:
+        found = _find(source, revision)
+        check_choice("split", split, _splits(found, config))
+        return [Part(found, str(config), split)]
+    find_task(task)
+    if config is not None:
+        raise UsageError(f"A task names its own games. Leave out `config`, which is {config!r}.")
+    if isinstance(source, datasets.Dataset | list | tuple):
+        raise UsageError(
+            "A task's games are checked against their logs, so its source must be one dataset "
+            "folder or Hub id, or else left out."
+        )
+    parts = _task_parts(task, found := _find(source, revision), split)
+    if found and (part := next(filter(Part.lacks_its_task, parts), None)):
+        raise DataError(
+            f"{found.name} does not hold the games of the task {task}: {len(part.logs)} "
+            f"{part.split} game(s) of the release's `{part.config}`. Leave out the source, or use "
+            "a folder that was built with `--config all`."
+        )
+    return parts
+
+
+def _task_parts(task: str, source: Source | None, split: str) -> list[Part]:
+    games = TASKS[task].logs_of(split).items()
+    return [Part(source, config, logs[0].plan.split, task, logs) for config, logs in games]
+
+
+def _games_of(parts: Sequence[Part]) -> Games:
+    return Games(game for part in parts for game in part.games())
 
 
 def _join(entries: list[Games]) -> Games:
@@ -359,106 +336,57 @@ def _join(entries: list[Games]) -> Games:
 
 def _is_pair(source: object) -> bool:
     """Whether it is `(source, config)`, and not two sources."""
-    return (
-        isinstance(source, tuple)
-        and len(source) == 2
-        and isinstance(source[1], str)
-        and source[1] in CONFIGS
-    )
+    is_two = isinstance(source, tuple) and len(source) == 2
+    return is_two and isinstance(name := cast(tuple[Any, Any], source)[1], str) and name in CONFIGS
 
 
-def _find(source: object, revision: str | None = None) -> Source | None:
+def _find(source: object, revision: str | None) -> Source | None:
     """The dataset in a folder or under a Hub id; `None` for the bundled release."""
     if source is None:
         refuse_revision(revision, "the bundled release")
-        return None
-    if not isinstance(source, str | os.PathLike):
-        raise UsageError(
-            "source must be a dataset folder, a Hub id, one unstreamed split or a list of those; "
-            f"got {type(source).__name__}."
-        )
-    return find_source(source, revision)
+    return source if source is None or isinstance(source, Source) else find_source(source, revision)
 
 
-def _configs(source: object) -> Collection[str]:
-    return source.manifest["configs"] if isinstance(source, Source) else CONFIGS
+def _configs(source: Source | None) -> Collection[str]:
+    return CONFIGS if source is None else source.manifest["configs"]
 
 
-def _splits(source: object, config: str) -> list[str]:
+def _splits(source: Source | None, config: Any) -> list[str]:
     check_choice("config", config, _configs(source))
-    if isinstance(source, Source):
-        return list(source.manifest["configs"][config]["splits"])
-    return list(games_of(config, bundled_games([config])))
+    if source is None:
+        return list(games_of(config, bundled_games([config])))
+    return list(source.manifest["configs"][config]["splits"])
 
 
-def _choose_config(
-    source: Source | None, config: str | None, prefer: str | None, takes_details: bool
-) -> str:
-    choices = [name for name in _configs(source) if name not in (EPISODES, DETAILS)]
+def _choose_config(source: Source | None, config: str | None, prefer: str | None) -> str:
+    choices = [name for name in _configs(source) if name not in CONFIGS or CONFIGS[name].has_frames]
     if source is not None and not choices:
         raise UsageError(f"{source.name} has no config that holds frames and steps.")
     if config is None:
         config = prefer if prefer in choices else choices[0]
         if prefer not in (None, config):
             say(f"This data has no config `{prefer}`, so training takes `{config}`.")
-    if config == EPISODES and takes_details:
-        check_has_games(columns_of(EPISODES))
-    if not (config == DETAILS and takes_details):
-        check_choice("config", config, choices)
+    check_choice("config", config, choices)
     return str(config)
 
 
-def _loaded_part(
+def _loaded_games(
     dataset: datasets.Dataset, config: str | None, split: str | None, revision: str | None
-) -> Part:
-    own_config, own_split = dataset.info.config_name, dataset.split and str(dataset.split)
-    for name, asked, own, default in [
-        ("config", config, own_config, "default"),
-        ("split", split, own_split, "train"),
-        ("revision", revision, None, None),
+) -> Games:
+    own_split = str(dataset.split or "train")
+    for name, asked, own in [
+        ("config", config, dataset.info.config_name or "default"),
+        ("split", split, own_split),
+        ("revision", revision, None),
     ]:
-        if asked not in (None, own or default):
-            known = f", and this one's {name} is {own!r}" if own else ""
+        if asked not in (None, own):
             raise UsageError(
-                f"{name}={asked!r} cannot choose from a Dataset that is already loaded{known}. "
-                "Leave it out, or give the dataset's folder."
+                f"{name}={asked!r} cannot choose from a Dataset that is already loaded, whose "
+                f"{name} is {own!r}. Leave it out, or give the dataset's folder."
             )
-    return Part(LoadedRows(dataset), None, own_split or "train")
-
-
-def find_part(source: StrPath | None, config: str, split: str, revision: str | None) -> Part:
-    """One split of any config, also of one without frames."""
-    found = _find(source, revision)
-    check_choice("split", split, _splits(found, config))
-    return Part(found, config, split)
-
-
-def task_parts(
-    task: str, source: object, config: str | None, split: str | None, revision: str | None
-) -> list[Part]:
-    """Where the games of one split of a task lie, in the release or in a copy of it."""
-    find_task(task)
-    if config is not None:
-        raise UsageError(f"A task names its own games. Leave out `config`, which is {config!r}.")
-    if not (source is None or isinstance(source, str | os.PathLike)):
-        raise UsageError(
-            "A task's games are checked against their logs, so its source must be one dataset "
-            "folder or Hub id, or else left out."
-        )
-    found = _find(source, revision)
-    parts = _task_parts(task, found, "train" if split is None else split)
-    if found and (part := next(filter(Part.lacks_its_task, parts), None)):
-        raise DataError(
-            f"{found.name} does not hold the games of the task {task}: {len(part.logs)} "
-            f"{part.split} game(s) of the release's `{part.config}`. Leave out the source, or use "
-            "a folder from `pong-mcts build --config all`."
-        )
-    return parts
-
-
-def _task_parts(task: str, source: Source | LoadedRows | None, split: str) -> list[Part]:
-    games = TASKS[task].logs_of(split).items()
-    return [Part(source, config, logs[0].plan.split, task, logs) for config, logs in games]
+    rows = LoadedRows(dataset)
+    check_has_games(rows.columns)
+    return Games(find_games([rows], split=own_split))
 
 
 def logged_games(source: StrPath | None) -> Games:
@@ -469,14 +397,14 @@ def logged_games(source: StrPath | None) -> Games:
     if is_imported(found.manifest):
         raise DataError(
             f"{found.name} is imported data, which has no game logs and so cannot be replayed. "
-            "Use a dataset from `pong-mcts build` or `collect`."
+            "Use a dataset that `build` or `collect` made."
         )
     return Games(ReplayedGame.of(log, source=found) for log in found.logs())
 
 
 def find_row(source: StrPath | None, episode_id: int, step: int) -> Row:
     """For repeated calls: a folder's logs are read again only if they change, a Hub id's never."""
-    if source is not None and not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike | None):
         return logged_games(source).row(episode_id, step)  # It refuses such a source.
     source = Path(source) if isinstance(source, os.PathLike) else source  # A Path is hashable.
     version = None

@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,11 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets.exceptions import DatasetGenerationError
 
-from pong_mcts.dataset.configs import without_hidden_states
-from pong_mcts.dataset.games import Games, Part, find_part, task_parts
-from pong_mcts.dataset.schema import COLUMNS
+from pong_mcts.dataset.games import Games, Part, find_parts
+from pong_mcts.dataset.schema import DETAILED
 from pong_mcts.dataset.source import Manifest, Source, damaged, find_source, is_imported
-from pong_mcts.dataset.tables import LoadedRows
+from pong_mcts.dataset.tables import LoadedRows, StoredGame
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import DataError, check_count
 from pong_mcts.runtime.cache import remembered_sha256, writable
@@ -122,19 +123,17 @@ def load(
         build_workers: Processes that build the release; one for each core, up to four, if left out.
     """
     check_build_workers(build_workers)
-    columns = episodes = None
-    if task is None:
-        found = _on_disk(find_part(source, config, split, revision), config, None, build_workers)
-        shards = _shards(found, config, split, streaming)
-    else:
-        parts = task_parts(task, source, None if config == "default" else config, split, revision)
-        columns, shards = list(TASKS[task].columns), []
-        for part in parts:
-            name = part.config_to_read("hidden_state" in TASKS[task].columns)
-            found = _on_disk(part, name, None, build_workers)
-            columns = [c for c in columns if c in found.manifest["configs"][name]["columns"]]
-            shards += _shards(found, name, part.split, streaming)
-        config, episodes = f"task-{task}", [log.plan.episode_id for p in parts for log in p.logs]
+    asked = None if task is not None and config == "default" else config
+    parts, shards = find_parts(source, asked, split, task, revision), []
+    columns = None if task is None else list(TASKS[task].columns)
+    for part in parts:
+        name = part.config_to_read("hidden_state" in columns) if columns else part.config
+        found = _on_disk(part, name, workers=build_workers)
+        stored = found.manifest["configs"][name]["columns"]
+        columns = columns and [column for column in columns if column in stored]
+        shards += _shards(found, name, part.split, streaming)
+    config = parts[0].config if task is None else f"task-{task}"
+    episodes = [log.plan.episode_id for part in parts for log in part.logs] or None
     files = progress_bar("Hashing the data", None, "file", iterable=shards, delay=PATIENCE)
     hashes = [file if file.startswith(_HUB) else remembered_sha256(Path(file)) for file in files]
     hashes += [] if task is None else [repr((columns, episodes))]
@@ -162,10 +161,10 @@ def load(
 
 
 def _on_disk(
-    part: Part, config: str, episodes: list[int] | None, workers: int | None = None
+    part: Part, config: str, episodes: list[int] | None = None, workers: int | None = None
 ) -> Source:
     """A dataset with `part` as `config`. For the bundled release, it is built into the cache."""
-    if isinstance(part.source, Source):
+    if part.source is not None:
         return part.source
     # Imported late: reading a finished folder needs neither the emulator nor the networks.
     from pong_mcts.dataset.write.build import cached_release
@@ -191,22 +190,24 @@ def check_build_workers(workers: int | None) -> None:
 def describe_files(games: Games, columns: Collection[str]) -> list[dict[str, Any]]:
     """For each part of `games`: the hashes of what stores its `columns`, and its games' lengths."""
     hidden_states, described = "hidden_state" in columns, list[dict[str, Any]]()
-    is_choice = len(games.parts) == 1 and len(games) < len(games.whole)
-    for part in games.parts:
-        if isinstance(part.source, LoadedRows):
-            described.append({"rows": part.source.sha256(games.columns)})
+    parts = [list(same) for _, same in groupby(games.whole, attrgetter("offset", "config"))]
+    is_choice = len(parts) == 1 and len(games) < len(games.whole)
+    for first, *others in parts:
+        if isinstance(first, StoredGame) and isinstance(rows := first.places[0][0], LoadedRows):
+            described.append({"rows": rows.sha256(games.columns)})
             continue
-        config = part.config_to_read(hidden_states)
-        config = config if part.source or hidden_states else without_hidden_states(config)
+        logs = [game.log for game in (first, *others) if game.task and game.log]
+        part = Part(first.source, str(first.config), first.split, first.task, logs)
+        config = part.config if part.source and not logs else part.config_to_read(hidden_states)
         found = _on_disk(part, config, games.ids if is_choice else None)
-        logs = part.logs or found.logs_of(config, part.split)
         stored = found.manifest["configs"][config]["columns"]
+        logs = logs or found.logs_of(config, part.split)
         described.append(
             {
                 "files": [remembered_sha256(Path(s)) for s in _shards(found, config, part.split)],
                 "lengths": {log.plan.episode_id: len(log) for log in logs},
                 "numbered": "episode_id" not in stored and not is_imported(found.manifest),
-                "details": any(c in COLUMNS and not COLUMNS[c].batched for c in columns),
+                "details": any(name in DETAILED for name in columns),
             }
         )
     return described

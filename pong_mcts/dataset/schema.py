@@ -64,6 +64,7 @@ def made_by(*makers: str) -> tuple[str, ...]:
     return tuple(name for name, column in COLUMNS.items() if column.made_by in makers)
 
 
+DETAILED = tuple(name for name in COLUMNS if name not in BATCHED)  # Only `details` stores them.
 OF_NETWORKS = made_by("network")
 # The config `episodes` has a row for each game, with these columns and `final_frame`.
 _OF_GAMES = {

@@ -15,9 +15,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, Field
 
 from pong_mcts.dataset.configs import CONFIGS, games_of
-from pong_mcts.errors import DataError, UsageError, check_choice, check_format_version, summary
+from pong_mcts.errors import DataError, UsageError, check_format_version, summary
 from pong_mcts.game.log import GameLog, read_logs
-from pong_mcts.runtime.files import StrPath, unfinished_folder
+from pong_mcts.runtime.files import unfinished_folder
 from pong_mcts.runtime.hub import could_be_hub_id, download
 from pong_mcts.spec import SPLITS
 
@@ -100,7 +100,7 @@ def damaged(path: Path, error: Exception | str) -> DataError:
     return DataError(f"{path} is damaged ({error}). Build or copy the dataset again.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     """A dataset that was found, here or on the Hub.
 
@@ -114,10 +114,7 @@ class Source:
     revision: str | None = None
 
     def file_names(self, config: str, split: str) -> list[str]:
-        check_choice("config", config, self.manifest["configs"])
-        splits = self.manifest["configs"][config]["splits"]
-        check_choice("split", split, splits)
-        return list(splits[split]["files"])
+        return list(self.manifest["configs"][config]["splits"][split]["files"])
 
     def logs(self) -> list[GameLog]:
         """Every game's log. Imported data has none."""
@@ -160,9 +157,12 @@ class Source:
         return path
 
 
-def find_source(source: StrPath, revision: str | None = None) -> Source:
+def find_source(source: object, revision: str | None = None) -> Source:
     if not isinstance(source, str | os.PathLike):
-        raise UsageError(f"Expected a dataset folder or a Hub id, got {type(source).__name__}.")
+        raise UsageError(
+            f"Expected a dataset folder or a Hub id, got {type(source).__name__}. The loaders "
+            "also take one unstreamed split, or a list of sources."
+        )
     folder = Path(source).expanduser()
     if not (folder / MANIFEST_FILE).is_file() and unfinished_folder(folder).exists():
         raise DataError(

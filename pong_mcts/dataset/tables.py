@@ -7,17 +7,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pong_mcts.dataset.configs import DETAILS
+from pong_mcts.dataset.configs import DETAILED_CONFIGS, DETAILS
 from pong_mcts.dataset.game import Chunk, Game, digest
-from pong_mcts.dataset.schema import to_column
-from pong_mcts.dataset.source import Source, damaged, is_imported
+from pong_mcts.dataset.schema import DETAILED, to_column
+from pong_mcts.dataset.source import Source, damaged
+from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.log import GameLog
 from pong_mcts.runtime.cache import remembered_sha256
@@ -131,19 +132,38 @@ class StoredGame(Game):
 
     Attributes:
         places: Each table that has columns of it, and its first row there.
-        stored_id: Its id in `source`, before any joining.
-        task_log: Its log, without what its task withholds.
     """
 
     places: tuple[tuple[Table, int], ...] = field(repr=False)
-    stored_id: int = 0
-    task_log: GameLog | None = field(default=None, repr=False)
 
     @property
     def log(self) -> GameLog | None:
-        if self.task_log is None and self.source is not None:
-            return self.source.log(self.stored_id)
-        return self.task_log
+        log = self.source.log(self.id - self.offset) if self.source else None
+        return TASKS[self.task].offered(log) if self.task and log else log
+
+    def with_columns(self, names: Sequence[str]) -> Self:
+        source, places = self.source, self.places
+        if source and self.config:
+            held = source.manifest["configs"]
+            # A task's frames are read from the smallest config that has them.
+            if "hidden_state" in names and self.task and self.config in held:
+                places += self._places_in(source, self.config)
+            if self.config in DETAILED_CONFIGS and (wanted := [n for n in names if n in DETAILED]):
+                if DETAILS not in held:
+                    raise DataError(
+                        f"{wanted[0]} is a column of the config `details`, which {source.name} "
+                        "lacks. Build the release with `--config light --config details`."
+                    )
+                places += self._places_in(source, DETAILS)
+        found = [name for name in names if any(name in table.columns for table, _ in places)]
+        return replace(self, columns=(*self.columns, *found), places=places)
+
+    def _places_in(self, source: Source, config: str) -> tuple[tuple[Table, int], ...]:
+        has_split = self.split in source.manifest["configs"][config]["splits"]
+        games = stored_games(source, config, self.split) if has_split else {}
+        if (same := games.get(self.id - self.offset)) is None or same.length != self.length:
+            raise DataError(f"The configs of {source.name} hold different games. Run `verify`.")
+        return same.places
 
     def _holders(self, columns: Sequence[str]) -> Iterator[tuple[Table, int, list[str]]]:
         """The places to read, each with the columns that no earlier one has."""
@@ -169,36 +189,20 @@ class StoredGame(Game):
                 yield chunk
 
 
-def stored_games(
-    source: Source, config: str, split: str, details: Sequence[str] = ()
-) -> list[StoredGame]:
-    """The games of one split, with the columns `details` of the config of that name."""
+@lru_cache(maxsize=4)  # Each game that takes columns from another config asks for that config.
+def stored_games(source: Source, config: str, split: str) -> dict[int, StoredGame]:
+    """The games of one split, by id."""
     shards = [Shard(source.path(name)) for name in source.file_names(config, split)]
     for shard in shards:
         if shard.columns != shards[0].columns:
             raise damaged(shard.path, f"its columns are not those of {shards[0].path.name}")
     needs_logs = shards and "episode_id" not in shards[0].columns
-    logs = (
-        source.logs_of(config, split) if needs_logs and not is_imported(source.manifest) else None
-    )
-    games = find_games(shards, logs, split=split, config=config, source=source)
-    if not details:
-        return games
-    if DETAILS not in source.manifest["configs"]:
-        raise DataError(
-            f"{details[0]} is a column of the config `details`, which {source.name} lacks. "
-            "Build the release with `--config light --config details`."
-        )
-    beside = stored_games(source, DETAILS, split)
-    if [(game.id, game.length) for game in games] != [(more.id, more.length) for more in beside]:
-        raise DataError(f"{source.name} has details of other games than its own. Run `verify`.")
-    names = (*games[0].columns, *(name for name in details if name in beside[0].columns))
-    pairs = zip(games, beside, strict=True)
-    return [replace(game, columns=names, places=game.places + more.places) for game, more in pairs]
+    logs = source.logs_of(config, split) if needs_logs else []
+    return {g.id: g for g in find_games(shards, logs, split=split, config=config, source=source)}
 
 
 def find_games(
-    tables: Sequence[Table], logs: Sequence[GameLog] | None = None, **fields: Any
+    tables: Sequence[Table], logs: Sequence[GameLog] = (), **fields: Any
 ) -> list[StoredGame]:
     """The games in `tables`, each with `fields`.
 
@@ -211,7 +215,7 @@ def find_games(
     names = tuple(tables[0].columns)
     if "episode_id" in names:
         ids = [table.episode_ids() if table.rows else np.empty(0) for table in tables]
-    elif logs is None:
+    elif not logs:
         ids = [np.full(size, number) for number, size in enumerate(sizes)]
     else:
         logged = np.repeat([log.plan.episode_id for log in logs], [len(log) for log in logs])
@@ -227,7 +231,7 @@ def find_games(
         for first, end in pairwise(edges if len(column) else ()):
             if (i := int(column[first])) in found:
                 raise scattered(i)
-            found[i] = game(id=i, stored_id=i, length=end - first, places=((table, first),))
+            found[i] = game(id=i, length=end - first, places=((table, first),))
     return list(found.values())
 
 

@@ -41,7 +41,7 @@ class Task:
         """Its training games' logs, by config, without search results if it withholds them."""
         return {
             config: [
-                self._offered(log)
+                self.offered(log)
                 for log in _splits(config)["train"][:count]
                 if log.score < 0 or not self.only_lost
             ]
@@ -62,7 +62,7 @@ class Task:
             if self.only_lost and not games:
                 games = [g for i, g in enumerate(splits["train"]) if (g.score < 0) == (i >= count)]
             if games:
-                found[config] = [self._offered(log) for log in games]
+                found[config] = [self.offered(log) for log in games]
         return found
 
     def logs_of(self, split: str) -> dict[str, list[GameLog]]:
@@ -76,7 +76,8 @@ class Task:
             f"train{', validation' if self.validation_logs else ''}."
         )
 
-    def _offered(self, log: GameLog) -> GameLog:
+    def offered(self, log: GameLog) -> GameLog:
+        """`log` without the search's results, if the task withholds them."""
         return log if "visit_counts" in self.columns else replace(log, search=None)
 
     @property

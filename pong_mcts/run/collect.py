@@ -11,8 +11,7 @@ from pong_mcts.dataset.configs import EPISODES, bundled_players, split_of
 from pong_mcts.dataset.game import ReplayedGame
 from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.source import Manifest
-from pong_mcts.dataset.write.build import fill
-from pong_mcts.dataset.write.draft import open_draft
+from pong_mcts.dataset.write.build import fill, open_draft
 from pong_mcts.errors import check_count, check_fraction
 from pong_mcts.game.agent import Agent
 from pong_mcts.game.log import GameLog, Plan

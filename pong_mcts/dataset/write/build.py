@@ -1,10 +1,15 @@
-"""From games to a dataset folder, which is a Hub repo as it stands."""
+"""From games to a dataset folder, which is a Hub repo as it stands.
+
+It is written as a draft: a hidden folder with one writer, which outlives a crash.
+"""
 
 import hashlib
+import json
 import math
 import shutil
-from collections.abc import Collection, Sequence
-from contextlib import closing
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,9 +20,14 @@ from pong_mcts.dataset.configs import ALL, CONFIGS, EPISODES, bundled_games, gam
 from pong_mcts.dataset.game import Game, ReplayedGame
 from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.schema import columns_of
-from pong_mcts.dataset.source import LOGS_FILE, MANIFEST_FILE, Manifest, weights_files
-from pong_mcts.dataset.write.card import write_card, write_pictures
-from pong_mcts.dataset.write.draft import Draft, open_draft
+from pong_mcts.dataset.source import (
+    LOGS_FILE,
+    MANIFEST_FILE,
+    Manifest,
+    read_manifest,
+    weights_files,
+)
+from pong_mcts.dataset.write.card import CARD_FILE, write_card, write_pictures
 from pong_mcts.dataset.write.shards import (
     EPISODES_FILE,
     Shard,
@@ -28,10 +38,20 @@ from pong_mcts.dataset.write.shards import (
     splits_of,
     write_episodes,
 )
-from pong_mcts.errors import UsageError, check_choice
+from pong_mcts.errors import DataError, UsageError, check_choice, differences
 from pong_mcts.game.log import GameLog, write_logs
 from pong_mcts.runtime.cache import build_lock, cache_dir, writable
-from pong_mcts.runtime.files import StrPath, sha256_file, write_atomically, write_json
+from pong_mcts.runtime.files import (
+    StrPath,
+    check_free,
+    check_new_file,
+    move,
+    sha256_file,
+    sole_writer,
+    unfinished_folder,
+    write_atomically,
+    write_json,
+)
 from pong_mcts.runtime.processes import Cluster, run_jobs
 from pong_mcts.runtime.progress import PATIENCE, progress_bar, say
 from pong_mcts.runtime.ray_cluster import open_workers
@@ -121,8 +141,6 @@ def cached_release(
     """
     root = cache_dir() / "release"
     key = f"{FORMAT_VERSIONS['dataset']}-{sha256_file(*logs_files([config]))[:16]}"
-    if episodes is None and (root / key / config / MANIFEST_FILE).exists():
-        return root / key / config
     whole = games = _replayed(bundled_games([config]))
     if episodes is not None:
         games = whole.select(episodes)
@@ -169,7 +187,7 @@ def write_games(
 
 
 def fill(
-    draft: Draft, games: Games, configs: Sequence[str], workers: int | Cluster, **facts: Any
+    draft: "Draft", games: Games, configs: Sequence[str], workers: int | Cluster, **facts: Any
 ) -> Manifest:
     """Write what the draft's contents lack of the dataset. `facts` go into its manifest."""
     manifest, folder = describe(games, configs) | facts, draft.contents
@@ -194,7 +212,7 @@ def fill(
     return manifest
 
 
-def _write_shards(draft: Draft, shards: Sequence[Shard], workers: int | Cluster) -> None:
+def _write_shards(draft: "Draft", shards: Sequence[Shard], workers: int | Cluster) -> None:
     """Keep the shards that an earlier try finished, drop all else, and write the rest."""
     whole, missing = set(), {}
     for shard in shards:
@@ -221,7 +239,7 @@ def _write_shards(draft: Draft, shards: Sequence[Shard], workers: int | Cluster)
             bar.update(missing[name].rows)
 
 
-def _variety(draft: Draft, shards: Sequence[Shard], config: str) -> dict[str, float]:
+def _variety(draft: "Draft", shards: Sequence[Shard], config: str) -> dict[str, float]:
     """The share of a config's frames that is distinct, and that of its test frames in train."""
     parts: dict[str, list[np.ndarray]] = {}
     for shard in shards:
@@ -278,3 +296,108 @@ def _describe_split(config: str, games: Sequence[Game]) -> dict[str, Any]:
 def describe_file(path: Path) -> dict[str, Any]:
     """A file's entry in a manifest."""
     return {"bytes": path.stat().st_size, "sha256": sha256_file(path)}
+
+
+class Draft:
+    """The hidden folder in which the dataset for `out` is made.
+
+    Attributes:
+        contents: The dataset so far.
+        games: Finished blocks of games.
+    """
+
+    def __init__(self, out: Path) -> None:
+        self.out, self.folder = out, unfinished_folder(out)
+        self.contents = self.folder / "contents"
+        self.games, self._receipts = self.folder / "games", self.folder / "receipts"
+        self._settings, self._sealed = self.folder / "settings.json", self.folder / "sealed.json"
+
+    def receipt(self, shard: str) -> Path:
+        """The file that says that a shard is whole. It holds the hashes of the shard's frames."""
+        return self._receipts / f"xxh3-{shard}.bin"
+
+    def check_free(self) -> None:
+        way_out = "Choose a new or empty folder."
+        if (self.out / MANIFEST_FILE).is_file():
+            way_out = f"It holds a finished dataset. {way_out}"
+        check_free(self.out, way_out, ignoring=self.folder.name)
+
+    def take_up(self, settings: dict[str, Any]) -> None:
+        """Start, or go on from a try that had the same settings."""
+        if not self._settings.exists():
+            write_json(self._settings, settings)
+            return
+        try:
+            odd = differences(dict(json.loads(self._settings.read_bytes())), settings)
+        except (TypeError, ValueError):
+            raise DataError(f"{self._settings} is damaged. Delete its folder.") from None
+        if odd:
+            raise UsageError(
+                f"An unfinished job for {self.out} was started with {odd}. Run it with the same "
+                f"settings to finish it, or delete {self.folder} to start anew."
+            )
+        say(f"Going on with the unfinished job in {self.folder}.")
+
+    def sealed(self) -> Manifest | None:
+        """The manifest, if an earlier try made every file and only their delivery remains."""
+        if not self._sealed.exists():
+            return None
+        manifest = read_manifest(self._sealed)
+        names = [*manifest["files"], CARD_FILE, MANIFEST_FILE]
+        whole = all((self.contents / name).exists() or (self.out / name).exists() for name in names)
+        return manifest if whole else None
+
+    def deliver(self, manifest: Manifest) -> Manifest:
+        """Move the contents to `out`. A new folder appears in one rename."""
+        if not self._sealed.exists():
+            self.check_free()
+        write_json(self._sealed, manifest)
+        if not self.out.is_dir():
+            move(self.contents, self.out)
+        # An empty folder may be a mount or a shell's working folder, so it stays. Without the
+        # card `datasets` would guess at the splits, and the manifest says that all has arrived.
+        order = {CARD_FILE: -1, MANIFEST_FILE: 1}
+        for entry in sorted(self.contents.glob("*"), key=lambda entry: order.get(entry.name, 0)):
+            check_new_file(self.out / entry.name)
+            move(entry, self.out / entry.name)
+        return manifest
+
+    def has_finished_work(self) -> bool:
+        pieces = chain(self.games.glob("*.parquet"), self._receipts.glob("*.bin"))
+        return any(pieces) or self._sealed.exists()
+
+    def discard_work(self) -> None:
+        for large in (self.games, self._receipts, self.contents):
+            shutil.rmtree(large, ignore_errors=True)
+
+    def clear(self) -> None:
+        self.discard_work()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+@contextmanager
+def open_draft(out: Path, settings: dict[str, Any], resumable: bool = True) -> Iterator[Draft]:
+    """The draft for the new or empty folder `out`. If the block fails, finished work is kept.
+
+    Args:
+        resumable: False if `settings` do not tell one try's work from another's. Then only a
+            dataset that is whole is kept.
+    """
+    draft = Draft(out)
+    if not draft.folder.exists():
+        draft.check_free()
+    with sole_writer(draft.folder, f"Another process is writing {out}."):
+        draft.take_up(settings | {"format": FORMAT_VERSIONS["dataset"]})
+        try:
+            if draft.sealed() is None:
+                draft.check_free()
+                if not resumable:
+                    draft.discard_work()
+            yield draft
+        except BaseException:
+            if draft.has_finished_work() and (resumable or draft.sealed()):
+                say(f"What is finished waits in {draft.folder}. The same command goes on from it.")
+            else:
+                draft.clear()
+            raise
+        draft.clear()

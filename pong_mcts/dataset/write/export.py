@@ -17,7 +17,7 @@ from pong_mcts.dataset.game import Game
 from pong_mcts.dataset.games import Games, open_games
 from pong_mcts.dataset.schema import BATCHED, COLUMNS
 from pong_mcts.dataset.tasks import TASKS
-from pong_mcts.dataset.upstream.recording import KEYS
+from pong_mcts.dataset.upstream import KEYS
 from pong_mcts.dataset.write.build import epsilon_range
 from pong_mcts.dataset.write.shards import logs_of
 from pong_mcts.errors import DataError, UsageError, check_choice, needs_extra

@@ -126,7 +126,7 @@ class Shard:
         if not any(name in kind for kind in self.features.values() for name in OF_NETWORKS):
             return self
         games = [
-            replace(game, encoder=game.load_encoder()) if isinstance(game, ReplayedGame) else game
+            replace(game, model=game.load_model()) if isinstance(game, ReplayedGame) else game
             for game in self.games
         ]
         return replace(self, games=games)

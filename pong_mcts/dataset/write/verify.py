@@ -96,7 +96,11 @@ def verify(source: StrPath | None = None, *, workers: int | None = None) -> Repo
     folder, manifest = found.folder(), found.manifest
     problems = list(_check_files(folder, manifest))
     if is_imported(manifest):
-        return _check_imported(folder, manifest, problems)
+        say("This data was imported, so it cannot be replayed. Only its files are checked.")
+        problems += _check_description(folder, manifest, manifest)
+        splits = manifest["configs"]["default"]["splits"].values()
+        count, rows = (sum(split[key] or 0 for split in splits) for key in ("games", "rows"))
+        return Report(len(manifest["files"]), count, rows, problems)
     try:
         games = _logged_games(folder)
         expected = describe(games, list(manifest["configs"]))
@@ -136,15 +140,6 @@ def _check_files(folder: Path, manifest: Manifest) -> Iterator[Problem]:
             yield Problem(name, "the file is missing")
         elif facts != describe_file(folder / name):
             yield Problem(name, "its size or SHA-256 is not the manifest's")
-
-
-def _check_imported(folder: Path, manifest: Manifest, problems: list[Problem]) -> Report:
-    """With no logs to replay, the files' hashes stand for their rows."""
-    say("This data was imported, so it cannot be replayed. Only its files are checked.")
-    problems += _check_description(folder, manifest, manifest)
-    splits = manifest["configs"]["default"]["splits"].values()
-    games, rows = (sum(split[key] or 0 for split in splits) for key in ("games", "rows"))
-    return Report(len(manifest["files"]), games, rows, problems)
 
 
 def _check_description(folder: Path, manifest: Manifest, expected: Manifest) -> Iterator[Problem]:

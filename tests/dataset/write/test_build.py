@@ -159,7 +159,7 @@ def test_an_interrupted_collection_leaves_no_dataset_and_keeps_its_games(tmp_pat
         pong_mcts.collect(out, 2, **options)
     assert not out.exists()
 
-    monkeypatch.setattr("pong_mcts.game.play.Player.__call__", None)  # No game is played again,
+    monkeypatch.setattr("pong_mcts.game.play.BlockPlayer.__call__", None)  # No game is played again,
     monkeypatch.setattr(ShardWriter, "__call__", None)  # and no shard is written again.
     pong_mcts.collect(out, 2, **options)
     assert len(pong_mcts.load(out)) == 40

@@ -1,4 +1,4 @@
-"""A file's frames, actions and hidden states in this package's shapes, however it spells them.
+"""`import`: the games in a file of OpenDILab's layout. What the file cannot tell has no column.
 
 The file is safetensors or `.npz`, and is read a slice at a time. The safetensors library maps the
 file, so its resident memory would grow to the file's size, and NumPy reads an `.npz` member whole.
@@ -9,18 +9,31 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
+from pong_mcts.dataset.configs import EPISODES, split_of
+from pong_mcts.dataset.game import Chunk, Game, digest
+from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.schema import COLUMNS
+from pong_mcts.dataset.source import Manifest
+from pong_mcts.dataset.write.build import fill, open_draft
 from pong_mcts.errors import DataError, summary
+from pong_mcts.game.points import FoundGame, UnreadableError, find_games
+from pong_mcts.runtime.files import StrPath, sha256_file
+from pong_mcts.runtime.hub import could_be_hub_id, download
+from pong_mcts.runtime.progress import progress_bar, say
 from pong_mcts.spec import COURT_COLOUR, NUM_ACTIONS
 
+HUB_FILE = "pong-v4-expert.safetensors"
+_SUFFIXES = ".npz", ".safetensors"
+_FROM_SCOREBOARD = ("reward", "terminated", "truncated", "episode_id", "step")
+_SLICE_ROWS = 256
 MAX_ROWS = 20_000_000
 MAX_HEADER_BYTES = 16 * 2**20
 # Each column's keys, upstream's own first.
@@ -37,6 +50,102 @@ _TYPES = {"BOOL": "?", "BF16": "<u2"} | {
     for kind, sizes in {"u": (1, 2, 4, 8), "i": (1, 2, 4, 8), "f": (2, 4, 8)}.items()
     for size in sizes
 }
+
+
+Opener = Callable[[], AbstractContextManager["Recording"]]
+
+
+def import_file(file: StrPath, out: StrPath) -> Manifest:
+    """Convert a file in OpenDILab's layout into a dataset, in the new or empty folder `out`.
+
+    Args:
+        file: A safetensors or `.npz` file, or the id of a Hub dataset that has such a file.
+    """
+    path, out = Path(file).expanduser(), Path(out).expanduser()
+    settings = {"command": "import", "file": str(path.absolute())}
+    with open_draft(out, settings, resumable=False) as draft:
+        if manifest := draft.sealed():
+            return draft.deliver(manifest)
+        if not path.exists() and could_be_hub_id(file) and path.suffix not in _SUFFIXES:
+            path = download(str(file), HUB_FILE)
+        with open_recording(path) as recording:  # It stays open, because a zip seeks slowly.
+            sha256 = sha256_file(path)
+            games = imported_games(lambda: nullcontext(recording), sha256)
+            manifest = fill(draft, games, imported_configs(games), 1, imported_sha256=sha256)
+        return draft.deliver(manifest)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ImportedGame(Game):
+    """A stretch of a file's rows, with the points that were read from its scoreboard."""
+
+    found: FoundGame
+    open_file: Opener
+    file_sha256: str
+
+    @property
+    def score(self) -> float:
+        return sum(self.found.points.values()) if "reward" in self.columns else math.nan
+
+    def _content(self) -> str:
+        return digest(self.file_sha256, self.found)
+
+    def _take(self, columns: Sequence[str], size: int, groups: list[np.ndarray]) -> Iterator[Chunk]:
+        found = self.found
+        with self.open_file() as recording:
+            stored = [name for name in recording.columns if name in columns]
+            for steps in groups:
+                rows = found.first + steps
+                first, end, is_last = int(rows[0]), int(rows[-1]) + 1, rows == found.end - 1
+                yield {name: recording.read(name, first, end)[rows - first] for name in stored} | {
+                    "reward": np.array([found.points.get(row, 0) for row in rows], np.float32),
+                    "terminated": is_last & found.terminated,
+                    "truncated": is_last & (not found.terminated),
+                }
+
+
+def imported_games(open_file: Opener, sha256: str) -> Games:
+    """A file's games, found in a pass that also checks every value. Their order gives their ids.
+
+    If the scoreboard cannot be read, all rows count as one game, which has no rewards.
+    """
+    with open_file() as recording:
+        columns, rows = list(recording.columns), recording.rows
+        if recording.is_bgr:
+            say("The court is blue, so these frames are BGR. Importing them as RGB.")
+        with progress_bar("Checking", rows * len(columns), "value") as bar:
+
+            def slices(name: str) -> Iterator[np.ndarray]:
+                for first in range(0, rows, _SLICE_ROWS):
+                    yield (values := recording.read(name, first, min(first + _SLICE_ROWS, rows)))
+                    bar.update(len(values))
+
+            for name in columns[1:]:
+                sum(map(len, slices(name)))
+            try:
+                stretches = find_games(slices("observation"))
+                columns += _FROM_SCOREBOARD
+            except UnreadableError as error:
+                stretches = [FoundGame(0, rows)]
+                say(f"The scoreboard cannot be read: {error}. Importing without rewards or games.")
+    return Games(
+        ImportedGame(
+            id=index,
+            split=split_of(index),
+            length=len(found),
+            columns=tuple(columns),
+            config="default",
+            found=found,
+            open_file=open_file,
+            file_sha256=sha256,
+        )
+        for index, found in enumerate(stretches)
+    )
+
+
+def imported_configs(games: Games) -> tuple[str, ...]:
+    """The configs that imported games can be written as."""
+    return ("default", "light", EPISODES) if "reward" in games.columns else ("default", "light")
 
 
 @dataclass(frozen=True)
@@ -144,31 +253,24 @@ def open_recording(path: Path) -> Iterator[Recording]:
         problem = "is a folder" if path.is_dir() else "does not exist"
         raise DataError(f"{path} {problem}. Give a .safetensors or .npz file.")
     try:
-        with _open_arrays(path) as arrays:
-            yield Recording(arrays)
+        with open(path, "rb") as file, ExitStack() as stack:
+            start = file.read(64)
+            if start.startswith(b"version https://git-lfs"):
+                raise DataError("It is a Git LFS pointer, not the data. Run `git lfs pull`.")
+            if start.startswith(b"PK\x03\x04"):
+                yield Recording(_npz(file, stack))
+            elif start[8:9] == b"{":
+                yield Recording(_safetensors(file, path.stat().st_size))
+            elif start.startswith(b"\x80"):
+                raise DataError(_PICKLE)
+            else:
+                raise DataError("It is neither safetensors nor .npz." if start else "It is empty.")
     except DataError as error:
         raise DataError(f"{path} cannot be imported. {error}") from None
 
 
-@contextmanager
-def _open_arrays(path: Path) -> Iterator[dict[str, _StoredArray | None]]:
-    """Every key in the file, whatever its suffix. Only the arrays of known keys are opened."""
-    with ExitStack() as stack:
-        file = stack.enter_context(open(path, "rb"))
-        start = file.read(64)
-        if start.startswith(b"version https://git-lfs"):
-            raise DataError("It is a Git LFS pointer, not the data. Run `git lfs pull`.")
-        if start.startswith(b"PK\x03\x04"):
-            yield _npz(file, stack)
-        elif start[8:9] == b"{":
-            yield _safetensors(file, path.stat().st_size)
-        elif start.startswith(b"\x80"):
-            raise DataError(_PICKLE)
-        else:
-            raise DataError("It is neither safetensors nor .npz." if start else "It is empty.")
-
-
 def _safetensors(file: IO[bytes], size: int) -> dict[str, _StoredArray | None]:
+    """Every key in the file. Only the arrays of known keys are opened."""
     file.seek(0)
     length = int.from_bytes(file.read(8), "little")
     if length > MAX_HEADER_BYTES:

@@ -1,1 +1,0 @@
-"""Files in OpenDILab's layout: frames, actions and hidden states, with no logs behind them."""
