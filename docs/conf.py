@@ -8,7 +8,7 @@ from pong_mcts import __version__
 
 project, release = "pong-mcts", __version__
 root_doc = "README"
-include_patterns = ["README.md", "CONTRIBUTING.md", "dataset_card.md", "docs/*.md"]
+include_patterns = ["*.md", "docs/*.md"]
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 default_role, napoleon_use_ivar = "code", True
 autodoc_default_options = {"members": True, "member-order": "bysource"}
