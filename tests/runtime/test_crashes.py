@@ -11,7 +11,7 @@ from oracles import ROOT
 from running import PONG_MCTS, alive, family, own_disk, started, wait_for
 
 import pong_mcts
-from pong_mcts.dataset.write.draft import open_draft
+from pong_mcts.dataset.write.build import open_draft
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.log import read_logs
 
