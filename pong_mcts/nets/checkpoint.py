@@ -1,31 +1,40 @@
-"""A model file: weights, and the method and settings whose `network` they fit.
+"""Files of tensors, and the model file: weights, and the method and settings that they fit.
 
-A file never names code to import. So that it can play without its method's code, it also describes
-the network that plays, where that is one of the package's own.
+All are safetensors files with a versioned JSON header and a checksum. Nothing is ever unpickled,
+and no file names code to import.
 """
 
+import hashlib
+import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import nn
 
-from pong_mcts.errors import CheckpointError, DataError, UsageError, summary
+from pong_mcts.errors import CheckpointError, DataError, UsageError, check_format_version, summary
 from pong_mcts.kernels.fast_paths import layer_types
-from pong_mcts.migrations import model_header
+from pong_mcts.migrations import model_header, tensor_names
 from pong_mcts.nets.modules import load_state, state_of, unwrapped
 from pong_mcts.nets.policy import CustomPolicy, Policy, PolicyConfig
-from pong_mcts.nets.tensor_file import read_tensors, write_tensors
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
-from pong_mcts.runtime.files import StrPath
+from pong_mcts.runtime.files import StrPath, write_atomically
 from pong_mcts.runtime.hub import could_be_hub_id, download
 from pong_mcts.runtime.torch_state import keeping_random_state
-from pong_mcts.spec import AGENTS, POLICY_FILES
+from pong_mcts.spec import AGENTS, FORMAT_VERSIONS, POLICY_FILES
 
 MODEL_FILE = "model.safetensors"
+MAX_WEIGHT_BYTES = 2**30
+_MAX_FILE_BYTES = 5 * MAX_WEIGHT_BYTES  # A training state also holds the optimiser's moments.
+_MAX_OBJECT_BYTES = 2**24
+_HEADER_KEY = "pong_mcts"
+_CONTAINERS: dict[str, Any] = {"dict": dict, "list": list, "tuple": tuple}
 
 Weights = dict[str, np.ndarray]
 
@@ -34,11 +43,105 @@ _ARCHITECTURES: dict[str, tuple[Any, Any]] = {
     "policy": (Policy, PolicyConfig),
     "world model": (WorldModel, WorldModelConfig),
 }
+PLAIN_PLAYERS = (*_ARCHITECTURES, "custom")  # Those that `Checkpoint.model` makes.
+
+
+def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
+    """`value` as JSON. The tensors in it move to `tensors`, under names that begin with `name`."""
+    if isinstance(value, np.ndarray | np.generic):
+        _encode(torch.from_numpy(np.array(value)), name, tensors)
+        return {"array": name}
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        return {"tensor": name}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    for kind, container in _CONTAINERS.items():
+        if isinstance(value, container):
+            items = value.items() if kind == "dict" else value
+            return {kind: [_encode(item, f"{name}#{i}", tensors) for i, item in enumerate(items)]}
+    found = value.layout if isinstance(value, torch.Tensor) else type(value).__name__
+    raise TypeError(f"{name.partition('#')[0]!r} holds a {found}")
+
+
+def _decode(value: Any, tensors: dict[str, Any]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind in _CONTAINERS:
+        return _CONTAINERS[kind](_decode(item, tensors) for item in content)
+    return tensors.pop(content) if kind == "tensor" else tensors.pop(content).numpy()[()]
+
+
+def serialise(state: Mapping[str, Any], header: Mapping[str, Any]) -> bytes:
+    """A state dict as a file's bytes. What is not a tensor goes into the header, as JSON."""
+    tensors: dict[str, torch.Tensor] = {}
+    try:
+        encoded = {name: _encode(value, name, tensors) for name, value in state.items()}
+        objects = {name: value for name, value in encoded.items() if value != {"tensor": name}}
+        stamp = {"format_version": FORMAT_VERSIONS["checkpoint"], "sha256": _checksum(tensors)}
+        text = json.dumps({**stamp, **header, **({"objects": objects} if objects else {})})
+        if len(text) > _MAX_OBJECT_BYTES:
+            raise ValueError("more than 16 MiB of the state is not in tensors")
+        return save(tensors, {_HEADER_KEY: text})
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"This state cannot be saved ({summary(error)}). A checkpoint holds dense tensors, "
+            "arrays, numbers and text, and lists and dicts of those. It never holds a pickle."
+        ) from None
+
+
+def write_tensors(path: Path, state: Mapping[str, Any], header: Mapping[str, Any]) -> None:
+    write_atomically(path, serialise(state, header))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The state dict and the header of a file from `write_tensors`."""
+    if not path.is_file():
+        raise CheckpointError(f"There is no checkpoint at {path}.")
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise CheckpointError(f"{path} is larger than the 5 GiB limit for a checkpoint.")
+    try:
+        with safe_open(path, framework="pt") as file:
+            text = (file.metadata() or {}).get(_HEADER_KEY)
+            # Copies: Windows cannot replace a file while tensors are mapped from it.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        header = json.loads(text or "null")
+    except (RecursionError, SafetensorError, ValueError) as error:
+        raise CheckpointError(
+            f"{path} is damaged or is not a safetensors checkpoint ({error}). "
+            "Copy it again, or train again."
+        ) from None
+    if not isinstance(header, dict):
+        raise CheckpointError(
+            f"{path} does not describe its architecture: `pong-mcts train` did not write it."
+        )
+    check_format_version("checkpoint", header.get("format_version"), path, CheckpointError)
+    if header.get("sha256") != _checksum(tensors):
+        raise CheckpointError(
+            f"{path} is damaged: its weights do not match their checksum. "
+            "Copy it again, or train again."
+        )
+    try:
+        objects = {name: _decode(v, tensors) for name, v in header.pop("objects", {}).items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} has a damaged header ({summary(error)}).") from None
+    return tensor_names(tensors | objects, header), header
 
 
 def weights_path(source: StrPath, revision: str | None = None) -> Path:
     """The checkpoint that a bundled agent, a run's folder, a file's path or a Hub id stands for."""
-    path = _BUNDLED[source] if _is_bundled(source) else Path(source).expanduser()
+    path = Path(source).expanduser()
+    if source in _BUNDLED and (source == "expert" or not (path / MODEL_FILE).is_file()):
+        path = _BUNDLED[str(source)]
     if not path.exists() and could_be_hub_id(source) and path.suffix != ".safetensors":
         try:
             return download(str(source), MODEL_FILE, revision, "model")
@@ -54,12 +157,6 @@ def weights_path(source: StrPath, revision: str | None = None) -> Path:
     return path / MODEL_FILE if path.is_dir() else path
 
 
-def _is_bundled(source: StrPath) -> TypeGuard[str]:
-    """A run by the name of a bundled agent comes first, unless the name is `expert`."""
-    known = isinstance(source, str) and source in _BUNDLED
-    return known and (source == "expert" or not Path(source, MODEL_FILE).is_file())
-
-
 def weights_of(module: nn.Module) -> Weights:
     """A state dict of NumPy arrays, to send to another process."""
     return {name: value.cpu().numpy() for name, value in module.state_dict().items()}
@@ -70,7 +167,9 @@ def load_weights(module: nn.Module, weights: Weights) -> None:
 
 
 class Player(BaseModel):
-    """The network that plays.
+    """How to make the network that plays, where the method's own code may not be at hand.
+
+    The bundled agents have no method, and a user's method may train a network of ours.
 
     Attributes:
         architecture: `policy`, `world model`, `custom` for a user's module, or the name of the
@@ -123,18 +222,13 @@ class Checkpoint(BaseModel):
     def architecture(self) -> str | None:
         return None if self.player is None else self.player.architecture
 
-    @property
-    def needs_method(self) -> bool:
-        """Whether only a method's `network` can make what plays. If not, `model` does."""
-        return self.architecture not in (*_ARCHITECTURES, "custom")
-
     def model(self, own: nn.Module | None = None) -> Any:
         """The network that plays, in eval mode. Ours come on the CPU.
 
         Args:
             own: If a user's network was trained, one like it. It is given the weights.
         """
-        if self.player is None or self.needs_method:
+        if self.player is None or self.architecture not in PLAIN_PLAYERS:
             raise CheckpointError(f"{self.path} holds neither a plain policy nor a world model.")
         self.check_network(own, needed=self.architecture == "custom")
         if own is not None:
@@ -190,16 +284,18 @@ class Checkpoint(BaseModel):
         return CheckpointError(f"{self.path} does not fit its network: {reason}")
 
 
+def class_name(own: nn.Module | None) -> str | None:
+    return None if own is None else type(unwrapped(own)).__qualname__
+
+
 def checkpoint_of(path: Path, model: nn.Module, **changes: Any) -> Checkpoint:
     """A network that plays, as the file `path` would hold it, with `changes` to its config."""
     inner: Any = unwrapped(model)
-    architecture, network = vars(type(inner)).get("METHOD"), None
+    architecture, network = vars(type(inner)).get("METHOD"), class_name(getattr(inner, "own", None))
     for name, (kind, _) in _ARCHITECTURES.items():
         with keeping_random_state():  # One whose layers were replaced no longer fits its config.
             if type(inner) is kind and layer_types(inner) == layer_types(kind(inner.config)):
                 architecture = name
-    if (own := getattr(inner, "own", None)) is not None:
-        network = type(unwrapped(own)).__qualname__
     player = None
     if isinstance(inner, CustomPolicy):
         player, network = Player(architecture="custom", config={"network": network}), None

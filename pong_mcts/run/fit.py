@@ -1,9 +1,11 @@
-"""`fit`: any training run, from Python."""
+"""`fit`: from its arguments to a method's settings, and from those to a finished run."""
 
+import json
 from collections.abc import Callable, Mapping
 from functools import partial
+from inspect import isabstract
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import datasets
 import torch
@@ -12,21 +14,35 @@ from torch import nn
 from pong_mcts.dataset.games import Games, Sources, open_training_games
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import DataError, UsageError, check_choice
-from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint, weights_path
+from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint, class_name, weights_path
 from pong_mcts.nets.modules import device_of
+from pong_mcts.nets.optimiser import Muon
 from pong_mcts.run.code import Code, code_of
-from pong_mcts.run.run import RUN_FILE, Identity, Run
-from pong_mcts.runtime.files import StrPath
+from pong_mcts.run.run import Identity, Run
+from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.ranks import Ranks, join_ranks
+from pong_mcts.spec import ASSETS
+from pong_mcts.train.data import TrainingData
 from pong_mcts.train.device import pick_device, running_on
-from pong_mcts.train.loop import MONITORING_OPTIONS, Monitoring
-from pong_mcts.train.method import Method
-from pong_mcts.train.methods import METHODS
-from pong_mcts.train.setup import Setup, Trainer, unaliased
-from pong_mcts.train.state import STATE_FILE
+from pong_mcts.train.loop import MONITORING_OPTIONS, Monitoring, train
+from pong_mcts.train.method import Method, Training
+from pong_mcts.train.methods import METHODS, builtin_name, find_method
+from pong_mcts.train.model import (
+    check_before_training,
+    new_network,
+    new_optimiser,
+    warm_start,
+    write_model,
+)
+from pong_mcts.train.stage import RUN_FILE, STATE_FILE
 
 Data: TypeAlias = "Sources | datasets.DatasetDict"
 
+# What `tune` chose, by method and then by task. `scripts/run_grid.py` writes it.
+TABLE = ASSETS / "tuned.json"
+# Shorter names that the commands and `fit` also take.
+_ALIASES = {"lr": "learning_rate", "parallel_games": "num_envs"}
+_RUN_OPTIONS = {"init", "tuned", *MONITORING_OPTIONS}
 _ACTOR_OPTIONS = "workers", "ray", "store", "num_envs", "parallel_games"
 
 
@@ -89,8 +105,97 @@ def fit(
     return train_run(method, source, Path(out), settings, device=device, resume=resume, **data)
 
 
+class Setup(NamedTuple):
+    """A method with one choice of settings.
+
+    Attributes:
+        name: The method's own name.
+        label: Its name in tables. It is the same on every task.
+        init: The earlier run that it starts from.
+    """
+
+    name: str
+    method: Method
+    label: str
+    init: StrPath | None
+    monitoring: Monitoring
+
+    @classmethod
+    def of(
+        cls,
+        method: str | type[Method],
+        arguments: Mapping[str, Any],
+        task: str | None = None,
+        stored: Mapping[str, Any] | None = None,
+        tuned_first: bool = False,
+    ) -> "Setup":
+        """Each setting comes from `arguments`, or else a resumed run's `stored`, or else tuning.
+
+        Args:
+            tuned_first: Whether the tuned settings come before the stored ones.
+        """
+        if isinstance(method, type) and issubclass(method, Method):
+            name, kind = method.__name__, method
+        else:
+            name, kind = method, find_method(method)
+        if isabstract(kind):
+            raise UsageError(f"{name} must define `losses`.")
+        given = unaliased({k: v for k, v in arguments.items() if v is not None})
+        # A setting of the user's own method may have the name of one of the run's options.
+        options = {k: given.pop(k) for k in (_RUN_OPTIONS - {*kind.model_fields}) & {*given}}
+        init, tuned = options.pop("init", None), options.pop("tuned", False)
+        if not isinstance(tuned, bool):
+            raise UsageError(f"`tuned` must be True or False, got {tuned!r:.80}.")
+        stored, chosen = stored or {}, _tuned_settings(kind, task) if tuned else {}
+        chosen = {k: value for k, value in chosen.items() if tuned_first or k not in stored}
+        configured = kind.restored(stored, **chosen | given)
+        defaults = kind.defaults()
+        shown = [
+            f"{k}={value}"
+            for k, value in configured
+            if k != "seed" and (k in given if tuned else value != defaults[k])
+        ]
+        label = [name, *["tuned"] * tuned, *shown, *[f"init={init}"] * (init is not None)]
+        return cls(name, configured, " ".join(label), init, Monitoring(**options))
+
+    @property
+    def start(self) -> str:
+        """The SHA-256 of the checkpoint that `init` names, or else nothing."""
+        return "" if self.init is None else sha256_file(weights_path(self.init))
+
+
+def unaliased(settings: dict[str, Any]) -> dict[str, Any]:
+    for alias, name in _ALIASES.items():
+        if alias in settings:
+            if name in settings:
+                raise UsageError(f"{alias} and {name} are one setting. Give only one.")
+            settings[name] = settings.pop(alias)
+    return settings
+
+
+def _tuned_settings(kind: type, task: str | None) -> dict[str, Any]:
+    way_out = "Leave out `tuned`, or choose settings with `pong-mcts tune`."
+    if (name := builtin_name(kind)) is None:
+        raise UsageError(
+            f"Only our own methods have tuned settings, and {kind.__name__} is not one of them. "
+            + way_out
+        )
+    if task is None:
+        raise UsageError(
+            "Only offline methods are tuned, for one task at a time, so `tuned` needs a `task`."
+        )
+    find_task(task)
+    entries = json.loads(TABLE.read_bytes()).get(name, {})
+    if task not in entries:
+        others = f"only for {', '.join(entries)}" if entries else "for no other task either"
+        raise UsageError(
+            f"{name} has no tuned settings for the task {task}; it has them {others}. {way_out}"
+        )
+    return entries[task]
+
+
 def train_run(
-    method: str | type[Method],
+    kind: str | type[Method],
     source: Data,
     out: Path,
     settings: Mapping[str, Any],
@@ -104,7 +209,7 @@ def train_run(
     stored: Mapping[str, Any] | None = None,
     **facts: Any,
 ) -> dict[str, Any]:
-    """`fit`, with its other arguments in `settings`.
+    """`fit`, with its other arguments in `settings`. A mistake is refused before `out` is made.
 
     Args:
         code: The hash of the user's code, if it was taken before.
@@ -113,76 +218,100 @@ def train_run(
     """
     settings = {name: value for name, value in settings.items() if value is not None}
     device = device or str(device_of(network) if isinstance(network, nn.Module) else "cpu")
-    out, where = out.expanduser(), pick_device(device)
+    out, where, own = out.expanduser(), pick_device(device), network
     ranks = join_ranks(where)
     Run.check_folder(out, resume, ranks)
     record = ranks.first_does(lambda: Run.open(out).record if (out / RUN_FILE).is_file() else {})
     stored = record.get("settings", stored or {})
-    config = settings.pop("config", config)
 
-    method = _variant(method, settings, stored.get("method"))
-    _check_same_method(method, record, out)
-    for_data = {"DATA": source, "--config": config, "--task": task, "network": network}
-    if method == "expert":
-        _refuse_data(for_data | settings)
-        settings.pop("tuned", None)
-        return _fit_expert(out, unaliased(settings), stored, where, resume, **facts)
+    # The settings.
+    kind = _variant(kind, settings, record, stored, out)
+    for_data = {"DATA": source, "--config": config, "--task": task, "network": own} | settings
+    if kind == "expert":
+        _refuse_data(for_data)
+        return _fit_expert(out, settings, stored, where, resume, **facts)
     task = stored.get("task") if task is None else task
     if config is None and isinstance(record.get("config"), str) and not isinstance(source, tuple):
         config = record["config"]
     # A run that began without the tuned settings cannot take them up halfway.
     tuned_first = bool(record) and "tuned" not in str(record.get("label")).split()
-    setup = Setup.of(method, settings, task, stored, tuned_first)
-    if setup.method.CONFIG is None:
-        _refuse_data(for_data | settings)
-    if network is not None and not setup.method.TAKES_NETWORK:
+    setup = Setup.of(kind, settings, task, stored, tuned_first)
+    method, data = setup.method, None
+    if method.CONFIG is None:
+        _refuse_data(for_data)
+    if own is not None and not method.TAKES_NETWORK:
         raise UsageError(
             f"The method {setup.name} has a network of its own kind. Leave out `network`."
         )
-    monitoring = Monitoring(**{k: v for k, v in setup.options.items() if k in MONITORING_OPTIONS})
-    code = code_of(type(setup.method), network=network) if code is None else code
-    start = _start(setup, out, stored, ranks)
-    games = _open_games(setup, source, config, task)
-    trainer = Trainer(setup.method, games, ranks, where, own=network, start=start, stored=stored)
+    code = code_of(type(method), network=own) if code is None else code
 
+    # The data. Settings that a resumed run has stored are not adapted a second time.
+    kept = {k: value for k, value in method if k in stored and k not in method.model_fields_set}
+    if start := _start(setup, out, stored, ranks):
+        method = type(method).starting_from(method, start).model_copy(update=kept)
+    if method.CONFIG is not None:
+        games, cropped = _open_games(setup, source, config, task), method.CROPPED and own is None
+        data = TrainingData(method, *games, ranks, where, kept=kept, cropped=cropped)
+        method = data.method
+
+    # The network and its optimiser.
+    network = new_network(method, own)
+    if own is not None and not own.training:  # Otherwise its parts keep the modes they have.
+        own.train()
+    check_before_training(method, network)
+    if data is not None:
+        method.calibrate(network, ranks.gather(next(iter(data.loader))))
+    if start:
+        warm_start(method, network, start)
+    optimiser = new_optimiser(method, network.to(where))
+
+    # The run.
     of_task = {} if task is None else {"task": task, "task_hash": find_task(task).hash}
-    identity = {"method": setup.name, **trainer.record(), **of_task}
+    identity = {"method": setup.name, **method.record(), "network": class_name(own), **of_task}
     identity.setdefault("init", setup.start or stored.get("init"))
-    facts["device"] = where
-    if games is not None and trainer.data is not None:
-        facts |= {"config": games[0].config, "has_data": trainer.data.loader.has_data}
+    if not isinstance(optimiser, Muon):
+        identity["optimiser_class"] = type(optimiser).__qualname__
+    if data is not None:
+        identity["data"] = data.loader.state_dict()["data"]
+        facts |= {"config": data.config, "has_data": data.loader.has_data}
     if task is not None:
-        facts["label"] = setup.label + f" network={identity['network']}" * (network is not None)
-    with Run.start(out, Identity(identity, code), resume, ranks, **facts) as run, running_on(where):
-        results = of_task | trainer.train(run, setup.name, monitoring)
-        return run.finish(results | {"evaluations": ranks.first_does(partial(_evaluations, run))})
+        facts["label"] = setup.label + f" network={class_name(own)}" * (own is not None)
+    started = Run.start(out, Identity(identity, code), resume, ranks, device=where, **facts)
+    with started as run, running_on(where):
+        training = Training(network, optimiser, run, ranks, where, data.loader if data else None)
+        save = partial(write_model, method=method, network=network, own=own)
+        validate = partial(data.validation_losses, network) if data else None
+        train(method, training, setup.name, save, setup.monitoring, validate)
+        results = of_task | training.results | (data.results(network) if data else {})
+        return run.finish(results | {"evaluations": run.evaluations()})
 
 
-def _variant(method: Any, settings: dict[str, Any], started_as: str | None) -> Any:
+def _variant(
+    method: Any,
+    settings: dict[str, Any],
+    record: Mapping[str, Any],
+    stored: Mapping[str, Any],
+    out: Path,
+) -> Any:
     """The method that a name and its switch select. The switch is taken out of `settings`."""
+    started_as = stored.get("method")
     if isinstance(method, str):
         check_choice("method", method, [*METHODS, "expert"])
     if method == "expert":
         teacher = settings.pop("teacher", "none" if started_as == "self-taught" else "ram")
         check_choice("teacher", teacher, ("ram", "none"))
-        return "self-taught" if teacher == "none" else method
-    if method == "impala":
-        if settings.pop("online", started_as == "online impala"):
-            return "online impala"
-        if odd := [name for name in _ACTOR_OPTIONS if name in settings]:
-            raise UsageError(f"--{odd[0]} needs --online: an offline run has no actors.")
-    return method
-
-
-def _check_same_method(method: Any, record: Mapping[str, Any], out: Path) -> None:
-    """Another method's stored settings would mean nothing to this one."""
-    name = method if isinstance(method, str) else getattr(method, "__name__", None)
-    started_as = record.get("settings", {}).get("method", name)
-    if started_as not in (name, f"offline {name}"):
+        method = "self-taught" if teacher == "none" else method
+    elif method == "impala" and settings.pop("online", started_as == "online impala"):
+        method = "online impala"
+    elif method == "impala" and (odd := [name for name in _ACTOR_OPTIONS if name in settings]):
+        raise UsageError(f"--{odd[0]} needs --online: an offline run has no actors.")
+    name = getattr(method, "__name__", method)
+    if record and started_as not in (None, name, f"offline {name}"):
         raise UsageError(
             f"The run in {out} was started with method={started_as!r}. Resume it as it was "
             "started, or train again in a new folder."
         )
+    return method
 
 
 def _refuse_data(arguments: Mapping[str, Any]) -> None:
@@ -196,8 +325,8 @@ def _refuse_data(arguments: Mapping[str, Any]) -> None:
 
 def _start(setup: Setup, out: Path, stored: Mapping[str, Any], ranks: Ranks) -> Checkpoint | None:
     """The model that `init` names. A resumed run needs it only until it has one of its own."""
-    if "init" in setup.options:
-        return Checkpoint.read(weights_path(setup.options["init"]))
+    if setup.init is not None:
+        return Checkpoint.read(weights_path(setup.init))
     if not stored.get("init") or "init" in type(setup.method).model_fields:
         return None
     if not ranks.first_does((out / STATE_FILE).exists):
@@ -210,11 +339,10 @@ def _start(setup: Setup, out: Path, stored: Mapping[str, Any], ranks: Ranks) -> 
 
 def _open_games(
     setup: Setup, source: Data, config: str | None, task: str | None
-) -> tuple[Games, Games | None] | None:
+) -> tuple[Games, Games | None]:
     """The games to train on and to validate on, with the columns that the method needs."""
     method, name = setup.method, setup.name
-    if method.CONFIG is None:
-        return None
+    assert method.CONFIG is not None
     if task is not None:
         find_task(task, method.needs(), f"The method {name}")
         method.refuse_changed("games", "spread", because="a task's games are fixed")
@@ -228,12 +356,6 @@ def _open_games(
             "Use another config, or `train bc`."
         )
     return games, validation
-
-
-def _evaluations(run: Run) -> list[dict[str, float]]:
-    """From the curve, which also holds those from before a resume."""
-    points = [point for point in run.points if "mean_return" in point]
-    return [{"step": point["step"], "mean_return": point["mean_return"]} for point in points]
 
 
 def _fit_expert(
@@ -251,7 +373,8 @@ def _fit_expert(
         raise UsageError("The expert trains in one process. Start it without `torchrun`.")
     if odd := [name for name in MONITORING_OPTIONS if name in given]:
         raise UsageError(f"The expert trains in four stages, with a curve each. Drop {odd[0]}.")
-    settings = ExpertSettings.restored(stored, **given).for_device(device)
+    given.pop("tuned", None)
+    settings = ExpertSettings.restored(stored, **unaliased(given)).for_device(device)
     identity = Identity({"method": "expert", **settings.record()})
     with Run.start(out, identity, resume, device=device, **facts) as run, running_on(device):
         return run.finish(train_expert(settings, run, device))

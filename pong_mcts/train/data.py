@@ -55,22 +55,16 @@ class TrainingData:
         kept: Mapping[str, Any],
         cropped: bool,
     ) -> None:
-        self._ranks, self._task = ranks, games.task
+        self._ranks, self._task, self.config = ranks, games.task, games.config
         self._options: dict[str, Any] = {"cropped": True} if cropped else {}
         method = method.adapted(games.columns).model_copy(update=kept)
         method.loader()  # Refuses sizes that do not fit, before anything is read.
         if any(map(_is_by_gumbel, games)):
             method = method.for_gumbel()
         ids = games.ids
-        if self._task is None and validation is None:
-            if len(ids) > 1:
-                ids, validation = ids[:-1], games.select(ids[-1:])
-            else:
-                say(
-                    "The data has one game, so none is held out and there is no accuracy to report."
-                )
-        ids = _choose(games, ids, method)
-        method, ids = method.for_games({i: games.get(i).score for i in ids})
+        if self._task is None and validation is None and len(ids) > 1:
+            ids, validation = ids[:-1], games.select(ids[-1:])
+        method, ids = method.for_games({i: games.get(i).score for i in _choose(games, ids, method)})
         self.method, self._validation = method.model_copy(update=kept), validation
         self.loader = self._training_loader(games, ids, device)
         self._held_out = self._windows(validation) if validation and self._task is None else None

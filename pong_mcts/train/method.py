@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from inspect import isroutine
 from itertools import chain, repeat
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Protocol, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 import torch
 from pydantic import Field
@@ -25,6 +24,8 @@ from pong_mcts.ops.losses import Term, search_targets
 from pong_mcts.runtime.ranks import Ranks
 from pong_mcts.train.device import Backlog
 from pong_mcts.train.settings import Settings
+from pong_mcts.train.stage import Stage
+from pong_mcts.train.stage import Stage as RunLog  # noqa: F401  # moved
 
 _SAVE_EVERY = 500  # Batches between the checkpoints that a run resumes from.
 
@@ -35,40 +36,12 @@ Temperature = Annotated[
 ]
 
 
-class RunLog(Protocol):
-    """What training needs of a `Run`."""
-
-    @property
-    def folder(self) -> Path: ...
-
-    @property
-    def id(self) -> str: ...
-
-    def begin(
-        self,
-        title: str,
-        total: int,
-        network: nn.Module,
-        optimiser: torch.optim.Optimizer,
-        save: Callable[[Path], None],
-        *,
-        save_every: int,
-        keep_every: int | None,
-        unit: str,
-    ) -> int: ...
-
-    def saves_at(self, step: int) -> bool: ...
-
-    def log(
-        self, step: int, numbers: Mapping[str, float], measured: Mapping[str, float] | None = None
-    ) -> dict[str, float]: ...
-
-
 @dataclass
 class Training:
     """A run under way, as `Method.batches` and `Method.updater` get it.
 
     Attributes:
+        run: It has the run's `folder` and `id`.
         loader: This rank's batches, from `Method.loader`. A method that plays has none.
         step: The steps that had been done when the run was started or resumed.
         results: What is added here goes into the run's results.
@@ -76,7 +49,7 @@ class Training:
 
     network: Any
     optimiser: torch.optim.Optimizer
-    run: RunLog
+    run: Stage
     ranks: Ranks
     device: torch.device
     loader: Loader[Any] | None = None
@@ -124,11 +97,6 @@ class Method(Settings):
         has_mixin = not all(issubclass(base, Method) for base in cls.__bases__)
         if "CROPPED" not in own and (has_code or has_mixin):
             cls.CROPPED = False
-
-    def label(self, name: str) -> str:
-        """Its name in tables: `name`, followed by the settings that are not the defaults."""
-        usual = self.defaults() | {"seed": self.seed}
-        return " ".join([name, *(f"{k}={value}" for k, value in self if value != usual[k])])
 
     def needs(self) -> tuple[str, ...]:
         """`COLUMNS`, and any further columns that these settings need."""

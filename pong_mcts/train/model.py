@@ -13,15 +13,24 @@ from pong_mcts.agents.policy import as_agent
 from pong_mcts.errors import CheckpointError, UsageError, summary
 from pong_mcts.game.agent import Agent, Critic
 from pong_mcts.migrations import run_record, training_state
-from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint, checkpoint_of
+from pong_mcts.nets.checkpoint import (
+    MAX_WEIGHT_BYTES,
+    MODEL_FILE,
+    PLAIN_PLAYERS,
+    Checkpoint,
+    checkpoint_of,
+    class_name,
+    read_tensors,
+    serialise,
+)
 from pong_mcts.nets.modules import device_of, load_state, scratch_copy, state_of, unwrapped
 from pong_mcts.nets.policy import PolicyNetwork
-from pong_mcts.nets.tensor_file import MAX_WEIGHT_BYTES, read_tensors, serialise
 from pong_mcts.nets.world_model import WorldModel
+from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.torch_state import seeded
 from pong_mcts.train.method import Method, policy_network
 from pong_mcts.train.methods import METHODS, builtin_name, find_method
-from pong_mcts.train.state import STATE_FILE, network_state
+from pong_mcts.train.stage import RUN_FILE, STATE_FILE, part_of
 from pong_mcts.train.value_method import ValueMethod
 
 
@@ -109,9 +118,10 @@ def check_before_training(method: Method, network: nn.Module) -> None:
 
 
 def write_model(
-    path: Path, method: Method, network: nn.Module, own: nn.Module | None = None
+    folder: Path, method: Method, network: nn.Module, own: nn.Module | None = None
 ) -> None:
     """Save what the method plays with: its player alone if that is enough, or else `network`."""
+    path = folder / MODEL_FILE
     with scratch_copy(network) as copy:
         if (player := played_part(method, copy)) is not None:
             checkpoint = checkpoint_of(path, player)
@@ -122,7 +132,7 @@ def write_model(
         "method": name or type(method).__name__,
         "is_builtin": name is not None,
         "settings": method.record(),
-        "network": None if own is None else type(unwrapped(own)).__qualname__,
+        "network": class_name(own),
     }
     checkpoint.model_copy(update=facts).write()
 
@@ -147,7 +157,7 @@ def trained_policy(
     checkpoint: Checkpoint, kind: type[Method] | None = None, own: nn.Module | None = None
 ) -> Any:
     """What the method that wrote `checkpoint` plays with, for `as_agent`."""
-    if kind is None and not checkpoint.needs_method:
+    if kind is None and checkpoint.architecture in PLAIN_PLAYERS:
         return checkpoint.model(own)
     if kind is None and checkpoint.player is not None and not checkpoint.is_builtin:
         method = find_method(checkpoint.player.architecture).restored(checkpoint.player.config)
@@ -185,12 +195,12 @@ def trained_critic(
     return type(method).critic(method, network.eval(), is_whole)
 
 
-def warm_start(method: Method, network: nn.Module, checkpoint: Checkpoint) -> str:
-    """Load as much of an earlier run as fits into `network`, and say which part that was."""
+def warm_start(method: Method, network: nn.Module, checkpoint: Checkpoint) -> None:
+    """Load as much of an earlier run as fits into `network`."""
     state = _whole_state(checkpoint)
     if state is not None and _fits(network, state):
         load_state(network, state)
-        return "network"
+        return
     player = policy_network(method, network) if plays_with_player(method, network) else network
     if not _fits(player, checkpoint.state):
         raise UsageError(
@@ -204,7 +214,7 @@ def warm_start(method: Method, network: nn.Module, checkpoint: Checkpoint) -> st
     load_state(player, checkpoint.state)
     for copy in copies:
         load_state(copy, state_of(original))
-    return "policy"
+    say(f"Only the policy is taken from {checkpoint.path}. Any other part starts at random.")
 
 
 def _fits(module: nn.Module, state: dict[str, Any]) -> bool:
@@ -226,7 +236,7 @@ def _whole_state(checkpoint: Checkpoint) -> dict[str, Any] | None:
     if checkpoint.path.name != MODEL_FILE or not path.exists():
         return None
     settings = {"method": _with_method(checkpoint).method}
-    return network_state(training_state(*read_tensors(path), settings, STATE_FILE)[0])
+    return part_of(training_state(*read_tensors(path), settings, STATE_FILE)[0], "model.")
 
 
 def _load_whole(checkpoint: Checkpoint, network: nn.Module) -> nn.Module:
@@ -249,7 +259,7 @@ def _with_method(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.method is not None:
         return checkpoint
     name, settings = None, {}
-    if (path := checkpoint.path.with_name("run.json")).is_file():
+    if (path := checkpoint.path.with_name(RUN_FILE)).is_file():
         with suppress(AttributeError, KeyError, TypeError, ValueError):
             settings = run_record(json.loads(path.read_bytes()))["settings"]
             name = settings["method"].removeprefix("offline ")

@@ -12,7 +12,7 @@ import pong_mcts
 from pong_mcts import fit, load_agent, load_network
 from pong_mcts.errors import PongError
 from pong_mcts.game.play import draw_starts
-from pong_mcts.train import data, setup
+from pong_mcts.train import data
 from pong_mcts.train.loop import Monitoring
 
 SMALL = {"steps": 4, "batch": 8}
@@ -56,7 +56,7 @@ def test_evaluations_are_real_scores_on_other_games_than_the_benchmarks(monkeypa
 
     def mean_return(name):
         (network := torch.nn.Module()).name = name
-        return setup.mean_return(Fixed(), network, Monitoring(1, 2, 200))
+        return Monitoring(1, 2, 200).mean_return(Fixed(), network)
 
     assert mean_return(load_agent("expert", simulations=0)) >= 0 > mean_return(load_agent("random"))
     ours, reported = (draw_starts(30, "sticky", 0, use) for use in ("validate", "evaluate"))

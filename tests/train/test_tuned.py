@@ -6,9 +6,9 @@ from tracker import Tracking
 
 import pong_mcts
 from pong_mcts.errors import UsageError
+from pong_mcts.run import fit
+from pong_mcts.run.fit import Setup
 from pong_mcts.run.run import Run
-from pong_mcts.train import setup
-from pong_mcts.train.setup import Setup
 
 ENTRIES = {
     "cql": {
@@ -21,8 +21,8 @@ ENTRIES = {
 @pytest.fixture
 def table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(setup, "TABLE", tmp_path / "tuned.json")
-    setup.TABLE.write_text(json.dumps(ENTRIES))
+    monkeypatch.setattr(fit, "TABLE", tmp_path / "tuned.json")
+    fit.TABLE.write_text(json.dumps(ENTRIES))
 
 
 def test_tuned_settings_give_the_weights_of_the_same_settings_by_hand(table, small_tasks, cli):
@@ -31,7 +31,7 @@ def test_tuned_settings_give_the_weights_of_the_same_settings_by_hand(table, sma
     by_hand = {"alpha": 0.5, "temperature": 0.25, "steps": 2, "batch": 4, "lr": 0.01}
     pong_mcts.fit("cql", small_tasks, task="replay", out="plain", **by_hand)
     assert pong_mcts.load_agent("tuned").sha256 == pong_mcts.load_agent("plain").sha256
-    label = Run.open(setup.TABLE.with_name("tuned")).record["label"]
+    label = Run.open(fit.TABLE.with_name("tuned")).record["label"]
     assert label == "cql tuned steps=2 batch=4 learning_rate=0.01"
 
 
