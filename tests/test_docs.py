@@ -19,10 +19,10 @@ from pong_mcts.cli.main import app
 from pong_mcts.cli.train import command_of
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import CONFIGS
+from pong_mcts.run.fit import TABLE, Setup
 from pong_mcts.run.scores import Trial, read_score
 from pong_mcts.train.expert.pipeline import UPDATES
 from pong_mcts.train.methods.self_taught import SelfTaught
-from pong_mcts.train.setup import TABLE, Setup
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

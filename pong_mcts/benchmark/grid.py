@@ -24,12 +24,12 @@ from pong_mcts.benchmark.jobs import (
 from pong_mcts.dataset.tasks import TASKS, find_task
 from pong_mcts.errors import TrainingError, UsageError
 from pong_mcts.run.code import code_of, innermost
+from pong_mcts.run.fit import Setup
 from pong_mcts.run.scores import Trial
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
 from pong_mcts.train.method import Method
 from pong_mcts.train.methods import builtin_name
-from pong_mcts.train.setup import Setup
 
 Trainer: TypeAlias = Callable[[str, int], AnyPolicy]
 _MARK = ".benchmark"

@@ -20,7 +20,7 @@ from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import PongError, TrainingError, UsageError, check_count
 from pong_mcts.migrations import record_of_score
 from pong_mcts.run.code import Code, import_root, innermost
-from pong_mcts.run.fit import train_run
+from pong_mcts.run.fit import Setup, train_run, unaliased
 from pong_mcts.run.identity import Identity
 from pong_mcts.run.load import open_agent
 from pong_mcts.run.run import RUN_FILE, Run
@@ -46,7 +46,6 @@ from pong_mcts.runtime.processes import Cluster, pack, run_jobs
 from pong_mcts.runtime.progress import say, without_bars
 from pong_mcts.runtime.ray_cluster import open_workers
 from pong_mcts.spec import MAX_SEED
-from pong_mcts.train.setup import Setup, unaliased
 
 MAX_SEEDS = 100
 # Arguments of `fit` that differ from run to run, or that would make the runs depend on each other.

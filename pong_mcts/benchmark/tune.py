@@ -27,6 +27,7 @@ from pong_mcts.errors import TrainingError, UsageError
 from pong_mcts.migrations import tuning_score
 from pong_mcts.ops.intervals import expected_best
 from pong_mcts.run.code import Code, code_of
+from pong_mcts.run.fit import Setup
 from pong_mcts.run.identity import Identity
 from pong_mcts.run.run import Run
 from pong_mcts.run.scores import SCORES, Player, Trial, read_score, score_file, score_files
@@ -34,7 +35,6 @@ from pong_mcts.runtime.files import StrPath, write_json
 from pong_mcts.spec import MAX_STEPS
 from pong_mcts.train.loop import MONITORING_OPTIONS
 from pong_mcts.train.method import Method
-from pong_mcts.train.setup import Setup
 
 # The benchmark trains with seeds below `FIRST_SEED`, and plays the games of seed 0.
 FIRST_SEED, GAMES_SEED, GAMES = MAX_SEEDS, 1000, 12

@@ -33,7 +33,6 @@ from pong_mcts.run.scores import (
     score_file,
     score_files,
 )
-from pong_mcts.run.stage import Stage
 from pong_mcts.runtime.files import (
     check_free,
     sha256_file,
@@ -44,6 +43,7 @@ from pong_mcts.runtime.files import (
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ranks import ALONE, Ranks
 from pong_mcts.spec import FORMAT_VERSIONS, VERSION
+from pong_mcts.train.stage import Stage
 
 RUN_FILE = "run.json"
 _CPU = torch.device("cpu")

@@ -25,7 +25,6 @@ from pong_mcts.runtime.ranks import Ranks
 from pong_mcts.train.device import Backlog
 from pong_mcts.train.settings import Settings
 from pong_mcts.train.stage import Stage
-from pong_mcts.train.stage import Stage as RunLog  # noqa: F401  # moved
 
 _SAVE_EVERY = 500  # Batches between the checkpoints that a run resumes from.
 

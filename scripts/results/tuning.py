@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import pong_mcts
+from pong_mcts.run.fit import TABLE
 from pong_mcts.runtime.files import write_json
-from pong_mcts.train.setup import TABLE
 from results.candidates import FIXED, grids
 from results.plan import RESULTS, RUNS
 

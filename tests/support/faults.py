@@ -22,9 +22,9 @@ import torch
 from small_expert import shrink_the_expert
 
 from pong_mcts.cli.main import app, main
-from pong_mcts.run.stage import Curve
 from pong_mcts.runtime.files import write_atomically
 from pong_mcts.train import method
+from pong_mcts.train.stage import Curve
 
 disk, faults, _, *words = sys.argv[1:]
 out, ballast = Path(disk, "work", "out"), Path(disk, "ballast")

@@ -16,9 +16,9 @@ import stand_in
 import torch
 from own_methods import OwnNetwork
 
-from pong_mcts.run.stage import Curve
 from pong_mcts.train.device import Backlog, pick_device
 from pong_mcts.train.methods import METHODS
+from pong_mcts.train.stage import Curve
 
 DEVICE = "standin"
 

@@ -13,8 +13,7 @@ import pong_mcts
 from pong_mcts import fit
 from pong_mcts.cli.train import parse_settings, parse_values
 from pong_mcts.errors import CheckpointError, UsageError
-from pong_mcts.nets.checkpoint import Checkpoint
-from pong_mcts.nets.tensor_file import write_tensors
+from pong_mcts.nets.checkpoint import Checkpoint, write_tensors
 from pong_mcts.train.methods import find_method
 
 SMALL = {"steps": 4, "batch": 8}

@@ -21,7 +21,7 @@ from pong_mcts.spec import FRAME_STACK, MAX_SEED
 from pong_mcts.train.expert.play import DaggerActor, ReplayBuffer, SelfPlayer, Unrolls
 from pong_mcts.train.expert.teacher import DISCOUNT, FEATURES, Teacher, TeacherDrills, TeacherGames
 from pong_mcts.train.loop import train
-from pong_mcts.train.method import Method, RunLog, Training, Update
+from pong_mcts.train.method import Method, Training, Update
 from pong_mcts.train.muzero import UNROLL, unroll
 from pong_mcts.train.settings import (
     BatchSteps,
@@ -32,6 +32,7 @@ from pong_mcts.train.settings import (
     SparseEncoder,
     Updates,
 )
+from pong_mcts.train.stage import Stage as RunLog
 
 UPDATES = 14_000
 TEACHER_STEPS = 6_000_000

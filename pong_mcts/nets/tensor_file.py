@@ -1,1 +1,0 @@
-from pong_mcts.nets.checkpoint import read_tensors, write_tensors  # noqa: F401  # moved

@@ -1,1 +1,0 @@
-from pong_mcts.train.stage import Curve, Stage  # noqa: F401  # moved

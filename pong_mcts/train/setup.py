@@ -1,1 +1,0 @@
-from pong_mcts.run.fit import TABLE, Setup, unaliased  # noqa: F401  # moved

@@ -1,1 +1,0 @@
-from pong_mcts.train.stage import STATE_FILE  # noqa: F401  # moved
