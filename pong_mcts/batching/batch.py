@@ -1,8 +1,6 @@
-"""`Batch` and `DataLabels`, and `assemble`, the one function that makes them.
+"""`Batch` and `DataLabels`: tensors that other people's training loops can move, cut and join."""
 
-They are dataclasses of tensors, which other people's training loops can move, cut and join.
-"""
-
+import math
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import wraps
@@ -12,16 +10,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pong_mcts.errors import ShapeError
-from pong_mcts.spec import COURT_SHAPE, FRAME_SHAPE
+from pong_mcts.errors import ShapeError, UsageError
+from pong_mcts.spec import COURT_SHAPE, FRAME_SHAPE, HIDDEN_SHAPE
 
-DISCOUNT = 0.99
-IGNORE_INDEX = -100  # What `cross_entropy` skips by default.
+MAX_BATCH_BYTES = 8 * 2**30
 # The lists of `DataLabels`: those with an entry for each labelled step, and the types of all.
 _BY_STEP = "scores", "advantages"
 _LISTS = dict.fromkeys((*_BY_STEP, "rewards"), torch.float32) | {"steps": torch.int64}
 
 Kind = TypeVar("Kind", bound=type)
+
+
+def check_batch_bytes(size: int, way_out: str) -> None:
+    """Call before making a batch that would take `size` bytes."""
+    if size > MAX_BATCH_BYTES:
+        raise UsageError(
+            f"A batch would take {size / 2**30:,.1f} GiB, past the limit of 8 GiB. {way_out}"
+        )
+
+
+def step_bytes(frames: int, hidden_state: bool = False, cropped: bool = False) -> int:
+    """The size of one step in a batch, with that many `frames`, less its small columns."""
+    pixels = math.prod(COURT_SHAPE if cropped else FRAME_SHAPE)
+    return int(frames) * pixels + hidden_state * 4 * math.prod(HIDDEN_SHAPE)
 
 
 def is_mps() -> bool:
@@ -127,7 +138,8 @@ class DataLabels(TensorFields, Mapping[str, Any]):
 
     Attributes:
         scores: For each labelled step, sequence by sequence: the discounted return-to-go.
-        advantages: The score minus the search's root value, or else minus the batch's mean score.
+        advantages: The return to the next point, under the search's own discount, minus the
+            search's root value. Without root values, the score minus the batch's mean score.
         rewards: For each sequence, its labelled steps' summed reward.
         steps: For each sequence, the index of its first step in its game.
         target_ids: int64 `[B, T]`, the action, or -100 on unlabelled steps.
@@ -212,8 +224,7 @@ class Batch(TensorMapping):
 
     Attributes:
         observations: uint8 `[B, T, frame_stack, 96, 96, 3]`, oldest first, or
-            `[B, T, frame_stack, 72, 96]` if `cropped`. Neighbouring stacks may share memory:
-            clone before writing.
+            `[B, T, frame_stack, 72, 96]` if `cropped`.
         lengths: int64 `[B]`, burn-in included.
         episode_ids: int64 `[B]`.
         rewards, terminated, truncated: `[B, T]`, what each step's action led to.
@@ -270,64 +281,3 @@ class Batch(TensorMapping):
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key)
         return LabelTensors.of(value) if isinstance(value, DataLabels) else value
-
-
-def assemble(
-    observations: Tensor,
-    columns: Mapping[str, np.ndarray],
-    lengths: np.ndarray,
-    labelled: np.ndarray,
-    further: Mapping[str, np.ndarray] | None = None,
-) -> Batch:
-    """Compute the labels and wrap everything as tensors.
-
-    Args:
-        columns: `[B, T, ...]`, zero on padding: any of `BATCHED`, with `score` for the
-            discounted return-to-go, `return_to_go`, `point`, and `advantage` if it is known.
-        lengths: `[B]`.
-        labelled: `[B, T]` bool, false on padding and burn-in.
-    """
-
-    def whole(name: str) -> Tensor | None:
-        return torch.from_numpy(columns[name]) if name in columns else None
-
-    def masked(values: np.ndarray | None, dtype: type[np.generic], fill: int = 0) -> Tensor:
-        return torch.from_numpy(
-            np.where(labelled, 0 if values is None else values, fill).astype(dtype)
-        )
-
-    scores, advantages = columns.get("score"), columns.get("advantage")
-    if advantages is None and scores is not None:
-        baseline = columns["root_value"] if "root_value" in columns else scores[labelled].mean()
-        advantages = scores - baseline
-    rewards, logprobs = columns.get("reward"), columns.get("behaviour_logprob")
-    labels = DataLabels(
-        scores=[] if scores is None else scores[labelled].tolist(),
-        advantages=[] if advantages is None else advantages[labelled].tolist(),
-        rewards=[] if rewards is None else (rewards * labelled).sum(axis=1).tolist(),
-        steps=columns["step"][:, 0].tolist() if "step" in columns else [],
-        target_ids=masked(columns["action"], np.int64, IGNORE_INDEX),
-        assistant_mask=torch.from_numpy(labelled.astype(np.int64)),
-        advantage_mask=masked(advantages, np.float32),
-        create_step_mask=masked(columns.get("created_at_step"), np.int32),
-        per_token_logprobs=None if logprobs is None else masked(logprobs, np.float32),
-    )
-    episode_ids = whole("episode_id")
-    return Batch(
-        observations=observations,
-        lengths=torch.from_numpy(lengths),
-        episode_ids=None if episode_ids is None else episode_ids[:, 0].clone(),
-        rewards=whole("reward"),
-        terminated=whole("terminated"),
-        truncated=whole("truncated"),
-        actions=torch.from_numpy(columns["action"]),
-        labels=labels,
-        hidden_states=whole("hidden_state"),
-        visit_counts=whole("visit_counts"),
-        root_values=whole("root_value"),
-        search_paths=whole("search_path"),
-        returns_to_go=whole("return_to_go"),
-        timesteps=whole("step"),
-        columns={name: torch.from_numpy(values) for name, values in (further or {}).items()},
-        points=whole("point"),
-    )

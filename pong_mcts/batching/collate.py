@@ -1,7 +1,7 @@
 """Collate functions for a stock `DataLoader`. They take rows in any format of `datasets`."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,20 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from pong_mcts.batching.batch import DISCOUNT, Batch, assemble
+from pong_mcts.batching.batch import Batch, check_batch_bytes, step_bytes
+from pong_mcts.batching.labels import (
+    DISCOUNT,
+    END_FLAGS,
+    Returns,
+    assemble,
+    check_one_game,
+    points_or_rewards,
+)
 from pong_mcts.dataset.schema import BATCHED, from_arrow, to_column, to_numbers
-from pong_mcts.dataset.tables import SAME_ID
-from pong_mcts.errors import DataError, check_fraction
-from pong_mcts.game.points import find_points, is_unshaped, points_of_single_steps, read_scoreboards
-from pong_mcts.ops.returns import returns_to_go
+from pong_mcts.errors import DataError
+from pong_mcts.game.points import find_points, points_of_single_steps, read_scoreboards
 from pong_mcts.spec import SEARCH_PATH_STEPS
 
-END_FLAGS = "terminated", "truncated"
 _SLICES = Mapping, pa.Table, pd.DataFrame  # What a slice of a dataset is, in any format.
 
 # A list of rows, a slice of a dataset (a dict or a table of columns), or a small dataset.
@@ -25,8 +30,13 @@ Rows = Iterable[Mapping[str, Any]] | Mapping[str, Any]
 
 
 def collate_steps(rows: Rows) -> Batch:
-    """Collate single rows from any games into a batch with `T = 1`. `scores` are the rewards."""
+    """Collate single rows from any games into a batch with `T = 1`.
+
+    `scores` are the rewards. A single row shows its advantage only if it ends a rally, so the
+    others have 0.
+    """
     check_not_empty(rows)
+    _check_size([rows], "Use fewer rows.")
     columns = {name: column[:, None].copy() for name, column in read_rows(rows).items()}
     frames = torch.from_numpy(columns.pop("observation"))
     if "reward" in columns:
@@ -34,6 +44,9 @@ def collate_steps(rows: Rows) -> Batch:
         found = points_of_single_steps(rewards[:, 0], frames[:, 0].numpy())
         if (points := points_or_rewards(found, rewards[:, 0])) is not None:
             columns["point"] = points[:, None]
+            if "root_value" in columns:
+                is_over = columns["point"] | columns.get("terminated", False)
+                columns["advantage"] = np.where(is_over, rewards - columns["root_value"], 0)
     count = len(frames)
     return assemble(
         frames[:, :, None], columns, np.ones(count, np.int64), np.ones((count, 1), bool)
@@ -41,26 +54,38 @@ def collate_steps(rows: Rows) -> Batch:
 
 
 def collate_sequences(
-    sequences: Sequence[Rows], *, discount: float = DISCOUNT, stop_at_points: bool = False
+    sequences: Sequence[Rows],
+    *,
+    discount: float = DISCOUNT,
+    stop_at_points: bool = False,
+    root_discount: float | None = None,
 ) -> Batch:
     """Pad sequences of consecutive rows, each from one game, to the longest.
 
     Args:
         sequences: Each is a list of rows or a dict of columns, such as `dataset[10:42]`.
-        discount, stop_at_points: As for `make_loader`, but returns end with the sequence.
+        discount, stop_at_points, root_discount: As for `make_loader`, but `scores` end with the
+            sequence.
     """
     check_not_empty(sequences)
-    check_fraction("discount", discount)
+    returns = Returns(discount, stop_at_points, root_discount)
     if isinstance(sequences, _SLICES):
         raise DataError("Got one sequence where a list of them belongs. Pass `[sequence]`.")
+    _check_size(sequences := list(sequences), "Use fewer or shorter sequences.")
     read = [read_rows(sequence) for sequence in sequences]
     for index, columns in enumerate(read):
         check_one_game(columns, f"Sequence {index}")
         if "reward" in columns:
             add_points(columns, stop_at_points)
-            stops = columns["point"] if stop_at_points else None
-            columns["score"] = returns_to_go(columns["reward"], discount, stops)
+            columns |= returns.of(columns)
     return pad_and_assemble(read)
+
+
+def _check_size(sequences: Sequence[Any], way_out: str) -> None:
+    """Refuse too large a batch before any frame is decoded, as far as the lengths are known."""
+    actions = (rows.get("action") if isinstance(rows, Mapping) else rows for rows in sequences)
+    longest = max(length_hint(each) if getattr(each, "ndim", 1) else 0 for each in actions)
+    check_batch_bytes(len(sequences) * longest * step_bytes(1), way_out)
 
 
 def add_points(columns: dict[str, np.ndarray], stop_at_points: bool = False) -> None:
@@ -71,62 +96,23 @@ def add_points(columns: dict[str, np.ndarray], stop_at_points: bool = False) -> 
         columns["point"] = points
 
 
-def points_or_rewards(
-    found: np.ndarray | None, rewards: np.ndarray, stop_at_points: bool = False
-) -> np.ndarray | None:
-    """The points that were `found` in the frames; failing that, the steps with an unshaped reward.
-
-    Args:
-        stop_at_points: The caller's sums depend on the answer. So it is warned if the rewards had
-            to be trusted, and refused if there is no answer.
-    """
-    if found is not None:
-        return found
-    problem = "`stop_at_points` reads points from Pong's scoreboard, which these frames do not show"
-    if is_unshaped(rewards):
-        if stop_at_points:
-            warnings.warn(f"{problem}. Every reward of 1 or -1 counts as a point.", stacklevel=1)
-        return rewards != 0
-    if stop_at_points:
-        raise DataError(
-            f"{problem}, and the rewards are not just -1, 0 and 1. Keep the original frames and "
-            "transform the batches instead, or pass stop_at_points=False."
-        )
-    return None
-
-
 def check_not_empty(items: Any, what: str = "The batch") -> None:
     if hasattr(items, "__len__") and len(items) == 0:
         raise DataError(f"{what} is empty: there is nothing to collate.")
 
 
-def check_one_game(columns: Mapping[str, np.ndarray], what: str) -> None:
-    """Refuse rows that are not consecutive steps of one game, as far as their columns can tell."""
-    if "episode_id" in columns and len(games := np.unique(columns["episode_id"])) > 1:
-        raise DataError(
-            f"{what} mixes the games (episode ids) {games[:5].tolist()}. "
-            "`pong_mcts.windows` cuts a dataset into sequences that stay inside a game."
-        )
-    if "step" in columns and len(gaps := np.flatnonzero(np.diff(columns["step"]) != 1)):
-        before, after = columns["step"][gaps[0] : gaps[0] + 2]
-        if after == 0:
-            raise DataError(f"{what} starts again after step {before}. {SAME_ID}")
-        raise DataError(f"{what} jumps from step {before} to {after}; steps must be consecutive.")
-    for flag in END_FLAGS:
-        if flag in columns and columns[flag][:-1].any():
-            raise DataError(f"{what} mixes games: it goes on after a row that is {flag}.")
-
-
 def pad_and_assemble(sequences: Sequence[Mapping[str, np.ndarray]]) -> Batch:
     """A batch from each sequence's columns. A `labelled` column marks what is not burn-in."""
     lengths = np.array([len(columns["action"]) for columns in sequences], np.int64)
+    odd = {name for columns in sequences for name in columns.keys() ^ sequences[0].keys()}
+    # If one sequence's points cannot be found, the batch has none, and nothing that rests on them.
+    if missing := odd - ({"point", "advantage"} if "point" in odd else set()):
+        raise DataError(f"Only some of the sequences have {sorted(missing)}.")
+    firsts = {name: column for name, column in sequences[0].items() if name not in odd}
+    size = len(lengths) * int(lengths.max()) * sum(column[0].nbytes for column in firsts.values())
+    check_batch_bytes(size, "Use fewer or shorter sequences.")
     padded = {}
-    if not all("point" in columns for columns in sequences):
-        sequences = [{k: v for k, v in columns.items() if k != "point"} for columns in sequences]
-    for columns in sequences:
-        if odd := columns.keys() ^ sequences[0].keys():
-            raise DataError(f"Only some of the sequences have {sorted(odd)}.")
-    for name, first in sequences[0].items():
+    for name, first in firsts.items():
         padded[name] = np.zeros((len(lengths), lengths.max(), *first.shape[1:]), first.dtype)
         for row, columns in zip(padded[name], sequences, strict=True):
             row[: len(columns[name])] = columns[name]

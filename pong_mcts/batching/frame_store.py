@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from pong_mcts.batching import frame_codec
-from pong_mcts.batching.collate import END_FLAGS, check_one_game, points_or_rewards
+from pong_mcts.batching.labels import END_FLAGS, check_one_game, points_or_rewards
 from pong_mcts.dataset.game import CHUNK_ROWS, Chunk, Game, ReplayedGame
 from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.schema import BATCHED, COLUMNS

@@ -17,9 +17,10 @@ import numpy as np
 import torch
 import torch.utils.data
 
-from pong_mcts.batching.batch import DISCOUNT, Batch, is_mps
+from pong_mcts.batching.batch import Batch, check_batch_bytes, is_mps, step_bytes
 from pong_mcts.batching.frame_store import FrameStore, usual_columns
-from pong_mcts.batching.windows import MAX_WINDOW, WindowIndex, WindowReader
+from pong_mcts.batching.labels import DISCOUNT, Returns
+from pong_mcts.batching.windows import MAX_WINDOW, WindowIndex, WindowReader, returns_of
 from pong_mcts.dataset.games import Games, Sources, open_games
 from pong_mcts.dataset.load import check_build_workers, describe_files
 from pong_mcts.dataset.tasks import TASKS
@@ -28,14 +29,11 @@ from pong_mcts.errors import (
     check_choice,
     check_count,
     check_format_version,
-    check_fraction,
 )
 from pong_mcts.migrations import cannot_be_compared, is_earlier_hash_of
 from pong_mcts.runtime.processes import MAX_WORKERS
 from pong_mcts.runtime.progress import say
-from pong_mcts.spec import FORMAT_VERSIONS, FRAME_SHAPE
-
-MAX_BATCH_BYTES = 8 * 2**30
+from pong_mcts.spec import FORMAT_VERSIONS
 
 Made = TypeVar("Made", covariant=True)
 Read = Callable[[np.ndarray], Any]
@@ -274,14 +272,6 @@ class Loader(Generic[Made]):
         self.seek(state.get("batches", -1))
 
 
-def check_batch_frames(frames: int) -> None:
-    if frames * math.prod(FRAME_SHAPE) > MAX_BATCH_BYTES:
-        raise UsageError(
-            f"A batch would hold {frames:,} frames, past the limit of 8 GiB. "
-            "Use a smaller batch_size, window or frame_stack."
-        )
-
-
 def as_names(columns: Iterable[str] | None) -> list[str]:
     return [columns] if isinstance(columns, str) else list(() if columns is None else columns)
 
@@ -313,6 +303,8 @@ def make_loader(
     revision: str | None = None,
     cropped: bool = False,
     build_workers: int | None = None,
+    root_discount: float | None = None,
+    share_frames: bool = False,
 ) -> Loader[Batch]:
     """Load batches of windows, each of consecutive steps from one game.
 
@@ -343,13 +335,18 @@ def make_loader(
             colour channel of the playing area. It is a quarter of the size, and faster to load.
         build_workers: Processes that replay the bundled release's games on first use; one for
             each core, up to four, if left out.
+        root_discount: The discount of the search that gave `root_value`, for `labels.advantages`.
+            It is known for the release's rows and for a folder's player. For other rows, it is
+            the expert's 0.995 if left out.
+        share_frames: Let neighbouring stacks be views of the same frames. That loads faster, but
+            writing to one stack then changes others.
     """
     stride = window if stride is None else stride
     for name, size in {"window": window, "stride": stride, "frame_stack": frame_stack}.items():
         check_count(name, size, 1, MAX_WINDOW)
     check_count("burn_in", burn_in, 0, MAX_WINDOW)
-    check_fraction("discount", discount)
     check_build_workers(build_workers)
+    returns = Returns(discount, stop_at_points, root_discount)
     sampling = Sampling(batch_size, shuffle, seed, drop_last, rank, world_size)
     workers = Workers(num_workers, pin_memory, multiprocessing_context)
     further = as_names(columns)
@@ -363,8 +360,11 @@ def make_loader(
         episodes=episodes,
         columns=needed,
     )
+    index = WindowIndex([game.length for game in games], window, stride)
+    steps = min(int(batch_size), len(index)) * int(burn_in + window)
+    size = steps * step_bytes(frame_stack, "hidden_state" in needed, cropped)
+    check_batch_bytes(size, "Use a smaller batch_size, window, burn_in or frame_stack.")
     store = FrameStore(games, bool(hidden_states), further, build_workers)
-    index = WindowIndex(store.bounds, window, stride)
-    check_batch_frames(min(batch_size, len(index)) * (burn_in + window + frame_stack - 1))
-    reader = WindowReader(store, index, burn_in, frame_stack, discount, stop_at_points, cropped)
+    derived = returns_of(games, store, returns)
+    reader = WindowReader(store, index, derived, burn_in, frame_stack, cropped, share_frames)
     return Loader(games, reader, sampling, workers, window=window, stride=stride)

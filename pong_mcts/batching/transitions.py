@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pong_mcts.batching.batch import DISCOUNT, TensorMapping, also_from_mapping
+from pong_mcts.batching.batch import TensorMapping, also_from_mapping, check_batch_bytes, step_bytes
 from pong_mcts.batching.frame_store import FrameStore
-from pong_mcts.batching.loader import Loader, Sampling, Workers, as_names, check_batch_frames
+from pong_mcts.batching.labels import DISCOUNT
+from pong_mcts.batching.loader import Loader, Sampling, Workers, as_names
 from pong_mcts.batching.windows import WindowIndex
 from pong_mcts.dataset.games import Games, Sources, open_games
 from pong_mcts.dataset.load import check_build_workers
@@ -25,6 +26,8 @@ from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import COURT, FRAME_STACK, MAX_STEPS
 
+_SUM_BYTES = 32  # What each of a transition's `n_step` steps takes while its rewards are summed.
+
 FinalFrames: TypeAlias = StrPath | datasets.Dataset | None
 
 
@@ -35,7 +38,7 @@ class Transitions(TensorMapping):
 
     Attributes:
         observations, next_observations: uint8 `[B, frame_stack, 96, 96, 3]`, oldest first, or
-            `[B, frame_stack, 72, 96]` if `cropped`. They may share memory: clone before writing.
+            `[B, frame_stack, 72, 96]` if `cropped`.
         actions: int64 `[B]`.
         rewards: float32 `[B]`, the discounted sum over the steps taken: `n_step`, or fewer at the
             game's end and, with `stop_at_points`, at a point.
@@ -76,6 +79,7 @@ class _StepReader:
     discount: float
     stop_at_points: bool
     cropped: bool
+    share_frames: bool
 
     def __post_init__(self) -> None:
         store, (starts, self._ends) = self.store, self.store.bounds.T
@@ -84,7 +88,7 @@ class _StepReader:
         self._terminated = np.zeros(len(starts), bool) if flags is None else flags[self._ends - 1]
         unknown = np.array([frame is None for frame in self.final_frames])
         self._stops = self._ends - (unknown & ~self._terminated)  # After the last step to give.
-        self.index = WindowIndex(np.column_stack([starts, self._stops]), window=1, stride=1)
+        self.index = WindowIndex(self._stops - starts, window=1, stride=1)
         if unknown.any():
             say(
                 f"{unknown.sum()} of {len(starts)} games have no final frame (see `final_frames`). "
@@ -92,8 +96,9 @@ class _StepReader:
             )
 
     def __call__(self, numbers: np.ndarray) -> Transitions:
-        games, starts, rows, _ = self.index.locate(numbers)
+        games, steps, _ = self.index.locate(numbers)
         columns, stops, ahead = self.store.columns, self._stops[games], np.arange(self.n_step)
+        rows = self.store.bounds[games, 0] + steps
 
         span = rows[:, None] + ahead
         taken, rewards = span < stops[:, None], columns["reward"].take(span, mode="clip")
@@ -105,29 +110,34 @@ class _StepReader:
         discounts = self.discount**counts * ~(terminated | points.any(axis=1))
         sums = (np.where(taken, rewards, 0) * self.discount**ahead).sum(axis=1)
 
-        # One step apart, the two stacks have all but one frame in common.
-        later, new = rows + counts, self.frame_stack if self.n_step > 1 else 1
-        following = stack_rows(later, later - starts, new)
-        shown = np.hstack([stack_rows(rows, rows - starts, self.frame_stack), following])
-        final = shown >= self._ends[games, None]
-        frames = self.store.frames(np.where(final, -1, shown), self.cropped)
-        for b in np.flatnonzero(final[:, -1]):
-            if (frame := self.final_frames[games[b]]) is not None:
-                frames[b, -1] = to_frame(frame, "final_frame")[COURT if self.cropped else ...]
-
         stack, tensor = self.frame_stack, torch.from_numpy
+        now, later = (
+            stack_rows(rows, steps, stack),
+            stack_rows(rows + counts, steps + counts, stack),
+        )
+        is_final = later[:, -1] == self._ends[games]
+        later[is_final, -1] = -1
+        if self.share_frames and self.n_step == 1:  # The stacks have all but one frame in common.
+            both = self.store.frames(np.hstack([now, later[:, -1:]]), self.cropped)
+            frames, following = both[:, :-1], both[:, 1:]
+        else:
+            frames, following = (self.store.frames(shown, self.cropped) for shown in (now, later))
+        for b in np.flatnonzero(is_final):
+            if (frame := self.final_frames[games[b]]) is not None:
+                following[b, -1] = to_frame(frame, "final_frame")[COURT if self.cropped else ...]
+
         further = {name: tensor(values[rows]) for name, values in self.store.further.items()}
         self.store.release_memory()
         return Transitions(
-            observations=tensor(frames[:, :stack]),
-            next_observations=tensor(frames[:, -stack:]),
+            observations=tensor(frames),
+            next_observations=tensor(following),
             actions=tensor(columns["action"][rows]),
             rewards=tensor(sums.astype(np.float32)),
             discounts=tensor(discounts.astype(np.float32)),
             terminated=tensor(terminated),
             truncated=tensor(over & ~terminated),
             episode_ids=tensor(self.store.episode_ids[games]),
-            steps=tensor(columns["step"][rows] if "step" in columns else rows - starts),
+            steps=tensor(columns["step"][rows] if "step" in columns else steps),
             columns=further,
         )
 
@@ -157,6 +167,7 @@ def make_transitions(
     revision: str | None = None,
     cropped: bool = False,
     build_workers: int | None = None,
+    share_frames: bool = False,
 ) -> Loader[Transitions]:
     """Load batches of `Transitions`. An epoch gives each step once, including a game's last.
 
@@ -188,12 +199,16 @@ def make_transitions(
     )
     if "reward" not in games.columns:
         raise DataError(f"Transitions need the column 'reward'; this data has {[*games.columns]}.")
+    size = step_bytes(2 * frame_stack, "hidden_state" in further, cropped) + _SUM_BYTES * int(
+        n_step
+    )
+    way_out = "Use a smaller batch_size, frame_stack or n_step."
+    check_batch_bytes(min(int(batch_size), games.steps) * size, way_out)
     store = FrameStore(games, further=further, workers=build_workers)
     finals = _final_frames(games, store, final_frames)
     reader = _StepReader(
-        store, finals, frame_stack, n_step, float(discount), stop_at_points, cropped
+        store, finals, frame_stack, n_step, float(discount), stop_at_points, cropped, share_frames
     )
-    check_batch_frames(min(batch_size, len(reader.index)) * 2 * frame_stack)
     return Loader(games, reader, sampling, workers, transitions=len(reader.index))
 
 

@@ -61,11 +61,12 @@ def retrace(
 
 
 def returns_to_go(
-    rewards: np.ndarray, discount: float, stops: np.ndarray | None = None
+    rewards: np.ndarray, discount: float | np.ndarray, stops: np.ndarray | None = None
 ) -> np.ndarray:
     """float32 `[T]`: the discounted sum of `rewards` `[T]` from each step to the last.
 
     Args:
+        discount: One number, or `[T]`.
         stops: bool `[T]`. A sum ends with the first of these steps that it reaches.
     """
     discounts = np.full(len(rewards), discount) if stops is None else np.where(stops, 0, discount)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from pong_mcts.batching import collate
-from pong_mcts.batching.batch import Batch
+from pong_mcts.batching.batch import Batch, check_batch_bytes, step_bytes
+from pong_mcts.batching.labels import check_one_game
 from pong_mcts.dataset.schema import to_numbers
-from pong_mcts.errors import DataError
+from pong_mcts.errors import DataError, UsageError
 from pong_mcts.ops.png import encode_png
 from pong_mcts.spec import ACTION_NAMES
 
@@ -122,15 +123,19 @@ class RecordData:
 def collate_records(records: Sequence[RecordData | Mapping[str, Any]]) -> Batch:
     """Pad records, or dicts of their fields, to the longest. The labels are the records' own."""
     collate.check_not_empty(records)
-    read, totals = [], []
+    records, read, totals = list(records), [], []
     for index, item in enumerate(records):
         try:
             record = item if isinstance(item, RecordData) else RecordData(**item)
+            steps = sum(message["role"] == "assistant" for message in record.messages)
+            check_batch_bytes(len(records) * steps * step_bytes(1), "Use fewer or shorter records.")
             read.append(_columns(record))
+        except UsageError:
+            raise
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             reason = error if isinstance(error, DataError) else repr(error)
             raise DataError(f"Record {index} is malformed: {reason}") from None
-        collate.check_one_game(read[-1], f"Record {index}")
+        check_one_game(read[-1], f"Record {index}")
         if "reward" in read[-1]:
             collate.add_points(read[-1])
         totals.append(record.reward)

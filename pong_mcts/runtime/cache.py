@@ -5,9 +5,10 @@ import hashlib
 import os
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,16 @@ from filelock import FileLock, Timeout
 
 from pong_mcts.errors import UsageError
 from pong_mcts.runtime.files import (
+    LOCK,
     check_writable,
     delete_unless_open,
+    how_to_unlock,
     sha256_file,
     write_atomically,
 )
 from pong_mcts.runtime.progress import say, say_if_slow
 
+_SILENT_SECONDS = 30  # After this long, a builder that has not touched its lock counts as dead.
 # The cache may share its folder with a user's files, so only these are ever counted or deleted.
 _PARTS = {"frames-[0-9]/" + "[0-9a-f]" * 64 + "*": "frame stores"}
 _PARTS |= {"frames-[0-9]/.*.partial": "frame stores", "hashes/" + "[0-9a-f]" * 64: "file hashes"}
@@ -71,11 +75,49 @@ def _remove(folder: Path, owner: int) -> None:
 
 @contextmanager
 def build_lock(folder: Path) -> Iterator[None]:
-    """Let one process at a time build `folder`. The others say what they are waiting for."""
-    with ExitStack() as stack:
-        with say_if_slow(f"Waiting for another process, which is building {folder}."):
-            stack.enter_context(FileLock(f"{folder}.lock"))
-        yield
+    """Let one process at a time build `folder`. The others wait for as long as it is alive.
+
+    It shows that by touching the lock file, which works across machines and without `flock`.
+    """
+    path = Path(f"{folder}.lock")
+    with say_if_slow(f"Waiting for another process, which is building {folder}."):
+        held = _acquire(path, folder)
+    with held:
+        done = threading.Event()
+        heartbeat = threading.Thread(target=_keep_touching, args=(path, done), daemon=True)
+        heartbeat.start()
+        try:
+            yield
+        finally:
+            done.set()
+            heartbeat.join()
+
+
+def _acquire(path: Path, folder: Path) -> AbstractContextManager[object]:
+    lock = FileLock(path)
+    while True:
+        touched = _last_touched(path)
+        with suppress(Timeout):
+            return lock.acquire(timeout=_SILENT_SECONDS)
+        if touched is not None and touched == _last_touched(path):
+            # Its scratch folder has a lock too.
+            way_out = how_to_unlock(path, *folder.parent.glob(f".{folder.name}.*/{LOCK}"))
+            raise UsageError(
+                f"The process that was building {folder} has shown no sign of life for "
+                f"{_SILENT_SECONDS} seconds. {way_out}"
+            )
+
+
+def _last_touched(path: Path) -> int | None:
+    with suppress(OSError), path.open("rb") as file:  # Opening makes NFS ask its server.
+        return os.fstat(file.fileno()).st_mtime_ns
+    return None
+
+
+def _keep_touching(path: Path, done: threading.Event) -> None:
+    while not done.wait(_SILENT_SECONDS / 10):
+        with suppress(OSError):
+            os.utime(path)
 
 
 def remembered_sha256(path: Path) -> str:
@@ -123,8 +165,13 @@ def _bytes_in(entry: Path) -> int:
 
 def _delete(entry: Path) -> bool:
     lock = entry.with_name(entry.name.lstrip(".").partition(".")[0] + ".lock")
+    is_locked = True
     with suppress(Timeout), FileLock(lock, timeout=0) if entry.is_dir() else nullcontext():
         if delete_unless_open(entry):
             return True
-    say(f"{entry} is in use, so it is kept. Clear the cache again when its program has ended.")
+        is_locked = False
+    hint = f" {how_to_unlock(lock)}" if is_locked else ""
+    say(
+        f"{entry} is in use, so it is kept. Clear the cache again when its program has ended.{hint}"
+    )
     return False

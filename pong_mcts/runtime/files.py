@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shlex
 import shutil
 import time
 import uuid
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from subprocess import list2cmdline
 from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
@@ -18,7 +20,7 @@ from pong_mcts.errors import PongError, UsageError, WriteError
 
 StrPath = str | os.PathLike[str]
 
-_LOCK = ".lock"
+LOCK = ".lock"
 _MAX_NAME = 230  # In bytes. File systems allow 255, and a hidden name is longer than the user's.
 # A folder that holds only scratch files and the files of a file manager counts as empty.
 _IGNORED = ".*.partial", ".DS_Store", "._*", "Thumbs.db", "desktop.ini"
@@ -163,7 +165,7 @@ def first_free(stem: str, suffix: str = "") -> Path:
 
 
 def check_free(
-    folder: Path, way_out: str = "Choose a new or empty folder.", ignoring: str = _LOCK
+    folder: Path, way_out: str = "Choose a new or empty folder.", ignoring: str = LOCK
 ) -> None:
     """Refuse an output folder that is not empty. Scratch files of a killed run do not count."""
     if folder.exists() and not folder.is_dir():
@@ -179,18 +181,27 @@ def unfinished_folder(folder: Path) -> Path:
     return folder / ".unfinished" if folder.is_dir() and not beside.exists() else beside
 
 
+def how_to_unlock(*locks: Path) -> str:
+    """Where a file system has no `flock`, a lock is a file that outlives a killed job."""
+    paths = [str(lock.absolute()) for lock in locks]
+    command = "del " + list2cmdline(paths) if os.name == "nt" else shlex.join(["rm", *paths])
+    return f"If that process is gone, delete its lock with `{command}`."
+
+
 @contextmanager
 def sole_writer(folder: Path, refusal: str) -> Iterator[None]:
-    """Lock `folder`, and delete the scratch files that a crash left there. A crash frees the lock.
+    """Lock `folder`, and delete the scratch files that a crash left there.
 
     Args:
         refusal: The first sentence of the error, if another process holds the lock.
     """
     try:
         check_writable(folder)
-        lock = FileLock(folder / _LOCK).acquire(timeout=0)
+        lock = FileLock(folder / LOCK).acquire(timeout=0)
     except Timeout:
-        raise UsageError(f"{refusal} Wait for it, or choose another place.") from None
+        raise UsageError(
+            f"{refusal} Wait for it, or choose another place. {how_to_unlock(folder / LOCK)}"
+        ) from None
     except OSError as error:
         where = folder if folder.is_dir() else folder.parent
         raise WriteError(

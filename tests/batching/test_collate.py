@@ -43,15 +43,15 @@ def row(step, reward=0.0, **columns):
 def test_labels_by_hand():
     extra = {"episode_id": 4, "root_value": 0.25, "behaviour_logprob": -0.5, "created_at_step": 9}
     first = [row(7, 0, **extra), row(8, 1, **extra), row(9, -1, **extra)]
-    batch = collate_sequences([first, [row(2, 1, **extra)]], discount=0.5)
+    batch = collate_sequences([first, [row(2, 1, **extra)]], discount=0.5, root_discount=0.5)
     assert batch.labels == DataLabels(
         scores=[0.25, 0.5, -1.0, 1.0],
-        advantages=[0.0, 0.25, -1.25, 0.75],
+        advantages=[0.25, 0.75, -1.25, 0.75],
         rewards=[0.0, 1.0],
         steps=[7, 2],
         target_ids=torch.tensor([[1, 2, 3], [2, -100, -100]]),
         assistant_mask=torch.tensor([[1, 1, 1], [1, 0, 0]]),
-        advantage_mask=torch.tensor([[0, 0.25, -1.25], [0.75, 0, 0]]),
+        advantage_mask=torch.tensor([[0.25, 0.75, -1.25], [0.75, 0, 0]]),
         create_step_mask=torch.tensor([[9, 9, 9], [9, 0, 0]], dtype=torch.int32),
         per_token_logprobs=torch.tensor([[-0.5, -0.5, -0.5], [-0.5, 0, 0]]),
     )

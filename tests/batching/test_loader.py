@@ -217,7 +217,7 @@ print(zlib.crc32(batch.observations.numpy().tobytes()))
         ({"rank": 0}, "both"),
         ({"task": "hard"}, "Unknown task"),
         ({"split": "dev"}, "split 'dev'"),
-        ({"config": "episodes"}, "need the columns"),
+        ({"config": "episodes"}, "Unknown config 'episodes'"),
         ({"config": "light", "hidden_states": True}, "no 'hidden_state'"),
         ({"window": 90_000, "batch_size": 8}, "8 GiB"),
     ],
