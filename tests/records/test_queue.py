@@ -157,9 +157,9 @@ def test_a_fragment_survives_being_a_record(core):
     for version in range(3):  # The second holds the end of a game.
         (fragment,) = actor(weights_of(policy), version)
         sent = RecordData.from_json(record_of(fragment, actor.frames[0]).to_json())
-        np.testing.assert_equal(vars(fragment_of(sent, 6)), vars(fragment))
+        np.testing.assert_equal(fragment_of(sent, 6), fragment)
         actions = pong_mcts.collate_records([sent]).actions[0].tolist()
-        assert actions == fragment.actions[~fragment.over].tolist()
+        assert actions == fragment.segment.actions[fragment.segment.timesteps[:, 1:] > 0].tolist()
     with pytest.raises(DataError, match="not from this run's actors"):
         fragment_of(record("a"), 6)
 

@@ -22,7 +22,7 @@ from pong_mcts.train.expert.play import DaggerActor, ReplayBuffer, SelfPlayer, U
 from pong_mcts.train.expert.teacher import DISCOUNT, FEATURES, Teacher, TeacherDrills, TeacherGames
 from pong_mcts.train.loop import train
 from pong_mcts.train.method import Method, Training, Update
-from pong_mcts.train.muzero import UNROLL, unroll
+from pong_mcts.train.methods.muzero import UNROLL, unroll
 from pong_mcts.train.settings import (
     BatchSteps,
     Decay,

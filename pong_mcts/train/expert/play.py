@@ -1,6 +1,6 @@
 """The games that the expert's world model learns from, their targets, and their replay buffer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +12,11 @@ from pong_mcts.nets.checkpoint import Weights, load_weights
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.ops.returns import discounted_sums
 from pong_mcts.ops.stacks import stack_rows
-from pong_mcts.search.mcts import SearchSettings
+from pong_mcts.search.mcts import SearchResult, SearchSettings
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
-from pong_mcts.train.actor import EARLIER, Actor
+from pong_mcts.train.actor import EARLIER, SegmentWriter
 from pong_mcts.train.expert.teacher import RamGames, Teacher, ram_features
-from pong_mcts.train.muzero import UNROLL
+from pong_mcts.train.methods.muzero import UNROLL
 
 GAMES, FRAGMENT = 16, 128
 # A rate of random actions for each game, so that the dynamics also learn what bad moves do.
@@ -99,7 +99,7 @@ def _sampling_weights(steps: Steps) -> np.ndarray:
     return np.cumsum((0.15 + np.minimum(ahead, 0.6)) * ~crosses, dtype=np.float64)
 
 
-class DaggerActor(Actor):
+class DaggerActor:
     """Plays sticky games with drills, and labels them with the teacher's outputs (DAgger)."""
 
     def __init__(self, teacher: Weights, config: WorldModelConfig, seed: list[int]) -> None:
@@ -108,91 +108,79 @@ class DaggerActor(Actor):
         self._teacher, self._model = Teacher(), WorldModel(config)
         load_weights(self._teacher, teacher)
         self._timesteps = np.zeros(GAMES, np.int64)  # Since a game began, or was rewound.
-        super().__init__([frame] * FRAME_STACK for frame, _ in self.observe())
-
-    def observe(self) -> Iterator[tuple[np.ndarray, int]]:
-        frames = (game.observation() for game in self._games.games)
-        return zip(frames, self._timesteps, strict=True)
-
-    def step(self, stacks: Tensor) -> Iterator[tuple[int, float, float]]:
-        features = ram_features(self._games.positions)
-        logits, values = self._teacher(features)
-        self._labels.append((logits.softmax(1), values, features))
-        actions = self._explore(self._logits(stacks, logits.numpy()))
-        rewards, ended = self._games.step(actions)
-        self._timesteps = np.where(ended, 0, self._timesteps + 1)
-        # No target needs the actions' probabilities.
-        return zip(actions, np.full(GAMES, np.nan), rewards, strict=True)
+        self._frames = [[game.observation()] * FRAME_STACK for game in self._games.games]
 
     @torch.inference_mode()
     def __call__(
         self, weights: Weights, progress: float, old: Steps | None
     ) -> tuple[Steps, Steps | None]:
-        """Play a fragment, and give `old` new targets.
-
-        Args:
-            weights: The model's current weights.
-            progress: The share of the stage that is done.
-        """
+        """Play a fragment with `weights`, when `progress` of the stage is done, and renew `old`."""
         load_weights(self._model, weights)
-        self._progress = progress
-        self._labels: list[tuple[Tensor, Tensor, Tensor]] = []
-        played = self.play(FRAGMENT)
-        by_game = played.courts[:, EARLIER:-1], played.actions, played.rewards
-        steps = Steps(
-            *(array.swapaxes(0, 1) for array in (*by_game, played.timesteps[:, 1:] == 0)),
-            *(torch.stack(column).numpy() for column in zip(*self._labels, strict=True)),
+
+        def policy(stacks: Tensor, teacher_logits: Tensor) -> np.ndarray:
+            if self._rng.random() >= progress / _TEACHER_PLAYS_UNTIL:
+                return teacher_logits.numpy()
+            return self._model.predict(self._model.represent(stacks))[0].numpy()
+
+        return self._play(policy), old  # The teacher's targets do not go stale.
+
+    def _play(self, policy: Callable[[Tensor, Tensor], np.ndarray]) -> Steps:
+        """`policy` gives the logits to sample from, given the stacks and the teacher's logits."""
+        writer, labels = SegmentWriter(self._frames, FRAGMENT), []
+        stacks = self._observe(writer)
+        for _ in range(FRAGMENT):
+            features = ram_features(self._games.positions)
+            teacher_logits, values = self._teacher(features)
+            labels.append((teacher_logits.softmax(1), values, features))
+            logits = policy(stacks, teacher_logits)
+            sampled = (logits + self._rng.gumbel(size=logits.shape)).argmax(axis=1)
+            noise = self._rng.integers(NUM_ACTIONS, size=GAMES)
+            actions = np.where(self._rng.random(GAMES) < _EPSILONS, noise, sampled)
+            rewards, ended = self._games.step(actions)
+            self._timesteps = np.where(ended, 0, self._timesteps + 1)
+            writer.record(actions, np.nan, rewards)  # No target needs the probabilities.
+            stacks = self._observe(writer)
+        self._frames, (courts, timesteps, actions, _, rewards, _) = writer.frames, writer.segments
+        by_game = courts[:, EARLIER:-1], actions, rewards, timesteps[:, 1:] == 0
+        return Steps(
+            *(array.swapaxes(0, 1) for array in by_game),
+            *(torch.stack(column).numpy() for column in zip(*labels, strict=True)),
         )
-        return steps, old  # The teacher's targets do not go stale.
 
-    def _logits(self, stacks: Tensor, teacher_logits: np.ndarray) -> np.ndarray:
-        """`[B, A]`, to draw this step's actions from."""
-        if self._rng.random() >= self._progress / _TEACHER_PLAYS_UNTIL:
-            return teacher_logits
-        return self._model.predict(self._model.represent(stacks))[0].numpy()
-
-    def _explore(self, logits: np.ndarray) -> np.ndarray:
-        sampled = (logits + self._rng.gumbel(size=logits.shape)).argmax(axis=1)
-        noise = self._rng.integers(NUM_ACTIONS, size=GAMES)
-        return np.where(self._rng.random(GAMES) < _EPSILONS, noise, sampled)
+    def _observe(self, writer: SegmentWriter) -> Tensor:
+        frames = (game.observation() for game in self._games.games)
+        return writer.observe(zip(frames, self._timesteps, strict=True))
 
 
 class SelfPlayer(DaggerActor):
-    """Draws its actions from the search's visit counts."""
-
-    def __init__(self, teacher: Weights, config: WorldModelConfig, seed: list[int]) -> None:
-        super().__init__(teacher, config, seed)
-        settings = SearchSettings(SIMULATIONS, min_value_range=SEARCH.min_value_range)
-        self._expert = Expert(self._model, settings)
-        self._results: list[tuple[np.ndarray, np.ndarray]] = []
+    """Draws its actions from the search's visit counts, and mixes the search into the targets."""
 
     @torch.inference_mode()
     def __call__(
         self, weights: Weights, progress: float, old: Steps | None
     ) -> tuple[Steps, Steps | None]:
-        played, _ = super().__call__(weights, progress, None)
-        return self._label(played), old and self._reanalyse(old)
+        load_weights(self._model, weights)
+        settings = SearchSettings(SIMULATIONS, min_value_range=SEARCH.min_value_range)
+        think, searches = Expert(self._model, settings).think, []
 
-    def _logits(self, stacks: Tensor, teacher_logits: np.ndarray) -> np.ndarray:
-        return 2 * np.log(self._search(stacks[None]) + 1e-3)  # A temperature of 0.5.
+        def policy(stacks: Tensor, teacher_logits: Tensor) -> np.ndarray:
+            searches.append(think(stacks))
+            return 2 * np.log(searches[-1].visit_counts + 1e-3)  # A temperature of 0.5.
 
-    def _search(self, stacks: Tensor) -> np.ndarray:
-        """Search from `[T, B, 4, 72, 96]`, and keep the results for `_label`."""
-        found, shape = self._expert.think(stacks.flatten(0, 1)), stacks.shape[:2]
-        result = found.visit_counts.reshape(*shape, -1), found.root_values.reshape(shape)
-        self._results.append(result)
-        return found.visit_counts
-
-    def _reanalyse(self, steps: Steps) -> Steps:
+        played = self._label(self._play(policy), searches)
+        if old is None:
+            return played, None
         # A stack that reaches before the fragment or its game is wrong, and is never a target.
-        for first in range(0, len(steps.courts), _ROWS_AT_ONCE):
-            rows = np.arange(first, min(first + _ROWS_AT_ONCE, len(steps.courts)))
-            self._search(torch.from_numpy(steps.courts[stack_rows(rows, rows)].swapaxes(1, 2)))
-        return self._label(steps)
+        stacks = (
+            torch.from_numpy(old.courts[stack_rows(rows, rows)].swapaxes(1, 2)).flatten(0, 1)
+            for rows in np.split(np.arange(FRAGMENT), range(_ROWS_AT_ONCE, FRAGMENT, _ROWS_AT_ONCE))
+        )
+        return played, self._label(old, [*map(think, stacks)])
 
-    def _label(self, steps: Steps) -> Steps:
-        counts, root_values = map(np.concatenate, zip(*self._results, strict=True))
-        self._results = []
+    def _label(self, steps: Steps, searches: Sequence[SearchResult]) -> Steps:
+        shape = steps.actions.shape
+        counts = np.concatenate([found.visit_counts for found in searches]).reshape(*shape, -1)
+        root_values = np.concatenate([found.root_values for found in searches]).reshape(shape)
         visits = counts / SIMULATIONS
         values = value_targets(steps, visits, root_values, self._model.config.discount)
         logits, teacher_values = self._teacher(torch.from_numpy(steps.features).flatten(0, 1))

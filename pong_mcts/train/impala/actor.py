@@ -1,54 +1,40 @@
-"""IMPALA's actor, and the fragments of play that it returns: as arrays, and as records."""
+"""IMPALA's actors, the fragments of play that they return, and the pool that runs them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from pong_mcts.errors import DataError
+from pong_mcts.errors import DataError, WorkerDied
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.protocols import Start
 from pong_mcts.nets.checkpoint import Weights, load_weights
-from pong_mcts.nets.frames import court
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.ops.png import decode_png
-from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.records.record import RecordData, frame_message, png_of
-from pong_mcts.spec import ACTION_NAMES, COURT_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
-from pong_mcts.train.actor import EARLIER, Actor, Seeds
-from pong_mcts.train.impala.learner import Rollouts
+from pong_mcts.runtime.processes import Remote, default_workers
+from pong_mcts.runtime.progress import say
+from pong_mcts.runtime.ray_cluster import RayCluster
+from pong_mcts.spec import ACTION_NAMES, COURT, FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
+from pong_mcts.train.actor import EARLIER, Segments, SegmentWriter
 
 _STREAM = 3  # Apart from the streams that `collect` and `eval` draw their games from.
+_DEATHS_IN_A_ROW = 3
+_NO_ACTION = 0, 1.0, 0.0  # The action, probability and reward after a game's final observation.
+
+Seeds = Sequence[Sequence[int]]
 
 
-@dataclass
-class Fragment:
-    """One row of `Segments`, with what the learner needs to know of the policy that played it.
+class Fragment(NamedTuple):
+    """A rollout of one game after another. A game's final observation takes a step of its own."""
 
-    A game's final observation takes a step of its own, with no action and no reward.
-
-    Attributes:
-        state: The recurrent core's state before the first step.
-        returns: The returns of the games that ended.
-        version: The number of updates behind the weights that played.
-    """
-
-    courts: np.ndarray
-    timesteps: np.ndarray
-    actions: np.ndarray
-    logprobs: np.ndarray
-    rewards: np.ndarray
-    state: dict[str, np.ndarray] | None
-    returns: list[float]
-    version: int
-
-    @property
-    def over(self) -> np.ndarray:
-        """bool `[T]`, true where the observation is a game's final one."""
-        return self.timesteps[1:] == 0
+    segment: Segments  # with one row
+    state: dict[str, np.ndarray] | None  # the recurrent core's, before the first step
+    returns: list[float]  # of the games that ended
+    version: int  # the number of updates behind the weights that played
 
 
 class _GameStream:
@@ -58,27 +44,27 @@ class _GameStream:
         self._rng = np.random.default_rng([_STREAM, *seed])
         start = Start(int(self._rng.integers(MAX_SEED)), self._noops(), protocol)
         self.game, self._score = Pong(start, max_steps=max_steps), 0.0
-        self.frame = self.game.observation()
         self.returns: list[float] = []
 
     def _noops(self) -> int:
         return int(self._rng.integers(MAX_NOOPS)) + 1
+
+    def observe(self) -> tuple[np.ndarray, int]:
+        return self.game.observation(), self.game.steps
 
     def advance(self, logprobs: np.ndarray) -> tuple[int, float, float]:
         """Sample an action and take it, or begin the next game if this one is over."""
         if self.game.over:
             self.returns.append(self._score)
             self.game.restart(self._noops())
-            self._score, outcome = 0.0, (0, 1.0, 0.0)
-        else:
-            action = int((logprobs + self._rng.gumbel(size=len(logprobs))).argmax())
-            self._score += (reward := self.game.step(action).reward)
-            outcome = action, np.exp(float(logprobs[action])), reward
-        self.frame = self.game.observation()
-        return outcome
+            self._score = 0.0
+            return _NO_ACTION
+        action = int((logprobs + self._rng.gumbel(size=len(logprobs))).argmax())
+        self._score += (reward := self.game.step(action).reward)
+        return action, np.exp(float(logprobs[action])), reward
 
 
-class PolicyActor(Actor):
+class PolicyActor:
     """Samples from a policy with the weights that it is handed. A call returns a fragment a game.
 
     Args:
@@ -99,63 +85,29 @@ class PolicyActor(Actor):
         self._policy, self._steps, self._as_records = Policy(config).eval(), steps, as_records
         self._streams = [_GameStream(seed, protocol, max_steps) for seed in seeds]
         self._state: Any = None
-        super().__init__([stream.frame] * FRAME_STACK for stream in self._streams)
+        self._observations = [stream.observe() for stream in self._streams]
+        self.frames = [[frame] * FRAME_STACK for frame, _ in self._observations]
 
-    def observe(self) -> list[tuple[np.ndarray, int]]:
-        return [(stream.frame, stream.game.steps) for stream in self._streams]
-
-    def step(self, stacks: Tensor) -> list[tuple[int, float, float]]:
-        resets = torch.tensor([[stream.game.steps == 0 for stream in self._streams]])
-        features, self._state = self._policy.features(stacks[None], self._state, resets=resets)
-        logprobs = self._policy.head(features[0]).log_softmax(1).numpy()
-        return [stream.advance(row) for stream, row in zip(self._streams, logprobs, strict=True)]
-
+    @torch.inference_mode()
     def __call__(self, weights: Weights, version: int = 0) -> list[Any]:
         load_weights(self._policy, weights)
-        states = self._state or [None] * len(self._streams)
-        played, fragments = self.play(self._steps), []
-        for row, (stream, state) in enumerate(zip(self._streams, states, strict=True)):
-            fragment = Fragment(
-                courts=played.courts[row],
-                timesteps=played.timesteps[row],
-                actions=played.actions[row],
-                logprobs=np.log(played.behaviour_probs[row]).astype(np.float32),
-                rewards=played.rewards[row],
-                state=state and {name: part.numpy() for name, part in state.items()},
-                returns=stream.returns,
-                version=version,
-            )
-            fragments.append(fragment)
+        writer, streams = SegmentWriter(self.frames, self._steps), self._streams
+        states, stacks = self._state or [None] * len(streams), writer.observe(self._observations)
+        for _ in range(self._steps):
+            resets = torch.tensor([[stream.game.steps == 0 for stream in streams]])
+            features, self._state = self._policy.features(stacks[None], self._state, resets=resets)
+            logprobs = self._policy.head(features[0]).log_softmax(1).numpy()
+            writer.record(*zip(*map(_GameStream.advance, streams, logprobs), strict=True))
+            self._observations = [stream.observe() for stream in streams]
+            stacks = writer.observe(self._observations)
+
+        self.frames, fragments = writer.frames, []
+        for row, (stream, state) in enumerate(zip(streams, states, strict=True)):
+            segment = Segments(*(part[row : row + 1] for part in writer.segments))
+            arrays = state and {name: part.numpy() for name, part in state.items()}
+            fragments.append(Fragment(segment, arrays, stream.returns, version))
             stream.returns = []
         return [*map(record_of, fragments, self.frames)] if self._as_records else fragments
-
-
-def rollouts_of(fragments: Sequence[Fragment], device: torch.device) -> Rollouts:
-    """Fragments side by side on `device`. Each point ends an episode."""
-
-    def joined(name: str) -> torch.Tensor:
-        return torch.from_numpy(np.stack([getattr(s, name) for s in fragments], 1)).to(device)
-
-    timesteps, rewards = joined("timesteps"), joined("rewards")
-    # In NumPy, which moves whole frames where torch would index pixel by pixel.
-    stacks = np.empty((*timesteps.shape, FRAME_STACK, *COURT_SHAPE), np.uint8)
-    newest = np.arange(len(timesteps)) + EARLIER
-    for column, fragment in enumerate(fragments):
-        stacks[:, column] = fragment.courts[stack_rows(newest, fragment.timesteps)]
-    states: list[Any] = [
-        None if s.state is None else {k: torch.from_numpy(v).to(device) for k, v in s.state.items()}
-        for s in fragments
-    ]
-    return Rollouts(
-        observations=torch.from_numpy(stacks).to(device),
-        actions=joined("actions"),
-        behaviour_logprobs=joined("logprobs"),
-        rewards=rewards,
-        terminated=rewards != 0,
-        mask=~joined("over"),  # So a game that was cut off bootstraps from its final observation.
-        state=states,
-        resets=timesteps == 0,
-    )
 
 
 def record_of(fragment: Fragment, frames: Sequence[np.ndarray]) -> RecordData:
@@ -166,19 +118,20 @@ def record_of(fragment: Fragment, frames: Sequence[np.ndarray]) -> RecordData:
     Args:
         frames: The whole frames behind the fragment's `courts`.
     """
+    _, timesteps, actions, probabilities, rewards = (part[0] for part in fragment.segment[:5])
     messages = [frame_message(frame) for frame in frames[:EARLIER]]
     if fragment.state is not None:
         messages[0]["state"] = {name: part.tolist() for name, part in fragment.state.items()}
     logprobs, returns = {}, iter(fragment.returns)
-    for t, timestep in enumerate(fragment.timesteps.tolist()):
+    for t, timestep in enumerate(timesteps.tolist()):
         messages.append(frame_message(frames[EARLIER + t]) | {"step": timestep})
-        if t == len(fragment.actions):
+        if t == len(actions):
             break
-        if fragment.over[t]:
+        if timesteps[t + 1] == 0:
             messages[-1]["return"] = next(returns)
         else:
-            logprobs[len(messages)] = float(fragment.logprobs[t])
-            action, reward = ACTION_NAMES[fragment.actions[t]], float(fragment.rewards[t])
+            logprobs[len(messages)] = float(np.float32(np.log(probabilities[t])))
+            action, reward = ACTION_NAMES[actions[t]], float(rewards[t])
             messages.append({"role": "assistant", "content": action, "reward": reward})
     return RecordData(
         messages=messages,
@@ -186,8 +139,8 @@ def record_of(fragment: Fragment, frames: Sequence[np.ndarray]) -> RecordData:
         scores={},
         advantages={},
         created_at_step=dict.fromkeys(logprobs, fragment.version),
-        reward=float(fragment.rewards.sum()),
-        step=int(fragment.timesteps[0]),
+        reward=float(rewards.sum()),
+        step=int(timesteps[0]),
         logprobs=logprobs,
     )
 
@@ -195,36 +148,125 @@ def record_of(fragment: Fragment, frames: Sequence[np.ndarray]) -> RecordData:
 def fragment_of(record: RecordData, steps: int) -> Fragment:
     """Undo `record_of`, for a fragment of `steps`."""
     messages = record.messages
+
+    def outcome(index: int) -> tuple[int, Any, float]:
+        if "return" in messages[index]:
+            return _NO_ACTION
+        reply, probability = messages[index + 1], np.exp(record.logprobs[index + 1])
+        return ACTION_NAMES.index(reply["content"]), probability, reply["reward"]
+
     try:
         shown = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if len(shown) != steps + FRAME_STACK:
-            raise DataError(f"it has {len(shown)} frames, expected {steps + FRAME_STACK}")
-        rows = [
-            (0, 0.0, 0.0)
-            if "return" in messages[index]
-            else (
-                ACTION_NAMES.index(messages[index + 1]["content"]),
-                record.logprobs[index + 1],
-                messages[index + 1]["reward"],
-            )
-            for index in shown[EARLIER:-1]
-        ]
-        actions, logprobs, rewards = zip(*rows, strict=True)
-        frames = np.stack([decode_png(png_of(messages[index])) for index in shown])
+            raise ValueError(f"it has {len(shown)} frames, expected {steps + FRAME_STACK}")
+        actions, probabilities, rewards = zip(*map(outcome, shown[EARLIER:-1]), strict=True)
+        segment = Segments(
+            courts=np.array([[decode_png(png_of(messages[index]))[COURT] for index in shown]]),
+            timesteps=np.array([[messages[index]["step"] for index in shown[EARLIER:]]]),
+            actions=np.array([actions]),
+            behaviour_probs=np.array([probabilities]),
+            rewards=np.array([rewards], np.float32),
+        )
         state = messages[0].get("state")
         return Fragment(
-            courts=court(frames).numpy().copy(),
-            timesteps=np.array([messages[index]["step"] for index in shown[EARLIER:]]),
-            actions=np.array(actions),
-            logprobs=np.array(logprobs, np.float32),
-            rewards=np.array(rewards, np.float32),
+            segment,
             state=state and {name: np.array(part, np.float32) for name, part in state.items()},
             returns=[message["return"] for message in messages if "return" in message],
             version=max(record.created_at_step.values(), default=0),
         )
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-        reason = error if isinstance(error, DataError) else repr(error)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise DataError(
-            f"A record in the store is not from this run's actors: {reason}. "
+            f"A record in the store is not from this run's actors ({error!r}). "
             "Give each run a database of its own."
         ) from None
+
+
+@dataclass
+class _Slot:
+    seeds: Seeds
+    remote: Any = None  # A `Remote` or a `RayRemote`, while the actor starts.
+    starts: int = 0
+    deaths: int = 0  # Since its last result.
+
+
+class ActorPool:
+    """A set of actors. Each goes on only when its result is taken, so at most one of each waits.
+
+    Local actors are taken in turn, which makes a run repeatable. On Ray the first to finish is
+    taken, so a slow or missing one holds nobody up.
+
+    Args:
+        make_actor: Called in the actor's process, with a seed for each of its games.
+        seeds: One for each game. The actors share the games, and start at the first `take`.
+        workers, ray: As for `build`.
+        num_pools: Pools that share the cluster's CPUs, this one included.
+
+    Attributes:
+        replaced: How many actors have died.
+    """
+
+    def __init__(
+        self,
+        make_actor: Callable[[Seeds], Any],
+        seeds: Seeds,
+        workers: int | None,
+        ray: str | None,
+        num_pools: int = 1,
+    ) -> None:
+        self._make_actor, self._stack = make_actor, ExitStack()
+        self._cluster = None if ray is None else self._stack.enter_context(RayCluster(ray, workers))
+        available = self._cluster.workers if self._cluster else default_workers()
+        count = min(workers or max(1, available // num_pools), len(seeds))
+        self._slots = [_Slot(share.tolist()) for share in np.array_split(np.array(seeds), count)]
+        self._spare: list[Any] = []
+        self.replaced = 0
+
+    def take(self, count: int, weights: Weights, version: int) -> list[Any]:
+        """Wait for `count` fragments. The actors that gave them go on with `weights`."""
+        self._start_missing(weights, version)
+        while len(self._spare) < count:
+            slot = self._next_slot()
+            try:
+                self._spare += slot.remote.result()
+            except WorkerDied as error:
+                self._handle_death(slot, error)
+                self._start_missing(weights, version)
+            else:
+                slot.deaths = 0
+                slot.remote.submit(weights, version)
+        taken, self._spare = self._spare[:count], self._spare[count:]
+        return taken
+
+    def _start_missing(self, weights: Weights, version: int) -> None:
+        empty = [slot for slot in self._slots if slot.remote is None]
+        for slot in empty:
+            # A replacement must not play its predecessor's games again.
+            seeds = [[*seed, slot.starts] if slot.starts else seed for seed in slot.seeds]
+            start = self._cluster.remote if self._cluster else Remote
+            slot.remote, slot.starts = start(self._make_actor, seeds), slot.starts + 1
+        for slot in empty:  # A second loop, since this waits for a local process to start.
+            slot.remote.submit(weights, version)
+
+    def _next_slot(self) -> _Slot:
+        """The slot whose result is taken next. It moves to the back of the queue."""
+        remotes = [slot.remote for slot in self._slots]
+        index = remotes.index(self._cluster.first_ready(remotes)) if self._cluster else 0
+        self._slots.append(self._slots.pop(index))
+        return self._slots[-1]
+
+    def _handle_death(self, slot: _Slot, error: WorkerDied) -> None:
+        slot.remote.close()
+        slot.remote, slot.deaths = None, slot.deaths + 1
+        if slot.deaths > _DEATHS_IN_A_ROW:
+            raise WorkerDied(f"{error} So did {_DEATHS_IN_A_ROW} replacements in a row.")
+        self.replaced += 1
+        say("An actor died. Starting another.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._stack:
+            for slot in self._slots:
+                if slot.remote is not None:
+                    slot.remote.close()

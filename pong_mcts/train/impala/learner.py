@@ -14,13 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pong_mcts.batching.batch import TensorFields
-from pong_mcts.errors import (
-    ShapeError,
-    UsageError,
-    check_choice,
-    check_count,
-    check_fraction,
-)
+from pong_mcts.errors import ShapeError, UsageError, check_choice, check_count, check_fraction
 from pong_mcts.nets.optimiser import descend, joined_loss
 from pong_mcts.ops.losses import Term, floored
 from pong_mcts.ops.masks import as_tensor, is_sequence
@@ -69,11 +63,12 @@ class ImpalaLearnerHyperparameters:
             check_count("recurrent_seq_len", self.recurrent_seq_len, 0)
         for name in ("discount_factor", "vtrace_lambda"):
             check_fraction(name, getattr(self, name))
-        for name in ("vf_loss_coeff", "cloning_coeff", "grad_clip"):
-            _check_weight(name, getattr(self, name))
-        for name in ("vtrace_clip_rho_threshold", "vtrace_clip_pg_rho_threshold"):
-            if getattr(self, name) is not None:
-                _check_weight(name, getattr(self, name))
+        thresholds = "vtrace_clip_rho_threshold", "vtrace_clip_pg_rho_threshold"
+        for name in ("vf_loss_coeff", "cloning_coeff", "grad_clip", *thresholds):
+            value = getattr(self, name)
+            is_weight = isinstance(value, Real) and 0 <= float(value) < math.inf
+            if not (is_weight or (value is None and name in thresholds)):
+                raise UsageError(f"{name} must be a finite number, 0 or more; got {value!r}.")
         Scheduler.validate(self.entropy_coeff_schedule, "entropy_coeff_schedule")
         for name, value in ("entropy_coeff", self.entropy), ("learning_rate", self.learning_rate):
             if value is None:
@@ -98,11 +93,6 @@ class ImpalaLearnerHyperparameters:
         if "entropy_coeff" in changes:  # Or the shared schedule would hide it.
             changes = {"entropy_coeff_schedule": None, **changes}
         return replace(self, **changes, per_module_overrides={})
-
-
-def _check_weight(name: str, value: object) -> None:
-    if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-        raise UsageError(f"{name} must be a finite number, 0 or more; got {value!r}.")
 
 
 @dataclass(eq=False)
@@ -188,9 +178,6 @@ def impala_terms(
         )
     real = rollouts.learned_steps()
 
-    def total(terms: Tensor) -> Tensor:
-        return terms.where(real, 0).sum()
-
     logprobs = floored(logits[:-1]).log_softmax(-1)
     actions = rollouts.actions.where(real, 0)
     taken = logprobs.gather(-1, actions[..., None]).squeeze(-1)
@@ -208,16 +195,14 @@ def impala_terms(
     count, behaviour_probs = real.sum(), rollouts.behaviour_logprobs.exp().where(real, 0)
     size = count.new_tensor(real.shape[1]) if hps.sum_losses else count
 
-    def term(summed: Tensor, size: Tensor, weight: float) -> Term:
-        return Term(summed / size.clamp(min=1e-12), size, weight)
+    def term(losses: Tensor, size: Tensor, weight: float) -> Term:
+        return Term(losses.where(real, 0).sum() / size.clamp(min=1e-12), size, weight)
 
     return {
-        "pi_loss": term(-total(taken * advantages), size, 1.0),
-        "vf_loss": term(0.5 * total((values[:-1] - vs).square()), size, hps.vf_loss_coeff),
-        "entropy": term(-total((logprobs.exp() * logprobs).sum(-1)), count, -entropy_coeff),
-        "cloning_loss": term(
-            -total(behaviour_probs * taken), total(behaviour_probs), hps.cloning_coeff
-        ),
+        "pi_loss": term(-taken * advantages, size, 1.0),
+        "vf_loss": term(0.5 * (values[:-1] - vs).square(), size, hps.vf_loss_coeff),
+        "entropy": term(-(logprobs.exp() * logprobs).sum(-1), count, -entropy_coeff),
+        "cloning_loss": term(-behaviour_probs * taken, behaviour_probs.sum(), hps.cloning_coeff),
     }
 
 

@@ -2,9 +2,11 @@
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from safetensors import SafetensorError
@@ -18,46 +20,30 @@ from pong_mcts.runtime.processes import MAX_WORKERS
 from pong_mcts.runtime.progress import progress_bar, say
 from pong_mcts.runtime.ranks import Ranks
 from pong_mcts.spec import FORMAT_VERSIONS, MAX_SEED
-from pong_mcts.train.actor import MAX_PARALLEL_GAMES, ActorPool
-from pong_mcts.train.impala.actor import Fragment, PolicyActor, fragment_of
+from pong_mcts.train.actor import MAX_PARALLEL_GAMES
+from pong_mcts.train.impala.actor import ActorPool, Fragment, PolicyActor, fragment_of
 
 _ROUNDS_AHEAD = 2  # Actors rest while this many rounds wait, so that records stay fresh.
 _PAUSE = 0.05
-_KEY = {"_id": "run"}
-_SETTINGS = "rollout", "protocol", "tables"  # Their keys in a post. The last is `num_envs`.
+_POST = {"_id": "run"}  # The one document in which a learner posts its settings and its weights.
 _OWN_STREAM = MAX_SEED + 1  # No run has this seed, so `act` repeats no game of a learner's actors.
 
 
-class _Board:
-    """The one document in which a learner posts its settings and its newest weights."""
-
-    def __init__(self, queue: RecordQueue) -> None:
-        self._database = queue.database
-
-    def read(self, *, weights: bool = False) -> dict[str, Any] | None:
-        with self._database.collection("learner") as posts:
-            post = posts.find_one(_KEY, None if weights else {"weights": 0})
-        if post is not None:
-            check_format_version("record", post.get("format_version"), self._database.name)
-        return post
-
-    def update(self, **fields: Any) -> None:
-        """It fails if another run has posted meanwhile."""
-        mine = _KEY | {"run": fields["run"]}
-        fields["format_version"] = FORMAT_VERSIONS["record"]
-        with self._database.collection("learner") as posts:
-            posts.update_one(mine, {"$set": fields}, upsert=True)
+def _read_post(queue: RecordQueue, *, weights: bool = False) -> dict[str, Any]:
+    """The learner's post, which is empty until a learner has started."""
+    with queue.database.collection("learner") as posts:
+        post = posts.find_one(_POST, None if weights else {"weights": 0}) or {}
+    if post:
+        check_format_version("record", post.get("format_version"), queue.database.name)
+    return post
 
 
 class QueuedFragments:
     """The learner's end of the queue. Records stay there until it has learned from them.
 
     Args:
-        run_id: The run's id. A store serves one run.
+        run_id: A store serves one run.
         config, rollout, protocol, num_envs: The policy and the settings, which `act` reads.
-
-    Attributes:
-        name: The store's URL without its secrets.
     """
 
     def __init__(
@@ -70,12 +56,15 @@ class QueuedFragments:
         protocol: str,
         num_envs: int,
     ) -> None:
-        settings = dict(zip(_SETTINGS, (rollout, protocol, num_envs), strict=True))
-        self._post = {"run": run_id, "settings": settings, "config": asdict(config)}
-        self._steps, self._ranks = rollout, ranks
+        self._queue, self._run_id, self._ranks, self._rollout = queue, run_id, ranks, rollout
+        self._settings = {
+            "format_version": FORMAT_VERSIONS["record"],
+            "settings": {"rollout": rollout, "protocol": protocol, "tables": num_envs},
+            "config": asdict(config),
+        }
         self._claims: dict[object, Claim] = {}
-        self._queue, self._board, self.name = queue, _Board(queue), queue.database.name
-        if (post := self._board.read()) and post.get("run") != run_id:
+        self.name = queue.database.name  # The URL without its secrets.
+        if _read_post(queue).get("run", run_id) != run_id:
             raise UsageError(
                 f"{self.name} belongs to another run. End the URL with another database's name."
             )
@@ -88,8 +77,10 @@ class QueuedFragments:
         Args:
             own: The learner's own actors, which fill the queue when it is empty.
         """
-        self._acknowledge()
-        self._publish(weights, version)
+        data = save({name: value.copy() for name, value in weights.items()})
+        if len(data) > MAX_BYTES - 2**16:
+            raise UsageError("This policy's weights are past MongoDB's limit of 16 MiB.")
+        self._end_round(weights=data, version=version, finished=False)
         complain_at = time.monotonic() + 10
         while len(self._claims) < count:
             if claim := self._queue.claim():
@@ -102,24 +93,20 @@ class QueuedFragments:
                     say(f"Waiting for `pong-mcts act` to fill {self.name}.")
                     complain_at += 600
                 time.sleep(_PAUSE)
-        return [fragment_of(claim.to_record_data(), self._steps) for claim in self._claims.values()]
+        return [fragment_of(c.to_record_data(), self._rollout) for c in self._claims.values()]
 
     def finish(self) -> None:
         """Tell the actors to stop."""
-        self._acknowledge()
-        if self._ranks.first:
-            self._board.update(**self._post, finished=True)
+        self._end_round(finished=True)
 
-    def _acknowledge(self) -> None:
+    def _end_round(self, **news: Any) -> None:
+        """Acknowledge the records, and post `news`. That fails if another run has posted."""
         while self._claims:
             self._queue.acknowledge(self._claims.popitem()[1])
-
-    def _publish(self, weights: Weights, version: int) -> None:
         if self._ranks.first:
-            data = save({name: value.copy() for name, value in weights.items()})
-            if len(data) > MAX_BYTES - 2**16:
-                raise UsageError("This policy's weights are past MongoDB's limit of 16 MiB.")
-            self._board.update(**self._post, weights=data, version=version, finished=False)
+            mine = _POST | {"run": self._run_id}
+            with self._queue.database.collection("learner") as posts:
+                posts.update_one(mine, {"$set": self._settings | news}, upsert=True)
 
 
 def act(
@@ -146,44 +133,41 @@ def act(
     check_count("workers", 1 if workers is None else workers, 1, min(num_envs, MAX_WORKERS))
 
     with RecordQueue(store) as queue:
-        board, name, played = _Board(queue), queue.database.name, 0
-        if board.read() is None:
+        name, played = queue.database.name, 0
+        if not _read_post(queue):
             say(f"Waiting for a learner to start on {name}.")
-        while (post := board.read()) is None:
+        while not (post := _read_post(queue)):
             time.sleep(10 * _PAUSE)
-        make_actor, rollout, round_size = _read_settings(post, name)
+        with _naming_damage(name):
+            rollout, protocol, round_size = itemgetter("rollout", "protocol", "tables")(
+                post["settings"]
+            )
+            config = PolicyConfig(**post["config"])
+        make_actor = partial(PolicyActor, config, steps=rollout, protocol=protocol, as_records=True)
         seeds = [(_OWN_STREAM, seed, env) for env in range(num_envs)]
         with (
             ActorPool(make_actor, seeds, workers, ray) as pool,
             progress_bar("Acting", steps, "step") as bar,
         ):
-            while (steps is None or played < steps) and (post := board.read()):
+            while (steps is None or played < steps) and (post := _read_post(queue)):
                 if post["finished"]:
                     say(f"The run on {name} has finished.")
                     break
                 if queue.count(fetched=False) >= _ROUNDS_AHEAD * round_size:
                     time.sleep(4 * _PAUSE)
                     continue
-                queue.put(records := pool.take(num_envs, *_read_weights(board, name)))
-                played += len(records) * rollout
-                bar.update(len(records) * rollout)
+                with _naming_damage(name):
+                    post = _read_post(queue, weights=True)
+                    weights, version = load(post["weights"]), post["version"]
+                queue.put(pool.take(num_envs, weights, version))
+                played += num_envs * rollout
+                bar.update(num_envs * rollout)
     return {"steps": played, "seed": seed, "store": name, "actors_replaced": pool.replaced}
 
 
-def _read_settings(post: dict[str, Any], name: str) -> tuple[Callable[..., Any], int, int]:
-    """How to make an actor, its fragments' length, and the fragments in a round."""
+@contextmanager
+def _naming_damage(store: str) -> Iterator[None]:
     try:
-        rollout, protocol, num_envs = (post["settings"][key] for key in _SETTINGS)
-        config = PolicyConfig(**post["config"])
-    except (KeyError, TypeError) as error:
-        raise DataError(f"The learner's settings in {name} are damaged ({error!r}).") from None
-    make_actor = partial(PolicyActor, config, steps=rollout, protocol=protocol, as_records=True)
-    return make_actor, rollout, num_envs
-
-
-def _read_weights(board: _Board, name: str) -> tuple[Weights, int]:
-    try:
-        post = board.read(weights=True) or {}
-        return load(post["weights"]), post["version"]
+        yield
     except (KeyError, SafetensorError, TypeError) as error:
-        raise DataError(f"The learner's weights in {name} are damaged ({error!r}).") from None
+        raise DataError(f"What the learner posted in {store} is damaged ({error!r}).") from None

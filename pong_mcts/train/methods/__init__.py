@@ -22,7 +22,7 @@ METHODS = {
     "dyna": ("dyna:Dyna", "PPO inside a model of the ball and the paddles."),
 }
 # Methods that play their own games. `impala --online` and `expert --teacher none` select them.
-_ONLINE = {"online impala": "online_impala:OnlineImpala", "self-taught": "self_taught:SelfTaught"}
+_ONLINE = {"online impala": "impala:OnlineImpala", "self-taught": "self_taught:SelfTaught"}
 _CLASSES = {name: path for name, (path, _) in METHODS.items()} | _ONLINE
 
 

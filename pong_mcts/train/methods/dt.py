@@ -14,7 +14,6 @@ from torch.nn import functional as F
 from pong_mcts.agents.policy import PolicyAgent
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
-from pong_mcts.errors import check_count
 from pong_mcts.game.agent import Decision
 from pong_mcts.nets.frames import FrameEncoder, Readout, court, read_features
 from pong_mcts.nets.modules import device_of
@@ -46,11 +45,6 @@ class TransformerConfig:
     layers: int = 2
     sparse_encoder: bool = False
 
-    def __post_init__(self) -> None:
-        check_count("context", self.context, 1, MAX_CONTEXT)
-        check_count("width", self.width, _HEADS, 4096)
-        check_count("layers", self.layers, 1, 64)
-
 
 @dataclass
 class _History:
@@ -73,30 +67,24 @@ class TransformerAgent(PolicyAgent):
         config, device = self.policy.config, device_of(self.policy)
         games = self._games = [history or _History([config.target_return]) for history in memories]
         seen = self.policy.see(torch.from_numpy(stacks)[:, None].to(device))
-        for history, (now,) in zip(games, seen, strict=True):
-            history.seen.append(now)
-            for steps in (history.seen, history.returns, history.actions):
+        for game, (now,) in zip(games, seen, strict=True):
+            game.seen.append(now)
+            for steps in (game.seen, game.returns, game.actions):
                 del steps[: -config.context]
         # The games of a block began together, so their histories are equally long.
         logits = self.policy(
-            torch.stack([step for history in games for step in history.seen]).unflatten(
-                0, (len(games), -1)
-            ),
-            torch.tensor(
-                [history.returns for history in games], dtype=torch.float32, device=device
-            ),
-            torch.tensor([history.actions for history in games], device=device),
+            torch.stack([torch.stack(game.seen) for game in games]),
+            torch.tensor([game.returns for game in games], dtype=torch.float32, device=device),
+            torch.tensor([game.actions for game in games], device=device),
             games[0].steps + torch.arange(1 - len(games[0].seen), 1, device=device)[None],
         )
         return self.decision(logits[:, -1], games)
 
     def observe(self, actions: np.ndarray, rewards: np.ndarray) -> None:
-        for history, action, reward in zip(
-            self._games, actions.tolist(), rewards.tolist(), strict=True
-        ):
-            history.actions[-1:] = action, 0
-            history.returns.append(history.returns[-1] - reward)
-            history.steps += 1
+        for game, action, reward in zip(self._games, actions, rewards, strict=True):
+            game.actions[-1:] = int(action), 0
+            game.returns.append(game.returns[-1] - float(reward))
+            game.steps += 1
 
 
 class CausalBlock(nn.TransformerEncoderLayer):
@@ -183,8 +171,10 @@ class ReturnConditioned(Method):
     target_return: float | None = Field(
         None, ge=-21, le=21, description="What it is asked to score. If left out, the data's best."
     )
-    width: int = Field(128, ge=_HEADS, multiple_of=_HEADS, description="The embeddings' size.")
-    layers: int = Field(2, ge=1, description="Transformer blocks.")
+    width: int = Field(
+        128, ge=_HEADS, le=4096, multiple_of=_HEADS, description="The embeddings' size."
+    )
+    layers: int = Field(2, ge=1, le=64, description="Transformer blocks.")
 
     def for_games(self, returns: Mapping[int, float]) -> tuple[Self, list[int]]:
         asked = max(returns.values()) if self.target_return is None else self.target_return
@@ -196,9 +186,8 @@ class ReturnConditioned(Method):
 
     def network(self, own: nn.Module | None) -> DecisionTransformer:
         sizes = self.width, self.layers, self.sparse_encoder
-        return DecisionTransformer(
-            TransformerConfig(self.context, self.target_return or 0.0, *sizes)
-        )
+        config = TransformerConfig(self.context, self.target_return or 0.0, *sizes)
+        return DecisionTransformer(config)
 
     def logits(self, player: DecisionTransformer, batch: Batch) -> Tensor:
         assert batch.returns_to_go is not None and batch.timesteps is not None

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
-from pong_mcts.errors import DataError, check_choice, check_count
+from pong_mcts.errors import DataError
 from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, court, smooth_patterns
 from pong_mcts.nets.policy import PolicyNetwork, outputs_of, trial_outputs
 from pong_mcts.ops.losses import Term
@@ -21,7 +21,6 @@ from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS, SEARCH_PATH_STEPS
 from pong_mcts.train.methods.bc import Imitation
 from pong_mcts.train.settings import Decay, Rate, Updates
 
-PROCEDURES = "search", "future"
 PV_END = NUM_ACTIONS  # The class of a step past the end of the principal variation (PV).
 
 
@@ -39,11 +38,6 @@ class ProcedureConfig:
     depth: int = 4
     width: int = 192
     sparse_encoder: bool = False
-
-    def __post_init__(self) -> None:
-        check_choice("procedure", self.procedure, PROCEDURES)
-        check_count("depth", self.depth, 1, SEARCH_PATH_STEPS - 1)
-        check_count("width", self.width, 1, 4096)
 
 
 class Thoughts(NamedTuple):
@@ -95,17 +89,6 @@ class ProcedurePolicy(PolicyNetwork):
         self.register_buffer("mean", torch.zeros(36, CHANNELS))
         self.register_buffer("scale", torch.ones(()))
 
-    def calibrate(self, hidden_states: Tensor) -> None:
-        """Take the mean and spread of a sample `[B, 64, 6, 6]`: experts' scales differ."""
-        cells = hidden_states.flatten(-2).mT
-        self.mean.copy_(cells.mean(0))
-        spread = (cells - cells.mean(0)).square().mean().sqrt()
-        self.scale.copy_(spread.where(spread > 0, 1))
-
-    def standardise(self, hidden_states: Tensor) -> Tensor:
-        """`[..., 64, 6, 6]` as this network predicts it: `[..., 36, 64]`."""
-        return (hidden_states.flatten(-2).mT - self.mean) / self.scale
-
     def _cells(self, stacks: Tensor) -> Tensor:
         if self.own is None:
             return self.encoder(court(stacks))
@@ -153,15 +136,13 @@ class ProcedureCloning(Imitation):
     depth: int = Field(4, ge=1, lt=SEARCH_PATH_STEPS, description="Steps in the procedure.")
     latent_weight: float = Field(1.0, ge=0, description="The weight of the hidden states' loss.")
     pv_weight: float = Field(0.5, ge=0, description="The weight of the principal variation's loss.")
-    width: int = Field(192, ge=1, description="Units in the MLPs.")
+    width: int = Field(192, ge=1, le=4096, description="Units in the MLPs.")
 
     def adapted(self, columns: Collection[str]) -> Self:
         if "search_path" in columns:
             return self.model_copy(update={"procedure": self.procedure or "search"})
         if self.procedure == "search":
-            raise DataError(
-                "This data lacks the columns ['search_path']. Use the procedure `future`."
-            )
+            raise DataError("This data lacks the columns ['search_path']. Use procedure `future`.")
         if self.procedure is None:
             say("This data has no `search_path`, so the procedure is the next rows' hidden states.")
         return self.model_copy(update={"procedure": "future"})
@@ -178,13 +159,18 @@ class ProcedureCloning(Imitation):
         config = ProcedureConfig(str(self.procedure), self.depth, self.width, self.sparse_encoder)
         return ProcedurePolicy(config, own)
 
-    def calibrate(self, network: ProcedurePolicy, batches: Sequence[Batch]) -> None:
-        network.calibrate(torch.cat([_hidden_states(batch)[:, 0] for batch in batches]))
+    def calibrate(self, network: ProcedurePolicy, batches: Sequence[Any]) -> None:
+        """Take the mean and the spread of the hidden states, since experts' scales differ."""
+        cells = torch.cat([batch.hidden_states[:, 0] for batch in batches]).flatten(-2).mT
+        network.mean.copy_(cells.mean(0))
+        spread = (cells - network.mean.to(cells.device)).square().mean().sqrt()
+        network.scale.copy_(spread.where(spread > 0, 1))
 
     def losses(self, network: ProcedurePolicy, batch: Batch, step: int) -> dict[str, Term]:
         """For the first step of each window. The steps after it are the `future` procedure."""
         thoughts, count = network.think(batch.observations[:, 0]), len(batch)
-        latents = network.standardise(_hidden_states(batch))
+        assert batch.hidden_states is not None
+        latents = (batch.hidden_states.flatten(-2).mT - network.mean) / network.scale
         terms = {"action": Term(F.cross_entropy(thoughts.logits, self.targets(batch)[:, 0]), count)}
         if self.procedure == "future":
             errors = (thoughts.steps - latents[:, 1:].flip(1)).square().mean(dim=(2, 3))
@@ -198,8 +184,3 @@ class ProcedureCloning(Imitation):
             "latent": Term(F.mse_loss(thoughts.root, latents[:, 0]), count, self.latent_weight),
             "pv": Term(F.cross_entropy(thoughts.steps.mT, pv), count, self.pv_weight),
         }
-
-
-def _hidden_states(batch: Batch) -> Tensor:
-    assert batch.hidden_states is not None
-    return batch.hidden_states

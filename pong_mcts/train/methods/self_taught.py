@@ -8,6 +8,7 @@ import shutil
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 from statistics import fmean
 
@@ -15,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import nn
 
 from pong_mcts import migrations
 from pong_mcts.agents.expert import Planner
@@ -32,9 +33,15 @@ from pong_mcts.runtime.torch_state import at_most_threads
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import MAX_SIMULATIONS, result_of
 from pong_mcts.spec import COURT_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
-from pong_mcts.train.actor import EARLIER, MAX_PARALLEL_GAMES, Actor, Round, Segments, over_rounds
+from pong_mcts.train.actor import MAX_PARALLEL_GAMES, Round, Segments, SegmentWriter, over_rounds
 from pong_mcts.train.method import Training, Update
-from pong_mcts.train.muzero import MuZero, MuZeroLearner, improved_policy, reanalyse, sample_steps
+from pong_mcts.train.methods.muzero import (
+    MuZero,
+    MuZeroLearner,
+    improved_policy,
+    reanalyse,
+    sample_steps,
+)
 from pong_mcts.train.settings import Updates
 
 GAMES_FILE, POINTS = "games.parquet", "points"
@@ -137,13 +144,14 @@ class SelfTaught(MuZero):
             done, rng = number + 1, np.random.default_rng([self.seed, number])
             player.config = replace(player.config, discount=self.discount_at(number * size))
             planner, search = Planner(player), self.search_at(number * size)
-            played = actor.play_by_search(planner, search, self.segment, number * self.updates)
+            played = actor.play(planner, search, self.segment, number * self.updates)
             buffer.add(number, played)
 
             # The games are written first: a checkpoint must never stand without them.
             kept, is_saved = work / f"games-{done}.parquet", done % self.save_every == 0
             if done == self.rounds:  # Those under way count as cut off.
-                write_logs(folder / GAMES_FILE, sorted(actor.logs(), key=_episode_id))
+                by_id = sorted(actor.logs(), key=lambda log: log.plan.episode_id)
+                write_logs(folder / GAMES_FILE, by_id)
             elif is_saved:
                 write_logs(kept, actor.logs(), level=1)
 
@@ -170,11 +178,7 @@ def _keep_point(folder: Path, step: int) -> None:
         write_atomically(point, (folder / MODEL_FILE).read_bytes())
 
 
-def _episode_id(log: GameLog) -> int:
-    return log.plan.episode_id
-
-
-class SearchActor(Actor):
+class SearchActor:
     """Plays `num_envs` sticky games by search, and logs them. They are numbered as they begin.
 
     Args:
@@ -186,56 +190,50 @@ class SearchActor(Actor):
 
     def __init__(self, num_envs: int, seed: int, earlier: Sequence[GameLog] = ()) -> None:
         self._seed, self._begun, self.finished = seed, len(earlier), [*earlier[:-num_envs]]
-        self._games = [Recorder.resume(log) for log in earlier[-num_envs:]]
-        self._created_at = {
-            _episode_id(log): np.asarray(log.created_at_steps).tolist()
+        # Each game under way, and for each of its steps the updates that the weights had had.
+        self._games = [
+            (Recorder.resume(log), np.asarray(log.created_at_steps).tolist())
             for log in earlier[-num_envs:]
-        }
-        self._games += [self._begin() for _ in range(num_envs - len(self._games))]
-        super().__init__(game.frames for game in self._games)
+        ] or [self._begin() for _ in range(num_envs)]
 
-    def _begin(self) -> Recorder:
+    def _begin(self) -> tuple[Recorder, list[int]]:
         rng = np.random.default_rng([self._seed, _STREAM, self._begun])
         start = Start(int(rng.integers(MAX_SEED)), int(rng.integers(MAX_NOOPS)) + 1, "sticky")
-        self._created_at[self._begun] = []
         self._begun += 1
-        return Recorder(Plan(self._begun - 1, start, EPSILON, REPLAY))
-
-    def _log(self, game: Recorder) -> GameLog:
-        updates = np.array(self._created_at[game.plan.episode_id], np.int32)
-        return replace(game.log(), created_at_steps=updates)
+        return Recorder(Plan(self._begun - 1, start, EPSILON, REPLAY)), []
 
     def logs(self) -> list[GameLog]:
         """The games that have ended, and then those under way."""
-        return [*self.finished, *map(self._log, self._games)]
+        return [*self.finished, *starmap(_log, self._games)]
 
-    def play_by_search(
-        self, planner: Planner, search: GumbelSettings, steps: int, updates: int
-    ) -> Segments:
+    @torch.inference_mode()
+    def play(self, planner: Planner, search: GumbelSettings, steps: int, updates: int) -> Segments:
         """`steps` of each game, drawn from the search's policy. The weights have had `updates`."""
-        self._planner, self._search, self._updates = planner, search, updates
-        played = self.play(steps)
-        positions = [object_positions(np.stack(frames[EARLIER - 1 :])) for frames in self.frames]
-        probabilities = played.behaviour_probs.astype(np.float32)
-        return played._replace(positions=np.stack(positions), behaviour_probs=probabilities)
+        games = self._games
+        writer = SegmentWriter((game.frames for game, _ in games), steps)
+        for _ in range(steps):
+            for row, (game, created_at) in enumerate(games):
+                if game.game.over:
+                    self.finished.append(_log(game, created_at))
+                    games[row] = self._begin()
+            stacks = writer.observe((game.frames[-1], game.game.steps) for game, _ in games)
+            tree, chosen = planner.grow(planner.represent(stacks), search)
+            found, (policies, _) = result_of(tree, chosen), improved_policy(tree, search)
+            outcomes = []
+            for row, (game, created_at) in enumerate(games):
+                action, reward = game.advance(policies[row], found, row)
+                outcomes.append((action, game.behaviour_probs[-1], reward))
+                created_at.append(updates)
+            writer.record(*zip(*outcomes, strict=True))
+        writer.observe((game.frames[-1], game.game.steps) for game, _ in games)
+        return writer.segments._replace(
+            positions=np.stack([object_positions(np.stack(own[2:])) for own in writer.frames]),
+            behaviour_probs=writer.segments.behaviour_probs.astype(np.float32),
+        )
 
-    def observe(self) -> list[tuple[np.ndarray, int]]:
-        return [(game.frames[-1], game.game.steps) for game in self._games]
 
-    def step(self, stacks: Tensor) -> Iterator[tuple[int, float, float]]:
-        tree, chosen = self._planner.grow(self._planner.represent(stacks), self._search)
-        found, (policies, _) = result_of(tree, chosen), improved_policy(tree, self._search)
-        for row, game in enumerate(self._games):
-            action, reward = game.advance(policies[row], found, row)
-            self._created_at[game.plan.episode_id].append(self._updates)
-            yield action, game.behaviour_probs[-1], reward
-
-    def replace_ended(self) -> None:
-        for row, game in enumerate(self._games):
-            if game.game.over:
-                self.finished.append(self._log(game))
-                del self._created_at[game.plan.episode_id]
-                self._games[row] = self._begin()
+def _log(game: Recorder, created_at: list[int]) -> GameLog:
+    return replace(game.log(), created_at_steps=np.array(created_at, np.int32))
 
 
 class ReplayBuffer:

@@ -10,9 +10,8 @@ import pong_mcts
 from pong_mcts.errors import WorkerDied
 from pong_mcts.nets.checkpoint import save_model, weights_of
 from pong_mcts.nets.policy import CORES, ActorCritic
-from pong_mcts.train.actor import ActorPool
 from pong_mcts.train.impala import actor
-from pong_mcts.train.methods import impala as offline
+from pong_mcts.train.methods.impala import OfflineImpala, rollouts_of
 
 CPU = torch.device("cpu")
 
@@ -22,7 +21,7 @@ def test_the_learner_sees_what_the_actor_saw_across_fragments_and_games(core):
     policy = opinionated_policy(core)
     player = actor.PolicyActor(policy.config, [[0], [1]], 6, "sticky", max_steps=8)
     for fragment in range(3):
-        rollouts = actor.rollouts_of(player(weights_of(policy)), CPU)
+        rollouts = rollouts_of(player(weights_of(policy)), CPU)
         logits, _ = ActorCritic(policy)(rollouts.observations, rollouts.state, rollouts.resets)
         taken = logits[:-1].log_softmax(-1).gather(-1, rollouts.actions[..., None])[..., 0]
         real = rollouts.learned_steps()
@@ -37,7 +36,7 @@ def test_an_actors_rollout_replays_on_the_raw_emulator(monkeypatch):
     starts, real = [], actor.Start
     monkeypatch.setattr(actor, "Start", lambda *args: starts.append(args) or real(*args))
     policy = opinionated_policy()
-    rollouts = actor.rollouts_of(
+    rollouts = rollouts_of(
         actor.PolicyActor(policy.config, [[0]], 150, "sticky")(weights_of(policy)), CPU
     )
     frames, rewards, _ = raw_game(*starts[0], rollouts.actions[:, 0].tolist())
@@ -54,7 +53,7 @@ def test_offline_rollouts_carry_the_recorded_probabilities(short_games):
     rows = pong_mcts.load(short_games, "light", split="train").remove_columns("observation")[:130]
     options = {"window": 9, "stride": 8, "frame_stack": 4, "episodes": [0], "shuffle": False}
     (batch,) = pong_mcts.make_loader(short_games, config="light", batch_size=99, **options)
-    rollouts, seen = offline.rollouts_of(batch), set()
+    rollouts, seen = OfflineImpala().prepare(None, batch), set()
     for t, b in rollouts.learned_steps().nonzero().tolist():
         seen.add(step := batch.labels.steps[b] + t)
         assert rollouts.actions[t, b] == rows["action"][step]
@@ -106,7 +105,7 @@ def test_online_training_is_watched_in_game_steps_and_runs_the_public_learner(
 
 def test_actors_that_keep_dying_stop_the_run():
     with (
-        ActorPool(sys.exit, [[0]], 1, None) as pool,
+        actor.ActorPool(sys.exit, [[0]], 1, None) as pool,
         pytest.raises(WorkerDied, match="3 replacements"),
     ):
         pool.take(1, {}, 0)

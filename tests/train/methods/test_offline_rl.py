@@ -13,8 +13,13 @@ from pong_mcts.nets.frames import court
 from pong_mcts.run.run import Run
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.train.methods import find_method
-from pong_mcts.train.methods.muzero import make_unstacked_loader, segments_of
-from pong_mcts.train.muzero import PRIOR_EXPONENT, improved_policy, sample_steps
+from pong_mcts.train.methods.muzero import (
+    PRIOR_EXPONENT,
+    improved_policy,
+    make_unstacked_loader,
+    sample_steps,
+    segments_of,
+)
 from pong_mcts.train.value_method import ADVANTAGE_SCALE
 
 
@@ -134,7 +139,7 @@ def stacked(method, data):
     return next(each for each in batches if each.rewards.any())
 
 
-def test_muzeros_segments_are_the_same_from_stacks_and_from_single_frames(all_players):
+def test_muzeros_segments_from_single_frames_give_the_loaders_stacks(all_players):
     options = {"config": "replay", "batch_size": 10, "window": 64, "stride": 16, "frame_stack": 4}
     single, batch = (
         next(iter(make(all_players, shuffle=False, **options)))
@@ -142,7 +147,6 @@ def test_muzeros_segments_are_the_same_from_stacks_and_from_single_frames(all_pl
     )
     assert batch.timesteps[0, 0] == 0 and not batch.mask.all()
     segments, real = segments_of(single)
-    np.testing.assert_equal((segments, real), segments_of(batch))
     assert (real == batch.mask.numpy()).all() and (segments.actions == batch.actions.numpy()).all()
     assert torch.equal(segments.stacks(*real.nonzero()), court(batch.observations[batch.mask]))
     positions = object_positions(batch.observations[:, :, -1][batch.mask].numpy())

@@ -17,8 +17,8 @@ from pong_mcts.ops.returns import retrace
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.spec import COURT
 from pong_mcts.train.methods import self_taught
+from pong_mcts.train.methods.muzero import PRIOR_EXPONENT, MuZeroLearner, reanalyse
 from pong_mcts.train.methods.self_taught import ReplayBuffer, SearchActor, SelfTaught
-from pong_mcts.train.muzero import PRIOR_EXPONENT, MuZeroLearner, reanalyse
 
 SMALL = {"teacher": "none", "steps": 120, "num_envs": 2, "segment": 10, "reanalysed": 2}
 SMALL |= {"updates": 2, "batch": 8, "buffer": 40, "save_every": 2, "simulations": 4}
@@ -111,7 +111,7 @@ def test_a_run_killed_right_after_a_checkpoint_still_keeps_its_point(tmp_path):
 
 def played(steps, num_envs=2):
     planner, player = Planner(pong_mcts.load_agent("medium").model), SearchActor(num_envs, 0)
-    return planner, player, player.play_by_search(planner, GumbelSettings(8), steps, 0)
+    return planner, player, player.play(planner, GumbelSettings(8), steps, 0)
 
 
 def test_segments_hold_what_was_seen_and_the_exact_probabilities(tmp_path):
