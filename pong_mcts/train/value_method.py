@@ -1,5 +1,6 @@
 """What the methods that learn action values from transitions share."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
@@ -23,10 +24,6 @@ from pong_mcts.train.stage import STATE_FILE
 # A typical gap between two actions' values, when a point is worth 1. Networks give advantages in
 # this unit, so that they learn them as readily as a policy learns its logits.
 ADVANTAGE_SCALE = 0.03
-
-# For the game page.
-Q_MEANING = "The Q-values are its learned estimates of the next point, discounted."
-Q_MISSING = f"Its Q-values need the run's {STATE_FILE}, which could not be read beside the model."
 
 NStep = Annotated[int, Field(ge=1, le=100, description="The n of the n-step TD target.")]
 TargetRate = Annotated[
@@ -57,6 +54,10 @@ class WithTarget(nn.Module):
                 f"The network cannot be copied to make a target network ({summary(error)})."
             ) from None
 
+    def forward(self, stacks: Tensor) -> Any:
+        """The scores `[B, A]` that it plays by."""
+        return self.online(stacks)
+
 
 class ValueMethod(Method):
     """A method whose network is a `WithTarget`, and whose batches are `Transitions`."""
@@ -76,12 +77,14 @@ class ValueMethod(Method):
     def after_update(self, network: WithTarget) -> None:
         soft_update(network.target, network.online, self.target_rate)
 
-    def critic(self, network: Any, is_whole: bool) -> Critic | None:
+    @abstractmethod
+    def critic(self, network: Any, is_whole: bool) -> Critic:
         """Its Q-values, for the game page. Unless `is_whole`, only the player has its weights."""
-        return None
 
 
-def critic_of(note: str, network: nn.Module, outputs: Callable[[Tensor], dict[str, Any]]) -> Critic:
+def critic_of(
+    network: nn.Module, outputs: Callable[[Tensor], dict[str, Any]], has_q: bool, note: str = ""
+) -> Critic:
     """A `Critic` that reports the `outputs` of `network` for stacks of frames."""
 
     @torch.no_grad()
@@ -89,4 +92,6 @@ def critic_of(note: str, network: nn.Module, outputs: Callable[[Tensor], dict[st
         found = outputs(torch.from_numpy(stacks).to(device_of(network)))
         return {name: values.cpu().numpy() for name, values in found.items()}
 
-    return Critic(note, estimate)
+    meaning = "The Q-values are its learned estimates of the next point, discounted."
+    missing = f"Its Q-values need the run's {STATE_FILE}, which could not be read beside the model."
+    return Critic(f"{meaning if has_q else missing} {note}".strip(), estimate)

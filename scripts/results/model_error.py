@@ -42,7 +42,7 @@ def stacks_of(log: GameLog) -> tuple[torch.Tensor, np.ndarray]:
 
 def gaps(model: WorldModel, stacks: torch.Tensor) -> list[np.ndarray]:
     """RIGHT's lead over LEFT at each step, in the search's action values and in the prior."""
-    tree, _ = Expert(model).grow(stacks)
+    tree, _ = Expert(model, plain_puct=True).grow(stacks)
     return [x[:, 2] - x[:, 3] for x in (root_action_values(tree), np.log(tree.priors[:, 0]))]
 
 

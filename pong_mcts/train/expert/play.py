@@ -161,7 +161,7 @@ class SelfPlayer(DaggerActor):
     ) -> tuple[Steps, Steps | None]:
         load_weights(self._model, weights)
         settings = SearchSettings(SIMULATIONS, min_value_range=SEARCH.min_value_range)
-        think, searches = Expert(self._model, settings).think, []
+        think, searches = Expert(self._model, settings, plain_puct=True).think, []
 
         def policy(stacks: Tensor, teacher_logits: Tensor) -> np.ndarray:
             searches.append(think(stacks))

@@ -31,10 +31,10 @@ _OWN_STREAM = MAX_SEED + 1  # No run has this seed, so `act` repeats no game of 
 
 def _read_post(queue: RecordQueue, *, weights: bool = False) -> dict[str, Any]:
     """The learner's post, which is empty until a learner has started."""
-    with queue.database.collection("learner") as posts:
+    with queue.collection("learner") as posts:
         post = posts.find_one(_POST, None if weights else {"weights": 0}) or {}
     if post:
-        check_format_version("record", post.get("format_version"), queue.database.name)
+        check_format_version("record", post.get("format_version"), queue.name)
     return post
 
 
@@ -63,7 +63,7 @@ class QueuedFragments:
             "config": asdict(config),
         }
         self._claims: dict[object, Claim] = {}
-        self.name = queue.database.name  # The URL without its secrets.
+        self.name = queue.name  # The URL without its secrets.
         if _read_post(queue).get("run", run_id) != run_id:
             raise UsageError(
                 f"{self.name} belongs to another run. End the URL with another database's name."
@@ -105,7 +105,7 @@ class QueuedFragments:
             self._queue.acknowledge(self._claims.popitem()[1])
         if self._ranks.first:
             mine = _POST | {"run": self._run_id}
-            with self._queue.database.collection("learner") as posts:
+            with self._queue.collection("learner") as posts:
                 posts.update_one(mine, {"$set": self._settings | news}, upsert=True)
 
 
@@ -133,7 +133,7 @@ def act(
     check_count("workers", 1 if workers is None else workers, 1, min(num_envs, MAX_WORKERS))
 
     with RecordQueue(store) as queue:
-        name, played = queue.database.name, 0
+        name, played = queue.name, 0
         if not _read_post(queue):
             say(f"Waiting for a learner to start on {name}.")
         while not (post := _read_post(queue)):

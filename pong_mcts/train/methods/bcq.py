@@ -1,7 +1,5 @@
 """Discrete batch-constrained Q-learning (Fujimoto et al., arXiv 1910.01708)."""
 
-from typing import Any
-
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -9,7 +7,6 @@ from torch.nn import functional as F
 
 from pong_mcts.batching.transitions import Transitions
 from pong_mcts.game.agent import Critic
-from pong_mcts.nets.frames import court
 from pong_mcts.nets.policy import Policy, PolicyConfig, PolicyNetwork
 from pong_mcts.ops.losses import Term
 from pong_mcts.spec import NUM_ACTIONS
@@ -17,7 +14,6 @@ from pong_mcts.train.method import Temperature
 from pong_mcts.train.settings import Decay, Discount, Rate, Updates
 from pong_mcts.train.value_method import (
     ADVANTAGE_SCALE,
-    Q_MEANING,
     CriticWeight,
     NStep,
     TargetRate,
@@ -42,22 +38,16 @@ class BCQNetwork(PolicyNetwork):
 
     def q_and_logits(self, stacks: Tensor) -> tuple[Tensor, Tensor]:
         """Q and G's logits, each `[B, A]`, from stacks of frames."""
-        (features,), _ = self.behaviour.features(court(stacks)[None])
+        features = self.behaviour.trunk(stacks)
         value, advantages = self.q_head(features).split([1, NUM_ACTIONS], dim=1)
         q = value + ADVANTAGE_SCALE * (advantages - advantages.mean(1, keepdim=True))
         return q, self.behaviour.head(features)
 
-    def allowed_q(self, stacks: Tensor) -> Tensor:
+    def scores(self, stacks: Tensor) -> Tensor:
         """Scaled Q `[B, A]`, for the actions with G(a|s) / max G(.|s) >= threshold."""
         q, logits = self.q_and_logits(stacks)
         allowed = (logits - logits.amax(1, keepdim=True)).exp() >= self.threshold
         return (q / ADVANTAGE_SCALE).where(allowed, _RULED_OUT)
-
-    def forward(
-        self, observations: Tensor, lengths: Tensor | None = None, state: Any = None
-    ) -> tuple[Tensor, None]:
-        """`allowed_q` as a policy's scores `[B, T, A]`."""
-        return self.allowed_q(observations.flatten(0, 1)).unflatten(0, observations.shape[:2]), None
 
 
 class BatchConstrainedQ(ValueMethod):
@@ -91,7 +81,7 @@ class BatchConstrainedQ(ValueMethod):
 
     def losses(self, network: WithTarget, batch: Transitions, step: int) -> dict[str, Term]:
         with torch.no_grad():
-            next_actions = network.online.allowed_q(batch.next_observations).argmax(1)
+            next_actions = network.online(batch.next_observations).argmax(1)
             next_q = taken(network.target.q_and_logits(batch.next_observations)[0], next_actions)
             td_target = batch.rewards + batch.discounts * next_q
         q, logits = network.online.q_and_logits(batch.observations)
@@ -107,7 +97,7 @@ class BatchConstrainedQ(ValueMethod):
             return {"q": q, "behaviour": logits.softmax(1)}
 
         note = (
-            f"{Q_MEANING} It chooses among the actions whose probability under its behaviour model "
-            f"is at least {self.threshold:g} times the highest."
+            "It chooses among the actions whose probability under its behaviour model is at least "
+            f"{self.threshold:g} times the highest."
         )
-        return critic_of(note, network, outputs)
+        return critic_of(network, outputs, True, note)

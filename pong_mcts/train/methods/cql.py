@@ -13,8 +13,6 @@ from pong_mcts.train.method import Temperature
 from pong_mcts.train.settings import Decay, Discount, Rate, Updates
 from pong_mcts.train.value_method import (
     ADVANTAGE_SCALE,
-    Q_MEANING,
-    Q_MISSING,
     CriticWeight,
     NStep,
     TargetRate,
@@ -29,7 +27,7 @@ class DuellingQ(ActorCritic):
     """Q `[B, A]` from stacks of frames: V plus the policy's logits, centred, as advantages."""
 
     def forward(self, stacks: Tensor) -> Tensor:  # type: ignore[override]
-        (advantages,), (values,) = super().forward(stacks[None], None, None)
+        (advantages,), (values,) = super().forward(stacks[None])
         return values[:, None] + ADVANTAGE_SCALE * (advantages - advantages.mean(1, keepdim=True))
 
 
@@ -76,5 +74,5 @@ class ConservativeQ(ValueMethod):
             q = network.online(stacks)
             return {"q": q} if is_whole else {"advantage": q - q.mean(1, keepdim=True)}
 
-        partly = f"{Q_MISSING} An advantage is a Q-value minus the mean of all six."
-        return critic_of(Q_MEANING if is_whole else partly, network, outputs)
+        note = "" if is_whole else "An advantage is a Q-value minus the mean of all six."
+        return critic_of(network, outputs, is_whole, note)

@@ -9,14 +9,11 @@ from torch.nn import functional as F
 
 from pong_mcts.batching.transitions import Transitions
 from pong_mcts.game.agent import Critic
-from pong_mcts.nets.frames import court
 from pong_mcts.nets.policy import ActorCritic, Policy, PolicyConfig, PolicyNetwork, new_policy
 from pong_mcts.ops.losses import Term
 from pong_mcts.train.settings import Decay, Discount, Rate, Updates
 from pong_mcts.train.value_method import (
     ADVANTAGE_SCALE,
-    Q_MEANING,
-    Q_MISSING,
     CriticWeight,
     NStep,
     TargetRate,
@@ -34,21 +31,12 @@ class QAndV(ActorCritic):
 
     policy: Policy  # The trunk. Its head gives the advantages.
 
-    def features(self, stacks: Tensor) -> Tensor:
-        return self.policy.features(court(stacks)[None])[0][0]
-
     def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
         values = self.value_head(features)
         return values.detach() + ADVANTAGE_SCALE * self.policy.head(features), values[:, 0]
 
     def forward(self, stacks: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return self.heads(self.features(stacks))
-
-    def q(self, stacks: Tensor) -> Tensor:
-        return self(stacks)[0]
-
-    def value(self, stacks: Tensor) -> Tensor:
-        return self.value_head(self.features(stacks))[:, 0]
+        return self.heads(self.policy.trunk(stacks))
 
 
 class IQLNetworks(WithTarget):
@@ -64,12 +52,14 @@ class IQLNetworks(WithTarget):
         super().__init__(critic)
         self.policy, self.shared_trunk = policy, shared_trunk
 
-    def forward(self, stacks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, stacks: Tensor) -> Tensor:
+        return self.policy(stacks)
+
+    def q_value_and_logits(self, stacks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Q `[B, A]`, V `[B]` and the policy's logits `[B, A]`."""
-        features = self.online.features(stacks)
-        if self.shared_trunk:
-            return *self.online.heads(features), self.policy.head(features)
-        return *self.online.heads(features), self.policy(stacks[:, None])[0][:, 0]
+        features = self.online.policy.trunk(stacks)
+        q, value = self.online.heads(features)
+        return q, value, self.policy.head(features) if self.shared_trunk else self.policy(stacks)
 
 
 def expectile_loss(errors: Tensor, expectile: float) -> Tensor:
@@ -109,11 +99,11 @@ class ImplicitQ(ValueMethod):
 
     def losses(self, network: IQLNetworks, batch: Transitions, step: int) -> dict[str, Term]:
         with torch.no_grad():
-            target_q = taken(network.target.q(batch.observations), batch.actions)
-            next_value = network.online.value(batch.next_observations)
+            target_q, _ = network.target(batch.observations)
+            _, next_value = network.online(batch.next_observations)
             td_target = batch.rewards + batch.discounts * next_value
-        q, value, logits = network(batch.observations)
-        advantage, size = target_q - value, len(batch)
+        q, value, logits = network.q_value_and_logits(batch.observations)
+        advantage, size = taken(target_q, batch.actions) - value, len(batch)
         weight = (self.beta * advantage.detach()).exp().clamp(max=MAX_WEIGHT)
         nll = F.cross_entropy(logits, batch.actions, reduction="none")
         return {
@@ -124,6 +114,6 @@ class ImplicitQ(ValueMethod):
 
     def critic(self, network: IQLNetworks, is_whole: bool) -> Critic:
         if not is_whole:
-            return Critic(Q_MISSING)
-        note = f"{Q_MEANING} They are the critic's, and a separate policy chooses the action."
-        return critic_of(note, network, lambda stacks: {"q": network.online.q(stacks)})
+            return critic_of(network, lambda stacks: {}, False)
+        note = "They are the critic's, and a separate policy chooses the action."
+        return critic_of(network, lambda stacks: {"q": network.online(stacks)[0]}, True, note)

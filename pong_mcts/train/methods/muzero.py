@@ -19,7 +19,6 @@ from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.objects import object_positions
-from pong_mcts.nets.frames import court
 from pong_mcts.nets.modules import send
 from pong_mcts.nets.optimiser import soft_update
 from pong_mcts.nets.world_model import (
@@ -34,8 +33,7 @@ from pong_mcts.ops.losses import Term
 from pong_mcts.ops.returns import retrace
 from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.search.gumbel import GumbelSettings
-from pong_mcts.search.mcts import MAX_SIMULATIONS
-from pong_mcts.search.tree import Tree
+from pong_mcts.search.mcts import MAX_SIMULATIONS, Tree
 from pong_mcts.spec import COURT, NUM_ACTIONS
 from pong_mcts.train.actor import EARLIER, Segments
 from pong_mcts.train.method import Method
@@ -143,6 +141,10 @@ class MuZeroLearner(nn.Module):
         super().__init__()
         self.model, self.ema = model, deepcopy(model).requires_grad_(False)
         self.auxiliary_head = nn.Linear(model.config.width, 8)
+
+    def forward(self, stacks: Tensor) -> Tensor:
+        """The logits `[B, A]` of the prior that search starts from."""
+        return self.ema.predict(self.ema.represent(stacks))[0]
 
 
 def unroll(
@@ -326,7 +328,7 @@ class OfflineMuZero(MuZero):
         return MuZeroLearner(WorldModel(config))
 
     def logits(self, player: WorldModel, batch: Batch) -> Tensor:
-        logits, _ = player.predict(player.represent(court(batch.observations)))
+        logits, _ = player.predict(player.represent(batch.observations))
         return logits.unflatten(0, batch.actions.shape)
 
     def to_device(self, batch: Batch, device: torch.device) -> Batch:

@@ -109,12 +109,8 @@ class ProcedurePolicy(PolicyNetwork):
             found = root[:, None] + self.write_patterns @ found.unflatten(2, (PATTERNS, CHANNELS))
         return Thoughts(root, found, self.head(thought))
 
-    def forward(
-        self, observations: Tensor, lengths: Tensor | None = None, state: Any = None
-    ) -> tuple[Tensor, None]:
-        """As `Policy`: logits `[B, T, A]` from uint8 `[B, T, 4, 96, 96, 3]`. It has no state."""
-        logits = self.think(observations.flatten(0, 1)).logits
-        return logits.unflatten(0, observations.shape[:2]), None
+    def scores(self, stacks: Tensor) -> Tensor:
+        return self.think(stacks).logits
 
 
 class ProcedureCloning(Imitation):
