@@ -1,7 +1,7 @@
 """`train expert`: the world model's losses and its two stages, and all four stages in order."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ from pong_mcts.train.settings import (
     SparseEncoder,
     Updates,
 )
-from pong_mcts.train.stage import Stage as RunLog
+from pong_mcts.train.stage import Stage
 
 UPDATES = 14_000
 TEACHER_STEPS = 6_000_000
@@ -172,13 +172,7 @@ class SelfPlay(Distillation):
     UPDATES_PER_FRAGMENT = 16
 
 
-class StagedRun(RunLog, Protocol):
-    """A `Run`, in which each stage has a state and a learning curve of its own."""
-
-    def stage(self, name: str) -> RunLog: ...
-
-
-def train_expert(settings: ExpertSettings, run: StagedRun, device: torch.device) -> dict[str, Any]:
+def train_expert(settings: ExpertSettings, run: Stage, device: torch.device) -> dict[str, Any]:
     """Train a teacher and then an expert. Games and the teacher stay on the CPU.
 
     Args:
