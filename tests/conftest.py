@@ -52,7 +52,7 @@ def pytest_unconfigure():
 def no_curve_picture(request, monkeypatch):
     """Drawing a run's curve takes longer than most tests' training."""
     if "draws_curve" not in request.keywords:
-        monkeypatch.setattr("pong_mcts.run.stage.Curve._plot", lambda *_: None)
+        monkeypatch.setattr("pong_mcts.train.stage.Curve._plot", lambda *_: None)
 
 
 @pytest.fixture(scope="session")
