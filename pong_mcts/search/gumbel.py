@@ -12,8 +12,17 @@ from functools import cache
 import numpy as np
 
 from pong_mcts.kernels.compiled import compiled
-from pong_mcts.search.mcts import UNVISITED, Model, SearchSettings, Tree, grow, root_visits
+from pong_mcts.search.mcts import (
+    UNVISITED,
+    Model,
+    SearchSettings,
+    Tree,
+    grow,
+    normalised,
+    root_visits,
+)
 
+MAX_CONSIDERED = 16  # Halving starts from this many of a root's most probable actions.
 _TINY = 1e-30  # A prior of zero has no logarithm.
 
 
@@ -33,7 +42,10 @@ class GumbelSettings(SearchSettings):
 
     def grow(self, priors: np.ndarray, values: np.ndarray, model: Model) -> tuple[Tree, np.ndarray]:
         """The trees, and the action at each root that wins the sequential halving."""
-        schedule = halving_schedule(priors.shape[-1], self.simulations)
+        considered = np.count_nonzero(priors, axis=1).clip(1, MAX_CONSIDERED)
+        counts, kinds = np.unique(considered, return_inverse=True)
+        schedules = [halving_schedule(count, self.simulations) for count in counts.tolist()]
+        schedule = np.array(schedules, np.int64).T.take(kinds, axis=1)  # [simulations, B]
 
         def choose(tree: Tree, leaf: int) -> tuple[np.ndarray, np.ndarray]:
             return _select(tree, leaf, schedule[leaf - 1], *self._constants)
@@ -92,9 +104,9 @@ def _complete(
         if out[0, a] == 0:
             out[1, a] = (values[b, node] + total * weighted_q / visited_prior) / (1 + total)
         low, high = min(low, out[1, a]), max(high, out[1, a])
-    q_range = max(high - low, min_range, _TINY)
+    scale = (c_visit + max_visits) * c_scale
     for a in range(actions):
-        out[2, a] = (c_visit + max_visits) * c_scale * (out[1, a] - high) / q_range
+        out[2, a] = normalised(scale * (out[1, a] - high), low, high, min_range)
 
 
 @compiled
@@ -109,7 +121,12 @@ def _complete_roots(
 
 @compiled
 def _select(
-    tree: Tree, leaf: int, considered_visits: int, c_visit: float, c_scale: float, min_range: float
+    tree: Tree,
+    leaf: int,
+    considered_visits: np.ndarray,
+    c_visit: float,
+    c_scale: float,
+    min_range: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Descend to an unvisited action and attach `leaf` there. Returns parents and actions."""
     children, priors, parents = tree.children, tree.priors, tree.parents
@@ -119,14 +136,20 @@ def _select(
         node = 0
         while node != UNVISITED:
             _complete(tree, b, node, c_visit, c_scale, min_range, stats)
-            best, total = -math.inf, 0.0
+            best, top, total = -math.inf, -math.inf, 0.0
             for a in range(num_actions if node else 0):
-                stats[1, a] = max(priors[b, node, a], _TINY) * math.exp(stats[2, a])
-                total += stats[1, a]
+                if priors[b, node, a] > 0:
+                    top = max(top, stats[2, a])
+            for a in range(num_actions if node else 0):
+                if priors[b, node, a] > 0:
+                    stats[1, a] = max(priors[b, node, a], _TINY) * math.exp(stats[2, a] - top)
+                    total += stats[1, a]
             for a in range(num_actions):
+                if priors[b, node, a] == 0:
+                    continue
                 if node:  # A node's visit count is 1 + the sum of its actions' counts.
                     score = stats[1, a] / total - stats[0, a] / tree.visits[b, node]
-                elif stats[0, a] == considered_visits:
+                elif stats[0, a] == considered_visits[b]:
                     score = math.log(max(priors[b, 0, a], _TINY)) + stats[2, a]
                 else:
                     continue

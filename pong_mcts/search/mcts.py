@@ -2,6 +2,9 @@
 
 `B` trees hold `N` nodes each. Node 0 is the root and simulation `i` adds node `i`. The compiled
 loops handle one tree at a time, so trees cannot affect each other. They check no bounds.
+
+An action whose prior is 0 is never taken. A discount of 0 ends the episode: simulations still add
+nodes below the end, but nothing that the model says of those counts.
 """
 
 import math
@@ -16,6 +19,7 @@ from pong_mcts.kernels.compiled import compiled
 
 UNVISITED = -1
 MAX_SIMULATIONS = 10_000
+_DIGITS = 9  # Without a floor on their range, Q-values are compared to this many digits.
 
 
 class Tree(NamedTuple):
@@ -55,7 +59,8 @@ class SearchResult(NamedTuple):
         actions: int64 `[B]`, the chosen actions. With no simulations, the most probable ones.
         visit_counts: int64 `[B, A]`. Each row sums to the number of simulations.
         root_values: `[B]`, the mean of the root's own value and every backed-up return.
-        lines: The principal variations: the chosen action, then the most visited at each depth.
+        lines: The principal variations: the chosen action, then the most visited at each depth,
+            up to the episode's end.
         prior: `[B, A]`, the roots' priors.
         action_values: `[B, A]`, the roots' Q-values. An unvisited action has the root's value.
     """
@@ -76,13 +81,14 @@ class SearchSettings:
         simulations: Nodes added to each tree.
         c_init, c_base: pUCT's exploration constants, the paper's c1 and c2.
         min_value_range: Q-values are divided by their range in the tree, or by this if it is
-            larger, so that a model's noise between equally good actions is not amplified.
+            larger, so that a model's noise between equally good actions is not amplified. With 0,
+            the search does not depend on the unit of the rewards.
     """
 
     simulations: int = 50
     c_init: float = 1.25
     c_base: float = 19652.0
-    min_value_range: float = 0.01
+    min_value_range: float = 0.0
 
     def __post_init__(self) -> None:
         check_count("simulations", self.simulations, 0, MAX_SIMULATIONS)
@@ -163,6 +169,23 @@ def edges(tree: Tree) -> tuple[np.ndarray, np.ndarray]:
 
 
 @compiled
+def normalised(difference: float, low: float, high: float, min_range: float) -> float:
+    """A `difference` between Q-values, as a share of their range from `low` to `high`."""
+    if min_range > 0:
+        return difference / max(high - low, min_range)
+    # Rounding errors depend on the unit, so they must neither make a range nor break a tie.
+    if high - low <= max(abs(low), abs(high)) / 10**_DIGITS:
+        return 0.0
+    return np.rint(difference / (high - low) * 10**_DIGITS) / 10**_DIGITS
+
+
+@compiled
+def _is_end(discounts: np.ndarray, b: int, node: int) -> bool:
+    """Whether the episode has ended at `node` of tree `b`."""
+    return node != 0 and discounts[b, node] == 0
+
+
+@compiled
 def _select(
     tree: Tree, leaf: int, c_init: float, c_base: float, min_value_range: float
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -171,7 +194,7 @@ def _select(
     rows, _, num_actions = children.shape
     actions = np.zeros(rows, np.int64)
     for b in range(rows):
-        value_range = max(bounds[b, 1] - bounds[b, 0], min_value_range)
+        low, high = bounds[b, 0], bounds[b, 1]
         node = 0
         while node != UNVISITED:
             count = visits[b, node]
@@ -185,8 +208,8 @@ def _select(
                 if child != UNVISITED:
                     n = visits[b, child]
                     q = rewards[b, child] + discounts[b, child] * value_sums[b, child] / n
-                    score = score / (1 + n) + (q - mean) / value_range
-                if score > best:
+                    score = score / (1 + n) + normalised(q - mean, low, high, min_value_range)
+                if score > best and priors[b, node, a] > 0:
                     best, actions[b] = score, a
             parents[b, leaf] = node
             node = children[b, node, actions[b]]
@@ -207,6 +230,8 @@ def _back_up(
     _, priors, parents, rewards, discounts, visits, values, value_sums, bounds = tree
     for b in range(len(value)):
         rewards[b, leaf], discounts[b, leaf], values[b, leaf] = reward[b], discount[b], value[b]
+        if _is_end(discounts, b, parents[b, leaf]):
+            rewards[b, leaf] = discounts[b, leaf] = 0
         for a in range(prior.shape[1]):
             priors[b, leaf, a] = prior[b, a]
         node, total = leaf, np.float64(value[b])
@@ -215,8 +240,9 @@ def _back_up(
             value_sums[b, node] += total
             if node == 0:
                 break
-            q = rewards[b, node] + discounts[b, node] * value_sums[b, node] / visits[b, node]
-            bounds[b, 0], bounds[b, 1] = min(bounds[b, 0], q), max(bounds[b, 1], q)
+            if not _is_end(discounts, b, parents[b, node]):
+                q = rewards[b, node] + discounts[b, node] * value_sums[b, node] / visits[b, node]
+                bounds[b, 0], bounds[b, 1] = min(bounds[b, 0], q), max(bounds[b, 1], q)
             total = rewards[b, node] + discounts[b, node] * total
             node = parents[b, node]
 
@@ -225,14 +251,14 @@ def _back_up(
 def _principal_variations(tree: Tree, first: np.ndarray) -> np.ndarray:
     """`[B, N]` actions: `first`, then the most visited one at each depth, padded with UNVISITED.
 
-    The higher prior wins a tie.
+    The higher prior wins a tie. A path stops where the episode ends.
     """
-    children, priors, visits = tree.children, tree.priors, tree.visits
+    children, priors, _, _, discounts, visits, _, _, _ = tree
     rows, nodes, num_actions = children.shape
     paths = np.full((rows, nodes), UNVISITED, np.int64)
     for b in range(rows):
         node, depth = 0, 0
-        while visits[b, node] > 1:
+        while visits[b, node] > 1 and not _is_end(discounts, b, node):
             best = (0, 0.0)
             for a in range(num_actions):
                 child = children[b, node, a]

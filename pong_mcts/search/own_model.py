@@ -7,6 +7,7 @@ those. Torch is never imported here: a caller who has tensors has imported it al
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -32,17 +33,20 @@ def mcts(
     """Search from `B` roots at once, over any number `A` of actions. It uses no randomness.
 
     The inputs may be NumPy arrays or torch tensors, and no gradients are recorded. The result's
-    `actions` `[B]`, `visit_counts` `[B, A]` and `root_values` `[B]` are NumPy arrays.
+    `actions` `[B]`, `visit_counts` `[B, A]` and `root_values` `[B]` are NumPy arrays. The search
+    does not depend on the unit of the rewards and values.
 
     Args:
-        prior: `[B, A]` probabilities (not logits) of the actions at the roots.
+        prior: `[B, A]` probabilities (not logits) of the actions at the roots. An action whose
+            prior is 0 is never taken, at any depth.
         value: `[B]` value estimates of the roots.
         state: The model's states at the roots: an array `[B, ...]`, or a tuple or dict of them.
         recurrent_fn: `recurrent_fn(state, action)` returns `(reward, discount, prior, value,
             next_state)`, and is called once per simulation. `action` is int64 `[B]`, and is a
             tensor on the state's device if the state has tensors. `reward` and `discount` are the
-            transition's, `[B]` or one number; a discount of 0 ends the episode. `prior` `[B, A]`
-            and `value` `[B]` are those of `next_state`, which has the shapes of `state`.
+            transition's, `[B]` or one number. `prior` `[B, A]` and `value` `[B]` are those of
+            `next_state`, which has the shapes of `state`. A discount of 0 ends the episode: that
+            row's prior and value are ignored, and its next state is never passed back.
         simulations: The number of nodes added to each tree, from 0 to 10,000.
         rule: `puct` is MuZero's search, and `gumbel` is Gumbel MuZero's without the noise.
     """
@@ -61,39 +65,59 @@ def mcts(
             f"{len(priors):,} trees of {simulations:,} simulations and {priors.shape[1]:,} actions "
             f"would have over {MAX_EDGES:,} edges. Search from fewer roots at once."
         )
-    _check_probabilities("prior", priors)
     values = _as_floats("value", value, priors.shape[:1])
+    _check_prediction("", priors, values)
     torch = sys.modules.get("torch")
     with torch.no_grad() if torch else nullcontext():
-        states = NodeStates(state, len(priors), simulations + 1)
-
-        def model(parents: np.ndarray, actions: np.ndarray, leaf: int) -> Expansion:
-            if torch and states.device is not None:
-                actions = torch.as_tensor(actions, device=states.device)
-            output = recurrent_fn(states.gather(parents), actions)
-            expansion = _expansion_of(output, priors.shape)
-            states.store(leaf, output[4])
-            return expansion
-
+        model = _OwnModel(recurrent_fn, state, priors.shape, simulations + 1)
         return search(priors, values, model, settings)
 
 
+class _OwnModel:
+    """`recurrent_fn` as the search's `Model`, for priors of `shape` and trees of `nodes` nodes.
+
+    A tree that has reached its episode's end still needs a row in the batch. That row repeats the
+    episode's last move, so that the model is only asked about states and actions that can occur.
+    """
+
+    def __init__(
+        self, recurrent_fn: Callable[..., Any], root: Any, shape: tuple[int, ...], nodes: int
+    ) -> None:
+        self._recurrent_fn, self._shape, self._rows = recurrent_fn, shape, np.arange(shape[0])
+        self._states = NodeStates(root, shape[0], nodes)
+        self._ended = np.zeros((nodes, shape[0]), bool)
+        self._moves = np.zeros((2, nodes, shape[0]), np.int64)  # Each node's parent and action.
+
+    def __call__(self, parents: np.ndarray, actions: np.ndarray, leaf: int) -> Expansion:
+        over = self._ended[parents, self._rows]
+        self._moves[:, leaf] = parents, actions = np.where(
+            over, self._moves[:, parents, self._rows], [parents, actions]
+        )
+        if (device := self._states.device) is not None:
+            actions = sys.modules["torch"].as_tensor(actions, device=device)
+        output = self._recurrent_fn(self._states.gather(parents), actions)
+        reward, discount, prior, value = expansion = _expansion_of(output, self._shape)
+        self._ended[leaf] = ended = over | (discount == 0)
+        prior[ended], value[ended] = 1 / self._shape[1], 0
+        _check_prediction("`recurrent_fn`'s ", prior, value, reward=reward, discount=discount)
+        self._states.store(leaf, output[4])
+        return expansion
+
+
 def _expansion_of(output: Any, shape: tuple[int, ...]) -> Expansion:
-    """Check what `recurrent_fn` returned, for priors of `shape`."""
+    """Check the shapes of what `recurrent_fn` returned, for priors of `shape`."""
     if not isinstance(output, tuple | list) or len(output) != 5:
         found = f"{len(output)} values" if isinstance(output, tuple | list) else f"{output!r:.80}"
         raise UsageError(
             f"`recurrent_fn` returned {found}, expected the five values "
             "(reward, discount, prior, value, next_state)."
         )
-    expansion = Expansion(
+    return Expansion(
         reward=_as_floats("`recurrent_fn`'s reward", output[0], shape[:1], or_scalar=True),
         discount=_as_floats("`recurrent_fn`'s discount", output[1], shape[:1], or_scalar=True),
         prior=_as_floats("`recurrent_fn`'s prior", output[2], shape),
         value=_as_floats("`recurrent_fn`'s value", output[3], shape[:1]),
     )
-    _check_probabilities("`recurrent_fn`'s prior", expansion.prior)
-    return expansion
 
 
 def _as_floats(
@@ -109,17 +133,20 @@ def _as_floats(
         if array.ndim or not or_scalar:
             raise ShapeError(f"{name} has shape {list(array.shape)}, expected {list(shape)}.")
         array = np.full(shape, array)
-    if not np.isfinite(array).all():
-        raise UsageError(f"{name} must be finite, but it holds {array[~np.isfinite(array)][0]}.")
     return array
 
 
-def _check_probabilities(name: str, priors: np.ndarray) -> None:
+def _check_prediction(
+    whose: str, priors: np.ndarray, value: np.ndarray, **more: np.ndarray
+) -> None:
+    for name, array in {"prior": priors, "value": value, **more}.items():
+        if not (finite := np.isfinite(array)).all():
+            raise UsageError(f"{whose}{name} must be finite, but it holds {array[~finite][0]}.")
     sums = priors.sum(axis=1)
     if priors.min() < 0 or np.abs(sums - 1).max() > _SUM_TOLERANCE:
         raise UsageError(
-            f"{name} must hold probabilities, but its rows sum to {sums.min():.3g} to "
-            f"{sums.max():.3g} and its minimum is {priors.min():.3g}. Apply a softmax to logits."
+            f"{whose}prior must hold probabilities, but its rows sum to {sums.min():.3g} "
+            f"to {sums.max():.3g} and its minimum is {priors.min():.3g}. Apply a softmax to logits."
         )
 
 
@@ -200,8 +227,25 @@ class NodeStates:
                 else:
                     buffer = buffer.astype(np.promote_types(buffer.dtype, leaf.dtype), copy=False)
                 self._buffers[path] = buffer
-            buffer[node] = leaf
+            buffer[node] = _unshared(path, leaf)
 
     def gather(self, nodes: np.ndarray) -> Any:
         """A batch with the state of node `nodes[b]` from each tree `b`."""
-        return _map_arrays(lambda path, _: self._buffers[path][nodes, self._rows], self._root)
+
+        def gathered(path: str, _: Any) -> Any:
+            return _unshared(path, self._buffers[path][nodes, self._rows])
+
+        return _map_arrays(gathered, self._root)
+
+
+def _unshared(path: str, array: Any) -> Any:
+    """`array`, with a deep copy of each row if it holds Python objects."""
+    if is_tensor(array) or not array.dtype.hasobject:
+        return array
+    try:
+        return np.concatenate([deepcopy(row) for row in np.split(array, len(array))])
+    except Exception as error:  # A user's `__deepcopy__` may raise anything.
+        raise UsageError(
+            f"Each node needs a state of its own, but {path} cannot be copied ({summary(error)}). "
+            "Keep what cannot be copied outside the state, or give it a `__deepcopy__`."
+        ) from error

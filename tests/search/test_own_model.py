@@ -1,3 +1,4 @@
+import threading
 from collections import namedtuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def test_any_kind_of_state_gives_the_plain_search(seeds, simulations, rule, conv
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("actions", [1, 2, 18])
+@pytest.mark.parametrize("actions", [1, 2, 16])
 def test_it_finds_the_best_of_any_number_of_actions(rule, actions):
     prior, best = np.full((actions, actions), 1 / actions), np.arange(actions)
 
@@ -87,6 +88,83 @@ def test_a_network_in_bfloat16_with_gradients_is_read():
     assert mcts(prior, value, state, model, simulations=5).visit_counts.sum() == 10
 
 
+def random_model(seed, actions=5, unit=1.0, masked=0.0, ends=0.0, at_the_end=None):
+    """Arguments of `mcts` for a table of 30 states. It fails if asked for an impossible move."""
+    rng = np.random.default_rng(seed)
+    allowed = rng.random((30, actions)) >= masked
+    allowed[np.arange(30), rng.integers(actions, size=30)] = True
+    priors = allowed / allowed.sum(1, keepdims=True)  # Even priors and few rewards make many ties.
+    rewards, values = unit * rng.integers(3, size=allowed.shape), unit * rng.integers(2, size=30)
+    following, is_end = rng.integers(30, size=allowed.shape), rng.random(30) < ends
+    is_end[:4] = False
+    if at_the_end is not None:
+        priors[is_end] = values[is_end] = at_the_end
+
+    def step(state, action):
+        assert allowed[state, action].all() and not is_end[state].any()
+        reached = following[state, action]
+        discount = 0.9 * ~is_end[reached]
+        return rewards[state, action], discount, priors[reached], values[reached], reached
+
+    return priors[:4], values[:4], np.arange(4), step
+
+
+@pytest.mark.parametrize("rule", RULES)
+@given(seed=st.integers(0, 999), actions=st.sampled_from([2, 5, 40]))
+def test_masks_ends_and_units_are_respected(rule, seed, actions):
+    def searched(**changes):
+        model = random_model(seed, actions, masked=0.5, ends=0.3, **changes)
+        return mcts(*model, simulations=30, rule=rule)
+
+    found = searched()
+    assert not found.visit_counts[found.prior == 0].any()
+    assert (found.prior[range(4), found.actions] > 0).all()
+    for garbage in (0, np.nan):
+        np.testing.assert_equal(searched(at_the_end=garbage), found)
+    for unit in (1e-40, 0.003, 7e9):
+        scaled = searched(unit=unit)
+        assert (scaled.visit_counts == found.visit_counts).all() and scaled.lines == found.lines
+        np.testing.assert_allclose(scaled.root_values / unit, found.root_values)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_an_episode_of_one_move_is_a_bandit(rule):
+    prior = [[0.8, 0.2]]
+    found = mcts(prior, [100], None, lambda _, a: (100 + a, 0, prior, [5], None), rule=rule)
+    assert found.lines == [[1]] and found.action_values.tolist() == [[100, 101]]
+
+
+def test_halving_starts_from_the_best_sixteen_allowed_actions():
+    prior = np.tile(np.arange(82.0), (2, 1))
+    prior[1, :78] = 0
+    prior /= prior.sum(1, keepdims=True)
+    found = mcts(
+        prior, [0, 0], None, lambda *_: (0, 1, prior, [0, 0], None), simulations=64, rule="gumbel"
+    )
+    assert found.visit_counts[0].tolist() == [0] * 66 + [1] * 8 + [3] * 4 + [7] * 2 + [15] * 2
+    assert found.visit_counts[1].tolist() == [0] * 78 + [8, 8, 24, 24]
+
+
+def test_objects_are_not_shared_between_nodes_rows_or_with_the_caller():
+    uniform, zeros, kept = np.full((2, 2), 0.5), np.zeros(2), np.array([{}, {}])
+
+    def walk(position, action):
+        position = position + 2 * action - 1
+        return position == 3, 0.9 * (position != 3), uniform, zeros, position
+
+    def walk_in_place(states, actions):
+        for state, output, action in zip(states, kept, actions, strict=True):
+            state["moves"].append(2 * action - 1)
+            output.update(state)
+        position = np.array([sum(state["moves"]) for state in states])
+        return position == 3, 0.9 * (position != 3), uniform, zeros, kept
+
+    root = {"moves": []}
+    found = mcts(uniform, zeros, np.array([root, root]), walk_in_place)
+    np.testing.assert_equal(found, mcts(uniform, zeros, np.zeros(2), walk))
+    assert root == {"moves": []}
+
+
 GOOD = {"reward": [0, 0], "discount": 1, "prior": [[0.5] * 2] * 2, "value": [0, 0]}
 
 
@@ -101,6 +179,7 @@ GOOD = {"reward": [0, 0], "discount": 1, "prior": [[0.5] * 2] * 2, "value": [0, 
         ({"value": [[0], [0]]}, {}, r"value has shape \[2, 1\], expected \[2\]"),
         ({"state": {"h": np.zeros(3)}}, {}, r"state\['h'\] has shape \[3\]"),
         ({"state": ["a", "b"]}, {}, r"state\[0\] is of type str"),
+        ({"state": np.array([threading.Lock()] * 2)}, {}, "state cannot be copied"),
         ({"recurrent_fn": lambda *_: (1, 2)}, {}, "returned 2 values"),
         ({}, {"prior": [[0, 0]] * 2}, "`recurrent_fn`'s prior must hold probabilities"),
         ({}, {"reward": [0, np.nan]}, "reward must be finite"),

@@ -54,7 +54,7 @@ def literal_search(world, simulations, floor):
         total = world.at(path)[3]
         for depth in range(len(path), -1, -1):
             returns.setdefault(path[:depth], []).append(total)
-            if depth:
+            if 0 < depth <= world.depth:  # Nothing below the end counts.
                 seen.append(q(path[:depth]))
                 reward, discount, _, _ = world.at(path[:depth])
                 total = reward + discount * total
