@@ -25,6 +25,8 @@ AnyPolicy: TypeAlias = StrPath | Agent | Callable[..., Any]  # What the public f
 
 # Without sticky actions a greedy player can lose one rally over and over. Sampling breaks that.
 TEMPERATURE = 0.25
+# What a sound module raises when it is given an input of another kind than it reads.
+_WRONG_INPUT = AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError
 _HOOKS = {"reset": (), "observe": ("action", "reward")}
 
 
@@ -62,7 +64,7 @@ def as_agent(
 
 def _batched_agent(policy: Any) -> Agent | None:
     """The agent of anything whose type says how it is called."""
-    if isinstance(policy, Agent):
+    if isinstance(policy, Agent) and not _hook_of(policy, "reset"):
         return policy
     if isinstance(policy, WorldModel):
         return Expert(policy)
@@ -118,36 +120,43 @@ def _probed(module: nn.Module, frame_stack: int | None, batched: bool) -> Agent:
 
     The inputs are tried in turn: one NumPy observation, a batch of stacks, a batch of frames.
     """
+    failures: dict[str, Exception] = {}
 
-    def answer_to(blank: Any) -> Any:
+    def fits(blank: Any, check: Callable[[Any], Any]) -> bool:
         with scratch_copy(unwrapped(module)) as trial:
             if reset := _hook_of(trial, "reset"):
                 reset()
-            return trial(blank)
+            try:
+                check(trial(blank))
+            except Exception as error:  # It is raised below, unless another input fits.
+                failures[f"a uint8 {type(blank).__name__} {list(blank.shape)}"] = error
+                return False
+        return True
 
-    _hooks_of(module)  # A wrong one is refused by its own name.
-    with suppress(Exception):  # Most modules read only tensors.
-        operator.index(answer_to(np.zeros(_shape_of(frame_stack), np.uint8)))
+    def own_faults() -> list[Exception]:
+        return [error for error in failures.values() if not isinstance(error, _WRONG_INPUT)]
+
+    if fits(np.zeros(_shape_of(frame_stack), np.uint8), operator.index):
         return FunctionAgent(module, frame_stack, batched)
-    if frame_stack is not None:
+    if frame_stack is not None and not own_faults():
         return ModuleAgent(module, frame_stack, batched)
-    failures, errors = [], []
-    for frames in (FRAME_STACK, None):
-        shape = [1, *_shape_of(frames)]
-        try:
-            answer = answer_to(torch.zeros(shape, dtype=torch.uint8, device=device_of(module)))
-        except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
-            failures.append(f"uint8 {shape} ({summary(error)})")
-            errors.append(error)
-            continue
-        answer, fitting = outputs_of(answer)[0], ((1,), (1, NUM_ACTIONS), (NUM_ACTIONS,))
-        if not isinstance(answer, Tensor) or answer.shape in fitting:
+    for frames in (frame_stack,) if frame_stack else (FRAME_STACK, None):
+        blank = torch.zeros(1, *_shape_of(frames), dtype=torch.uint8, device=device_of(module))
+        if fits(blank, _check_one_row):
             return ModuleAgent(module, frames, batched)
-        failures.append(f"uint8 {shape} (it gave the shape {list(answer.shape)})")
+        if own_faults():
+            break
+    found = "; on ".join(f"{tried} ({summary(error)})" for tried, error in failures.items())
     raise ShapeError(
-        f"The module must map frames to scores [B, {NUM_ACTIONS}], but it failed on "
-        f"{' and on '.join(failures)}. For another stack, pass `frame_stack`."
-    ) from next(iter(errors), None)
+        f"The module must map frames to scores [B, {NUM_ACTIONS}], but it failed on {found}. For "
+        "another stack, pass `frame_stack`."
+    ) from (own_faults() or [*failures.values()][1:])[0]
+
+
+def _check_one_row(answer: Any) -> None:
+    first = outputs_of(answer)[0]
+    if isinstance(first, Tensor) and first.shape not in ((1,), (1, NUM_ACTIONS), (NUM_ACTIONS,)):
+        raise ShapeError(f"it gave the shape {list(first.shape)}")
 
 
 def _shape_of(frame_stack: int | None) -> tuple[int, ...]:
@@ -204,19 +213,32 @@ class RandomAgent(Agent):
 
 
 class ObjectAgent(Agent):
-    """Plays an object that has an `Agent`'s `act`, and perhaps its `observe`."""
+    """Plays an object that has an `Agent`'s `act`, and perhaps `observe` and `reset`.
+
+    Its `reset()` is called before each block of games.
+    """
 
     def __init__(self, own: Any) -> None:
         self.own, self.name = own, type(own).__name__
         self.network = own if isinstance(own, nn.Module) else None
-        self.observes = _hook_of(own, "observe") is not None
+        self._reset, self._observe = hooks = _hooks_of(own)
+        self.observes = any(hooks)
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
-        return self.own.act(stacks, memories)
+        if self._reset is None:
+            return self.own.act(stacks, memories)
+        if memories[0] is None:  # Its memories are kept in tuples, so that `None` marks a start.
+            self._reset()
+            memories = [(None,)] * len(stacks)
+        decision = self.own.act(stacks, [memory for (memory,) in memories])
+        if not isinstance(decision, Decision):
+            return decision  # `decide` refuses it.
+        kept = memories if decision.memories is None else [*zip(decision.memories)]
+        return decision._replace(memories=kept)
 
     def observe(self, actions: np.ndarray, rewards: np.ndarray) -> None:
-        if self.observes:
-            self.own.observe(actions, rewards)
+        if self._observe is not None:
+            self._observe(actions, rewards)
 
 
 class FunctionAgent(Agent):

@@ -8,6 +8,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from pong_mcts.game.env import PongEnv
 from pong_mcts.game.log import GameLog
+from pong_mcts.game.registration import spec_fields
 from pong_mcts.spec import MAX_STEPS
 
 
@@ -28,7 +29,8 @@ def make_env(
     dataset folder, a Hub id or the bundled release. The game keeps its own protocol, and its
     recorded actions replay exactly. With a `seed`, other sticky actions are drawn from there on.
 
-    `gymnasium.make(env.spec)` makes another environment with the same arguments.
+    `gymnasium.make(env.spec)` makes another environment with the same arguments, and so does
+    `gymnasium.make("pong_mcts/Pong-sticky-v0", ...)`. Each protocol has such an id.
 
     Args:
         frame_stack: Observe the last frames, `[frame_stack, 96, 96, 3]`, and not one `[96, 96, 3]`.
@@ -37,13 +39,14 @@ def make_env(
             `details` reads from it.
     """
     env = PongEnv(protocol, frame_stack, max_steps, render_mode, details, _find_row)
-    given = {"protocol": protocol, "max_steps": int(max_steps), "render_mode": render_mode}
-    env.spec = EnvSpec(
-        f"pong_mcts/Pong-{protocol}-v0",
-        entry_point="pong_mcts:make_env",
-        kwargs=given | {"frame_stack": frame_stack and int(frame_stack), "details": bool(details)},
-    )
+    sizes = {"max_steps": int(max_steps), "frame_stack": frame_stack and int(frame_stack)}
+    options = {"render_mode": render_mode, "details": bool(details)}
+    env.spec = EnvSpec(**spec_fields(protocol, "pong_mcts:make_env", **sizes, **options))
     return env
+
+
+# `gymnasium.make` reads the render modes from its entry point.
+make_env.metadata = PongEnv.metadata  # type: ignore[attr-defined]
 
 
 def _find_row(source: Any, episode_id: int, step: int) -> tuple[GameLog, int]:

@@ -65,7 +65,8 @@ class Agent:
     """A policy that plays many games at once. Any object with this `act` can serve as one.
 
     If it has `observe(actions, rewards)`, that is called after each step, with one entry for each
-    game in the preceding call of `act`. A subclass inherits these attributes, with their defaults.
+    game in the preceding call of `act`. If it has `reset()`, that is called before each block of
+    games. A subclass inherits these attributes, with their defaults.
 
     Attributes:
         name: What messages and pages call it.

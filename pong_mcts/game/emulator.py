@@ -1,5 +1,6 @@
 """One game of Atari Pong. The only module that imports `ale_py`."""
 
+import atexit
 import hashlib
 import os
 import sys
@@ -161,6 +162,8 @@ class _Consoles:
 
 
 _consoles = cache(_Consoles)
+# Python need not free a module's globals, and ale-py lists its surviving objects as leaks at exit.
+atexit.register(_consoles.cache_clear)
 
 
 class Pong:

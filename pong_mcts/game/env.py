@@ -3,6 +3,7 @@
 import operator
 from collections import deque
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import gymnasium
@@ -109,6 +110,10 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
     def render(self) -> Any:
         """With the mode `rgb_array`, the console's screen: uint8 `[210, 160, 3]`."""
         return self._current_game().screen() if self.render_mode else None
+
+    def __copy__(self) -> "PongEnv":
+        """A deep copy, since two environments on one emulator would step each other's game."""
+        return deepcopy(self)
 
     def _current_game(self) -> Pong:
         if self._game is None:

@@ -25,10 +25,11 @@ class Evaluation:
     protocol: str
     seed: int
     logs: list[GameLog] = field(repr=False, compare=False)
+    cut: int = 0  # the number of games that `max_steps` ended early
 
     @property
-    def normalised_score(self) -> float:
-        """0 for random play, and 100 for the expert."""
+    def normalised_score(self) -> float | None:
+        """0 for random play, and 100 for the expert. Only whole games have one."""
         return PROTOCOLS[self.protocol].normalised(self.mean_return)
 
     def to_dict(self) -> dict[str, Any]:
@@ -57,4 +58,5 @@ def evaluate_agent(
     logs = play(agent, plans, workers=workers, max_steps=max_steps, block_size=block_size)
     returns, lengths = [log.score for log in logs], [len(log) for log in logs]
     error = float(np.std(returns, ddof=1) / len(logs) ** 0.5) if len(logs) > 1 else None
-    return Evaluation(float(np.mean(returns)), error, returns, lengths, protocol, int(seed), logs)
+    mean, cut = float(np.mean(returns)), lengths.count(max_steps) if max_steps < MAX_STEPS else 0
+    return Evaluation(mean, error, returns, lengths, protocol, int(seed), logs, cut)

@@ -1,5 +1,6 @@
 """Replaying a logged game in the emulator: all of it, or up to any step."""
 
+import atexit
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -116,6 +117,9 @@ def _snapshots(trajectory: Trajectory) -> list[Snapshot]:
     if game.steps != length or game.checksum != trajectory.checksum:
         raise replay_error(trajectory.episode_id, game.steps, length, "checksum")
     return snapshots
+
+
+atexit.register(_snapshots.cache_clear)  # Or ale-py may list their states as leaks.
 
 
 def _check_ending(log: GameLog, game: Pong, score: float, final_frame: np.ndarray) -> None:

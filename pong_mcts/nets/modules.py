@@ -1,5 +1,7 @@
 """Handling any torch module alike: its mode, its device, its wrappers and its state."""
 
+import io
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -9,11 +11,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
+from pong_mcts.errors import UsageError, summary
 from pong_mcts.runtime.torch_state import keeping_random_state
 
 Thing = TypeVar("Thing")
 
+_SHARED = io.TextIOWrapper, io.BufferedWriter, type(threading.Lock()), type(threading.RLock())
 _COMPILED = "_orig_mod"  # Where `torch.compile` keeps the module that it wraps.
 
 
@@ -34,10 +39,30 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def scratch_copy(thing: Thing) -> Iterator[Thing]:
     """A copy to try a call on, so that neither its state nor any random stream is changed."""
-    with suppress(Exception):  # What cannot be copied is tried as it is.
-        thing = deepcopy(thing)
+    try:
+        thing = deepcopy(thing, _stand_ins(thing))
+    except Exception as error:  # A user's `__deepcopy__` may raise anything.
+        raise UsageError(
+            f"{type(thing).__name__} is tried out on a copy, but it cannot be copied "
+            f"({summary(error)}). Keep that part outside it, or give it a `__deepcopy__`."
+        ) from error
     with keeping_random_state(), evaluating(thing if isinstance(thing, nn.Module) else nn.Module()):
         yield thing
+
+
+def _stand_ins(thing: object) -> dict[int, Any]:
+    """A memo for `deepcopy`, with the attributes that it would refuse and that modules often have.
+
+    A computed tensor is copied without its graph. A lock or an open file is shared.
+    """
+    parts = thing.modules() if isinstance(thing, nn.Module) else [thing]
+    memo: dict[int, Any] = {}
+    for value in tree_leaves([getattr(part, "__dict__", {}) for part in parts]):
+        if isinstance(value, torch.Tensor) and not value.is_leaf:
+            memo[id(value)] = value.detach().clone()
+        elif isinstance(value, _SHARED):
+            memo[id(value)] = value
+    return memo
 
 
 def device_of(module: nn.Module) -> torch.device:

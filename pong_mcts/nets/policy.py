@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from pong_mcts.errors import ShapeError, UsageError, check_choice, check_count, summary
+from pong_mcts.errors import PongError, ShapeError, UsageError, check_choice, check_count, summary
 from pong_mcts.nets.frames import FrameEncoder, Readout, court, read_features
 from pong_mcts.nets.modules import device_of, evaluating, scratch_copy, unwrapped
 from pong_mcts.nets.recurrent import get_lstm
@@ -136,6 +136,8 @@ def trial_outputs(network: nn.Module) -> tuple[Tensor, ...]:
                 network(stacks)
         with scratch_copy(unwrapped(network)) as copy:
             parts = outputs_of(copy(stacks))
+    except PongError:
+        raise
     except (IndexError, RuntimeError, TypeError, ValueError) as error:
         raise ShapeError(
             f"The network failed on stacks of frames, uint8 {shape} ({summary(error)})."

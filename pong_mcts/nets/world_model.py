@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pong_mcts.errors import check_choice, check_count, check_fraction
 from pong_mcts.kernels.fast_paths import has_hooks, layer_types
 from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, court, smooth_patterns
+from pong_mcts.runtime.torch_state import keeping_random_state
 from pong_mcts.spec import FRAME_STACK, HIDDEN_SHAPE, NUM_ACTIONS
 
 # The value prefix is the reward summed since its LSTM was last reset, which happens every
@@ -148,7 +149,7 @@ def can_fold(model: WorldModel) -> bool:
 
 @cache
 def _stock_layer_types() -> list[type]:
-    with torch.random.fork_rng(devices=[]):
+    with keeping_random_state():
         return layer_types(WorldModel(WorldModelConfig(width=1)))
 
 

@@ -77,7 +77,7 @@ def open_agent(
         critic: Also load a run's Q-function, where that is not what it plays with.
         options: As for `as_agent`.
     """
-    if isinstance(source, str | os.PathLike) and source != "random":
+    if isinstance(source, str | os.PathLike) and not _is_random(source):
         checkpoint = Checkpoint.read(weights_path(source, revision))
         agent = as_agent(trained_policy(checkpoint, method, network), **options)
         agent.name, agent.sha256 = _name_of(Path(source)), sha256_file(checkpoint.path)
@@ -107,6 +107,11 @@ def load_network(
     return trained_network(Checkpoint.read(weights_path(run)), method, network)
 
 
+def _is_random(source: StrPath) -> bool:
+    """`weights_path` refuses the name if a run has it too."""
+    return source == "random" and not Path(source, MODEL_FILE).is_file()
+
+
 def _name_of(path: Path) -> str:
     """A name goes onto pages that get shared, so it has no folder above the run."""
     path = (path.parent if path.name == MODEL_FILE else path).expanduser()
@@ -116,7 +121,7 @@ def _name_of(path: Path) -> str:
 def evaluate(
     agent: AnyPolicy,
     episodes: int = MAX_NOOPS,
-    protocol: str = "v4",
+    protocol: str = "sticky",
     seed: int = 0,
     *,
     frame_stack: int | None = None,
@@ -129,7 +134,10 @@ def evaluate(
     Args:
         agent, frame_stack: Anything that `load_agent` takes: a name, a run, a Hub id, a function,
             a torch module or an `Agent`.
-        episodes: The number of games. 30 games use each of `v4`'s starts once.
+        episodes: The number of games. 30 games use each number of no-ops once.
+        protocol: `sticky` repeats actions at random. `v4` does not, so it has only 30 games, which
+            a policy can memorise.
+        max_steps: Cut each game at this step. Cut games have no normalised score.
         workers: The number of processes. A function or a module always plays in this process.
         block_size: The number of games that a worker plays at once. By default it is at most 32,
             with at least two blocks. It affects floating-point error, so it can change the games.

@@ -1,6 +1,7 @@
 """Setting torch's global state for a block, and putting it back: random generators, and threads.
 
-Python's and NumPy's generators are seeded with torch's.
+Python's and NumPy's generators are seeded with torch's. All threads share them, so the blocks of
+different threads take turns. A block must therefore not wait for a thread that enters another.
 
 Small networks run on one thread. Torch's threads spin while they wait for each other after every
 operation. When another program holds one of the cores, a network of many small operations runs
@@ -8,6 +9,7 @@ several times slower than it does on one thread, and on an idle machine more thr
 """
 
 import random
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -16,6 +18,7 @@ import torch
 from torch import nn
 
 _CPU = torch.device("cpu")
+_GENERATORS_IN_USE = threading.RLock()
 # Multiplications in a forward pass below which one thread is used. The DQN paper's network passes
 # it at a batch of 160, and a ResNet-18 at a batch of 2.
 _LARGE_BATCH = 1.5e9
@@ -29,14 +32,15 @@ def _has_own_generator(device: torch.device) -> bool:
 @contextmanager
 def keeping_random_state(device: torch.device = _CPU) -> Iterator[None]:
     """Leave the caller's random streams, on the CPU and on `device`, as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
     devices = [device] if _has_own_generator(device) else []
-    try:
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with _GENERATORS_IN_USE:
+        python, numpy = random.getstate(), np.random.get_state()
+        try:
+            with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"):
+                yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
 
 
 def seed_everything(seed: int, device: torch.device = _CPU) -> None:

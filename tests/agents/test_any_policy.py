@@ -2,7 +2,10 @@
 
 import json
 import math
+import random
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -111,7 +114,7 @@ def test_a_policy_hears_each_action_that_was_taken_and_its_reward(tmp_path):
 
     heard = []
     (log,) = evaluate(Listener(), 1, max_steps=100).logs
-    rewards = raw_game(log.plan.start.seed, log.plan.start.noops, "v4", log.actions)[1]
+    rewards = raw_game(log.plan.start.seed, log.plan.start.noops, "sticky", log.actions)[1]
     assert heard == list(zip(log.actions.tolist(), rewards, strict=True)) and any(rewards)
     heard = []
     result = evaluate(ManyGames(1), 3, max_steps=100, block_size=3)
@@ -211,6 +214,73 @@ def test_the_error_of_a_module_that_fails_its_trial_is_chained():
     with pytest.raises(ShapeError, match="must map frames to scores") as caught:
         load_agent(Prefers(axes=2))
     assert isinstance(caught.value.__cause__, AssertionError)
+
+
+def test_a_fault_in_a_modules_own_code_is_not_taken_for_the_wrong_input():
+    class ReadsArrays(torch.nn.Module):
+        def forward(self, frame):
+            return 1 // int(frame.astype(int).sum())
+
+    class BadReset(Prefers):
+        def reset(self):
+            raise ValueError("Its own fault.")
+
+    for options in ({}, {"frame_stack": 2}):
+        with pytest.raises(ShapeError, match="ZeroDivisionError") as caught:
+            load_agent(ReadsArrays(), **options)
+        assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    with pytest.raises(ValueError, match=r"^Its own fault"):
+        load_agent(BadReset())
+
+
+def test_a_module_is_only_ever_tried_on_a_copy():
+    class Counts(Prefers):
+        def forward(self, frames):
+            self.calls += 1
+            return super().forward(frames)
+
+    module = Counts()
+    module.calls, module.lock = 0, threading.Lock()
+    module.last = [torch.ones(1, requires_grad=True) * 2]
+    load_agent(module)
+    module.numbers = (number for number in range(3))
+    with pytest.raises(UsageError, match=r"Counts .* cannot be copied .*generator"):
+        load_agent(module)
+    assert module.calls == 0
+
+
+@pytest.mark.parametrize("base", [object, pong_mcts.Agent])
+def test_an_object_with_act_is_reset_before_each_block(base):
+    class Steps(base):
+        def reset(self):
+            self.steps = 0
+
+        def act(self, stacks, memories):
+            assert memories == [self.steps or None] * len(stacks)
+            self.steps += 1
+            return Decision(np.eye(6)[[self.steps - 1] * len(stacks)], [self.steps] * len(stacks))
+
+    assert actions_of(evaluate(Steps(), 4, **SMALL)) == [[*range(6)]] * 4
+
+
+def test_only_whole_games_have_a_normalised_score():
+    whole = evaluate(lambda _: 0, 1, max_steps=2000)
+    assert (whole.protocol, whole.cut, whole.returns) == ("sticky", 0, [-21])
+    assert whole.normalised_score == pytest.approx(100 * (-21 + 20.13) / (20.73 + 20.13))
+    cut = evaluate("random", 2, **SMALL)
+    assert cut.cut == 2 and cut.normalised_score is cut["normalised_score"] is None
+
+
+def test_policies_that_draw_in_several_threads_get_their_seeds_games():
+    def draws(frame):
+        time.sleep(0.001)  # Another thread runs meanwhile.
+        return (random.randrange(6) + np.random.randint(6) + int(torch.randint(6, ()))) % 6
+
+    def played(seed):
+        return actions_of(evaluate(draws, 2, seed=seed, max_steps=20))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert [*pool.map(played, range(3))] == [*map(played, range(3))]
 
 
 def test_a_hook_that_cannot_be_called_is_refused():

@@ -141,11 +141,13 @@ def test_details_are_those_of_the_config(all_players):
     assert make_env().reset(seed=0)[1].keys() == {"seed", "noops"}
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda e: pickle.loads(pickle.dumps(e))]
+)
 @pytest.mark.parametrize("protocol", ["sticky", "small-paddles"])
 def test_a_copy_at_any_step_goes_on_as_the_original_does(clone, protocol):
-    env = clone(make_env(protocol, frame_stack=2, max_steps=80, render_mode="rgb_array"))
-    env.reset(seed=5)
+    spec = make_env(protocol, frame_stack=2, max_steps=80, render_mode="rgb_array").spec
+    (env := clone(gymnasium.make(spec))).reset(seed=5)
     twin = env
     for action in np.random.default_rng(0).integers(6, size=80):
         twin = clone(twin)

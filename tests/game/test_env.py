@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ from oracles import raw_game, run_python
 import pong_mcts
 from pong_mcts import make_env
 from pong_mcts.errors import UsageError
+from pong_mcts.game.protocols import PROTOCOLS
 
 
 @pytest.mark.parametrize(
@@ -77,6 +81,37 @@ gymnasium.registry.clear()
 print(gymnasium.make(env.spec).reset(seed=0)[0].shape, "torch" in sys.modules)
 """
     assert run_python(code).strip() == "(96, 96, 3) False"
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import gymnasium, pong_mcts",
+        "import pong_mcts; assert find_spec('gymnasium') and 'numpy' not in sys.modules",
+    ],
+)
+def test_each_protocol_has_an_id_whichever_is_imported_first(imports):
+    code = f"""
+import sys
+from importlib.util import find_spec
+{imports}
+import gymnasium
+env = gymnasium.make("pong_mcts/Pong-v4-v0", frame_stack=2)
+print(env.protocol, len(env.reset()[0]), *(id for id in gymnasium.registry if "pong_mcts" in id))
+"""
+    ids = [make_env(protocol).spec.id for protocol in PROTOCOLS]
+    assert run_python(code).split() == ["v4", "2", *ids]
+
+
+def test_no_emulator_is_left_at_exit_even_if_the_modules_are_never_freed():
+    code = """
+import ctypes, pong_mcts
+from pong_mcts.game import emulator, replay
+pong_mcts.make_env().reset(options={"episode_id": 0, "step": 30})
+ctypes.pythonapi.Py_IncRef(ctypes.py_object([vars(emulator), vars(replay)]))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "leaked" not in done.stderr
 
 
 def test_mistakes_are_named():
