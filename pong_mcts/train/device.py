@@ -10,7 +10,6 @@ from torch import distributed as dist
 
 from pong_mcts.errors import UsageError, summary
 from pong_mcts.nets.optimiser import check_finite
-from pong_mcts.runtime.torch_state import keeping_random_state
 
 
 def _is_one_of_many(device: torch.device) -> bool:
@@ -38,8 +37,8 @@ def pick_device(name: str) -> torch.device:
 
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
-    """Set torch up to train inside the block, and then give the caller's random streams back."""
-    with ExitStack() as stack, keeping_random_state(device):
+    """Set torch up to train inside the block."""
+    with ExitStack() as stack:
         if _is_one_of_many(device):  # Seeding and pinning act on the current device.
             stack.enter_context(torch.get_device_module(device).device(device.index))
         # A confident policy's tiny gradients are denormal floats, which CPUs multiply very slowly.
