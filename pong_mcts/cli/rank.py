@@ -1,5 +1,6 @@
 """`pong-mcts rank`: ordering runs from a task's data, without playing them."""
 
+import math
 import sys
 import textwrap
 from contextlib import redirect_stdout
@@ -50,11 +51,12 @@ def rank(
         classes = {kind.__name__: kind for kind in map(find_method_class, method or ())}
         agents = {run: _agent(run, classes, frame_stack) for run in runs}
         estimates = estimate(agents, task, estimator=find_policy(estimator), source=source)
-    ranking = [
-        {"rank": 1 + sum(other > value for other in estimates.values()), "run": run}
-        | {"estimate": value}
-        for run, value in sorted(estimates.items(), key=lambda item: -item[1])
+    known = {run: value for run, value in estimates.items() if not math.isnan(value)}
+    ranking: list[Result] = [
+        {"rank": 1 + sum(other > value for other in known.values()), "run": run, "estimate": value}
+        for run, value in sorted(known.items(), key=lambda item: -item[1])
     ]
+    ranking += [{"rank": None, "run": run, "estimate": None} for run in runs if run not in known]
     result: Result = {"task": task, "estimator": estimator, "ranking": ranking, "reliability": None}
     result["estimates_point_value"] = estimator not in NOT_VALUES
     if score := stored_score(estimator, task):
@@ -82,8 +84,15 @@ def _ranking_text(result: Result) -> str:
 
     is_value, reliability = result["estimates_point_value"], result["reliability"]
     lines = [["rank", "run", "estimated point value" if is_value else result["estimator"]]]
-    lines += [[str(r["rank"]), r["run"], f"{r['estimate']:+.3f}"] for r in result["ranking"]]
+    ranked = [row for row in result["ranking"] if row["rank"]]
+    lines += [[str(row["rank"]), row["run"], f"{row['estimate']:+.3f}"] for row in ranked]
+    lines += [["unranked", row["run"], "none"] for row in result["ranking"][len(ranked) :]]
     notes = ["These are estimates from the data, not scores. `pong-mcts eval` gives a score."]
+    if len(ranked) < len(result["ranking"]):
+        notes.append(
+            "An unranked run plays too differently from the data for importance sampling to "
+            "estimate it. Try `--estimator model`."
+        )
     if reliability is None:
         notes.append(
             "The reliability of {estimator} on {task} has not been measured. "

@@ -1,7 +1,6 @@
 """`estimate` and our estimators: agents' point values from a task's data alone."""
 
 import math
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from inspect import signature
@@ -23,13 +22,18 @@ from pong_mcts.spec import NUM_ACTIONS
 
 Estimator: TypeAlias = str | Callable[..., Mapping[Any, Any]]
 
+# Importance sampling needs the rewards to have this much weight in all, where the data's own player
+# gives them 1, and to be worth this many rallies.
+MIN_WEIGHT, MIN_RALLIES = 0.5, 2
+
 
 def estimate(
     agents: Agents, task: str, *, estimator: Estimator = "model", source: StrPath | None = None
 ) -> dict[Any, float]:
     """Estimate each agent's point value, the mean next point from a serve, without playing Pong.
 
-    An estimate is not a score: `score_estimator` tells how far to trust one.
+    An estimate is not a score: `score_estimator` tells how far to trust one. It is NaN if
+    importance sampling cannot estimate an agent, because it plays too differently from the data.
 
     Args:
         agents: A dict from names to anything that `load_agent` takes, or a list of runs. Each must
@@ -42,13 +46,18 @@ def estimate(
             left out. A function gets it as the keyword `source`.
     """
     find_task(task)
-    options = _check_estimator(estimator, source)
+    options = check_estimator(estimator, source)
     candidates = as_candidates(agents)
-    if isinstance(estimator, str):
-        found: Any = Problem(load_rallies(task, source), candidates).estimates(estimator)
-    else:
+    if not isinstance(estimator, str):
         found = estimator(dict(candidates), task, **options)
-    return _checked(found, candidates, name_of(estimator))
+        return _checked(found, candidates, name_of(estimator))
+    problem = Problem(load_rallies(task, source), candidates)
+    estimates = problem.estimates(estimator)
+    if estimator == "importance-sampling":
+        for name, probabilities in problem.probabilities.items():
+            if not has_support(problem.rallies, probabilities):
+                estimates[name] = math.nan
+    return estimates
 
 
 def name_of(estimator: Any) -> str:
@@ -58,7 +67,7 @@ def name_of(estimator: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _check_estimator(estimator: object, source: StrPath | None) -> dict[str, Any]:
+def check_estimator(estimator: object, source: StrPath | None) -> dict[str, Any]:
     """Refuse what cannot be called as an estimator. Returns the keywords to call it with."""
     options = {} if source is None else {"source": source}
     if not callable(estimator):
@@ -145,6 +154,12 @@ def effective_sample_size(rallies: Rallies, probabilities: np.ndarray) -> float:
     return float(weights.sum() ** 2 / (weights**2).sum())
 
 
+def has_support(rallies: Rallies, probabilities: np.ndarray) -> bool:
+    """Whether importance sampling gives more than a sum near 0, or one rally's outcome."""
+    weight = normalised_weights(rallies, probabilities)[rallies.ends].sum()
+    return weight >= MIN_WEIGHT and effective_sample_size(rallies, probabilities) >= MIN_RALLIES
+
+
 def doubly_robust(rallies: Rallies, probabilities: np.ndarray, q: np.ndarray) -> float:
     """The weighted doubly robust estimator (Thomas and Brunskill, arXiv 1604.00923).
 
@@ -188,19 +203,6 @@ class Problem:
         return {name: ESTIMATORS[estimator](self, name) for name in names}
 
 
-def _importance_sampling(problem: Problem, name: Any) -> float:
-    rallies, probabilities = problem.rallies, problem.probabilities[name]
-    # The weights of the rewards sum to 1 if the agent is the data's player.
-    if (total := normalised_weights(rallies, probabilities)[rallies.ends].sum()) < 0.1:
-        warnings.warn(
-            f"Importance sampling says nothing about {name!r}, which plays too differently from "
-            f"the data. Its estimate is near 0 only because the weights of the rewards sum to "
-            f"{total:.1g}. Try the estimator `model`.",
-            stacklevel=1,
-        )
-    return importance_sampling(rallies, probabilities)
-
-
 def _model(problem: Problem, name: Any) -> float:
     simulator = problem.simulator
     with at_most_threads(1):
@@ -209,7 +211,7 @@ def _model(problem: Problem, name: Any) -> float:
 
 ESTIMATORS: dict[str, Callable[[Problem, Any], float]] = {
     "agreement": lambda p, name: agreement(p.rallies, p.probabilities[name]),
-    "importance-sampling": _importance_sampling,
+    "importance-sampling": lambda p, name: importance_sampling(p.rallies, p.probabilities[name]),
     "fqe": lambda p, name: value_at_serves(p.rallies, p.probabilities[name], p.action_values[name]),
     "doubly-robust": lambda p, name: doubly_robust(
         p.rallies, p.probabilities[name], p.action_values[name]

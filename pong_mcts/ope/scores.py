@@ -15,8 +15,16 @@ import numpy as np
 
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import check_choice
-from pong_mcts.ope.estimators import NOT_VALUES, Estimator, estimate, name_of
+from pong_mcts.ope.estimators import (
+    NOT_VALUES,
+    Estimator,
+    Problem,
+    check_estimator,
+    estimate,
+    name_of,
+)
 from pong_mcts.ope.policies import POLICIES
+from pong_mcts.ope.rallies import as_candidates, load_rallies
 from pong_mcts.ops.intervals import Interval, expected_best
 from pong_mcts.report.comparison import aligned, check_plot_path
 from pong_mcts.runtime.files import StrPath, new_file
@@ -36,7 +44,7 @@ _RESAMPLES = 1_000
 class EstimatorScore:
     """An estimator's results on one task. Printing it gives its row beside our estimators' rows.
 
-    Regrets and errors are in point values, which run from -1 to 1.
+    Regrets and errors are in point values, which run from -1 to 1. They are not normalised.
 
     Attributes:
         rank_correlation: Spearman's, between the estimates and the truth.
@@ -105,7 +113,11 @@ def score_estimator(
     if plot is not None:
         check_plot_path(Path(plot).expanduser())
     agents = {name: policy for name, policy in POLICIES.items() if policy.split == split}
-    estimates = estimate(agents, task, estimator=estimator, source=source)
+    if isinstance(estimator, str):  # A row needs a number for each policy, even a worthless one.
+        check_estimator(estimator, source)
+        estimates = Problem(load_rallies(task, source), as_candidates(agents)).estimates(estimator)
+    else:
+        estimates = estimate(agents, task, estimator=estimator, source=source)
     score = score_of(name_of(estimator) if name is None else str(name), task, split, estimates)
     score = replace(score, baselines=stored_scores(task, split))
     if plot is not None:
@@ -176,10 +188,8 @@ def with_intervals(estimates: np.ndarray, truth: np.ndarray) -> dict[str, Interv
     samples = np.random.default_rng(0).integers(len(truth), size=(_RESAMPLES, len(truth)))
     found = {}
     for name, metric in METRICS.items():
-        value, resampled = (
-            metric(estimates, truth),
-            [metric(estimates[s], truth[s]) for s in samples],
-        )
+        value = metric(estimates, truth)
+        resampled = [metric(estimates[sample], truth[sample]) for sample in samples]
         low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
         found[name] = Interval(value, min(low, value), max(high, value))
     return found

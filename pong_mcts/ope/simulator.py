@@ -4,11 +4,14 @@ The dynamics move the ball and the paddles, and sprites turn their positions bac
 the agent itself plays, from pixels, and meets the states that its own mistakes lead to.
 """
 
+from functools import cache
+
 import numpy as np
 import torch
 
 from pong_mcts.dynamics.model import PARTS, draw
 from pong_mcts.dynamics.simulation import Simulation, State
+from pong_mcts.game.emulator import scoreboard_frames
 from pong_mcts.game.objects import (
     BALL_X,
     BALL_Y,
@@ -17,12 +20,15 @@ from pong_mcts.game.objects import (
     PLAYER,
     PLAYER_LENGTH,
 )
+from pong_mcts.game.points import BOARD_ROWS
 from pong_mcts.ope.rallies import Candidate, Rallies
 from pong_mcts.spec import COURT, COURT_COLOUR, FRAME_SHAPE
 
 RALLIES = 512
+GAMES = 32  # For an agent that reads the score.
 MAX_STEPS = 600  # A rally that lasts longer counts as 0.
-_POINTS_IN_A_GAME = 32
+_POINTS_IN_A_GAME, _POINTS_TO_WIN = 32, 21
+_STACKS_PER_SCORE = 4  # That an agent is shown, to see whether it reads the score.
 
 _GREEN = COURT[3]
 _SIDE = FRAME_SHAPE[0]
@@ -53,25 +59,65 @@ class Simulator:
             (fitting,) = np.nonzero(last_point == point)
             order = rng.permutation(fitting if len(fitting) else np.arange(len(starts)))
             chosen.append(np.resize(order, RALLIES // 2))
-        self._starts = starts[np.ravel(chosen)]
+        self._starts = np.array([starts[order] for order in chosen])  # After a win; after a loss.
 
     def point_value(self, agent: Candidate) -> float:
         """The mean point over a game, in which each point decides the kind of the next serve."""
-        after_win, after_loss = self.play(agent).reshape(2, -1).mean(1)
+        if self._reads_score(agent):
+            return self._play_games(agent)
+        # Its rallies do not depend on the score, so they are all played at once.
+        after_win, after_loss = self._play(agent, self._starts.ravel()).reshape(2, -1).mean(1)
         values = [0.0]
         for _ in range(_POINTS_IN_A_GAME):
             won = (1 + values[-1]) / 2
             values.append(won * after_win + (1 - won) * after_loss)
         return float(np.mean(values[1:]))
 
-    def play(self, agent: Candidate) -> np.ndarray:
-        """Each rally's point. All agents get the same serves and the same random numbers."""
+    def _reads_score(self, agent: Candidate) -> bool:
+        """Whether any scoreboard changes its probabilities, at some logged steps."""
+        if agent.takes_cropped:
+            return False
+        rallies, rng = self._rallies, np.random.default_rng(0)
+        for boards in np.tile(scoreboards(), (_STACKS_PER_SCORE, 1, 1, 1, 1)):
+            rows = rng.integers(len(rallies), size=len(boards))
+            stacks = rallies.frames(rallies.history(rows), False)
+            stacks[:, :, BOARD_ROWS] = self._sprites.background[BOARD_ROWS]
+            unchanged = agent.probabilities(stacks)
+            stacks[:, :, BOARD_ROWS] = boards[:, None]
+            if not np.allclose(agent.probabilities(stacks), unchanged, rtol=0, atol=1e-6):
+                return True
+        return False
+
+    def _play_games(self, agent: Candidate) -> float:
+        """The mean point of whole games, in which each rally shows the score so far."""
+        rng, played = np.random.default_rng(0), 0
+        won, lost, lost_last = np.zeros(GAMES, int), np.zeros(GAMES, int), np.arange(GAMES) % 2
+        for rally in range(2 * _POINTS_TO_WIN - 1):
+            (live,) = np.nonzero(np.maximum(won, lost) < _POINTS_TO_WIN)
+            if not len(live):
+                break
+            starts = rng.choice(self._starts, GAMES, axis=1)[lost_last[live], live]
+            points = self._play(agent, starts, scoreboards()[won[live], lost[live]], seed=rally)
+            won[live] += points > 0
+            lost[live] += points < 0
+            lost_last[live], played = points < 0, played + len(live)
+        return float((won - lost).sum() / played)
+
+    def _play(
+        self, agent: Candidate, starts: np.ndarray, boards: np.ndarray | None = None, seed: int = 0
+    ) -> np.ndarray:
+        """The point of the rally from each of the rows `starts`, under each of `boards` if given.
+
+        All agents get the same random numbers.
+        """
         rallies, cropped = self._rallies, agent.takes_cropped
-        stacks = rallies.frames(rallies.history(self._starts), cropped)
-        state = self._simulation.start(torch.from_numpy(self._starts))
+        stacks = rallies.frames(rallies.history(starts), cropped)
+        state = self._simulation.start(torch.from_numpy(starts))
         live, points = np.arange(len(stacks)), np.zeros(len(stacks))
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(seed)
         for _ in range(MAX_STEPS):
+            if boards is not None:
+                stacks[:, :, BOARD_ROWS] = boards[live, None]
             noise = torch.rand(len(points), 1 + len(PARTS), generator=generator)[live]
             actions = draw(torch.from_numpy(agent.probabilities(stacks)), noise[:, 0])
             state, rewards = self._simulation.step(state, actions, noise[:, 1:])
@@ -86,6 +132,14 @@ class Simulator:
         return points
 
 
+@cache
+def scoreboards() -> np.ndarray:
+    """uint8 `[21, 21, 11, 96, 3]`: the top of a frame, by the points won and the points lost."""
+    boards = scoreboard_frames(_POINTS_TO_WIN)[:, BOARD_ROWS]
+    is_players = np.arange(_SIDE)[:, None] >= _SIDE // 2
+    return np.where(is_players, boards[:, None], boards[None])
+
+
 class Sprites:
     """How the three objects looked in the logged frames."""
 
@@ -94,9 +148,8 @@ class Sprites:
         moves = np.nan_to_num(np.diff(positions, axis=0, prepend=positions[:1]))
         x, y = positions[:, BALL_X], positions[:, BALL_Y]
         clear = (x > _BALL_COLUMNS[0]) & (x < _BALL_COLUMNS[1])
-        # The scoreboard is that of a game's start. Our networks never see it.
-        self._background = rallies.frames(np.array([min(2, len(rallies) - 1)]), False)[0].copy()
-        self._background[COURT_ROWS] = COURT_COLOUR
+        self.background = rallies.frames(np.array([min(2, len(rallies) - 1)]), False)[0].copy()
+        self.background[COURT_ROWS] = COURT_COLOUR
 
         self._paddles = {}
         for paddle, columns in PADDLE_COLUMNS.items():
@@ -119,7 +172,7 @@ class Sprites:
             positions, before: `[B, 5]`, now and a step earlier.
         """
         channels = slice(_GREEN, _GREEN + 1) if cropped else slice(None)
-        frames = np.repeat(self._background[None, ..., channels], len(positions), axis=0)
+        frames = np.repeat(self.background[None, ..., channels], len(positions), axis=0)
         moves = np.nan_to_num(positions - before)
         for paddle, (keys, sprites) in self._paddles.items():
             seen, nearest = _nearest(_paddle_keys(positions, moves, paddle), keys)

@@ -17,7 +17,7 @@ from pong_mcts.nets.checkpoint import save_model
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.ope import simulator
 from pong_mcts.ope.estimators import ESTIMATORS
-from pong_mcts.ope.simulator import Sprites
+from pong_mcts.ope.simulator import Sprites, scoreboards
 from pong_mcts.spec import COURT
 from pong_mcts.train.methods.dt import DecisionTransformer, TransformerConfig
 
@@ -80,8 +80,8 @@ def test_an_estimate_is_repeatable_and_ignores_the_other_agents(
     found = estimate(agents, "replay", **options)
     assert torch.equal(state, torch.get_rng_state())
     assert list(found) == list(agents)
-    assert estimate(["policy-02"], "replay", **options) == {"policy-02": found[1]}
-    assert found[1] == found[2]
+    alone = estimate(["policy-02"], "replay", **options)
+    np.testing.assert_equal([alone, found[2]], [{"policy-02": found[1]}, found[1]])
     assert estimator != "agreement" or found["other"] == pytest.approx(1 / 6)
 
 
@@ -190,10 +190,32 @@ def test_an_error_in_an_agents_own_code_names_the_agent(no_data):
         estimate({"fine": "random", "broken": lambda frame: frame[200]}, "replay")
 
 
-def test_importance_sampling_warns_when_no_reward_gets_any_weight(small_tasks):
-    options = {"estimator": "importance-sampling", "source": small_tasks}
-    with pytest.warns(UserWarning, match="says nothing about 'still'"):
-        assert estimate({"still": lambda frame: np.eye(6)[0]}, "replay", **options) == {"still": 0}
+def test_rank_leaves_unranked_what_importance_sampling_cannot_estimate(cli, monkeypatch):
+    """The data is random play, and `policy-02` hardly ever plays one of its rallies."""
+    actions, blank = np.random.default_rng(0).integers(6, size=200), np.zeros((96, 96, 3), np.uint8)
+
+    def frames(rows, cropped):
+        return np.broadcast_to(blank, (*rows.shape, 96, 96, 3))[COURT if cropped else ...].copy()
+
+    rewards = np.tile(np.float32([0] * 19 + [-1]), 10)
+    rallies = pong_mcts.Rallies(actions, rewards, np.full(200, 1 / 6), np.arange(200), frames)
+    monkeypatch.setattr("pong_mcts.ope.estimators.load_rallies", lambda *_: rallies)
+    words = "rank", "policy-02", "random", "--task", "noisy", "--estimator", "importance-sampling"
+    assert json.loads(cli(*words, "--json")[1])["ranking"] == [
+        {"rank": 1, "run": "random", "estimate": pytest.approx(-1)},
+        {"rank": None, "run": "policy-02", "estimate": None},
+    ]
+    assert cli(*words)[1].splitlines()[2].split() == ["unranked", "policy-02", "none"]
+
+
+def test_the_simulated_scoreboards_are_those_of_a_real_game():
+    env, (won, lost), since = pong_mcts.make_env(), (0, 0), 0
+    env.reset(seed=0)
+    while lost < 12:
+        frame, reward, *_ = env.step(0)
+        won, lost, since = won + (reward > 0), lost + (reward < 0), 0 if reward else since + 1
+        if since == 10:
+            np.testing.assert_equal(scoreboards()[won, lost], frame[:11])
 
 
 def test_a_plot_that_cannot_be_written_is_refused_before_the_work(tmp_path, no_data):

@@ -13,10 +13,12 @@ from pong_mcts.ope.estimators import (
     agreement,
     doubly_robust,
     effective_sample_size,
+    has_support,
     importance_sampling,
 )
 from pong_mcts.ope.fqe import FittedQ, value_at_serves
 from pong_mcts.ope.rallies import Rallies, as_candidates
+from pong_mcts.ope.simulator import scoreboards
 from pong_mcts.spec import COURT, COURT_COLOUR
 
 # Three states. A step leads to one of them, or to a win or a loss, and low actions are better.
@@ -111,6 +113,15 @@ def test_a_policy_that_never_agrees_with_the_data_gets_zero():
     assert importance_sampling(rallies, other) == effective_sample_size(rallies, other) == 0
 
 
+def test_importance_sampling_needs_weight_on_more_than_one_rally():
+    states, rallies = logged(12)
+    same, other = np.eye(6)[rallies.actions], np.eye(6)[(rallies.actions + 1) % 6]
+    only_the_first = np.where(np.arange(len(states))[:, None] <= rallies.ends[0], same, other)
+    assert importance_sampling(rallies, only_the_first) == rallies.rewards[rallies.ends[0]]
+    assert not has_support(rallies, only_the_first) and not has_support(rallies, other)
+    assert has_support(rallies, BEHAVIOUR[states])
+
+
 # Catch, in Pong's colours: the ball appears at one of three heights and crosses the court. The
 # player wins if its paddle is then at that height. One move in four fails.
 HEIGHTS, LENGTH, PUSH, SLIP = (36, 52, 68), 8, np.array([0, 0, -8, 8, -8, 8]), 0.25
@@ -183,3 +194,19 @@ def test_the_learned_estimators_find_the_values_of_a_game_from_its_pixels(
     truth = {skill: value_of_catching(skill) for skill in SKILLS}
     assert truth[0] < -0.6 and truth[1] > 0.9
     assert catch.estimates(estimator) == pytest.approx(truth, abs=0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("good_until", [1, 11])
+def test_the_model_shows_an_agent_the_score_that_it_has_reached(catch, good_until, monkeypatch):
+    monkeypatch.setattr(networks, "BATCH", 256)
+    monkeypatch.setattr(networks, "_MOST_EPOCHS", 4)
+
+    def gives_up(frames):
+        """It catches until it has some points, and then runs from the ball."""
+        own = (frames[:, None, :11, 48:] == scoreboards()[:good_until, 0, :, 48:]).all((2, 3, 4))
+        return np.where(own.any(1)[:, None], catcher(1.0)(frames), np.eye(6)[2])
+
+    (agent,) = as_candidates({0: pong_mcts.load_agent(gives_up, batched=True)}).values()
+    value = (good_until - 21) / (good_until + 21)
+    assert catch.simulator.point_value(agent) == pytest.approx(value, abs=0.15)
