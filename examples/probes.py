@@ -16,8 +16,6 @@ import typer
 from matplotlib.figure import Figure
 
 import pong_mcts
-from pong_mcts.nets.frames import court
-from pong_mcts.nets.world_model import WorldModel
 
 POSITIONS = "ball_x", "ball_y", "player_y", "enemy_y"
 DEPTH = 5
@@ -26,9 +24,10 @@ Samples = dict[str, tuple[torch.Tensor, torch.Tensor]]  # States and positions, 
 
 @torch.no_grad()
 def samples(data: Path, episodes: list[int], stride: int) -> Samples:
-    model = pong_mcts.load_agent("expert").model  # type: ignore[attr-defined]
+    model: pong_mcts.WorldModel = pong_mcts.load_agent("expert").world_model
     torch.manual_seed(0)
-    untrained, found = WorldModel(model.config), dict[str, list[tuple[torch.Tensor, ...]]]()
+    untrained = pong_mcts.WorldModel(model.config)
+    found: dict[str, list[tuple[torch.Tensor, ...]]] = {}
     for batch in pong_mcts.make_loader(
         data,
         episodes=episodes,
@@ -43,7 +42,7 @@ def samples(data: Path, episodes: list[int], stride: int) -> Samples:
         on = (batch.mask & ~batch.columns["ball_off_court"]).all(1)
         positions = torch.stack([batch.columns[name][on] for name in POSITIONS], dim=2)
         latent = model.from_hidden_states(batch.hidden_states[on, 0])
-        blind = untrained.encoder(court(batch.observations[on, 0]))
+        blind = untrained.represent(batch.observations[on, 0]).cells
         found.setdefault("untrained", []).append((blind.flatten(1), positions[:, 0]))
         for depth in range(DEPTH + 1):
             kind = f"imagined {depth}" if depth else "hidden state"

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pong_mcts.agents.policy import AnyPolicy
+from pong_mcts.analysis.rows import count_rows
 from pong_mcts.dataset.games import Integers, logged_games
 from pong_mcts.errors import UsageError, check_count, check_fraction
+from pong_mcts.game.agent import as_array
 from pong_mcts.game.replay import Trajectory
-from pong_mcts.game.rollouts import RolloutJob, RolloutPlayer
+from pong_mcts.game.rollouts import Branch, RolloutPlayer
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.processes import MAX_WORKERS, run_jobs
@@ -19,12 +21,14 @@ from pong_mcts.spec import MAX_SEED, MAX_STEPS, NUM_ACTIONS
 
 MAX_ROLLOUTS = 1_000_000  # For each action, over all the rows of one call.
 # A network's floating-point error can depend on its batch, so jobs do not depend on the workers.
-_ROLLOUTS_PER_JOB = 8
+_ROLLOUTS_PER_JOB = 48
 
 
 @dataclass(frozen=True, eq=False)
 class ActionValues:
     """Q-values from rollouts. The leading axes are those of `episode_id` and `step`.
+
+    An action that was not rolled out has NaN in all three.
 
     Attributes:
         values: `[..., 6]`, the mean return of each first action.
@@ -44,6 +48,7 @@ def true_action_values(
     step: Integers,
     policy: AnyPolicy,
     *,
+    actions: Integers | None = None,
     rollouts: int = 32,
     discount: float = 1.0,
     seed: int = 0,
@@ -54,13 +59,15 @@ def true_action_values(
     """Estimate `policy`'s Q-values at rows of a dataset, by rollouts in the emulator.
 
     A rollout returns `discount ** t` if the player wins the next point `t` steps after the row,
-    and minus that if it loses the point. All six actions get the same random draws, for the
+    and minus that if it loses the point. All actions get the same random draws, for the
     sticky actions and for sampling from the policy.
 
     Args:
         source: A dataset folder, a Hub id, or `None` for the bundled release, which is not built.
         episode_id, step: One row, or arrays that broadcast together.
         policy: Anything that `load_agent` takes. One with a memory starts with an empty one.
+        actions: Roll out only these first actions: one list for all rows, or an array `[..., K]`
+            with `K` actions for each row. By default, all six.
         rollouts: The number of rollouts for each action at each row.
         max_steps: A rollout with no point after this many steps returns 0.
         workers: The number of processes, which does not change the result. By default the
@@ -73,35 +80,59 @@ def true_action_values(
     check_count("max_steps", max_steps, 1, MAX_STEPS)
     if workers is not None:
         check_count("workers", workers, 1, MAX_WORKERS)
-    rows, shape = logged_games(source).rows(episode_id, step)
-    if len(rows) * rollouts > MAX_ROLLOUTS:
+    if (count := count_rows(episode_id, step)) * rollouts > MAX_ROLLOUTS:
         raise UsageError(
-            f"{len(rows):,} rows with {rollouts:,} rollouts each exceed the limit of "
+            f"{count:,} rows with {rollouts:,} rollouts each exceed the limit of "
             f"{MAX_ROLLOUTS:,} for one call. Ask for fewer at once."
         )
+    rows, shape = logged_games(source).rows(episode_id, step)
+    asked = _action_mask(actions, shape)
     agent = open_agent(policy)
     if agent.local:
         workers, ray = 1, None
 
-    games = {row.game for row in rows}
-    trajectories = {game: Trajectory.of(game.log) for game in games if game.log is not None}
-    jobs = [
-        RolloutJob(i, trajectories[game], at, range(rollouts)[first : first + _ROLLOUTS_PER_JOB])
-        for i, (game, at) in enumerate(rows)
-        for first in range(0, rollouts, _ROLLOUTS_PER_JOB)
+    # In the order of the games, so that a worker replays each game once.
+    order = np.argsort([row.game.id for row in rows], kind="stable")
+    trajectories = {game: Trajectory.of(game.log) for game, _ in set(rows) if game.log is not None}
+    firsts = [np.flatnonzero(mask).tolist() for mask in asked]
+    branches = [
+        Branch(trajectories[rows[i].game], rows[i].step, number, firsts[i])
+        for i in order
+        for number in range(rollouts)
     ]
-    jobs.sort(key=lambda job: job.trajectory.episode_id)  # So a worker replays each game once.
+    size = _ROLLOUTS_PER_JOB // max(map(len, firsts), default=1)
+    jobs = [(first, branches[first : first + size]) for first in range(0, len(branches), size)]
     settings = agent, float(discount), int(seed), int(max_steps)
-    returns = np.zeros((len(rows), NUM_ACTIONS, rollouts))
+    returns = np.full((len(rows), NUM_ACTIONS, rollouts), np.nan)
     with (
         open_workers(workers or (1 if ray is None else None), ray) as pool,
-        progress_bar("Rolling out", returns.size, "rollout") as bar,
+        progress_bar("Rolling out", int(asked.sum()) * rollouts, "rollout") as bar,
         closing(run_jobs(RolloutPlayer, settings, jobs, pool)) as results,
     ):
-        for job, job_returns in results:
-            returns[job.row][:, job.rollouts] = job_returns
-            bar.update(job_returns.size)
+        for first, found in results:
+            for place, branch_returns in enumerate(found, first):
+                row = order[place // rollouts]
+                returns[row, asked[row], place % rollouts] = branch_returns
+                bar.update(len(branch_returns))
     returns = returns.reshape(*shape, NUM_ACTIONS, rollouts)
     values = returns.mean(-1)
     deviations = returns.std(-1, ddof=1) if rollouts > 1 else np.full_like(values, np.nan)
     return ActionValues(values, deviations / np.sqrt(rollouts), returns)
+
+
+def _action_mask(actions: Integers | None, shape: tuple[int, ...]) -> np.ndarray:
+    """bool `[rows, A]`: the actions to roll out at each of the rows, which have this `shape`."""
+    every = np.arange(NUM_ACTIONS)
+    given = every if actions is None else np.atleast_1d(as_array(actions))
+    if given.dtype.kind not in "iu" or not given.shape[-1] or not np.isin(given, every).all():
+        raise UsageError(
+            f"actions must be one or more of 0 to {NUM_ACTIONS - 1}, got {actions!r:.80}."
+        )
+    try:
+        mask = np.broadcast_to((given[..., None] == every).any(-2), (*shape, NUM_ACTIONS))
+    except ValueError:
+        raise UsageError(
+            f"actions has the shape {given.shape}, but the rows have {shape}. Give one list for "
+            "all rows, or an array with the rows' axes and then an axis of actions."
+        ) from None
+    return mask.reshape(-1, NUM_ACTIONS)

@@ -1,7 +1,7 @@
 """`label`: a dataset's rows, with the search results of any searching agent."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import datasets
@@ -10,14 +10,13 @@ import pyarrow as pa
 import torch
 
 from pong_mcts.agents.policy import AnyPolicy
+from pong_mcts.analysis.rows import row_indices, steps_by_game
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import without_hidden_states
-from pong_mcts.dataset.games import Games, logged_games, open_games
+from pong_mcts.dataset.games import open_games
 from pong_mcts.dataset.load import load
-from pong_mcts.errors import DataError, UsageError, check_count
-from pong_mcts.game.agent import Agent, Followed, as_array, decide, follow
-from pong_mcts.game.recorder import search_row
-from pong_mcts.nets.frames import court
+from pong_mcts.errors import DataError, UsageError
+from pong_mcts.game.agent import Agent, Followed, decide, follow
 from pong_mcts.nets.world_model import WorldModel, to_hidden_states
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath
@@ -38,34 +37,32 @@ def label(
 ) -> datasets.Dataset:
     """Run `agent`'s search on a split's rows, and return the rows with its results.
 
-    The agent searches from each row's last four frames, and fills `visit_counts`, `root_value` and
-    `search_path`. Its chosen action is `search_path[0]`. In a config with hidden states,
-    `hidden_state` becomes the agent's too, or is left out if the agent is your own. The other
-    columns, such as `action`, stay as they were played. The source is not changed.
+    The agent searches from each row's last four frames. It fills `visit_counts`, `root_value` and
+    `search_path`, and `prior` and `action_values` as the config `details` defines them. Its chosen
+    action is `search_path[0]`. In a config with hidden states, `hidden_state` becomes the agent's
+    too, or is left out if the agent is your own. The other columns, such as `action`, stay as they
+    were played. The source is not changed.
 
     Args:
         source: A dataset folder, a Hub id, `None` for the bundled release, or a loaded `Dataset`
             whose games are in order from their first step.
         agent, simulations: As for `load_agent`. The agent must search: a bundled one, a run with
             a world model, or an `Agent` whose `Decision` has a `search`.
-        config, split: By default, the dataset's first config and `train`.
+        config, split: By default, the dataset's default config and `train`.
         rows: Label and return only the rows at these indices, in this order.
     """
     searcher = open_agent(agent, simulations=simulations)
     _check_searches(searcher)
-    if isinstance(source, datasets.Dataset):
-        games = open_games(_renumbered(source), config=config, split=split)
-    else:
-        logged_games(source)  # It refuses imported data.
-        games = open_games(source, config=config, split=split)
-    wanted = np.arange(games.steps) if rows is None else _as_indices(rows, games.steps)
+    renumbered = _renumbered(source) if isinstance(source, datasets.Dataset) else source
+    games = open_games(renumbered, config=config, split=split)
+    wanted = row_indices(games, rows)
     # A config has a place for hidden states even where its own player had none.
     columns = games.columns if games.config is None else schema.columns_of(games.config)
     model = searcher.world_model if "hidden_state" in columns else None
     if model is not None and len(wanted) > MAX_HIDDEN_STATES:
         raise UsageError(
             f"The hidden states of {len(wanted):,} rows exceed the limit of {MAX_HIDDEN_STATES:,} "
-            "for one call. Label the config `light`, or fewer `rows` at once."
+            "for one call. Label a config without them, such as `light`, or fewer `rows` at once."
         )
     if isinstance(source, datasets.Dataset):
         dataset = source.with_format(None)
@@ -73,8 +70,12 @@ def label(
         stored = without_hidden_states(games.config) if source is None else games.config
         dataset = load(source, stored, games[0].split)
 
-    distinct, places = np.unique(wanted, return_inverse=True)
-    parts = [_labels(found, model) for found in _follow_rows(searcher, games, distinct)]
+    (steps, places), parts = steps_by_game(games, wanted), []
+    with progress_bar("Labelling", sum(map(len, steps.values())), "row") as bar:
+        for game in steps:
+            for found in follow(searcher, game, steps[game]):
+                parts.append(_labels(found, model))
+                bar.update(len(found.steps))
     # Without a fingerprint, `datasets` would hash the whole table to make one.
     labels = datasets.Dataset(pa.concat_tables(parts), fingerprint=uuid.uuid4().hex)
     replaced = {*labels.column_names, *schema.OF_NETWORKS}
@@ -90,7 +91,7 @@ def label(
 def _check_searches(agent: Agent) -> None:
     """Show the agent one blank step, and refuse it if it does not search."""
     search = decide(agent, np.zeros((1, FRAME_STACK, *FRAME_SHAPE), np.uint8)).search
-    if search is None or not search_row(search, 0)[0].any():
+    if search is None or not search.visit_counts.any():
         raise UsageError(
             f"The agent {agent.name!r:.80} does not search, so it has no labels to give. Use "
             "`expert`, `self-taught`, `medium`, a run with a world model or an agent built on "
@@ -120,27 +121,6 @@ def _renumbered(dataset: datasets.Dataset) -> datasets.Dataset:
     return rest.add_column("episode_id", np.cumsum(steps == 0))
 
 
-def _as_indices(rows: Sequence[int] | np.ndarray, count: int) -> np.ndarray:
-    indices = as_array(rows)
-    if indices.ndim != 1 or not indices.size or indices.dtype.kind not in "iu":
-        raise UsageError(f"rows must be a list of one or more row indices, got {rows!r:.80}.")
-    for index in indices.min(), indices.max():
-        check_count("An index in `rows`", int(index), 0, count - 1)
-    return indices.astype(np.int64)
-
-
-def _follow_rows(agent: Agent, games: Games, rows: np.ndarray) -> Iterator[Followed]:
-    """The agent's decisions at `rows`, which are sorted indices into all the games' steps."""
-    ends = np.cumsum([game.length for game in games])
-    with progress_bar("Labelling", len(rows), "row") as bar:
-        for game, end, own in zip(
-            games, ends, np.split(rows, rows.searchsorted(ends[:-1])), strict=True
-        ):
-            for found in follow(agent, game, own - (end - game.length)):
-                bar.update(len(found.steps))
-                yield found
-
-
 @torch.no_grad()
 def _labels(found: Followed, model: WorldModel | None) -> pa.Table:
     """A batch's new columns, with the types and the precision of a collected dataset's."""
@@ -153,7 +133,10 @@ def _labels(found: Followed, model: WorldModel | None) -> pa.Table:
         "root_value": search.root_values.astype(np.float16).tolist(),
         "search_path": search.lines,
     }
+    for name in "prior", "action_values":
+        if (values := getattr(search, name)) is not None:  # A hand-made result may lack them.
+            columns[name] = values.tolist()
     if model is not None:
-        cells = model.represent(court(found.stacks)).cells
+        cells = model.represent(found.stacks).cells
         columns["hidden_state"] = to_hidden_states(cells).numpy()
-    return datasets.Dataset.from_dict(columns, schema.only("default", columns)).data.table
+    return datasets.Dataset.from_dict(columns, schema.features_of("default", columns)).data.table

@@ -1,26 +1,50 @@
-"""`search_tree`: the full search tree of a row, recomputed by running the search again."""
+"""`search_tree` and `search_trees`: whole search trees, from running the search again."""
 
-from collections.abc import Iterator
+import shutil
+import uuid
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from typing import overload
+from pathlib import Path
+from typing import Any, overload
 
+import datasets
 import numpy as np
 import torch
+from datasets.arrow_writer import ArrowWriter
 
 from pong_mcts.agents.policy import AnyPolicy
-from pong_mcts.dataset.game import Game
-from pong_mcts.dataset.games import Integers, logged_games
-from pong_mcts.errors import CheckpointError, DataError, UsageError
+from pong_mcts.analysis.rows import count_rows, row_indices, steps_by_game
+from pong_mcts.dataset.game import Game, digest
+from pong_mcts.dataset.games import Integers, logged_games, open_games
+from pong_mcts.errors import CheckpointError, DataError, UsageError, check_count
 from pong_mcts.game.agent import Agent, Followed, RecordedGame, follow
-from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import Latent, WorldModel, to_hidden_states
 from pong_mcts.run.load import open_agent
-from pong_mcts.runtime.files import StrPath
-from pong_mcts.search.mcts import edges, root_visits
+from pong_mcts.runtime.cache import build_lock, cache_dir, writable
+from pong_mcts.runtime.files import StrPath, move, sha256_file
+from pong_mcts.runtime.processes import MAX_WORKERS, default_workers, run_jobs
+from pong_mcts.runtime.progress import progress_bar
+from pong_mcts.search.mcts import edges, root_action_values, root_visits
+from pong_mcts.spec import HIDDEN_SHAPE, NUM_ACTIONS
 
-MAX_NODES = 200_000  # In one call. Their hidden states take 1.8 GB.
+MAX_NODES = 200_000  # In one call of `search_tree`. Their hidden states take 1.8 GB.
 _STEPS_AT_ONCE, _NODES_AT_ONCE = 128, 8_000
-_WAY_OUT = "`search_tree` can search from its rows with another `agent`, such as `expert`."
+_NODES_PER_JOB = 100_000  # A few seconds of search, which is about what a worker takes to start.
+_WAY_OUT = "To search from its rows with another agent, pass `agent`, such as 'expert'."
+
+_INT, _FLOAT = datasets.Value("int64"), datasets.Value("float32")
+# The columns of `search_trees`, which are the fields of `SearchTree`.
+_FEATURES = {
+    **dict.fromkeys(("episode_id", "step", "chosen_action"), _INT),
+    "action_values": datasets.List(_FLOAT, NUM_ACTIONS),
+    "visit_counts": datasets.List(_INT, NUM_ACTIONS),
+    **dict.fromkeys(("parents", "actions", "visits"), datasets.List(datasets.Value("int32"))),
+    **dict.fromkeys(("values", "rewards", "discounts"), datasets.List(_FLOAT)),
+    "priors": datasets.Array2D((None, NUM_ACTIONS), "float32"),
+    "hidden_states": datasets.Array4D((None, *HIDDEN_SHAPE), "float32"),
+}
+_NODE_BYTES, _HIDDEN_BYTES = 56, 11_100  # On disk, with the offsets of Arrow's lists.
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +61,9 @@ class SearchTree:
         hidden_states: float32 `[N, 64, 6, 6]`. The root's encodes the row's frames, and the
             dynamics network predicts the others.
         visit_counts: int64 `[6]`, of the root's actions.
+        action_values: `[6]`, their Q-values. An unvisited action has the root's value.
+        chosen_action: The action that the search chose.
+        episode_id, step: The row that it searched from.
     """
 
     parents: np.ndarray
@@ -48,6 +75,10 @@ class SearchTree:
     priors: np.ndarray
     hidden_states: np.ndarray
     visit_counts: np.ndarray
+    action_values: np.ndarray
+    chosen_action: int
+    episode_id: int
+    step: int
 
 
 @overload
@@ -83,6 +114,7 @@ def search_tree(
     """Search from a row and return the tree. Lists of ids or steps give a list of trees.
 
     Each game is replayed once, up to its last requested step, so ask for many rows in one call.
+    For thousands of rows, use `search_trees`.
 
     Args:
         source: A dataset folder, a Hub id, or `None` for the bundled release, which is not built.
@@ -91,37 +123,147 @@ def search_tree(
         agent: The agent that searches, such as `expert` or a run with a world model. By default it
             is the game's own player, which must have searched.
     """
+    too_many = UsageError(
+        f"These trees would have over {MAX_NODES:,} nodes. Ask for fewer at once, or use "
+        "`search_trees`, which keeps them on disk."
+    )
+    if count_rows(episode_id, step) > MAX_NODES:
+        raise too_many
     rows, shape = logged_games(source).rows(episode_id, step)
     if len(shape) > 1:
         raise UsageError("episode_id and step must be whole numbers, or flat lists of them.")
     steps: dict[Game, set[int]] = {}
     for row in rows:
         steps.setdefault(row.game, set()).add(row.step)
-    if agent is None:
-        searchers = {game: player_of(game, simulations) for game in steps}
-    else:
-        searchers = dict.fromkeys(steps, searcher := open_agent(agent, simulations=simulations))
-        if searcher.world_model is None:
-            raise UsageError(
-                f"The agent {searcher.name!r:.80} has no world model of ours, so it has no search "
-                "tree. Use `expert`, `self-taught`, `medium` or a run that trained a world model."
-            )
-    if sum(tree_size(searchers[row.game]) for row in rows) > MAX_NODES:
-        raise UsageError(f"These trees would have over {MAX_NODES:,} nodes. Ask for fewer at once.")
+    searchers = _searchers(steps, agent, simulations)
+    if sum(tree_size(searchers[row.game.id]) for row in rows) > MAX_NODES:
+        raise too_many
 
-    trees: dict[tuple[int, int], SearchTree] = {}
-    for game, searcher in searchers.items():
-        for found in searches(searcher, game, np.array(sorted(steps[game]))):
-            places = [(game.id, step) for step in found.steps.tolist()]
-            trees.update(zip(places, _trees(searcher.world_model, found), strict=True))
-    wanted = [trees[row.game.id, row.step] for row in rows]
-    return wanted if shape else wanted[0]
+    trees: dict[tuple[Game, int], SearchTree] = {}
+    for game in steps:
+        for batch in _trees(searchers[game.id], game, np.array(sorted(steps[game])), True):
+            for values in zip(*batch.values(), strict=True):
+                tree = SearchTree(**dict(zip(batch, values, strict=True)))
+                trees[game, tree.step] = tree
+    return [trees[row] for row in rows] if shape else trees[rows[0]]
+
+
+def search_trees(
+    source: StrPath | None,
+    agent: AnyPolicy | None = None,
+    *,
+    config: str | None = None,
+    split: str | None = None,
+    rows: Sequence[int] | np.ndarray | None = None,
+    simulations: int | None = None,
+    hidden_states: bool = False,
+    workers: int | None = None,
+) -> datasets.Dataset:
+    """Search from a split's rows, and return a `Dataset` on disk with a tree in each row.
+
+    Its columns are the fields of `SearchTree`. Its files lie in the cache until that is cleared;
+    `save_to_disk` keeps them elsewhere.
+
+    Args:
+        source, agent, simulations: As for `search_tree`. Imported data needs an `agent`.
+        config, split: By default, the dataset's default config and `train`.
+        rows: Search only from the rows at these indices, and return them in this order.
+        hidden_states: Include every node's hidden state, at 11 KB a node.
+        workers: The number of processes. By default, one for each core and at most four, unless
+            the work is too small to gain from them.
+    """
+    if isinstance(source, datasets.Dataset):
+        raise UsageError("source must be a dataset folder or a Hub id. Choose rows with `rows`.")
+    if workers is not None:
+        check_count("workers", workers, 1, MAX_WORKERS)
+    games = open_games(source, config=config, split=split)
+    steps, places = steps_by_game(games, row_indices(games, rows))
+    searchers = _searchers(steps, agent, simulations)
+    pieces, nodes = [], 0
+    for game, own in steps.items():
+        count = len(own) * tree_size(searchers[game.id])
+        parts = min(len(own), -(-count // _NODES_PER_JOB))
+        pieces += [(game, part) for part in np.array_split(own, parts)]
+        nodes += count
+    workers = workers or min(default_workers(), max(1, nodes // (2 * _NODES_PER_JOB)))
+
+    scratch = writable(cache_dir() / "trees") / f".{uuid.uuid4().hex}.partial"
+    _check_space(scratch.parent, nodes * (_NODE_BYTES + bool(hidden_states) * _HIDDEN_BYTES))
+    jobs = [(scratch / f"{number}.arrow", *piece) for number, piece in enumerate(pieces)]
+    scratch.mkdir()
+    try:
+        hashes = {}
+        with (
+            progress_bar("Searching", sum(map(len, steps.values())), "row") as bar,
+            closing(run_jobs(_TreeWriter, (searchers, hidden_states), jobs, workers)) as results,
+        ):
+            for path, sha256, count in results:
+                hashes[path] = sha256
+                bar.update(count)
+        # Named by its content, so that a repeated call takes no more room and none finds old trees.
+        folder = scratch.with_name(digest(*(hashes[path] for path, _, _ in jobs))[:32])
+        with build_lock(folder):
+            if not folder.exists():
+                move(scratch, folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    files = [datasets.Dataset.from_file(str(folder / path.name)) for path, _, _ in jobs]
+    trees = datasets.concatenate_datasets(files, split=datasets.NamedSplit(games[0].split))
+    return trees if np.array_equal(places, np.arange(len(trees))) else trees.select(places)
+
+
+def _check_space(folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise UsageError(
+            f"These trees take {needed / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free. "
+            "Ask for fewer `rows` or no `hidden_states`, or set PONG_MCTS_CACHE to a larger disk."
+        )
+
+
+class _TreeWriter:
+    """Writes the trees of some steps of a game to an Arrow file, one batch at a time."""
+
+    def __init__(self, searchers: dict[int, Agent], hidden_states: bool) -> None:
+        self._searchers, self._hidden_states = searchers, hidden_states
+
+    def __call__(self, job: tuple[Path, Game, np.ndarray]) -> tuple[Path, str, int]:
+        """The file's path, its hash and its number of rows."""
+        path, game, steps = job
+        features = datasets.Features(_FEATURES)
+        if not self._hidden_states:
+            del features["hidden_states"]
+        with ArrowWriter(features=features, path=str(path)) as writer:
+            for batch in _trees(self._searchers[game.id], game, steps, self._hidden_states):
+                writer.write_batch(batch)
+            writer.finalize()
+        return path, sha256_file(path), len(steps)
+
+
+def _searchers(
+    games: Collection[Game], agent: AnyPolicy | None, simulations: int | None
+) -> dict[int, Agent]:
+    """The agent that searches in each game, by the game's id."""
+    if agent is None:
+        kinds = {
+            game: (log.agent, log.search and log.search.simulations) if (log := game.log) else None
+            for game in games
+        }
+        one_of_each = {kind: game for game, kind in reversed(kinds.items())}
+        players = {kind: player_of(game, simulations) for kind, game in one_of_each.items()}
+        return {game.id: players[kind] for game, kind in kinds.items()}
+    searcher = open_agent(agent, simulations=simulations)
+    if searcher.world_model is None:
+        raise UsageError(
+            f"The agent {searcher.name!r:.80} has no world model of ours, so it has no search "
+            "tree. Use `expert`, `self-taught`, `medium` or a run that trained a world model."
+        )
+    return {game.id: searcher for game in games}
 
 
 def player_of(game: Game, simulations: int | None = None) -> Agent:
     """The searching agent that played `game`; by default, with the simulations that it had."""
     if (log := game.log) is None or log.search is None or not log.search.simulations:
-        raise DataError(f"Game {game.id} was played with no search, so it has no trees. {_WAY_OUT}")
+        raise DataError(f"Game {game.id} has no recorded search, so it has no trees. {_WAY_OUT}")
     if game.weights is None:
         raise DataError(f"Game {game.id} has no trees: {why_no_weights(game)}. {_WAY_OUT}")
     agent = open_agent(game.weights)
@@ -152,21 +294,43 @@ def searches(
     )
 
 
+def _trees(
+    agent: Agent, game: Game, steps: np.ndarray, hidden_states: bool
+) -> Iterator[dict[str, Any]]:
+    """The fields of `SearchTree` at the sorted `steps`, for a batch of steps at a time."""
+    for found, stacks, decision in searches(agent, game, steps):
+        tree = decision.tree
+        assert tree is not None and agent.world_model is not None
+        parents, actions = edges(tree)
+        batch = {
+            "episode_id": [game.id] * len(found),
+            "step": found.tolist(),
+            "chosen_action": decision.probabilities.argmax(1).tolist(),
+            "action_values": root_action_values(tree),
+            "visit_counts": root_visits(tree),
+            "parents": parents,
+            "actions": actions,
+            "visits": tree.visits,
+            "values": tree.value_sums / tree.visits,
+            "rewards": tree.rewards,
+            "discounts": tree.discounts,
+            "priors": tree.priors,
+        }
+        if hidden_states:
+            batch["hidden_states"] = _hidden_states(agent.world_model, stacks, parents, actions)
+        yield batch
+
+
 @torch.no_grad()
-def _trees(model: WorldModel | None, found: Followed) -> list[SearchTree]:
-    """The batch's trees, with the hidden states that `model` gives their nodes."""
-    tree = found.decision.tree
-    assert model is not None and tree is not None
-    (parents, actions), rows = edges(tree), torch.arange(len(found.steps))
-    root = model.represent(court(found.stacks))
-    states = [part.new_empty(parents.shape[1], *part.shape) for part in root]
-    for node in range(parents.shape[1]):
-        latent = root
-        if node:
-            before = Latent(*(part[parents[:, node], rows] for part in states))
-            latent = model.dynamics(before, torch.from_numpy(actions[:, node]))
-        states[0][node], states[1][node] = latent
-    hidden = [to_hidden_states(cells).numpy() for cells in states[0].unbind(1)]
-    columns = parents, actions, tree.visits, tree.value_sums / tree.visits, tree.rewards
-    rest = tree.discounts, tree.priors, hidden, root_visits(tree)
-    return [SearchTree(*row) for row in zip(*columns, *rest, strict=True)]
+def _hidden_states(
+    model: WorldModel, stacks: np.ndarray, parents: np.ndarray, actions: np.ndarray
+) -> np.ndarray:
+    """`[B, N, 64, 6, 6]`: each node's hidden state, from the edges `[B, N]` of the trees."""
+    root, rows = model.represent(stacks), torch.arange(len(stacks))
+    cells, features = (part.new_empty(*parents.shape, *part.shape[1:]) for part in root)
+    cells[:, 0], features[:, 0] = root
+    for node in range(1, parents.shape[1]):
+        before = Latent(cells[rows, parents[:, node]], features[rows, parents[:, node]])
+        after = model.dynamics(before, torch.from_numpy(actions[:, node]))
+        cells[:, node], features[:, node] = after
+    return to_hidden_states(cells.flatten(0, 1)).unflatten(0, parents.shape).numpy()

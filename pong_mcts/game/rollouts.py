@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pong_mcts.game.agent import Agent, decide
+from pong_mcts.game.agent import Agent, decide, playing
 from pong_mcts.game.emulator import Pong, Snapshot
 from pong_mcts.game.play import sample_action
 from pong_mcts.game.replay import Trajectory, seek
-from pong_mcts.spec import FRAME_STACK, MAX_SEED, NUM_ACTIONS
+from pong_mcts.spec import FRAME_STACK, MAX_SEED, MAX_STEPS
 
 
-class RolloutJob(NamedTuple):
-    """Some of one row's rollouts. Each number in `rollouts` is played once for each action."""
+class Branch(NamedTuple):
+    """A step of a game, from which each of `actions` is rolled out with the same random draws."""
 
-    row: int  # The row's place in the caller's results.
     trajectory: Trajectory
     step: int
-    rollouts: range
+    number: int  # Which of that step's rollouts it is.
+    actions: list[int]
 
 
 @dataclass
@@ -35,7 +35,7 @@ class _Rollout:
 
 
 class RolloutPlayer:
-    """Plays jobs' rollouts side by side. They take turns on one emulator, by its snapshots.
+    """Plays rollouts side by side. They take turns on one emulator, by its snapshots.
 
     Args:
         max_steps: A rollout with no point after this many steps returns 0.
@@ -45,24 +45,26 @@ class RolloutPlayer:
         self._agent, self._discount, self._seed = agent, discount, seed
         self._max_steps = max_steps
 
-    def __call__(self, job: RolloutJob) -> tuple[RolloutJob, np.ndarray]:
-        """The job, and its returns `[A, len(job.rollouts)]`."""
-        game = Pong(job.trajectory.start, max_steps=job.step + self._max_steps)
-        frames = seek(game, job.trajectory, job.step, FRAME_STACK)
-        root, rollouts = game.snapshot(pixels=False), []
-        for number in job.rollouts:
-            for action in range(NUM_ACTIONS):
+    def __call__(self, job: tuple[int, Sequence[Branch]]) -> tuple[int, list[list[float]]]:
+        """From a job's id and its branches, the id and the return of each action of each branch."""
+        job_id, branches = job
+        game = Pong(branches[0].trajectory.start, max_steps=2 * MAX_STEPS)
+        rollouts, place = [], None
+        for trajectory, step, number, actions in branches:
+            if place != (trajectory, step):
+                place, frames = (trajectory, step), seek(game, trajectory, step, FRAME_STACK)
+                root = game.snapshot(pixels=False)
+            for action in actions:
                 # Common random numbers: the stream does not depend on the first action.
-                rng = np.random.default_rng(
-                    [self._seed, job.trajectory.episode_id, job.step, number]
-                )
+                rng = np.random.default_rng([self._seed, trajectory.episode_id, step, number])
                 game.rewind(root, seed=int(rng.integers(MAX_SEED)))
                 rollouts.append(_Rollout(action, game.snapshot(pixels=False), frames, rng))
         size = len(rollouts) if self._agent.batched else 1
         for first in range(0, len(rollouts), size):
-            self._play(game, rollouts[first : first + size])
-        returns = np.array([rollout.discounted_return for rollout in rollouts])
-        return job, returns.reshape(-1, NUM_ACTIONS).T
+            with playing(self._agent, size, rollouts[first].state.sticky.seed):
+                self._play(game, rollouts[first : first + size])
+        returns = (rollout.discounted_return for rollout in rollouts)
+        return job_id, [[next(returns) for _ in branch.actions] for branch in branches]
 
     def _play(self, game: Pong, live: Sequence[_Rollout]) -> None:
         for t in range(self._max_steps):

@@ -70,6 +70,28 @@ def test_sticky_actions_are_drawn_anew_for_each_rollout(sticky):
     assert len({stack.tobytes() for stack in after_up}) > 1
 
 
+def test_only_the_actions_that_are_asked_for_are_rolled_out(sticky):
+    options = {"rollouts": 2, "discount": 0.9, "max_steps": 30}
+    every = true_action_values(sticky[0], 0, [49, 46], "random", **options)
+    for actions, wanted in ((3, [3]), ([5, 2], [5, 2]), ([[3, 0], [2, 2]], [[3, 0], [2, 2]])):
+        some = true_action_values(sticky[0], 0, [49, 46], "random", actions=actions, **options)
+        asked = np.broadcast_to(np.eye(6, dtype=bool)[wanted].any(-2), (2, 6))
+        np.testing.assert_equal(some.returns, np.where(asked[..., None], every.returns, np.nan))
+        np.testing.assert_equal(some.errors, np.where(asked, every.errors, np.nan))
+    true_action_values(sticky[0], 0, [5, 9], policy := Still(), actions=2, rollouts=1, max_steps=2)
+    assert [len(stacks) for stacks, _ in policy.seen] == [2, 2]
+
+
+def test_a_policy_that_draws_from_a_global_generator_is_seeded(sticky):
+    def draws(frame):
+        drawn.append(np.random.randint(6))
+        return drawn[-1]
+
+    drawn = []
+    true_action_values(sticky[0], 0, 5, draws, actions=[2, 3], rollouts=1, max_steps=10)
+    assert drawn[-10:] == drawn[-20:-10]
+
+
 @pytest.mark.slow
 def test_a_rows_values_depend_on_the_seed_and_not_on_workers_or_other_rows(sticky):
     def returns(step, **options):
@@ -91,6 +113,11 @@ def test_a_rows_values_depend_on_the_seed_and_not_on_workers_or_other_rows(stick
         ({"policy": "exprt"}, "no run or checkpoint at exprt"),
         ({"rollouts": 0}, "rollouts must be"),
         ({"step": [1, 2], "rollouts": 10**6}, "Ask for fewer"),
+        ({"episode_id": np.zeros((10**5, 1), int), "step": np.zeros(10**5, int)}, "Ask for fewer"),
+        ({"step": range(10**11)}, "Ask for fewer"),
+        ({"actions": [6]}, "one or more of 0 to 5"),
+        ({"actions": []}, "one or more of 0 to 5"),
+        ({"step": [1, 2], "actions": [[1], [2], [3]]}, "the rows have"),
         ({"discount": 1.1}, "discount must be"),
         ({"workers": 0}, "workers must be"),
     ],
