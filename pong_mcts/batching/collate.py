@@ -1,8 +1,10 @@
 """Collate functions for a stock `DataLoader`. They take rows in any format of `datasets`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from operator import length_hint
-from typing import Any
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -21,12 +23,46 @@ from pong_mcts.batching.labels import (
 from pong_mcts.dataset.schema import BATCHED, from_arrow, to_column, to_numbers
 from pong_mcts.errors import DataError
 from pong_mcts.game.points import find_points, points_of_single_steps, read_scoreboards
-from pong_mcts.spec import SEARCH_PATH_STEPS
+from pong_mcts.spec import FRAME_SHAPE, SEARCH_PATH_STEPS
 
+BURN_IN = "is_burn_in"  # The column in which `windows` marks the steps that get no labels.
 _SLICES = Mapping, pa.Table, pd.DataFrame  # What a slice of a dataset is, in any format.
 
 # A list of rows, a slice of a dataset (a dict or a table of columns), or a small dataset.
 Rows = Iterable[Mapping[str, Any]] | Mapping[str, Any]
+
+
+class StoredRows(UserDict[str, Any]):
+    """A dict of columns whose rows are in a frame store too.
+
+    The dict is filled when it is first looked at. Until then nobody can have changed it, so
+    `collate_sequences` may read the store, and spare decoding the frames.
+    """
+
+    _read: Callable[[], Mapping[str, Any]]
+    from_store: Callable[[bool], dict[str, np.ndarray]]  # Takes `stop_at_points`.
+    size: int
+
+    @classmethod
+    def of(cls, read: Any, from_store: Any, size: int) -> Self:
+        """`read` gives the dict, and `from_store` the `size` bytes of `_read_sequence` of it."""
+        rows = cls.__new__(cls)
+        rows._read, rows.from_store, rows.size = read, from_store, size
+        return rows
+
+    @cached_property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        return dict(self._read())
+
+    def __copy__(self) -> Any:
+        return dict(self.data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.data,)
+
+
+def _is_unread(rows: object) -> TypeGuard[StoredRows]:
+    return isinstance(rows, StoredRows) and "data" not in vars(rows)
 
 
 def collate_steps(rows: Rows) -> Batch:
@@ -41,16 +77,14 @@ def collate_steps(rows: Rows) -> Batch:
     frames = torch.from_numpy(columns.pop("observation"))
     if "reward" in columns:
         rewards = columns["score"] = columns["reward"]
-        found = points_of_single_steps(rewards[:, 0], frames[:, 0].numpy())
+        found = points_of_single_steps(rewards[:, 0], frames[:, 0, -1].numpy())
         if (points := points_or_rewards(found, rewards[:, 0])) is not None:
             columns["point"] = points[:, None]
             if "root_value" in columns:
                 is_over = columns["point"] | columns.get("terminated", False)
                 columns["advantage"] = np.where(is_over, rewards - columns["root_value"], 0)
     count = len(frames)
-    return assemble(
-        frames[:, :, None], columns, np.ones(count, np.int64), np.ones((count, 1), bool)
-    )
+    return assemble(frames, columns, np.ones(count, np.int64), np.ones((count, 1), bool))
 
 
 def collate_sequences(
@@ -72,25 +106,37 @@ def collate_sequences(
     if isinstance(sequences, _SLICES):
         raise DataError("Got one sequence where a list of them belongs. Pass `[sequence]`.")
     _check_size(sequences := list(sequences), "Use fewer or shorter sequences.")
-    read = [read_rows(sequence) for sequence in sequences]
-    for index, columns in enumerate(read):
-        check_one_game(columns, f"Sequence {index}")
-        if "reward" in columns:
-            add_points(columns, stop_at_points)
-            columns |= returns.of(columns)
-    return pad_and_assemble(read)
+    read = [_read_sequence(rows, index, stop_at_points) for index, rows in enumerate(sequences)]
+    return pad_and_assemble([c | returns.of(c) if "reward" in c else c for c in read])
+
+
+def _read_sequence(rows: Rows, index: int, stop_at_points: bool) -> dict[str, np.ndarray]:
+    if _is_unread(rows):
+        return rows.from_store(stop_at_points)
+    columns = read_rows(rows)
+    check_one_game(columns, f"Sequence {index}")
+    if "reward" in columns:
+        add_points(columns, stop_at_points)
+    if isinstance(rows, Mapping) and BURN_IN in rows:
+        columns["labelled"] = np.logical_not(to_numbers(BURN_IN, rows[BURN_IN]))
+    return columns
 
 
 def _check_size(sequences: Sequence[Any], way_out: str) -> None:
     """Refuse too large a batch before any frame is decoded, as far as the lengths are known."""
-    actions = (rows.get("action") if isinstance(rows, Mapping) else rows for rows in sequences)
-    longest = max(length_hint(each) if getattr(each, "ndim", 1) else 0 for each in actions)
-    check_batch_bytes(len(sequences) * longest * step_bytes(1), way_out)
+
+    def size(rows: Any) -> int:
+        if _is_unread(rows):
+            return rows.size
+        actions = rows.get("action") if isinstance(rows, Mapping) else rows
+        return length_hint(actions) * step_bytes(1) if getattr(actions, "ndim", 1) else 0
+
+    check_batch_bytes(len(sequences) * max(map(size, sequences)), way_out)
 
 
 def add_points(columns: dict[str, np.ndarray], stop_at_points: bool = False) -> None:
     """Add the column `point` to one sequence that has rewards, if its points can be found."""
-    frames, rewards = columns["observation"], columns["reward"]
+    frames, rewards = columns["observation"][:, -1], columns["reward"]
     found = find_points(rewards, read_scoreboards(frames), frames.__getitem__)
     if (points := points_or_rewards(found, rewards, stop_at_points)) is not None:
         columns["point"] = points
@@ -108,6 +154,8 @@ def pad_and_assemble(sequences: Sequence[Mapping[str, np.ndarray]]) -> Batch:
     # If one sequence's points cannot be found, the batch has none, and nothing that rests on them.
     if missing := odd - ({"point", "advantage"} if "point" in odd else set()):
         raise DataError(f"Only some of the sequences have {sorted(missing)}.")
+    if len({columns["observation"].shape[1] for columns in sequences}) > 1:
+        raise DataError("The sequences differ in `frame_stack`. Give them all the same one.")
     firsts = {name: column for name, column in sequences[0].items() if name not in odd}
     size = len(lengths) * int(lengths.max()) * sum(column[0].nbytes for column in firsts.values())
     check_batch_bytes(size, "Use fewer or shorter sequences.")
@@ -121,11 +169,11 @@ def pad_and_assemble(sequences: Sequence[Mapping[str, np.ndarray]]) -> Batch:
         padded["return_to_go"] = padded["reward"][:, ::-1].cumsum(axis=1)[:, ::-1].copy()
     frames = torch.from_numpy(padded.pop("observation"))
     labelled = padded.pop("labelled", np.arange(lengths.max()) < lengths[:, None])
-    return assemble(frames[:, :, None], padded, lengths, labelled)
+    return assemble(frames, padded, lengths, labelled)
 
 
 def read_rows(rows: Rows) -> dict[str, np.ndarray]:
-    """The columns of `rows` that batches have, each as `[steps, ...]`."""
+    """The columns of `rows` that batches have, each as `[steps, ...]`, with frames as stacks."""
     rows = by_column(rows)
     for name in ("observation", "action"):
         if name not in rows:
@@ -133,13 +181,22 @@ def read_rows(rows: Rows) -> dict[str, np.ndarray]:
     if to_numbers("action", rows["action"]).ndim == 0:
         raise DataError("Got one row where a sequence of rows belongs. Use `collate_steps`.")
     check_not_empty(rows["action"], "A sequence")
-    columns = {name: to_column(name, rows[name]) for name in BATCHED if name in rows}
+    columns = {"observation": _stacks(rows["observation"])}
+    columns |= {name: to_column(name, rows[name]) for name in BATCHED[1:] if name in rows}
     if "search_path" in columns:
         columns["search_path"] = columns["search_path"][:, :SEARCH_PATH_STEPS]
     lengths = {name: len(column) for name, column in columns.items()}
     if len({*lengths.values()}) > 1:
         raise DataError(f"The columns differ in length: {lengths}.")
     return columns
+
+
+def _stacks(values: Any) -> np.ndarray:
+    """`[steps, frame_stack, 96, 96, 3]`, from a frame for each step or from an array of stacks."""
+    if getattr(values, "ndim", None) != 5:
+        return to_column("observation", values)[:, None]
+    frames = to_column("observation", values.reshape(-1, *values.shape[2:]))
+    return frames.reshape(len(values), -1, *FRAME_SHAPE)
 
 
 def by_column(rows: Any) -> Mapping[str, Any]:
