@@ -67,7 +67,7 @@ def _for_player(step: Step) -> Tensor:
 
 
 def _for_length(step: Step) -> Tensor:
-    return joined(_for_player(step), waves(_drawn(step, PLAYER) / TYPICAL_MOVE))
+    return waves(_drawn(step, PLAYER) / TYPICAL_MOVE)
 
 
 def _for_reward(step: Step) -> Tensor:
@@ -79,7 +79,7 @@ def _for_ball_x(step: Step) -> Tensor:
 
 
 def _for_ball_y(step: Step) -> Tensor:
-    return joined(_for_ball_x(step), waves(_drawn(step, BALL_X) / _SIGHT))
+    return waves(_drawn(step, BALL_X) / _SIGHT)
 
 
 def _for_opponent(step: Step) -> Tensor:
@@ -124,15 +124,21 @@ class Part(NamedTuple):
     column: int | None
     inputs: Callable[[Step], Tensor]
     schedule: Schedule
+    extends: bool = False  # Whether it also reads all that the part before it reads.
+
+    def read(self, step: Step, before: Tensor) -> Tensor:
+        """`[B, D]`, given what the part before it read."""
+        own = self.inputs(step)
+        return joined(before, own) if self.extends else own
 
 
 # In the order in which they are drawn. Hits are few, so the ball's parts are regularised more.
 PARTS = (
     Part(None, _for_reward, Schedule(400)),
     Part(PLAYER, _for_player, Schedule(1_200)),
-    Part(PLAYER_LENGTH, _for_length, Schedule(600)),
+    Part(PLAYER_LENGTH, _for_length, Schedule(600), extends=True),
     Part(BALL_X, _for_ball_x, Schedule(1_500, weight_decay=0.8)),
-    Part(BALL_Y, _for_ball_y, Schedule(2_000, weight_decay=0.8)),
+    Part(BALL_Y, _for_ball_y, Schedule(2_000, weight_decay=0.8), extends=True),
     Part(OPPONENT, _for_opponent, Schedule(1_200)),
 )
 
@@ -147,15 +153,19 @@ class Dynamics:
     def __init__(self, steps: Step, rewards: Tensor) -> None:
         extremes = [pick.reduce(steps.positions[:, -1].numpy()) for pick in (np.fmin, np.fmax)]
         self._lowest, self._highest = torch.from_numpy(np.array(extremes))
-        self._networks = [_fitted(part, steps, rewards) for part in PARTS]
+        self._networks, given = [], torch.empty(0)
+        for part in PARTS:
+            given = part.read(steps, given)
+            self._networks.append(_fitted(part, given.contiguous(), steps, rewards))
 
     def step(
         self, positions: Tensor, actions: Tensor, hits: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The next positions and the rewards of a `Step`, from uniform `noise` `[B, parts]`."""
-        step = Step(positions, actions, hits, positions[:, -1].clone())
+        step, given = Step(positions, actions, hits, positions[:, -1].clone()), torch.empty(0)
         for part, (network, values), uniform in zip(PARTS, self._networks, noise.T, strict=True):
-            probabilities = network(part.inputs(step).contiguous()).float().softmax(1)
+            given = part.read(step, given)
+            probabilities = network(given.contiguous()).float().softmax(1)
             probabilities *= probabilities >= MIN_RATIO * probabilities.amax(1, keepdim=True)
             outcomes = values[draw(probabilities, uniform)]
             if part.column is None:
@@ -177,7 +187,7 @@ def turned(positions: Tensor) -> Tensor:
     return (before * last <= 0) & (before != 0)
 
 
-def _fitted(part: Part, steps: Step, rewards: Tensor) -> tuple[nn.Module, Tensor]:
+def _fitted(part: Part, given: Tensor, steps: Step, rewards: Tensor) -> tuple[nn.Module, Tensor]:
     """A network that gives logits, and the outcome that each stands for."""
     now, outcomes, unit = steps.positions[:, -1], rewards, 1.0
     if part.column is not None:
@@ -193,7 +203,6 @@ def _fitted(part: Part, steps: Step, rewards: Tensor) -> tuple[nn.Module, Tensor
             "No step of these games shows the ball or the paddles moving, so their dynamics cannot "
             "be learned. Use whole games, with Pong's own frames."
         )
-    given = part.inputs(steps).contiguous()
     network = nn.Sequential(mlp(given.shape[1], WIDTH, WIDTH), nn.Linear(WIDTH, len(multiples)))
 
     def loss(rows: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from pong_mcts.ops.losses import Term
 from pong_mcts.ops.returns import generalised_advantages
 
-CLIP, ENTROPY_WEIGHT = 0.2, 0.01
+CLIP = 0.2
 
 
 class Samples(NamedTuple):
@@ -55,7 +55,7 @@ class Samples(NamedTuple):
 
 
 def ppo_losses(
-    logits: Tensor, values: Tensor, samples: Samples, value_weight: float
+    logits: Tensor, values: Tensor, samples: Samples, value_weight: float, entropy_weight: float
 ) -> dict[str, Term]:
     """The clipped objective, the entropy bonus and the value loss, from the network's outputs."""
     logprobs, size = logits.log_softmax(1), len(values)
@@ -64,7 +64,7 @@ def ppo_losses(
     gain = torch.min(ratio * samples.advantages, clipped * samples.advantages)
     return {
         "policy": Term(-gain.mean(), size),
-        "entropy": Term(-(logprobs.exp() * logprobs).sum(1).mean(), size, -ENTROPY_WEIGHT),
+        "entropy": Term(-(logprobs.exp() * logprobs).sum(1).mean(), size, -entropy_weight),
         "value": Term((values - samples.returns).square().mean(), size, value_weight),
     }
 

@@ -39,7 +39,8 @@ _MAX_BALL_SPEED = 24  # Pixels a step. A longer jump is a serve.
 DISCOUNT = 0.995
 WORKERS, GAMES_PER_WORKER, ROLLOUT = 2, 32, 64
 STEPS_PER_ROUND = WORKERS * GAMES_PER_WORKER * ROLLOUT
-GAE_LAMBDA, EPOCHS, VALUE_WEIGHT = 0.92, 5, 0.5
+GAE_LAMBDA, EPOCHS = 0.92, 5
+VALUE_WEIGHT, ENTROPY_WEIGHT = 0.5, 0.01
 
 
 class Teacher(nn.Module):
@@ -234,7 +235,7 @@ class TeacherGames(Method):
 
     def losses(self, network: Teacher, batch: Samples, step: int) -> dict[str, Term]:
         logits, values = network(batch.features)
-        return ppo_losses(logits, values, batch, VALUE_WEIGHT)
+        return ppo_losses(logits, values, batch, VALUE_WEIGHT, ENTROPY_WEIGHT)
 
 
 class TeacherDrills(TeacherGames):

@@ -37,9 +37,9 @@ from pong_mcts.train.ppo import Samples, ppo_losses
 from pong_mcts.train.settings import BatchSteps, Decay, Discount, Rate, Updates
 
 WIDTH = 128
-HORIZON = 16  # The steps that each imagined rally advances by in a round.
+HORIZON = 8  # The steps that each imagined rally advances by in a round.
 MAX_AGE = 300  # An imagined rally is cut off after this many steps.
-GAE_LAMBDA, VALUE_WEIGHT = 0.9, 2.0
+GAE_LAMBDA, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.8, 2.0, 0.003
 CLONED_SHARE = 0.25  # Logged steps in an update, for each imagined one.
 
 _CPU = torch.device("cpu")
@@ -201,11 +201,11 @@ class Dyna(Method):
     TAKES_NETWORK = False
     ROUND = 8
 
-    steps: Updates = 3_200
+    steps: Updates = 4_800
     batch: BatchSteps = 2_048
-    learning_rate: Rate = 3e-3
+    learning_rate: Rate = 6e-3
     weight_decay: Decay = 0.01
-    discount: Discount = 0.99
+    discount: Discount = 0.995
     cloning: float = Field(
         0.03,
         ge=0,
@@ -264,7 +264,7 @@ class Dyna(Method):
         with self._precision():
             if batch.imagined is not None:
                 logits, values = network.outputs(batch.imagined.features)
-                terms = ppo_losses(logits, values, batch.imagined, VALUE_WEIGHT)
+                terms = ppo_losses(logits, values, batch.imagined, VALUE_WEIGHT, ENTROPY_WEIGHT)
             cloning = F.cross_entropy(network.outputs(batch.features)[0], batch.actions)
         return terms | {"cloning": Term(cloning, len(batch.actions), batch.cloning_weight)}
 
