@@ -31,7 +31,8 @@ class LoggedRallies:
     @classmethod
     def from_store(cls, store: FrameStore) -> Self:
         """The finished rallies of the store's games. A shaped reward counts only by its sign."""
-        rewards, games = np.sign(store.columns["reward"]) * store.points(stop_at_points=True), []
+        rewards = np.sign(store.columns["reward"]) * store.all_points(stop_at_points=True)
+        games = []
         for first, end in store.bounds:
             if len(points := np.flatnonzero(rewards[first:end])):
                 games.append(first + np.arange(points[-1] + 1))

@@ -90,11 +90,8 @@ class ObjectPolicy(PolicyNetwork):
             outputs = self.head(hidden.float())
         return outputs[:, :NUM_ACTIONS], outputs[:, NUM_ACTIONS]
 
-    def forward(
-        self, observations: Tensor, lengths: Tensor | None = None, state: Any = None
-    ) -> tuple[Tensor, None]:
-        logits, _ = self.outputs(seen_features(observations))
-        return logits.unflatten(0, observations.shape[:2]), None
+    def scores(self, stacks: Tensor) -> Tensor:
+        return self.outputs(seen_features(stacks))[0]
 
 
 class Support:
