@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pong_mcts.report.comparison import TUNED_PRIOR
+from pong_mcts.benchmark.formats import TUNED_PRIOR
 from results import (
     baselines_report,
     benchmark_report,

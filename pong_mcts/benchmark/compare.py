@@ -3,81 +3,19 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
+from pong_mcts.benchmark.comparison import Comparison, tabulate
 from pong_mcts.benchmark.finding import Found, LeftOut, find_runs, in_rows
-from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import CheckpointError, UsageError, check_choice
 from pong_mcts.game.protocols import PROTOCOLS
-from pong_mcts.ops.intervals import (
-    Interval,
-    mean_of_runs,
-    probability_of_improvement,
-    stratified_iqm,
-)
 from pong_mcts.run.run import Run
-from pong_mcts.run.scores import MAX_RETURN, Score, Trial
+from pong_mcts.run.scores import Trial
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import say
 from pong_mcts.train.method import Method
 from pong_mcts.train.methods import METHODS
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One method on one task. With one seed, the intervals cover only the choice of games."""
-
-    seeds: int
-    mean_return: Interval
-    normalised_score: Interval
-
-
-@dataclass(frozen=True)
-class Row:
-    """One method.
-
-    Attributes:
-        cells: By task.
-        iqm: The interquartile mean of its runs' normalised scores, with equal weight for each
-            task. It is `None` if the method lacks a task, and has no bounds if a task has one seed.
-        improvement: By the other method's name, the probability that a run of this method beats a
-            run of that one on a random task. Only methods that have every task are compared.
-    """
-
-    cells: dict[str, Cell]
-    iqm: Interval | None
-    improvement: dict[str, float] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Methods' scores on the same games.
-
-    Attributes:
-        tasks: Each task's hash, by its name.
-        left_out: The reason for each path that was found and is not in the table.
-    """
-
-    trial: Trial
-    tasks: dict[str, str]
-    methods: dict[str, Row]
-    left_out: dict[str, str] = field(default_factory=dict, compare=False)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The comparison as plain values, ready for JSON."""
-
-        def plain(value: Any) -> Any:
-            if isinstance(value, Interval) and not value.has_bounds:
-                return {"value": value.value, "low": None, "high": None}
-            if isinstance(value, Interval | Trial):
-                return value._asdict()
-            fields = vars(value) if isinstance(value, Cell | Row | Comparison) else value
-            return {k: plain(v) for k, v in fields.items()} if isinstance(fields, dict) else fields
-
-        return plain(self)
 
 
 def compare(
@@ -135,7 +73,7 @@ def compare(
         kind = classes.get(run.identity.settings.get("method", ""))
         one.scores[one.place] = run.score(trial, run.player(kind), kind, workers)
     scores = [
-        score if one.row == one.name else score.model_copy(update={"method": one.row})
+        score.model_copy(update={"method": one.name})
         for one in found
         for score in one.scores.values()
         if score.trial == trial
@@ -185,7 +123,7 @@ def _on_tasks(found: list[Found], names: list[str], left_out: LeftOut) -> list[F
 
 def _without_lost(found: list[Found], kept: list[Found], wanted: str) -> list[Found]:
     """Return `kept`, after naming the methods that no longer have a row."""
-    if lost := {one.row for one in found} - {one.row for one in kept}:
+    if lost := {one.name for one in found} - {one.name for one in kept}:
         say(f"Left out, with no run of {wanted}: {', '.join(map(repr, sorted(lost)))}.")
     return kept
 
@@ -193,7 +131,7 @@ def _without_lost(found: list[Found], kept: list[Found], wanted: str) -> list[Fo
 def _check_duplicates(found: Sequence[Found]) -> None:
     places: dict[tuple[object, ...], Path] = {}
     for one in found:
-        run = one.row, one.task, one.seed
+        run = one.name, one.task, one.identity.settings["seed"]
         of_scores = (((*run, score.trial), path) for path, score in one.scores.items())
         for key, path in [(run, one.place), *of_scores]:
             if places.setdefault(key, path) != path:
@@ -208,12 +146,13 @@ def _check_tasks(found: Sequence[Found], partial: bool, tasks_named: bool) -> No
     first: dict[str, Found] = {}
     tasks: dict[str, set[str]] = defaultdict(set)
     for one in found:
-        if (other := first.setdefault(one.task, one)).task_hash != one.task_hash:
+        other = first.setdefault(one.task, one)
+        if other.identity.settings.get("task_hash") != one.identity.settings.get("task_hash"):
             raise UsageError(
                 f"The task {one.task} has different games in {other.place} and in "
                 f"{one.place}: the hashes differ. Leave one of them out."
             )
-        tasks[one.row].add(one.task)
+        tasks[one.name].add(one.task)
     for method, own in tasks.items():
         if not partial and (missing := sorted(first.keys() - own)):
             advice = "Pass --partial to leave those cells empty"
@@ -228,7 +167,7 @@ def _check_tasks(found: Sequence[Found], partial: bool, tasks_named: bool) -> No
 
 def _shared_trial(found: Sequence[Found], standard: Trial) -> Trial:
     """The standard games if every scored run has played them, or else the most that all have."""
-    trials = {one.place: one.trials for one in found if one.scores}
+    trials = {one.place: {s.trial for s in one.scores.values()} for one in found if one.scores}
     shared = set.intersection(*trials.values()) if trials else {standard}
     if not shared:
         examples = {"; ".join(sorted(map(str, own))): place for place, own in trials.items()}
@@ -237,39 +176,3 @@ def _shared_trial(found: Sequence[Found], standard: Trial) -> Trial:
         advice = "Choose a protocol with --protocol, or score them alike with `pong-mcts eval`."
         raise UsageError("\n".join([heading, *lines[:10], advice]))
     return max(shared, key=lambda t: (t == standard, t.protocol == standard.protocol, t[1:], t))
-
-
-def tabulate(scores: Sequence[Score]) -> Comparison:
-    """Summarise scores that are all of the same games."""
-    trial, hashes = scores[0].trial, {score.task: score.task_hash for score in scores}
-    normalised = PROTOCOLS[trial.protocol].normalised
-    tasks = {name: hashes[name] for name in (*TASKS, *sorted(hashes)) if name in hashes}
-    returns: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
-    for score in sorted(scores, key=lambda score: (score.method, score.seed)):
-        runs = returns[score.method][score.task]
-        if score.returns in runs and len({*score.returns}) > 2:
-            say(
-                f"Seed {score.seed} of {score.method!r} on {score.task} has the same return in "
-                "every game as an earlier seed. Check that the method uses its seed."
-            )
-        runs.append(score.returns)
-    complete = {
-        method: [[normalised(fmean(games)) for games in own[task]] for task in tasks]
-        for method, own in returns.items()
-        if len(own) == len(tasks)
-    }
-
-    def cell(runs: list[list[float]]) -> Cell:
-        mean = mean_of_runs(runs).clipped(-MAX_RETURN, MAX_RETURN)
-        scaled = Interval(*map(normalised, mean if mean.has_bounds else [mean.value]))
-        return Cell(len(runs), mean, scaled)
-
-    def row(method: str) -> Row:
-        cells = {task: cell(returns[method][task]) for task in tasks if task in returns[method]}
-        if (own := complete.get(method)) is None:
-            return Row(cells, None)
-        iqm = stratified_iqm(own).clipped(normalised(-MAX_RETURN), normalised(MAX_RETURN))
-        rivals = (other for other in complete if other != method)
-        return Row(cells, iqm, {o: probability_of_improvement(own, complete[o]) for o in rivals})
-
-    return Comparison(trial, tasks, {method: row(method) for method in returns})

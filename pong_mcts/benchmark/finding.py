@@ -6,14 +6,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pong_mcts.benchmark.jobs import TUNING_MARK
 from pong_mcts.errors import CheckpointError, UsageError
 from pong_mcts.nets.checkpoint import MODEL_FILE
-from pong_mcts.run.identity import Identity
 from pong_mcts.run.run import RUN_FILE, Run
-from pong_mcts.run.scores import SCORES, NotAScore, Score, Trial, check_task_hash, read_score
+from pong_mcts.run.scores import (
+    NO_TASK,
+    SCORES,
+    Identity,
+    NotAScore,
+    Score,
+    check_task_hash,
+    read_score,
+)
 from pong_mcts.runtime.progress import PATIENCE, progress_bar, say, say_if_slow
 
-TUNING_MARK = ".tuning"
 _NAMED = 10  # A message counts more paths than this by folder. The JSON names them all.
 _PER_RUN = "seed", "data"
 
@@ -23,31 +30,21 @@ class Found:
     """One player of one training run, known by the run's folder, by its scores, or by both.
 
     Attributes:
-        row: Its name, with a number if other work has the same name.
         player: How it differs from the run's own player.
         run: Set if its folder was found, so that it can play more games.
         scores: By file.
     """
 
     name: str
-    row: str
-    task: str
-    task_hash: str
-    seed: int
     identity: Identity
     player: list[str]
     place: Path
     run: Run | None = None
     scores: dict[Path, Score] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, score: Score, place: Path) -> "Found":
-        facts = score.task, score.task_hash, score.seed, score.identity, score.player.changes
-        return cls(score.method, score.method, *facts, place)
-
     @property
-    def trials(self) -> set[Trial]:
-        return {score.trial for score in self.scores.values()}
+    def task(self) -> str:
+        return str(self.identity.settings.get("task", NO_TASK))
 
     def differences(self, other: "Found") -> str:
         """Why the two cannot share a row. A method may have other settings on another task."""
@@ -79,7 +76,7 @@ def in_rows(found: Sequence[Found]) -> list[Found]:
                     f"More than one method is named {name!r}. Unlike #1, #{number} has {odd}. "
                     f"It is in {row[0].place}."
                 )
-    return [replace(one, row=numbered.get(id(one), one.name)) for one in found]
+    return [replace(one, name=numbered.get(id(one), one.name)) for one in found]
 
 
 class LeftOut(dict[str, str]):
@@ -129,20 +126,12 @@ def find_runs(paths: Iterable[Path], left_out: LeftOut) -> list[Found]:
                 raise
             left_out.add([file], "not a score")
             continue
-        one = Found.of(score, file)
+        one = Found(score.method, score.identity, score.player.changes, file)
         if owner and owner.folder in runs and not one.player:
             one.place, one.run = owner.folder, owner if owner.weights else None
         # Scores that are kept apart from their run are one run's if they say the same about it.
-        known = (
-            one.name,
-            one.task,
-            one.task_hash,
-            one.seed,
-            one.identity.settings,
-            score.identity.code.key,
-        )
-        key = owner.folder if owner else json.dumps(known, sort_keys=True), *one.player
-        found.setdefault(key, one).scores[file] = score
+        known = json.dumps([one.name, one.identity.settings, one.identity.code.key], sort_keys=True)
+        found.setdefault((owner.folder if owner else known, *one.player), one).scores[file] = score
 
     scored = {owner.folder for owner in files.values() if owner}
     for folder, run in runs.items():
@@ -155,13 +144,10 @@ def find_runs(paths: Iterable[Path], left_out: LeftOut) -> list[Found]:
         elif folder not in scored and not run.weights:
             left_out.add([folder], "no score, and no weights to play with")
         elif folder not in scored:
-            task, task_hash, seed = map(
-                run.identity.settings.__getitem__, ("task", "task_hash", "seed")
+            check_task_hash(
+                run.identity.settings["task"], run.identity.settings["task_hash"], folder
             )
-            check_task_hash(task, task_hash, folder)
-            found[folder] = Found(
-                run.name, run.name, task, task_hash, seed, run.identity, [], folder, run
-            )
+            found[folder] = Found(run.name, run.identity, [], folder, run)
     return list(found.values())
 
 

@@ -12,8 +12,9 @@ from statistics import fmean
 from typing import Any, TypeAlias
 
 from pong_mcts.agents.policy import AnyPolicy
-from pong_mcts.benchmark.compare import Comparison, tabulate
+from pong_mcts.benchmark.comparison import Comparison, tabulate
 from pong_mcts.benchmark.jobs import (
+    BENCHMARK_MARK,
     Folder,
     Job,
     Runner,
@@ -32,7 +33,6 @@ from pong_mcts.train.method import Method
 from pong_mcts.train.methods import builtin_name
 
 Trainer: TypeAlias = Callable[[str, int], AnyPolicy]
-_MARK = ".benchmark"
 _MAX_VALUE = 60  # Characters. A partial's longer argument is named by its type and a hash.
 
 
@@ -69,7 +69,7 @@ def run_benchmark(
         source: A folder or a Hub id that holds the release, so that it need not be built.
         protocol, episodes, max_steps: The games that each policy is scored on.
         workers: Runs at a time. If left out, one for a function, and else one a core, up to 4.
-        ray: A Ray cluster's address, or `local`. The weights do not come back from it.
+        ray: A Ray cluster's address, or `local`.
         overwrite: Delete and train again each run that was made by other code or settings.
         device, settings: Passed to `fit`, such as `steps`, `lr`, `init` or `eval_every`. A
             `callback` is called in the process that trains.
@@ -92,7 +92,7 @@ def run_benchmark(
             by_task = [_function_job(method, task) for task in chosen or TASKS]
         else:
             by_task = _method_jobs(method, settings, chosen)
-        with Folder.claim(out / _MARK, out, code, overwrite) as folder:
+        with Folder.claim(out / BENCHMARK_MARK, out, code, overwrite) as folder:
             jobs = []
             for seed, job in product(seeds, by_task):
                 job = replace(job, folder=out / f"{job.task}-{seed}", seed=seed, name=name or None)

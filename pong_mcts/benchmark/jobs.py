@@ -21,12 +21,12 @@ from pong_mcts.errors import PongError, TrainingError, UsageError, check_count
 from pong_mcts.migrations import record_of_score
 from pong_mcts.run.code import Code, import_root, innermost
 from pong_mcts.run.fit import Setup, train_run, unaliased
-from pong_mcts.run.identity import Identity
 from pong_mcts.run.load import open_agent
 from pong_mcts.run.run import RUN_FILE, Run
 from pong_mcts.run.scores import (
     AS_TRAINED,
     SCORES,
+    Identity,
     Player,
     Score,
     Trial,
@@ -40,6 +40,8 @@ from pong_mcts.runtime.files import (
     delete_unless_open,
     move,
     sole_writer,
+    staged_folder,
+    write_atomically,
     write_json,
 )
 from pong_mcts.runtime.processes import Cluster, pack, run_jobs
@@ -48,6 +50,7 @@ from pong_mcts.runtime.ray_cluster import open_workers
 from pong_mcts.spec import MAX_SEED
 
 MAX_SEEDS = 100
+BENCHMARK_MARK, TUNING_MARK = ".benchmark", ".tuning"  # The files that mark their folders.
 # Arguments of `fit` that differ from run to run, or that would make the runs depend on each other.
 _NOT_SETTINGS = {
     "seed": "Each run has its own seed: give `seeds`.",
@@ -71,6 +74,7 @@ class Job:
         stored: The settings of another seed of the same method, which take the place of defaults.
         columns: Those that the method reads.
         replaces: Whether the run in `folder` must be deleted first.
+        files: For a worker on another machine: those of the finished run in `folder`, by name.
     """
 
     folder: Path
@@ -84,6 +88,7 @@ class Job:
     stored: Mapping[str, Any] | None = None
     columns: tuple[str, ...] = ()
     replaces: bool = False
+    files: Mapping[str, bytes] | None = None
 
     @classmethod
     def of(
@@ -102,11 +107,16 @@ class Job:
 
 
 class Outcome(NamedTuple):
-    """A job's score for each of its players, or the reason why its training failed."""
+    """A job's score for each of its players, or the reason why its training failed.
+
+    Attributes:
+        files: From a worker on another machine: those that it has added to the run.
+    """
 
     job: Job
     scores: list[Score]
     error: str | None = None
+    files: Mapping[str, bytes] = {}
 
 
 @dataclass(frozen=True)
@@ -117,7 +127,6 @@ class Runner:
         method: What `fit` takes, or a function `(task, seed)` that returns a policy.
         code: The method's, hashed by the caller. A worker's copy may differ in what runs change.
         callback: For `fit`. It travels here because a `Job` must be plain data.
-        shares_disk: False on another machine, from which no weights come back.
         in_parallel: Whether other workers write to the same terminal.
     """
 
@@ -127,7 +136,6 @@ class Runner:
     source: StrPath | None = None
     device: str | None = None
     callback: Callable[..., object] | None = None
-    shares_disk: bool = True
     in_parallel: bool = False
     _last_network: list[nn.Module] = field(default_factory=list)
 
@@ -140,9 +148,10 @@ class Runner:
         with open_workers(workers, ray if waiting else None) as pool:
             at_once, is_local = (pool, True) if isinstance(pool, int) else (pool.workers, False)
             in_parallel = not is_local or min(at_once, len(waiting)) > 1
-            runner = replace(self, shares_disk=is_local, in_parallel=in_parallel)
+            runner = replace(self, in_parallel=in_parallel)
             if not is_local:
                 say(f"Sending {len(waiting)} run(s) to Ray. Each is reported when it ends.")
+                waiting = [*map(_with_files, waiting)]
             elif in_parallel and not is_function(self.method):
                 self._build_data(waiting)
             began = time.monotonic()
@@ -151,8 +160,8 @@ class Runner:
                 closing(run_jobs(replace, (runner,), waiting, pool)) as finished,
             ):
                 for count, outcome in enumerate(finished, 1):
-                    outcomes[outcome.job.folder] = outcome
-                    self._store(outcome, is_local)
+                    outcomes[outcome.job.folder] = outcome._replace(files={})
+                    _store_files(outcome)
                     rounds, all_rounds = ceil(count / at_once), ceil(len(waiting) / at_once)
                     left = (time.monotonic() - began) / rounds * (all_rounds - rounds)
                     estimate = f" About {left / 60:.0f} min to go." * (left >= 60)
@@ -161,28 +170,38 @@ class Runner:
 
     def __call__(self, job: Job) -> Outcome:
         say(f"Training {job}.")
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            without_bars() if self.in_parallel else nullcontext(),
-        ):
-            if self.shares_disk and job.replaces:
-                _delete_run(job.folder)
-            run = Run.find(job.folder) if self.shares_disk else None
-            if not (run and run.results is not None and _can_play(run)):
-                # A finished run that kept no weights is trained again beside its folder.
-                in_place = self.shares_disk and not (run and run.results is not None)
-                try:
-                    run = self._train(job, job.folder if in_place else Path(scratch))
-                except TrainingError as error:
-                    return Outcome(job, [], str(error))
-            kind = self.method if isinstance(self.method, type) else None
-            scores = [run.score(self.trial, player, kind) for player in job.players]
-        if run.folder != job.folder:
-            scores = [
-                score.model_copy(update={"player": player})
-                for score, player in zip(scores, job.players, strict=True)
-            ]
-        return Outcome(job, scores)
+        with without_bars() if self.in_parallel else nullcontext():
+            if job.files is None:
+                if job.replaces:
+                    _delete_run(job.folder)
+                return self._complete(job, job.folder)
+            with tempfile.TemporaryDirectory() as scratch:
+                _write_files(Path(scratch), job.files)
+                outcome = self._complete(job, Path(scratch))
+                added = {k: v for k, v in _read_files(Path(scratch)).items() if k not in job.files}
+            return outcome._replace(job=replace(job, files=None), files=added)
+
+    def _complete(self, job: Job, folder: Path) -> Outcome:
+        """Train the run in `folder` unless it has finished, and score it."""
+        run = Run.find(folder)
+        if run is None or run.results is None:
+            try:
+                run = self._train(job, folder)
+            except TrainingError as error:
+                return Outcome(job, [], str(error))
+        elif not _can_play(run):
+            return self._complete_beside(job, run)
+        kind = self.method if isinstance(self.method, type) else None
+        return Outcome(job, [run.score(self.trial, player, kind) for player in job.players])
+
+    def _complete_beside(self, job: Job, run: Run) -> Outcome:
+        """Score a finished run that cannot play, by training it again in a scratch folder."""
+        with tempfile.TemporaryDirectory() as scratch:
+            outcome = self._complete(job, Path(scratch))
+        for score, player in zip(outcome.scores, job.players, strict=False):
+            if not (path := score_file(run.folder, self.trial, player)).exists():
+                score.model_copy(update={"player": player}).write(path)  # It names no weights.
+        return outcome
 
     def _train(self, job: Job, folder: Path) -> Run:
         if is_function(self.method):
@@ -217,19 +236,6 @@ class Runner:
         scores = [*filter(None, (run.stored_score(self.trial, player) for player in job.players))]
         return Outcome(job, scores) if len(scores) == len(job.players) else None
 
-    def _store(self, outcome: Outcome, is_local: bool) -> None:
-        """Keep what comes from a run that was not trained in the job's folder."""
-        job = outcome.job
-        if outcome.scores and not is_local:
-            earlier = Run.find(job.folder)
-            if job.replaces or (earlier and earlier.results is None):
-                _delete_run(job.folder)
-        for score in outcome.scores:
-            if not (job.folder / RUN_FILE).exists():
-                write_json(job.folder / RUN_FILE, score.record)
-            if not (path := score_file(job.folder, self.trial, score.player)).exists():
-                score.write(path)
-
     def _build_data(self, jobs: Sequence[Job]) -> None:
         """Build each task's data once with all cores, and not in a worker while the others wait."""
         for task, states in dict.fromkeys((j.task, "hidden_state" in j.columns) for j in jobs):
@@ -252,9 +258,35 @@ def _can_play(run: Run) -> bool:
     return run.policy is not None or run.weights is not None
 
 
+def _read_files(folder: Path) -> dict[str, bytes]:
+    files = filter(Path.is_file, folder.rglob("[!.]*"))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        write_atomically(folder / name, data)
+
+
+def _with_files(job: Job) -> Job:
+    """`job`, for another machine. An unfinished run starts again there."""
+    run = None if job.replaces else Run.find(job.folder)
+    return replace(job, files=_read_files(job.folder) if run and run.results is not None else {})
+
+
+def _store_files(outcome: Outcome) -> None:
+    folder = outcome.job.folder
+    if RUN_FILE not in outcome.files:
+        _write_files(folder, outcome.files)
+    elif not outcome.error:
+        _delete_run(folder)
+        with staged_folder(folder) as scratch:
+            _write_files(scratch, outcome.files)
+
+
 def _delete_run(folder: Path) -> None:
     """It is renamed first, so that a kill never leaves a part of it."""
-    if folder.exists():
+    if (folder / RUN_FILE).exists():
         delete_unless_open(aside := folder.with_name(f".{folder.name}.partial"))
         move(folder, aside)
         delete_unless_open(aside)

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pong_mcts.benchmark.finding import TUNING_MARK
 from pong_mcts.benchmark.jobs import (
     MAX_SEEDS,
+    TUNING_MARK,
     Folder,
     Job,
     Outcome,
@@ -28,9 +28,16 @@ from pong_mcts.migrations import tuning_score
 from pong_mcts.ops.intervals import expected_best
 from pong_mcts.run.code import Code, code_of
 from pong_mcts.run.fit import Setup
-from pong_mcts.run.identity import Identity
 from pong_mcts.run.run import Run
-from pong_mcts.run.scores import SCORES, Player, Trial, read_score, score_file, score_files
+from pong_mcts.run.scores import (
+    SCORES,
+    Identity,
+    Player,
+    Trial,
+    read_score,
+    score_file,
+    score_files,
+)
 from pong_mcts.runtime.files import StrPath, write_json
 from pong_mcts.spec import MAX_STEPS
 from pong_mcts.train.loop import MONITORING_OPTIONS
@@ -50,7 +57,7 @@ class TuningTrial:
     Attributes:
         settings: Its value for each name in `over`.
         returns: The return of each game, one seed after another. Empty if a training failed.
-        runs: The folder of each seed's run. Those from Ray have no weights.
+        runs: The folder of each seed's run.
         error: Why a training failed, such as a loss that was not finite.
     """
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option, Typer
 
 from pong_mcts.cli import options as o
-from pong_mcts.cli.output import Result, show, tasks_text
-from pong_mcts.cli.policies import find_method_class, names_code
+from pong_mcts.cli.options import find_method_class, names_code
+from pong_mcts.cli.output import Result, prints, tasks_text, tuning_text
 from pong_mcts.cli.train import parse_settings, parse_values
 from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.spec import MAX_STEPS
@@ -18,11 +18,12 @@ app = Typer(rich_markup_mode=None)
 
 
 @app.command()
-def tasks(as_json: o.Json = False) -> None:
+@prints(tasks_text)
+def tasks() -> Result:
     """List the benchmark's tasks, with their sizes and returns."""
     from pong_mcts.benchmark.grid import describe_tasks
 
-    show(describe_tasks(), as_json, tasks_text)
+    return describe_tasks()
 
 
 @app.command()
@@ -58,7 +59,7 @@ def compare(
     A run that has no score yet is scored first.
     """
     from pong_mcts.benchmark.compare import compare
-    from pong_mcts.report.comparison import FORMATS, check_plot_path, write_plot
+    from pong_mcts.benchmark.formats import FORMATS, check_plot_path, write_plot
     from pong_mcts.runtime.files import first_free
     from pong_mcts.runtime.processes import default_workers
     from pong_mcts.runtime.progress import say
@@ -81,6 +82,7 @@ def compare(
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+@prints(tuning_text)
 def tune(
     context: Context,
     method: Annotated[str, Argument(help="A method of `train`, or your own as FILE.py:Class.")],
@@ -93,9 +95,7 @@ def tune(
     seeds: Annotated[
         int, Option(help="The number of training seeds in each trial. They start at 100.")
     ] = 1,
-    source: Annotated[
-        str | None, Option(help="A dataset folder or a Hub id.", show_default="the bundled release")
-    ] = None,
+    source: o.Source = None,
     protocol: o.Protocol = "sticky",
     episodes: Annotated[int, Option(help="The number of games that each policy plays.")] = 12,
     max_steps: o.MaxSteps = MAX_STEPS,
@@ -105,8 +105,7 @@ def tune(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Train again each run that other code or weights made.")
     ] = False,
-    as_json: o.Json = False,
-) -> None:
+) -> Result:
     """Run a grid search over a method's settings.
 
     It uses seeds and games that the benchmark never reports. Any other option of `train METHOD`,
@@ -115,38 +114,24 @@ def tune(
     from pong_mcts.benchmark.tune import tune
 
     grid: dict[str, list[Any]] = {}
-    with redirect_stdout(sys.stderr):  # A user's code may print.
-        for text in over:
-            name, _, values = text.partition("=")
-            if not ((name := name.strip().replace("-", "_")) and values):
-                raise UsageError(f"--over must be like lr=0.001,0.004, got {text!r}.")
-            grid.setdefault(name, []).extend(parse_values(method, name, values))
-        result = tune(
-            find_method_class(method) if names_code(method) else method,
-            task,
-            grid,
-            out=out,
-            seeds=seeds,
-            source=source,
-            protocol=protocol,
-            episodes=episodes,
-            max_steps=max_steps,
-            device=device,
-            workers=workers,
-            ray=ray,
-            overwrite=overwrite,
-            **parse_settings(method, context.args),
-        )
-    show(result.to_dict(), as_json, _tuning_text)
-
-
-def _tuning_text(result: Result) -> str:
-    from pong_mcts.report.comparison import aligned
-
-    lines = [[*result["best"], "mean return"]]
-    for trial in result["trials"]:
-        mean = "failed" if trial["error"] else f"{trial['mean_return']:+.2f}"
-        lines.append([*map(str, trial["settings"].values()), mean])
-    best = " ".join(f"{name}={value}" for name, value in result["best"].items())
-    budgets = ", ".join(f"{value:+.2f}" for value in result["by_budget"])
-    return f"{aligned(lines)}\n\nExpected best of 1, 2, ... trials: {budgets}\nBest: {best}"
+    for text in over:
+        name, _, values = text.partition("=")
+        if not ((name := name.strip().replace("-", "_")) and values):
+            raise UsageError(f"--over must be like lr=0.001,0.004, got {text!r}.")
+        grid.setdefault(name, []).extend(parse_values(method, name, values))
+    return tune(
+        find_method_class(method) if names_code(method) else method,
+        task,
+        grid,
+        out=out,
+        seeds=seeds,
+        source=source,
+        protocol=protocol,
+        episodes=episodes,
+        max_steps=max_steps,
+        device=device,
+        workers=workers,
+        ray=ray,
+        overwrite=overwrite,
+        **parse_settings(method, context.args),
+    ).to_dict()

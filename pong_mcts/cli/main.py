@@ -5,7 +5,6 @@ import re
 import signal
 import sys
 import threading
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -13,15 +12,17 @@ from typer import Argument, Option, Typer
 
 from pong_mcts.cli import benchmark, exchange, rank, train
 from pong_mcts.cli import options as o
+from pong_mcts.cli.options import find_method_class, find_policy
 from pong_mcts.cli.output import (
+    Result,
     acted_text,
     cache_text,
     dataset_text,
+    prints,
     score_text,
     show,
     verified_text,
 )
-from pong_mcts.cli.policies import find_method_class, find_policy
 from pong_mcts.errors import PongError
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
 
@@ -39,20 +40,21 @@ app.add_typer(train.app, name="train")
 
 
 @app.command()
+@prints(score_text)
 def quickstart(
     out: Annotated[
         Path | None, Option(help="A new or empty folder.", show_default="./quickstart")
     ] = None,
     seed: o.Seed = 0,
-    as_json: o.Json = False,
-) -> None:
+) -> Result:
     """Build some games, train a clone of the expert, and score it."""
     from pong_mcts.cli.quickstart import quickstart
 
-    show(quickstart(out, seed=seed), as_json, score_text)
+    return quickstart(out, seed=seed)
 
 
 @app.command()
+@prints(dataset_text)
 def build(
     out: o.Out,
     episodes: Annotated[
@@ -67,16 +69,15 @@ def build(
     ] = None,
     workers: o.Workers = None,
     ray: o.Ray = None,
-    as_json: o.Json = False,
-) -> None:
+) -> Result:
     """Build the dataset by replaying the bundled game logs."""
     from pong_mcts.dataset.write.build import build
 
-    manifest = build(out, episodes=episodes, configs=config, workers=workers, ray=ray)
-    show(manifest, as_json, dataset_text)
+    return build(out, episodes=episodes, configs=config, workers=workers, ray=ray)
 
 
 @app.command()
+@prints(dataset_text)
 def collect(
     out: o.Out,
     episodes: Annotated[int, Option(help="The number of games to play.")],
@@ -93,39 +94,37 @@ def collect(
     workers: o.Workers = None,
     ray: o.Ray = None,
     seed: o.Seed = 0,
-    as_json: o.Json = False,
-) -> None:
+) -> Result:
     """Play new games and write them as a dataset."""
     from pong_mcts.run.collect import collect
     from pong_mcts.run.load import open_agent
 
-    with redirect_stdout(sys.stderr):  # A user's code may print.
-        policy = find_policy(agent)
-        if method is not None:
-            policy = open_agent(policy, method=find_method_class(method))
-        manifest = collect(
-            out,
-            episodes,
-            protocol=protocol,
-            epsilon=epsilon,
-            simulations=simulations,
-            agent=policy,
-            frame_stack=frame_stack,
-            seed=seed,
-            workers=workers,
-            block_size=block_size,
-            max_steps=max_steps,
-            ray=ray,
-        )
-    show(manifest, as_json, dataset_text)
+    policy = find_policy(agent)
+    if method is not None:
+        policy = open_agent(policy, method=find_method_class(method))
+    return collect(
+        out,
+        episodes,
+        protocol=protocol,
+        epsilon=epsilon,
+        simulations=simulations,
+        agent=policy,
+        frame_stack=frame_stack,
+        seed=seed,
+        workers=workers,
+        block_size=block_size,
+        max_steps=max_steps,
+        ray=ray,
+    )
 
 
 @app.command()
-def info(data: o.Data = None, as_json: o.Json = False) -> None:
+@prints(dataset_text)
+def info(data: o.Data = None) -> Result:
     """Show a dataset's configs, splits, columns and origin."""
     from pong_mcts.dataset.load import info
 
-    show(info(data), as_json, dataset_text)
+    return info(data)
 
 
 @app.command()
@@ -143,6 +142,7 @@ def verify(data: o.Data = None, workers: o.Workers = None, as_json: o.Json = Fal
 
 
 @app.command("eval")
+@prints(score_text)
 def evaluate(
     run: Annotated[str, Argument(help=o.POLICY)],
     episodes: Annotated[
@@ -161,52 +161,55 @@ def evaluate(
     max_steps: o.MaxSteps = MAX_STEPS,
     workers: o.Workers = None,
     seed: o.Seed = 0,
-    as_json: o.Json = False,
-) -> None:
+) -> Result:
     """Score an agent by playing Pong.
 
     If it is a run that was trained on a task, the score is also saved in its folder.
     """
     from pong_mcts.report.gif import check_gif_path, write_gif
     from pong_mcts.run.load import evaluate, open_agent
-    from pong_mcts.run.run import keep_score
-    from pong_mcts.run.scores import Trial
+    from pong_mcts.run.run import Run
+    from pong_mcts.run.scores import AS_TRAINED, Trial
     from pong_mcts.runtime.processes import default_workers
+    from pong_mcts.runtime.progress import say
 
     if video:
         check_gif_path(video)
-    with redirect_stdout(sys.stderr):  # A user's code may print.
-        kind = None if method is None else find_method_class(method)
-        agent = open_agent(
-            find_policy(run),
-            simulations=simulations,
-            temperature=temperature,
-            frame_stack=frame_stack,
-            method=kind,
-        )
-        workers = default_workers() if workers is None else workers
-        played = evaluate(
-            agent,
-            episodes,
-            protocol,
-            seed,
-            max_steps=max_steps,
-            workers=workers,
-            block_size=block_size,
-        )
+    kind = None if method is None else find_method_class(method)
+    agent = open_agent(
+        find_policy(run),
+        simulations=simulations,
+        temperature=temperature,
+        frame_stack=frame_stack,
+        method=kind,
+    )
+    workers = default_workers() if workers is None else workers
+    played = evaluate(
+        agent,
+        episodes,
+        protocol,
+        seed,
+        max_steps=max_steps,
+        workers=workers,
+        block_size=block_size,
+    )
     result = played.to_dict()
     as_trained = simulations is None and temperature is None and block_size is None
-    trial = Trial(protocol, episodes, seed, max_steps)
-    is_run = run not in ("expert", "random")  # Those names never stand for a folder.
-    if is_run and as_trained and (kept := keep_score(Path(run).expanduser(), trial, played, kind)):
-        result |= {"task": kept.task, "task_hash": kept.task_hash}
+    trained = None if run in ("expert", "random") else Run.find(Path(run).expanduser())
+    if trained and trained.is_comparable and as_trained:
+        if trained.player(kind) == AS_TRAINED:
+            kept = trained.keep(Trial(protocol, episodes, seed, max_steps), played.returns)
+            result |= {"task": kept.task, "task_hash": kept.task_hash}
+        else:
+            say(f"The score is not kept in {run}, because that run was trained by other code.")
     if video:
         write_gif(video, played.logs[0])
         result["video"] = str(video)
-    show(result, as_json, score_text)
+    return result
 
 
 @app.command()
+@prints(acted_text)
 def act(
     store: Annotated[str, Option(metavar="URL", help="The learner's MongoDB URL.")],
     steps: Annotated[
@@ -220,24 +223,22 @@ def act(
     seed: Annotated[
         int | None, Option(help="The seed of its games.", show_default="random")
     ] = None,
-    as_json: o.Json = False,
-) -> None:
+) -> Result:
     """Run actors for an IMPALA learner that uses --store."""
     from pong_mcts.train.impala.mongo import act
 
-    result = act(store, steps=steps, num_envs=num_envs, workers=workers, ray=ray, seed=seed)
-    show(result, as_json, acted_text)
+    return act(store, steps=steps, num_envs=num_envs, workers=workers, ray=ray, seed=seed)
 
 
 @app.command()
+@prints(cache_text)
 def cache(
     clear: Annotated[bool, Option("--clear", help="Delete it. It is rebuilt on demand.")] = False,
-    as_json: o.Json = False,
-) -> None:
+) -> Result:
     """Show the cache's location and size, or clear it."""
     from pong_mcts.runtime.cache import cache_report
 
-    show(cache_report(clear), as_json, cache_text)
+    return cache_report(clear)
 
 
 def _report_thread_error(failure: threading.ExceptHookArgs) -> None:

@@ -1,36 +1,74 @@
 """Results as text for people, or as JSON."""
 
 import json
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import wraps
+from inspect import Parameter, signature
 from typing import Any
 
+from pong_mcts.cli.options import Json
+
 Result = dict[str, Any]
+Command = Callable[..., Any]
 
 
 def show(result: Result, as_json: bool, as_text: Callable[[Result], str]) -> None:
     print(json.dumps(result) if as_json else as_text(result))
 
 
+def prints(as_text: Callable[[Result], str]) -> Callable[[Command], Command]:
+    """Make a command of a function that returns a result. It gains the option `--json`."""
+
+    def decorate(function: Command) -> Command:
+        @wraps(function)
+        def command(as_json: bool, **arguments: Any) -> None:
+            with redirect_stdout(sys.stderr):  # A user's code may print.
+                result = function(**arguments)
+            show(result, as_json, as_text)
+
+        own = signature(function)
+        added = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=Json)
+        vars(command)["__signature__"] = own.replace(parameters=[*own.parameters.values(), added])
+        command.__annotations__ = function.__annotations__ | {"as_json": Json}
+        return command
+
+    return decorate
+
+
+def _table(*lines: list[str], right: range = range(0)) -> str:
+    from pong_mcts.benchmark.formats import aligned
+
+    return aligned(lines, right)
+
+
 def dataset_text(manifest: Result) -> str:
-    lines = [f"{'config':<21}{'split':<12}{'games':>6}{'rows':>11}{'mean return':>13}"]
+    lines = [["config", "split", "games", "rows", "mean return"]]
     for name, config in manifest["configs"].items():
         for split, facts in config["splits"].items():
             mean = "?" if facts["mean_return"] is None else f"{facts['mean_return']:.2f}"
-            counts = f"{facts['games'] or '?':>6}{facts['rows']:>11,}{mean:>13}"
-            lines.append(f"{name:<21}{split:<12}{counts}")
-    lines.append("")
-    lines += [f"{name}: {', '.join(c['columns'])}" for name, c in manifest["configs"].items()]
+            lines.append([name, split, str(facts["games"] or "?"), f"{facts['rows']:,}", mean])
+    columns = [f"{name}: {', '.join(c['columns'])}" for name, c in manifest["configs"].items()]
     made = [f"{key}: {value}" for key, value in manifest.items() if key not in ("configs", "files")]
-    return "\n".join([*lines, "", *made])
+    return "\n".join([_table(*lines, right=range(2, 5)), "", *columns, "", *made])
 
 
 def tasks_text(tasks: Result) -> str:
-    lines = [f"{'task':<15}{'games':>6}{'steps':>9}{'mean return':>13}{'best':>6}  question"]
-    lines += [
-        "{:<15}{games:>6}{steps:>9,}{mean_return:>13.2f}{best_return:>6.0f}  {asks}".format(n, **t)
-        for n, t in tasks.items()
-    ]
-    return "\n".join(lines)
+    cells = "{games}", "{steps:,}", "{mean_return:.2f}", "{best_return:.0f}", "{asks}"
+    lines = ([name, *(cell.format(**task) for cell in cells)] for name, task in tasks.items())
+    heading = ["task", "games", "steps", "mean return", "best", "question"]
+    return _table(heading, *lines, right=range(1, 5))
+
+
+def tuning_text(result: Result) -> str:
+    lines = [[*result["best"], "mean return"]]
+    for trial in result["trials"]:
+        mean = "failed" if trial["error"] else f"{trial['mean_return']:+.2f}"
+        lines.append([*map(str, trial["settings"].values()), mean])
+    best = " ".join(f"{name}={value}" for name, value in result["best"].items())
+    budgets = ", ".join(f"{value:+.2f}" for value in result["by_budget"])
+    return f"{_table(*lines)}\n\nExpected best of 1, 2, ... trials: {budgets}\nBest: {best}"
 
 
 def exported_text(result: Result) -> str:

@@ -16,16 +16,16 @@ import torch
 
 from pong_mcts.errors import CheckpointError, DataError, UsageError, check_format_version
 from pong_mcts.game.agent import Agent
-from pong_mcts.game.evaluate import Evaluation, evaluate_agent
+from pong_mcts.game.evaluate import evaluate_agent
 from pong_mcts.migrations import run_record
 from pong_mcts.nets.checkpoint import MODEL_FILE
 from pong_mcts.run.code import Code, code_of
-from pong_mcts.run.identity import Identity
 from pong_mcts.run.load import open_agent
 from pong_mcts.run.scores import (
     AS_TRAINED,
     NO_TASK,
     SCORES,
+    Identity,
     Player,
     Score,
     Trial,
@@ -81,10 +81,6 @@ class Run(Stage):
     def find(cls, folder: Path) -> Self | None:
         """The run in `folder`, if there is one."""
         return cls.open(folder) if (folder / RUN_FILE).is_file() else None
-
-    @classmethod
-    def stored_settings(cls, folder: Path) -> dict[str, Any]:
-        return cls.open(folder).identity.settings
 
     @staticmethod
     def check_folder(folder: Path, resume: bool, ranks: Ranks = ALONE) -> None:
@@ -156,13 +152,9 @@ class Run(Stage):
 
         with ExitStack() as held:
             run = cls(folder, ranks.first_does(take_folder), ranks)
-            held.callback(run._close_stages)
+            held.callback(lambda: [stage.close() for stage in run._stages])
             with identity.code.running():
                 yield run
-
-    def _close_stages(self) -> None:
-        for stage in self._stages:
-            stage.close()
 
     def _tidy_up(self, error: type[BaseException] | None, code: Code, had_folder: bool) -> None:
         """End a first start. One that failed at once, as on a wrong address, leaves nothing."""
@@ -179,7 +171,7 @@ class Run(Stage):
 
     @property
     def identity(self) -> Identity:
-        return Identity.of(self.record)
+        return Identity(self.record["settings"], Code(self.record["code"]))
 
     @property
     def results(self) -> dict[str, Any] | None:
@@ -241,10 +233,6 @@ class Run(Stage):
             return AS_TRAINED
         return Player(method=f"{method.__name__}#{code.key}")
 
-    def scores(self) -> dict[Path, Score]:
-        """The stored scores by file. One that another run has made is refused."""
-        return {path: self.own_score(path) for path in score_files(self.folder / SCORES)}
-
     def own_score(self, path: Path) -> Score:
         """The score in the file `path`, with this run's identity, if this run has made it."""
         score = read_score(path)
@@ -259,7 +247,7 @@ class Run(Stage):
         return score.model_copy(update={"record": self.record})
 
     def stored_score(self, trial: Trial, player: Player = AS_TRAINED) -> Score | None:
-        for score in self.scores().values():
+        for score in map(self.own_score, score_files(self.folder / SCORES)):
             if (score.trial, score.player.changes) == (trial, player.changes):
                 return score
         if (path := score_file(self.folder, trial, player)).exists():
@@ -283,9 +271,10 @@ class Run(Stage):
         agent = self.agent(method, temperature=player.temperature, simulations=player.simulations)
         games = trial.episodes, trial.protocol, trial.seed
         played = evaluate_agent(agent, *games, max_steps=trial.max_steps, workers=workers)
-        return self._keep(trial, player, played)
+        return self.keep(trial, played.returns, player)
 
-    def _keep(self, trial: Trial, player: Player, played: Evaluation) -> Score:
+    def keep(self, trial: Trial, returns: list[float], player: Player = AS_TRAINED) -> Score:
+        """Store the returns that this run's weights have just made."""
         settings = self.identity.settings
         score = Score(
             method=" ".join([self.name, *player.changes]),
@@ -293,7 +282,7 @@ class Run(Stage):
             task_hash=settings.get("task_hash", NO_TASK),
             seed=settings["seed"],
             trial=trial,
-            returns=played.returns,
+            returns=returns,
             seconds=(self.results or {}).get("seconds"),
             player=player.model_copy(update={"weights": self.weights}),
             record=self.record,
@@ -308,13 +297,3 @@ class Run(Stage):
     def is_comparable(self) -> bool:
         """Whether it has finished, and was trained on a task."""
         return self.results is not None and "task" in self.identity.settings
-
-
-def keep_score(folder: Path, trial: Trial, played: Evaluation, method: type | None) -> Score | None:
-    """Store `played` for `compare`, if `folder` is a run on a task and `method` is its own."""
-    if not ((run := Run.find(folder)) and run.is_comparable):
-        return None
-    if run.player(method) != AS_TRAINED:
-        say(f"The score is not kept in {folder}, because that run was trained by other code.")
-        return None
-    return run._keep(trial, AS_TRAINED, played)

@@ -1,6 +1,8 @@
-"""One run's score on a task, and the file that stores it."""
+"""A run's identity, and its scores, each of which carries that identity in a file of its own."""
 
 import json
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -10,7 +12,7 @@ from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import DataError, check_choice, check_count, check_format_version, summary
 from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.migrations import score_fields
-from pong_mcts.run.identity import Identity
+from pong_mcts.run.code import Code
 from pong_mcts.runtime.files import write_atomically
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import FORMAT_VERSIONS, MAX_GAMES, MAX_NOOPS, MAX_SEED, MAX_STEPS
@@ -26,6 +28,39 @@ _Return = Annotated[float, Field(strict=True, ge=-MAX_RETURN, le=MAX_RETURN)]
 
 class NotAScore(DataError):
     """A JSON file holds something other than a score."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Two runs with one identity have the same weights, up to floating-point error.
+
+    Attributes:
+        settings: The method's name and settings, the task, and the hashes of `data` and `init`.
+        code: The hashes of the user's code.
+    """
+
+    settings: dict[str, Any]
+    code: Code = field(default_factory=Code)
+
+    def differences(self, now: "Identity", ignoring: Collection[str] = ()) -> str:
+        """What this identity has that `now` has not, to quote in a message. Empty if they agree.
+
+        A setting that only one of them has was added or removed by an edit to the code, or by a
+        release in which its default keeps the earlier behaviour.
+        """
+        # A run with settings but no task or `init` had none. Without settings, nothing is known.
+        before, after = (
+            dict.fromkeys(("task", "init") * ("method" in one.settings)) | one.settings
+            for one in (self, now)
+        )
+        odd = [
+            "other weights in `init`" if name == "init" else f"{name}={before[name]!r}"
+            for name, value in after.items()
+            if name in before and name not in ignoring and before[name] != value
+        ]
+        if changed := self.code.changed(now.code):
+            odd.append(f"other code (the change is in {', '.join(changed[:5])})")
+        return ", ".join(odd)
 
 
 class Trial(NamedTuple):
@@ -124,8 +159,9 @@ class Score(BaseModel):
     @property
     def identity(self) -> Identity:
         """That of its run, as far as it is known."""
-        known = {"task": self.task, "task_hash": self.task_hash, "seed": self.seed}
-        return Identity.of(self.record or {"settings": known, "code": None})
+        run = self.record or {"settings": {}, "code": None}
+        task = {} if self.task == NO_TASK else {"task": self.task, "task_hash": self.task_hash}
+        return Identity(run["settings"] | task | {"seed": self.seed}, Code(run["code"]))
 
     def write(self, path: Path) -> None:
         """Write JSON with one line for each field."""
@@ -139,9 +175,8 @@ def read_score(path: Path) -> Score:
     """Read a score, and refuse one that Pong could not have given."""
     if path.stat().st_size > _MAX_BYTES:
         raise NotAScore(f"{path} is larger than the 4 MiB limit for a score.")
-    data = path.read_bytes()
     try:
-        fields = json.loads(data)
+        fields = json.loads(path.read_bytes())
         names = fields.keys() if isinstance(fields, dict) else set()
         if not ("trial" in names and names & {"task_hash", "returns"}):
             raise NotAScore(f"{path} is not a run's score, which has `trial` and `returns`.")
@@ -150,8 +185,11 @@ def read_score(path: Path) -> Score:
     except DataError:
         raise
     except (KeyError, RecursionError, TypeError, ValueError) as error:
-        is_ours = b'"format_version"' in data.replace(b"\0", b"")  # PowerShell writes UTF-16.
-        raise (DataError if is_ours else NotAScore)(
+        # A log in JSON Lines has no documents or many. Any other unreadable file is damaged.
+        is_log = isinstance(error, json.JSONDecodeError) and (
+            error.msg == "Extra data" or not error.doc
+        )
+        raise (NotAScore if is_log else DataError)(
             f"{path} is damaged or is not a run's score ({summary(error)}). "
             "Remove it, or score its run again."
         ) from None

@@ -6,10 +6,10 @@ from statistics import fmean, median
 
 import numpy as np
 
-from pong_mcts.benchmark.compare import Cell, Comparison, tabulate
+from pong_mcts.benchmark.comparison import Cell, Comparison, tabulate
+from pong_mcts.benchmark.formats import TUNED_PRIOR, as_markdown, write_plot
 from pong_mcts.benchmark.grid import describe_tasks
 from pong_mcts.dataset.tasks import TASKS
-from pong_mcts.report.comparison import TUNED_PRIOR, as_markdown, write_plot
 from pong_mcts.train.methods import METHODS, find_method
 from results.pages import ROOT, mean_return_text, table
 from results.plan import HARDER_PROTOCOLS, stored

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pong_mcts.benchmark.formats import TUNED_PRIOR
 from pong_mcts.dataset.tasks import TASKS
-from pong_mcts.report.comparison import TUNED_PRIOR
 from pong_mcts.run.scores import NO_TASK, Score, read_score
 from pong_mcts.train.methods import METHODS
 from results.candidates import CANDIDATES
@@ -101,7 +101,8 @@ def planned() -> Iterator[Reported]:
         for name in (name for name in METHODS if name != "bcq"):
             if name != "pc" or "hidden_state" in offered.columns:
                 asks_about_states = task == "expert-small" and name in ("bc", "pc")
-                for seed in range(5 if asks_about_states else 3 if task in THREE_SEEDS else 1):
+                usual = 3 if task in THREE_SEEDS or name == "dyna" else 1
+                for seed in range(5 if asks_about_states else usual):
                     yield Reported("benchmark", name, name, {}, task, seed)
     for name, ablation in ABLATIONS.items():
         for seed in range(5):

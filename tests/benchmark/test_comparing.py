@@ -7,8 +7,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import pong_mcts
+from pong_mcts.benchmark.formats import as_latex, as_markdown, as_text, write_plot
 from pong_mcts.errors import DataError, UsageError
-from pong_mcts.report.comparison import as_latex, as_markdown, as_text, write_plot
 from pong_mcts.run.scores import Trial
 
 
@@ -19,7 +19,7 @@ def here(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_plot(monkeypatch):
-    monkeypatch.setattr("pong_mcts.report.comparison.write_plot", lambda *_: None)
+    monkeypatch.setattr("pong_mcts.benchmark.formats.write_plot", lambda *_: None)
 
 
 def write(folder, method="m", task="medium", seed=0, returns=(1, 3), protocol="sticky", **odd):

@@ -19,7 +19,7 @@ EVAL = "--episodes", 1, "--max-steps", 70, "--workers", 1, "--json"
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pong_mcts.report.comparison.write_plot", lambda *_: None)
+    monkeypatch.setattr("pong_mcts.benchmark.formats.write_plot", lambda *_: None)
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ def test_its_optimiser_keeps_its_learning_rate_and_resumes(short_games, tmp_path
     moved = load_network(tmp_path / "one", method=QLearner).online.bias - Rows().bias
     # Adam's first step is its learning rate, which is 1 / 1.1 of the way through the warm-up.
     assert moved.abs().max().item() == pytest.approx(0.125 / 1.1, rel=1e-3)
-    assert Run.stored_settings(tmp_path / "one")["optimiser_class"] == "Adam"
+    assert Run.open(tmp_path / "one").identity.settings["optimiser_class"] == "Adam"
 
     fit(QLearner, short_games, out=tmp_path / "whole", **SMALL)
     monkeypatch.setattr("pong_mcts.train.method._SAVE_EVERY", 1)
@@ -65,7 +65,7 @@ def test_the_commands_take_it_as_a_file_and_a_class(cli, short_games, tmp_path):
     code, run = f"{q_method.__file__}:QLearner", tmp_path / "run"
     options = "--steps", 2, "--batch", 8, "--shifts", "[1, 2]", "--no-sparse-encoder"
     assert cli("train", code, short_games, "--out", run, *options)[0] == 0
-    settings = Run.stored_settings(run)
+    settings = Run.open(run).identity.settings
     assert (settings["shifts"], settings["sparse_encoder"]) == ([1, 2], False)
     played = cli("eval", run, "--method", code, "--episodes", 2, "--max-steps", 3, "--json")
     assert json.loads(played[1])["lengths"] == [3, 3]
@@ -184,4 +184,4 @@ def test_a_task_chooses_data_and_nothing_else(small_tasks, tmp_path):
 def test_the_same_rows_give_the_same_labels(all_players, tmp_path, config, labels):
     fit("bc", all_players, config=config, out=tmp_path / "folder", steps=1, batch=4)
     fit("bc", pong_mcts.load(all_players, config), out=tmp_path / "loaded", steps=1, batch=4)
-    assert {Run.stored_settings(run)["labels"] for run in tmp_path.iterdir()} == {labels}
+    assert {Run.open(run).identity.settings["labels"] for run in tmp_path.iterdir()} == {labels}

@@ -49,7 +49,7 @@ def test_a_benchmark_takes_each_tasks_own_settings_under_one_name(table, small_t
     assert [*found.methods] == ["cql tuned steps=1 batch=4"]
     assert pong_mcts.compare("out").methods == found.methods
     for task, entry in ENTRIES["cql"].items():
-        assert Run.stored_settings(tmp_path / f"out/{task}-0")["alpha"] == entry["alpha"]
+        assert Run.open(tmp_path / f"out/{task}-0").identity.settings["alpha"] == entry["alpha"]
 
 
 @pytest.mark.parametrize(

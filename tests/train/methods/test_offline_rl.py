@@ -236,7 +236,7 @@ def test_muzeros_values_lie_between_retraces_and_those_of_the_played_actions(all
 
 def test_cloning_gumbel_search_learns_its_choice_and_not_its_visits(all_players, tmp_path):
     pong_mcts.fit("bc", all_players, config="medium", out=tmp_path, steps=1, batch=4)
-    assert Run.stored_settings(tmp_path)["labels"] == "choice"
+    assert Run.open(tmp_path).identity.settings["labels"] == "choice"
     batch = next(iter(pong_mcts.make_loader(all_players, config="medium", batch_size=9, window=1)))
     targets = find_method("bc")(labels="choice").targets(batch)
     assert (targets.gather(2, batch.search_paths[..., :1].long()) == 1).all()
