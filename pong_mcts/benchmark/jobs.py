@@ -22,7 +22,7 @@ from pong_mcts.migrations import record_of_score
 from pong_mcts.run.code import Code, import_root, innermost
 from pong_mcts.run.fit import Setup, train_run, unaliased
 from pong_mcts.run.load import open_agent
-from pong_mcts.run.run import RUN_FILE, Run
+from pong_mcts.run.run import Run
 from pong_mcts.run.scores import (
     AS_TRAINED,
     SCORES,
@@ -48,6 +48,7 @@ from pong_mcts.runtime.processes import Cluster, pack, run_jobs
 from pong_mcts.runtime.progress import say, without_bars
 from pong_mcts.runtime.ray_cluster import open_workers
 from pong_mcts.spec import MAX_SEED
+from pong_mcts.train.stage import RUN_FILE
 
 MAX_SEEDS = 100
 BENCHMARK_MARK, TUNING_MARK = ".benchmark", ".tuning"  # The files that mark their folders.

@@ -148,7 +148,7 @@ def evaluate(
     episodes: Annotated[
         int, Option(help="The number of games. 30 games use each start once.")
     ] = MAX_NOOPS,
-    protocol: o.Protocol = "v4",
+    protocol: o.Protocol = "sticky",
     simulations: o.Simulations = None,
     temperature: Annotated[
         float | None,

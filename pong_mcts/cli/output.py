@@ -1,6 +1,8 @@
 """Results as text for people, or as JSON."""
 
 import json
+import os
+import shlex
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -9,6 +11,7 @@ from inspect import Parameter, signature
 from typing import Any
 
 from pong_mcts.cli.options import Json
+from pong_mcts.spec import AGENTS, POLICY_FILES
 
 Result = dict[str, Any]
 Command = Callable[..., Any]
@@ -108,10 +111,13 @@ def published_text(result: Result) -> str:
 
 def score_text(result: Result) -> str:
     returns, error = result["returns"], result["standard_error"]
+    score = result["normalised_score"]
     lines = [
         f"Mean return {result['mean_return']:+.2f} under {result['protocol']} "
         + ("in 1 game" if error is None else f"over {len(returns)} games (s.e. {error:.2f})"),
-        f"Normalised score: {result['normalised_score']:.1f} (0 is random play, 100 the expert)",
+        "There is no normalised score, because --max-steps cut games short."
+        if score is None
+        else f"Normalised score: {score:.1f} (0 is random play, 100 the expert)",
         "Returns: " + " ".join(f"{score:+.0f}" for score in returns),
         f"Mean length: {sum(result['lengths']) / len(returns):,.0f} steps",
     ]
@@ -120,12 +126,15 @@ def score_text(result: Result) -> str:
 
 def run_text(result: Result) -> str:
     unit = "game steps" if {"steps_per_second", "games"} & result.keys() else "updates"
+    run = result["run"]  # A bare name may be that of a bundled agent, or look like an option.
+    is_ambiguous = run.startswith(("-", "~")) or run in ("random", *AGENTS, *POLICY_FILES)
+    command = ["pong-mcts", "eval", os.path.join(".", run) if is_ambiguous else run]
+    command += ["--method", result["method"]] if "method" in result else []
     return "\n".join(
         [
             f"Trained for {result['steps']:,} {unit} in {result['seconds']:.0f} s",
             *_details(result),
-            f"Score it with: pong-mcts eval {result['run']}"
-            + " --protocol sticky" * ("task" in result),
+            f"Score it with: {shlex.join(command)}",
         ]
     )
 

@@ -29,7 +29,7 @@ def quickstart(
     steps: int = STEPS,
     episodes: int = MAX_NOOPS,
 ) -> dict[str, Any]:
-    """Write `data/`, `run/` and `game.gif` into `out`, and return the clone's `v4` scores.
+    """Write `data/`, `run/` and `game.gif` into `out`, and return the clone's scores.
 
     Args:
         out: A new or empty folder; the first free one of `quickstart`, `quickstart-2`, ... if
@@ -52,7 +52,7 @@ def quickstart(
     say(f"[3/4] Cloning {len(splits['train']):,} steps, from random weights")
     trained = fit("bc", splits, out=out / "run", steps=steps, seed=seed)
     say(f"[4/4] Playing {episodes} games of Pong")
-    played = evaluate(out / "run", episodes, "v4", seed, workers=default_workers())
+    played = evaluate(out / "run", episodes, seed=seed, workers=default_workers())
     write_gif(out / "game.gif", played.logs[0])
     paths = {"data": out / "data", "run": out / "run", "video": out / "game.gif"}
     return (

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -43,9 +42,8 @@ from pong_mcts.runtime.files import (
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ranks import ALONE, Ranks
 from pong_mcts.spec import FORMAT_VERSIONS, VERSION
-from pong_mcts.train.stage import Stage
+from pong_mcts.train.stage import RUN_FILE, Stage
 
-RUN_FILE = "run.json"
 _CPU = torch.device("cpu")
 
 
@@ -57,10 +55,7 @@ class Run(Stage):
         policy: What a user's function has returned, while it is in memory.
     """
 
-    def __init__(self, folder: Path, record: dict[str, Any], ranks: Ranks = ALONE) -> None:
-        super().__init__(folder, record, ranks)
-        self._stages, self._began = list[Stage]([self]), time.monotonic()
-        self.policy: Any = None
+    policy: Any = None
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -152,13 +147,12 @@ class Run(Stage):
 
         with ExitStack() as held:
             run = cls(folder, ranks.first_does(take_folder), ranks)
-            held.callback(lambda: [stage.close() for stage in run._stages])
             with identity.code.running():
                 yield run
 
     def _tidy_up(self, error: type[BaseException] | None, code: Code, had_folder: bool) -> None:
         """End a first start. One that failed at once, as on a wrong address, leaves nothing."""
-        if error and issubclass(error, Exception) and not any(s.step for s in self._stages):
+        if error and issubclass(error, Exception) and not self.has_trained:
             (self.folder / RUN_FILE).unlink()
             shutil.rmtree(self.folder / "tensorboard", ignore_errors=True)
             with suppress(OSError):
@@ -179,15 +173,9 @@ class Run(Stage):
         results = self.record.get("results")
         return results if isinstance(results, dict) else None
 
-    def stage(self, name: str) -> Stage:
-        """A part of this run with a state and a curve of its own."""
-        self._stages.append(stage := Stage(self.folder, self.record, self.ranks, name))
-        return stage
-
     def finish(self, results: dict[str, Any]) -> dict[str, Any]:
-        """Store the results, with the `seconds` since the start. A finished run keeps its own."""
-        self.close()
-        results = results | {"seconds": round(time.monotonic() - self._began, 1)}
+        """Store the results, with the `seconds` that it took. A finished run keeps its own."""
+        results = results | {"seconds": self.seconds}
         if self.results is not None:
             return results | self.results
         self.update(results=results)
