@@ -97,7 +97,7 @@ def test_from_the_command_line_to_a_table(small_tasks, cli):
     assert result["task_hash"] == pong_mcts.TASKS["replay"].hash
     ((name, row),) = json.loads(cli("compare", "run", "--json")[1])["methods"].items()
     assert name == "cql steps=2 batch=8 learning_rate=0.01"
-    assert row["iqm"]["value"] == result["normalised_score"]
+    assert row["cells"]["replay"]["mean_return"]["value"] == result["mean_return"]
 
 
 @pytest.mark.parametrize("release", ["now", "0.3.0"])

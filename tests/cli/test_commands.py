@@ -26,7 +26,7 @@ def test_build_one_config_into_the_working_folder(cli, tmp_path, monkeypatch):
 def test_eval_prints_scores_and_writes_a_gif(cli, tmp_path):
     video = tmp_path / "game.gif"
     options = "--episodes", 2, "--max-steps", 150, "--workers", 1, "--video", video, "--json"
-    code, out, _ = cli("eval", "random", *options)
+    code, out, _ = cli("eval", "random", "--protocol", "v4", *options)
     result = json.loads(out)
     assert (code, result["lengths"]) == (0, [150, 150])
     assert result["mean_return"] == sum(result["returns"]) / 2 < 0
