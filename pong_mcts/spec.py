@@ -28,7 +28,7 @@ SPLITS: Final = ("train", "validation", "test")
 
 # One version for each kind of stored file. Readers refuse a higher one.
 FORMAT_VERSIONS: Final = {
-    "dataset": 1,
+    "dataset": 2,
     "game log": 1,
     "checkpoint": 3,
     "run": 3,

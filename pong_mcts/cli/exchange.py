@@ -15,7 +15,7 @@ from pong_mcts.errors import UsageError
 app = Typer(rich_markup_mode=None)
 
 Config = Annotated[
-    str | None, Option(help="The dataset config to read.", show_default="the dataset's first")
+    str | None, Option(help="The dataset config to read.", show_default="the dataset's default")
 ]
 
 

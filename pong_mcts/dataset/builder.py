@@ -15,7 +15,13 @@ from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.dataset.upstream import imported_configs, imported_games, open_recording
 from pong_mcts.dataset.write.build import say_what_is_left_out
-from pong_mcts.dataset.write.shards import episodes_table, features_for, splits_of, step_tables
+from pong_mcts.dataset.write.shards import (
+    episodes_table,
+    features_for,
+    path_width_of,
+    splits_of,
+    step_tables,
+)
 from pong_mcts.errors import DataError, UsageError, check_choice, check_count
 from pong_mcts.game.log import read_logs
 from pong_mcts.runtime.files import sha256_file
@@ -91,6 +97,10 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
     def _games(self) -> Games:
         return self.config.read_games()
 
+    @cached_property
+    def _path_width(self) -> int | None:
+        return path_width_of(self._games)
+
     def _info(self) -> datasets.DatasetInfo:
         info = datasets.DatasetInfo(features=features_for(self.config.name, self._games))
         if not self.config.file:
@@ -113,7 +123,7 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
         if self.config.name == EPISODES:
             yield from episodes_table([game], features).to_pylist()
             return
-        for _, (table,) in step_tables(game, [features]):
+        for _, (table,) in step_tables(game, [features], self._path_width):
             columns = [  # Arrays stay in NumPy, because nested lists are far slower.
                 to_numpy(column)
                 if isinstance(column.type, pa.ExtensionType)

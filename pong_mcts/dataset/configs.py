@@ -1,6 +1,6 @@
 """The table of configs, and the games and weights that the package carries for them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -44,10 +44,6 @@ class Config:
     logs: Path = RELEASE_LOGS
     player: str | None = None
     on_request: bool = False
-
-    @property
-    def has_frames(self) -> bool:
-        return self.games is not None and (self.only is None or "observation" in self.only)
 
 
 _LIGHT = ("hidden_state",)
@@ -94,6 +90,16 @@ CONFIGS = {
         on_request=True,
     ),
 }
+
+
+def with_frames(names: Iterable[str]) -> list[str]:
+    """Those of a dataset's configs that have a row for each step, with its frame."""
+    return [name for name in names if name not in (EPISODES, DETAILS)]
+
+
+def default_config(names: Collection[str]) -> str:
+    """The config of a dataset that is read when none is named: its first that has frames."""
+    return next(iter(with_frames(names) or names))
 
 
 def without_hidden_states(name: str) -> str:

@@ -11,7 +11,14 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import datasets
 import numpy as np
 
-from pong_mcts.dataset.configs import CONFIGS, bundled_games, games_of, without_hidden_states
+from pong_mcts.dataset.configs import (
+    CONFIGS,
+    bundled_games,
+    default_config,
+    games_of,
+    with_frames,
+    without_hidden_states,
+)
 from pong_mcts.dataset.game import Game, ReplayedGame, digest
 from pong_mcts.dataset.schema import columns_of
 from pong_mcts.dataset.source import LOGS_FILE, Source, find_source, is_imported, refuse_revision
@@ -23,6 +30,7 @@ from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import PATIENCE, progress_bar, say
 
 IDS_APART = 1_000_000
+MAX_ROWS = 1_000_000  # That one call names by id and step.
 
 OneSource: TypeAlias = "StrPath | Source | datasets.Dataset | Games | None"
 Sources: TypeAlias = "OneSource | Sequence[OneSource | tuple[StrPath | None, str]]"
@@ -66,8 +74,10 @@ class Games(Sequence[Game]):
 
     @property
     def task(self) -> str | None:
-        """The task that they were opened as, unless other games were joined to them."""
-        return None if self.whole[-1].offset else self.whole[0].task
+        """The task that they were opened from, if they are exactly its training games."""
+        name = self[0].task if self else None
+        is_it = name and self.ids == TASKS[name].games and all(g.task == name for g in self)
+        return name if is_it else None
 
     @property
     def config(self) -> Any:
@@ -97,8 +107,14 @@ class Games(Sequence[Game]):
         check_count(f"A step of game {episode_id}", step, 0, game.length - 1)
         return Row(game, step)
 
-    def rows(self, episode_id: Integers, step: Integers) -> tuple[list[Row], tuple[int, ...]]:
-        """The rows of ids and steps that broadcast together, flattened, and their shape."""
+    def rows(
+        self, episode_id: Integers, step: Integers, limit: int = MAX_ROWS
+    ) -> tuple[list[Row], tuple[int, ...]]:
+        """The rows of ids and steps that broadcast together, flattened, and their shape.
+
+        More than `limit` rows are refused before any of them is made.
+        """
+        _check_rows(max(len(v) if isinstance(v, range) else 0 for v in (episode_id, step)), limit)
         try:
             ids, steps = np.broadcast_arrays(episode_id, step)
         except ValueError:
@@ -108,6 +124,7 @@ class Games(Sequence[Game]):
                 "episode_id and step must be whole numbers, or lists of one length; "
                 f"got {episode_id!r:.60} and {step!r:.60}."
             )
+        _check_rows(ids.size, limit)
         return list(map(self.row, ids.ravel().tolist(), steps.ravel().tolist())), ids.shape
 
     def where(self, is_wanted: Callable[[Game], bool]) -> "Games":
@@ -117,18 +134,21 @@ class Games(Sequence[Game]):
         """The games with these ids, in their present order; all of them for `None`."""
         if episodes is None:
             return self
-        listed = isinstance(episodes, Iterable) and not isinstance(episodes, str)
-        ids = np.asarray(list(episodes) if listed else [""])
-        if len(ids) == 0:
-            raise UsageError("episodes is empty. Give some episode ids, or None for all.")
-        if ids.ndim != 1 or ids.dtype.kind not in "iuf" or (ids % 1).any():
-            raise UsageError(f"episodes must be a list of episode ids, got {episodes!r:.80}.")
-        wanted = set(ids.astype(int).tolist())
-        if unknown := sorted(wanted - self._by_id.keys()):
+        is_list = isinstance(episodes, Iterable) and not isinstance(episodes, str)
+        wanted, unknown = set[int](), set[int]()
+        for number in map(np.asarray, episodes if is_list else [None]):  # A range may be huge.
+            if number.ndim or number.dtype.kind not in "iuf" or number % 1:
+                raise UsageError(f"episodes must be a list of episode ids, got {episodes!r:.80}.")
+            (wanted if int(number) in self._by_id else unknown).add(int(number))
+            if len(unknown) == 10:
+                break
+        if unknown:
             raise UsageError(
-                f"Unknown episode ids {unknown[:10]}. These {len(self)} games have the ids "
+                f"Unknown episode ids {sorted(unknown)}. These {len(self)} games have the ids "
                 f"{_as_ranges(self.ids)}."
             )
+        if not wanted:
+            raise UsageError("episodes is empty. Give some episode ids, or None for all.")
         return self.where(lambda game: game.id in wanted)
 
     def only(self, columns: Iterable[str]) -> "Games":
@@ -154,6 +174,14 @@ class Games(Sequence[Game]):
 
     def _map(self, change: Callable[[Game], Game]) -> "Games":
         return Games(map(change, self), None if self.whole is self else self.whole._map(change))
+
+
+def _check_rows(count: int, limit: int) -> None:
+    if count > limit:
+        raise UsageError(
+            f"episode_id and step name {count:,} rows, which exceeds the limit of {limit:,} for "
+            "one call with these settings. Ask for fewer at once."
+        )
 
 
 def _as_ranges(ids: list[int]) -> str:
@@ -223,7 +251,7 @@ def open_games(
     Args:
         source: A dataset folder, a Hub id, a `datasets.Dataset`, `Games`, `None` for the bundled
             release, a pair `(source, config)`, or a list of those.
-        config: If left out, `prefer` if the source has it, or else its first that has frames.
+        config: If left out, the one that a method would `prefer`, or else the source's default.
         split: If left out, `train`; or with `all_splits`, every split, in the order of the ids.
         columns: The columns that are needed beyond a batch's usual ones. They are fetched from
             `details` if necessary. If left out, the games have all that their config or task has.
@@ -294,8 +322,9 @@ def find_parts(
     split = "train" if split is None else split
     if task is None:
         found = _find(source, revision)
+        config = default_config(_configs(found)) if config is None else config
         check_choice("split", split, _splits(found, config))
-        return [Part(found, str(config), split)]
+        return [Part(found, config, split)]
     find_task(task)
     if config is not None:
         raise UsageError(f"A task names its own games. Leave out `config`, which is {config!r}.")
@@ -359,15 +388,23 @@ def _splits(source: Source | None, config: Any) -> list[str]:
 
 
 def _choose_config(source: Source | None, config: str | None, prefer: str | None) -> str:
-    choices = [name for name in _configs(source) if name not in CONFIGS or CONFIGS[name].has_frames]
+    """`config` if it has frames. For `None`, one that has the games of `prefer`, or the default."""
+    choices = with_frames(_configs(source))
     if source is not None and not choices:
         raise UsageError(f"{source.name} has no config that holds frames and steps.")
-    if config is None:
-        config = prefer if prefer in choices else choices[0]
-        if prefer not in (None, config):
-            say(f"This data has no config `{prefer}`, so training takes `{config}`.")
-    check_choice("config", config, choices)
-    return str(config)
+    if config is not None:
+        check_choice("config", config, choices)
+        return config
+    if prefer is None or prefer in choices:
+        return prefer or choices[0]
+    held = {name: CONFIGS[name].games if name in CONFIGS else name for name in (*choices, prefer)}
+    same = [name for name in choices if held[name] == held[prefer] and not CONFIGS[name].first]
+    if not same and len({held[name] for name in choices}) > 1:
+        raise UsageError(
+            f"This data has no config `{prefer}`, which the method reads by default. Choose one of "
+            f"{', '.join(choices)} with `config` (--config)."
+        )
+    return (same or choices)[0]
 
 
 def _loaded_games(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets.exceptions import DatasetGenerationError
@@ -104,7 +105,7 @@ def _shards(source: Source, config: str, split: str, streaming: bool = False) ->
 
 def load(
     source: StrPath | None = None,
-    config: str = "default",
+    config: str | None = None,
     split: str = "train",
     streaming: bool = False,
     *,
@@ -117,6 +118,7 @@ def load(
     Args:
         source: A dataset folder or a Hub id. If left out, the bundled release: `config` is
             built into the cache on first use.
+        config: If left out, the dataset's default config, which is its first that has frames.
         revision: A branch, tag or commit of a Hub id.
         task: A benchmark task's name, in place of `config`: its games, with only the columns that
             it offers. Its splits are `train` and `validation`.
@@ -160,9 +162,7 @@ def load(
     return builder.as_dataset(split)
 
 
-def _on_disk(
-    part: Part, config: str, episodes: list[int] | None = None, workers: int | None = None
-) -> Source:
+def _on_disk(part: Part, config: str, episodes: list[int] | None = None, **options: Any) -> Source:
     """A dataset with `part` as `config`. For the bundled release, it is built into the cache."""
     if part.source is not None:
         return part.source
@@ -170,7 +170,7 @@ def _on_disk(
     from pong_mcts.dataset.write.build import cached_release
 
     episodes = [log.plan.episode_id for log in part.logs] or episodes
-    return find_source(cached_release(config, part.split, episodes, workers))
+    return find_source(cached_release(config, part.split, episodes, **options))
 
 
 def info(source: StrPath | None = None) -> Manifest:
@@ -188,18 +188,21 @@ def check_build_workers(workers: int | None) -> None:
 
 
 def describe_files(games: Games, columns: Collection[str]) -> list[dict[str, Any]]:
-    """For each part of `games`: the hashes of what stores its `columns`, and its games' lengths."""
+    """What states of 0.4.0 and earlier hashed, for `migrations`: each source's files and games.
+
+    They were in dataset format 1, so the bundled release is built in that format if necessary.
+    """
     hidden_states, described = "hidden_state" in columns, list[dict[str, Any]]()
     parts = [list(same) for _, same in groupby(games.whole, attrgetter("offset", "config"))]
     is_choice = len(parts) == 1 and len(games) < len(games.whole)
     for first, *others in parts:
         if isinstance(first, StoredGame) and isinstance(rows := first.places[0][0], LoadedRows):
-            described.append({"rows": rows.sha256(games.columns)})
+            described.append({"rows": rows.sha256(games.columns, _without_padding)})
             continue
         logs = [game.log for game in (first, *others) if game.task and game.log]
         part = Part(first.source, str(first.config), first.split, first.task, logs)
         config = part.config if part.source and not logs else part.config_to_read(hidden_states)
-        found = _on_disk(part, config, games.ids if is_choice else None)
+        found = _on_disk(part, config, games.ids if is_choice else None, version=1)
         stored = found.manifest["configs"][config]["columns"]
         logs = logs or found.logs_of(config, part.split)
         described.append(
@@ -211,3 +214,14 @@ def describe_files(games: Games, columns: Collection[str]) -> list[dict[str, Any
             }
         )
     return described
+
+
+def _without_padding(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """The rows as format 1 had them. A slice keeps its neighbours, whose bytes were hashed too."""
+    index = batch.schema.get_field_index("search_path")
+    if index < 0 or not pa.types.is_list((paths := batch[index]).type):
+        return batch
+    is_action = paths.values.to_numpy(zero_copy_only=False) >= 0
+    ends = np.append(0, is_action.cumsum()).astype(np.int32)[paths.offsets.to_numpy()]
+    ragged = pa.ListArray.from_arrays(ends, paths.values.filter(is_action), paths.type)
+    return batch.set_column(index, batch.field(index), ragged)

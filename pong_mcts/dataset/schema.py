@@ -3,6 +3,7 @@
 Workers that replay games import this module, so it imports `datasets` only to make `Features`.
 """
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -25,7 +26,7 @@ class Column(NamedTuple):
     """A column of steps.
 
     Attributes:
-        shape: Of one row. A `search_path` has any length, and this is its shape in a batch.
+        shape: Of one row. A `search_path` is stored longer, and this is its shape in a batch.
         made_by: Where its values come from when a game is replayed.
         batched: Whether a batch has a place for it. Others are loaded only as extra columns.
     """
@@ -79,6 +80,7 @@ _OF_GAMES = {
     "epsilon": "float64",
     "checksum": "string",
 }
+_PATH_WIDTH = 64  # No path is longer than its search's simulations, which are usually 50.
 _CHANNELS_FIRST = (FRAME_SHAPE[2], *FRAME_SHAPE[:2])
 
 
@@ -193,6 +195,34 @@ def pad_paths(actions: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     paths = np.full(filled.shape, -1, np.promote_types(actions.dtype, np.int8))
     paths[filled] = actions
     return paths
+
+
+def path_width(longest: int) -> int:
+    """The length to which all stored search paths of a dataset are padded, so that they stack.
+
+    It is the same for nearly all datasets, so that their rows also stack with each other.
+    """
+    return _PATH_WIDTH * max(1, math.ceil(longest / _PATH_WIDTH))
+
+
+def stored_paths(paths: np.ndarray, width: int | None) -> pa.ListArray:
+    """Padded paths `[rows, n]` as lists of `width` entries, or without their padding for `None`.
+
+    The type has no fixed length, because `datasets` concatenates only columns of one type.
+    """
+    if width is None:
+        ends, values = np.cumsum([0, *(paths >= 0).sum(axis=1)]), paths[paths >= 0]
+    else:
+        ends = np.arange(len(paths) + 1) * width
+        values = np.pad(paths, [(0, 0), (0, width - paths.shape[1])], constant_values=-1).ravel()
+    return pa.ListArray.from_arrays(ends.astype(np.int32), values)
+
+
+def with_stored_paths(table: pa.Table) -> pa.Table:
+    """`table` with its search paths padded as a dataset's are."""
+    paths = to_column(name := "search_path", table[name])
+    column = stored_paths(paths, path_width(paths.shape[1])).cast(table[name].type)
+    return table.set_column(table.column_names.index(name), table.field(name), column)
 
 
 def _search_paths(values: Any) -> np.ndarray:

@@ -94,7 +94,7 @@ class LoadedRows:
             )
         self.dataset, self.columns, self.rows = dataset, dataset.column_names, len(dataset)
         self._selections: dict[tuple[str, ...], datasets.Dataset] = {}
-        self._hashes: dict[tuple[str, ...], str] = {}
+        self._keys: dict[tuple[str, ...], str] = {}
 
     def _select(self, columns: Sequence[str]) -> datasets.Dataset:
         if (names := tuple(columns)) not in self._selections:
@@ -107,20 +107,21 @@ class LoadedRows:
     def open(self, columns: Sequence[str]) -> AbstractContextManager[Slicer]:
         return nullcontext(lambda first, end: self._select(columns)[first:end])
 
-    def sha256(self, columns: Sequence[str]) -> str:
-        """A hash of the bytes of `columns`."""
-        if (names := tuple(columns)) not in self._hashes:
-            total = hashlib.sha256(repr([*names]).encode())
-            with progress_bar("Hashing the data", self.rows, "row", delay=PATIENCE) as bar:
-                for table in self._select(names).iter(_HASHED_ROWS):
-                    for batch in table.to_batches():
-                        total.update(batch.serialize())
-                    bar.update(len(table))
-            self._hashes[names] = total.hexdigest()
-        return self._hashes[names]
+    def sha256(self, columns: Sequence[str], change: Callable[[Any], Any] | None = None) -> str:
+        """A hash of the bytes of `columns`, after a `change` to each record batch."""
+        total = hashlib.sha256(repr([*columns]).encode())
+        with progress_bar("Hashing the data", self.rows, "row", delay=PATIENCE) as bar:
+            for table in self._select(columns).iter(_HASHED_ROWS):
+                for batch in table.to_batches():
+                    total.update((change(batch) if change else batch).serialize())
+                bar.update(len(table))
+        return total.hexdigest()
 
     def key(self, columns: Sequence[str]) -> str:
-        return digest(self.sha256(columns), str(self._select(columns).data.schema.types))
+        if (names := tuple(columns)) not in self._keys:
+            types = self._select(names).data.schema.types
+            self._keys[names] = digest(self.sha256(names), str(types))
+        return self._keys[names]
 
 
 Table: TypeAlias = Shard | LoadedRows

@@ -6,6 +6,7 @@ import pytest
 
 import pong_mcts
 from pong_mcts.dataset import configs
+from pong_mcts.dataset.games import logged_games
 from pong_mcts.dataset.write import build
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.runtime.files import sha256_file
@@ -46,17 +47,17 @@ def test_of_a_folder_a_list_and_a_dataset(all_players):
     assert_resumes(sha((total.hexdigest(), [0, 1])), rows)
 
 
-def test_of_the_bundled_release_and_its_tasks(small_tasks, own_cache, monkeypatch):
+def test_of_the_bundled_release_and_its_tasks(small_tasks, own_cache, tmp_path, monkeypatch):
+    old = tmp_path / "format 1"  # Those releases wrote it.
+    build.write_games(old, logged_games(small_tasks), ["light", "replay"], 1, format_version=1)
     for module in (configs, build):
         monkeypatch.setattr(module, "logs_files", lambda _: [small_tasks / "logs/games.parquet"])
     monkeypatch.setattr("pong_mcts.runtime.ray_cluster.default_workers", lambda: 1)
-    assert_resumes(sha((files(small_tasks, "light"), [0, 1])))
+    assert_resumes(sha((files(old, "light"), [0, 1])))
 
     task = pong_mcts.TASKS["replay"]
-    from_files = sha(
-        (sha([task.hash, sha([files(small_tasks, "replay"), task.games])]), task.games)
-    )
-    assert_resumes(from_files, small_tasks, task="replay")
+    from_files = sha((sha([task.hash, sha([files(old, "replay"), task.games])]), task.games))
+    assert_resumes(from_files, old, task="replay")
     assert_resumes(from_files, task="replay")
     games = [(log.plan.episode_id, log.checksum) for log in task.logs["replay"]]
     assert_resumes("replayed-" + sha((sha([[*task.columns], *games]), task.games)), task="replay")

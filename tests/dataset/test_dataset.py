@@ -115,7 +115,7 @@ def test_wrong_names_list_the_right_ones(whole_games):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m | {"format_version": 2}, "format 2.*Upgrade"),
+        (lambda m: m | {"format_version": 3}, "format 3.*Upgrade"),
         (lambda m: m | {"configs": {"default": 3}}, "damaged"),
         (lambda m: [], "damaged"),
         (lambda m: m | {"files": {"../other": {}}}, "outside"),

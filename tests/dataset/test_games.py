@@ -1,5 +1,6 @@
 """`open_games`: every kind of game gives the same rows, and games are chosen and joined."""
 
+import json
 import pickle
 
 import datasets
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 import pong_mcts
 from pong_mcts.dataset import configs
 from pong_mcts.dataset.games import logged_games, open_games, open_training_games
+from pong_mcts.dataset.source import Source
 from pong_mcts.errors import DataError, UsageError
 
 
@@ -27,9 +29,8 @@ def kinds(short_games):
 def assert_same_rows(chunk, plain, steps):
     for name, values in chunk.items():
         if name == "search_path":
-            assert [p[p >= 0].tolist() for p in values] == [plain[name][t].tolist() for t in steps]
-        else:
-            np.testing.assert_allclose(values, plain[name][steps], atol=1e-5, err_msg=name)
+            values = np.pad(values, [(0, 0), (0, 64 - values.shape[1])], constant_values=-1)
+        np.testing.assert_allclose(values, plain[name][steps], atol=1e-5, err_msg=name)
 
 
 def test_every_kind_of_game_has_the_rows_of_the_files(kinds):
@@ -90,7 +91,7 @@ def test_the_key_follows_the_content_and_not_the_place(short_games, copy_of_shor
 
 
 def test_training_gets_a_validation_split_only_from_one_source_that_has_it(
-    short_games, all_players, capsys
+    short_games, all_players
 ):
     def ids(source, **options):
         train, validation = open_training_games(source, **options)
@@ -103,7 +104,37 @@ def test_training_gets_a_validation_split_only_from_one_source_that_has_it(
     assert ids(None, task="expert-small") == (None, 8, [8])
     assert ids(all_players) == ("default", 2, None)
     assert ids(short_games, prefer="mixed")[0] == "default"
-    assert "no config `mixed`" in capsys.readouterr().err
+
+
+def test_a_method_never_gets_a_guess_among_different_games(all_players):
+    def config(kept, prefer):
+        manifest = json.loads((all_players / "manifest.json").read_text())
+        manifest["configs"] = {name: manifest["configs"][name] for name in kept}
+        return open_games(Source(str(all_players), manifest), prefer=prefer).config
+
+    assert config(["default", "mixed"], "light") == "default"
+    assert config(["episodes", "medium"], "default") == "medium"
+    with pytest.raises(UsageError, match=r"no config `mixed`.*light, medium with"):
+        config(["light", "medium"], "mixed")
+
+
+def test_only_all_of_a_tasks_training_games_name_it():
+    games = open_games(task="expert-small")
+    assert games.task == games.select(range(8)).only(["action"]).task == "expert-small"
+    validation = open_games(task="expert-small", split="validation")
+    others = games.select([0, 1]), validation, games + validation, open_games(episodes=range(8))
+    assert [other.task for other in others] == [None] * 4
+    with pytest.raises(UsageError, match="withholds"):
+        open_games(task="noisy", episodes=[90]).with_columns(["visit_counts"])
+
+
+def test_limits_are_checked_before_memory_is_taken():
+    games, many = logged_games(None), 10**6
+    for ids, steps in [(np.zeros((many, 1), int), np.zeros(many, int)), (0, range(many**2))]:
+        with pytest.raises(UsageError, match="1,000,000,000,000 rows, which exceeds the limit"):
+            games.rows(ids, steps)
+    with pytest.raises(UsageError, match=r"Unknown episode ids \[180, "):
+        games.select(range(many**2))
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ class Hub(ThreadingHTTPServer):
         self.repos, self.private, self.blobs = {}, {}, {}
         self.requests, self.uploads, self.commits, self.commit_sizes = [], [], 0, []
         self.uploads_allowed = self.commits_allowed = 10**6
-        self.refusal = None
+        self.refusal = self.bad_card = None
 
     def refuse(self, requests, status, message="no", code=None):
         """Give this answer to every request whose `METHOD /path` contains the pattern."""
@@ -86,7 +86,7 @@ class Handler(BaseHTTPRequestHandler):
         repo = r"([^/]+/[^/]+?)"
         for pattern, action, writes in [
             (r"/api/repos/create", self.create, True),
-            (r"/api/validate-yaml", lambda: self.reply({}), False),
+            (r"/api/validate-yaml", self.validate, False),
             (rf"/api/(?:datasets|models)/{repo}/preupload/main", self.preupload, True),
             (rf"(?:/datasets)?/{repo}\.git/info/lfs/objects/batch", self.lfs_batch, True),
             (r"/blobs/(\w+)", self.put_blob, False),
@@ -122,6 +122,11 @@ class Handler(BaseHTTPRequestHandler):
         private = asked.get("private") or asked.get("visibility") == "private"
         self.server.private.setdefault(repo, bool(private))
         self.reply({"url": f"{self.server.url}/datasets/{repo}"}, status)
+
+    def validate(self):
+        if self.server.bad_card and self.server.bad_card in json.loads(self.body)["content"]:
+            return self.reply({"errors": [{"message": "Unknown license"}]}, 400)
+        return self.reply({})
 
     def preupload(self, repo):
         def mode(path):

@@ -134,13 +134,14 @@ def cached_release(
     split: str = "train",
     episodes: Collection[int] | None = None,
     workers: int | None = None,
+    version: int = FORMAT_VERSIONS["dataset"],
 ) -> Path:
     """A folder in the cache that holds `config` of the bundled release, built if necessary.
 
     If `episodes` or a split other than `train` is asked for, only those games are built.
     """
     root = cache_dir() / "release"
-    key = f"{FORMAT_VERSIONS['dataset']}-{sha256_file(*logs_files([config]))[:16]}"
+    key = f"{version}-{sha256_file(*logs_files([config]))[:16]}"
     whole = games = _replayed(bundled_games([config]))
     if episodes is not None:
         games = whole.select(episodes)
@@ -155,7 +156,7 @@ def cached_release(
     with build_lock(folder):
         if not (folder / MANIFEST_FILE).exists():
             say(f"Building {len(games)} game(s) of the release's {config!r} into {folder}, once.")
-            write_games(folder, games, [config], workers)
+            write_games(folder, games, [config], workers, format_version=version)
     return folder
 
 
@@ -178,12 +179,13 @@ def write_games(
     configs: Sequence[str],
     workers: int | None = None,
     ray: str | None = None,
+    **facts: Any,
 ) -> Manifest:
     """Write logged games into `out` as `configs`. The dataset appears whole or not at all."""
     settings = {"command": "build", "configs": list(configs), "episodes": len(games)}
     settings["games"] = _short_hash([(log.plan, log.checksum) for log in logs_of(games)])
     with open_draft(out, settings) as draft, open_workers(workers, ray) as pool:
-        return draft.deliver(draft.sealed() or fill(draft, games, configs, pool))
+        return draft.deliver(draft.sealed() or fill(draft, games, configs, pool, **facts))
 
 
 def fill(
@@ -191,7 +193,7 @@ def fill(
 ) -> Manifest:
     """Write what the draft's contents lack of the dataset. `facts` go into its manifest."""
     manifest, folder = describe(games, configs) | facts, draft.contents
-    shards = list(plan_shards(games, configs))
+    shards = list(plan_shards(games, configs, manifest["format_version"]))
     _write_shards(draft, shards, workers)
     if EPISODES in configs:
         write_episodes(folder, games)
@@ -328,10 +330,12 @@ class Draft:
             write_json(self._settings, settings)
             return
         try:
-            odd = differences(dict(json.loads(self._settings.read_bytes())), settings)
+            stored = dict(json.loads(self._settings.read_bytes()))
         except (TypeError, ValueError):
             raise DataError(f"{self._settings} is damaged. Delete its folder.") from None
-        if odd:
+        if stored.get("format") == 1:  # Its games are kept, and its shards are written again.
+            stored["format"] = settings["format"]
+        if odd := differences(stored, settings):
             raise UsageError(
                 f"An unfinished job for {self.out} was started with {odd}. Run it with the same "
                 f"settings to finish it, or delete {self.folder} to start anew."

@@ -11,7 +11,7 @@ from datasets.info import DatasetInfo, DatasetInfosDict
 from huggingface_hub import DatasetCard, DatasetCardData
 from PIL import Image
 
-from pong_mcts.dataset.configs import CONFIGS
+from pong_mcts.dataset.configs import CONFIGS, default_config
 from pong_mcts.dataset.game import Game
 from pong_mcts.dataset.schema import only
 from pong_mcts.dataset.source import Manifest, is_imported
@@ -57,6 +57,8 @@ def write_card(folder: Path, manifest: Manifest) -> None:
         manifest=manifest,
         player=player,
         all_configs=CONFIGS,
+        default=(default := default_config(manifest["configs"])),
+        columns=manifest["configs"][default]["columns"],
         span=lambda low, high: f"{low:.3g}" if low == high else f"{low:.3g} to {high:.3g}",
         megabytes=lambda files: sum(manifest["files"][file]["bytes"] for file in files) / 1e6,
     )
@@ -77,10 +79,10 @@ def card_metadata(manifest: Manifest) -> DatasetCardData:
         digest = hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()
         configs.append(
             {"config_name": name, "data_files": files, "description": f"Contents {digest}"}
+            | ({"default": True} if name == default_config(manifest["configs"]) else {})
         )
         infos[name] = DatasetInfo(features=only(name, config["columns"]))
         most_rows = max(most_rows, sum(split["rows"] for split in splits.values()))
-    configs[0]["default"] = True
     size = min(max(len(str(most_rows)) - 3, 0), len(_SIZE_CATEGORIES) - 1)
     imported = is_imported(manifest)
     metadata = DatasetCardData(

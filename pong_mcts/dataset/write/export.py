@@ -47,7 +47,7 @@ def export(
 
     Args:
         source: A dataset folder, a Hub id, or `None` for the bundled release.
-        config: The dataset's first if left out.
+        config: The dataset's default if left out.
         split: All of them if left out; for a task, `train`.
         dataset_id: For Minari. If left out, `out`'s path in Minari's folder, or else its name.
         task: A benchmark task's name, in place of `config`: its games, with only the columns that

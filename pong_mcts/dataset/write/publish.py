@@ -8,7 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import (
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    RepoCard,
+)
 
 from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.dataset.source import MANIFEST_FILE, Manifest, find_source
@@ -42,7 +48,7 @@ def publish(
     """Verify the folder `data`, then upload it.
 
     Nothing is committed until every large file has been uploaded. Only the files in the manifest,
-    the card and the loading script are sent.
+    the card and the loading script are sent. If only the card has changed, only it is replaced.
 
     Args:
         dry_run: Only verify and list the files. This needs no token and no network.
@@ -64,8 +70,11 @@ def publish(
     if dry_run:
         return result
     # `datasets` cannot read a card that an editor has saved with a byte order mark.
-    contents: dict[str, Path | bytes] = {**files, CARD_FILE: read_card(source.folder()).encode()}
+    card = read_card(source.folder())
+    contents: dict[str, Path | bytes] = {**files, CARD_FILE: card.encode()}
     with writing_to(repo_id, token) as api:
+        # The card is committed last. If the Hub refused it only then, the old data would be gone.
+        RepoCard(card).validate("dataset")
         return result | _upload(api, repo_id, contents, source.manifest, private, overwrite)
 
 
@@ -95,16 +104,17 @@ def _upload(
                 f"{repo_id} already holds other files. Pass --overwrite to replace them."
             )
         if same and existing >= files.keys():
-            return {"url": url, "commit": str(head)}
+            if fetch(repo_id, CARD_FILE, head, "dataset").read_bytes() == files[CARD_FILE]:
+                return {"url": url, "commit": str(head)}
+            files = {name: files[name] for name in (CARD_FILE, MANIFEST_FILE)}
 
     *adds, card, listing = (
         CommitOperationAdd(name, files[name])
         for name in sorted(files, key=lambda name: (name == MANIFEST_FILE, name == CARD_FILE))
     )
     changes: list[CommitOperation] = [*map(CommitOperationDelete, stale), *adds]
-    commits = [
-        changes[first : first + _PER_COMMIT] for first in range(0, len(changes), _PER_COMMIT)
-    ]
+    firsts = range(0, len(changes) or 1, _PER_COMMIT)
+    commits = [changes[first : first + _PER_COMMIT] for first in firsts]
     commits[-1] += [card, listing]
     if len(commits) > 1:  # Between the commits, the repo must not load as a complete dataset.
         commits[0].append(CommitOperationAdd(CARD_FILE, notice))

@@ -11,14 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
-from datasets import ClassLabel, Features, Image, Value
+from datasets import ClassLabel, Features, Value
 
 from pong_mcts.dataset.configs import CONFIGS, EPISODES, games_of
-from pong_mcts.dataset.game import CHUNK_ROWS, Chunk, Game, ReplayedGame
+from pong_mcts.dataset.game import CHUNK_ROWS, Game, ReplayedGame
 from pong_mcts.dataset.games import Games
-from pong_mcts.dataset.schema import OF_NETWORKS, columns_of, features_of
+from pong_mcts.dataset.schema import OF_NETWORKS, columns_of, features_of, path_width, stored_paths
 from pong_mcts.game.log import GameLog
 from pong_mcts.ops.png import encode_pngs
+from pong_mcts.spec import FORMAT_VERSIONS
 
 SHARD_ROWS = 8_000
 EPISODES_FILE = f"{EPISODES}/train-00000.parquet"
@@ -61,36 +62,38 @@ def _episode_row(game: Game) -> dict[str, Any]:
     return row
 
 
+def path_width_of(games: Games, version: int = FORMAT_VERSIONS["dataset"]) -> int | None:
+    """The length of every search path in a dataset of `games`. Format 1 did not pad them."""
+    lengths = (int(log.search.path_lengths.max()) for log in logs_of(games) if log.search)
+    return None if version == 1 else path_width(max(lengths, default=0))
+
+
 def step_tables(
-    game: Game, kinds: Sequence[Features]
+    game: Game, kinds: Sequence[Features], width: int | None
 ) -> Iterator[tuple[np.ndarray, list[pa.Table]]]:
-    """For each chunk of a game: its frames, and its rows as a table of each of `kinds`."""
-    columns = dict.fromkeys(["observation", *(name for features in kinds for name in features)])
-    has_images = any(isinstance(features.get("observation"), Image) for features in kinds)
-    for chunk in game.chunks(columns):
-        images = _images(chunk["observation"]) if has_images else None
-        yield chunk["observation"], [_table(chunk, images, features) for features in kinds]
+    """For each chunk of a game: its frames, and its rows as a table of each of `kinds`.
+
+    Args:
+        kinds: They agree on the type of each column that they share.
+        width: From `path_width_of`.
+    """
+    schemas = [features.arrow_schema for features in kinds]
+    types = {field.name: field.type for schema in schemas for field in schema}
+    for chunk in game.chunks({"observation": None} | types):
+        arrays = {name: _to_arrow(chunk[name], kind, width) for name, kind in types.items()}
+        yield (
+            chunk["observation"],
+            [pa.table([arrays[n] for n in s.names], schema=s) for s in schemas],
+        )
 
 
-def _images(frames: np.ndarray) -> pa.Array:
-    pngs = pa.array(encode_pngs(frames), pa.binary())
-    return pa.StructArray.from_arrays([pngs, pa.nulls(len(pngs), pa.string())], ["bytes", "path"])
-
-
-def _table(chunk: Chunk, images: pa.Array | None, features: Features) -> pa.Table:
-    schema = features.arrow_schema
-    arrays = [
-        images if pa.types.is_struct(field.type) else _to_arrow(chunk[field.name], field.type)
-        for field in schema
-    ]
-    return pa.Table.from_arrays(arrays, schema=schema)
-
-
-def _to_arrow(values: np.ndarray, kind: pa.DataType) -> pa.Array:
+def _to_arrow(values: np.ndarray, kind: pa.DataType, width: int | None) -> pa.Array:
     """A column `[rows, ...]` as Arrow. It never becomes Python lists, which are far slower."""
-    if pa.types.is_list(kind):  # Search paths, whose padding is not stored.
-        ends = np.cumsum([0, *(values >= 0).sum(axis=1)], dtype=np.int32)
-        return pa.ListArray.from_arrays(ends, values[values >= 0]).cast(kind)
+    if pa.types.is_struct(kind):
+        pngs, paths = pa.array(encode_pngs(values), pa.binary()), pa.nulls(len(values), pa.string())
+        return pa.StructArray.from_arrays([pngs, paths], ["bytes", "path"])
+    if pa.types.is_list(kind):
+        return stored_paths(values, width).cast(kind)
     array = pa.array(values.ravel())
     if pa.types.is_fixed_size_list(kind):
         return pa.FixedSizeListArray.from_arrays(array, values.shape[1]).cast(kind)
@@ -107,10 +110,12 @@ class Shard:
     split: str
     number: int
     games: Sequence[Game]
+    path_width: int | None
 
     @property
     def name(self) -> str:
-        return f"{next(iter(self.features))}-{self.split}-{self.number}"
+        """It has the width, so that a job never goes on from shards of another format."""
+        return f"{self.path_width}-{next(iter(self.features))}-{self.split}-{self.number}"
 
     @property
     def rows(self) -> int:
@@ -132,16 +137,19 @@ class Shard:
         return replace(self, games=games)
 
 
-def plan_shards(games: Games, configs: Sequence[str]) -> Iterator[Shard]:
+def plan_shards(
+    games: Games, configs: Sequence[str], version: int = FORMAT_VERSIONS["dataset"]
+) -> Iterator[Shard]:
     """The shards of every config but `episodes`. Configs of the same games share them."""
     families: dict[object, dict[str, Features]] = {}
     for name, config in CONFIGS.items():
         if name in configs and config.games:
             families.setdefault((config.games, config.first), {})[name] = features_for(name, games)
+    width = path_width_of(games, version)
     for features in families.values():
         for split, held in splits_of(next(iter(features)), games).items():
             for number, group in enumerate(_groups(held)):
-                yield Shard(features, split, number, group)
+                yield Shard(features, split, number, group, width)
 
 
 def _groups(games: Sequence[Game]) -> list[list[Game]]:
@@ -168,7 +176,7 @@ class ShardWriter:
         with ExitStack() as stack:
             writers = [stack.enter_context(writer) for writer in map(_open_writer, sinks, kinds)]
             for game in shard.games:
-                for frames, tables in step_tables(game, kinds):
+                for frames, tables in step_tables(game, kinds, shard.path_width):
                     hashes += b"".join(map(xxhash.xxh3_64_digest, frames))
                     for writer, table in zip(writers, tables, strict=True):
                         writer.write_table(table)

@@ -109,7 +109,7 @@ def verify(source: StrPath | None = None, *, workers: int | None = None) -> Repo
         return Report(len(manifest["files"]), 0, 0, problems)
     problems += _check_description(folder, manifest, expected)
 
-    shards = list(plan_shards(games, list(manifest["configs"])))
+    shards = list(plan_shards(games, list(manifest["configs"]), manifest["format_version"]))
     in_rows = list(_check_episodes(folder, games)) if EPISODES in manifest["configs"] else []
     workers = default_workers() if workers is None else workers
     with progress_bar("Verifying", sum(shard.rows for shard in shards), "row") as bar:
@@ -167,11 +167,14 @@ def _check_description(folder: Path, manifest: Manifest, expected: Manifest) -> 
 
 
 def _by_config(card: CardData) -> dict[str, dict[str, Any]]:
-    """What a card says of each config and its columns. The description only keys caches."""
+    """What a card says of each config and its columns.
+
+    The description only keys caches, and format 1 could name another config as the default.
+    """
     infos = DatasetInfosDict.from_dataset_card_data(card)
     return {
         entry["config_name"]: entry
-        | {"features": infos[entry["config_name"]].features, "description": None}
+        | {"features": infos[entry["config_name"]].features, "description": None, "default": None}
         for entry in card.get("configs") or []
     }
 
@@ -226,11 +229,11 @@ class _ShardChecker:
             weights = Path(str(shard.games[0].weights)).name
             return shard.rows, [*problems, Problem(weights, str(error))]
 
-        first = 0
+        first, kinds = 0, list(shard.features.values())
         for game in shard.games:
             step, unspoilt = 0, set(stored)
             try:
-                for frames, tables in step_tables(game, list(shard.features.values())):
+                for frames, tables in step_tables(game, kinds, shard.path_width):
                     for name, true in zip(shard.files.values(), tables, strict=True):
                         if name not in unspoilt:
                             continue

@@ -84,8 +84,7 @@ def test_the_builder_gives_the_same_rows(short_games, tmp_path, config):
     stored = pong_mcts.load(short_games, config).select(range(len(built)))
     assert len(built) == (260 if config == "default" else 2)
     assert built.features == stored.features
-    for row in (-2, -1):  # One at a time: lines differ in length.
-        np.testing.assert_equal(built.with_format("numpy")[row], stored.with_format("numpy")[row])
+    np.testing.assert_equal(built.with_format("numpy")[-2:], stored.with_format("numpy")[-2:])
     streams = (
         builder.as_streaming_dataset("train"),
         pong_mcts.load(short_games, config, streaming=True),
@@ -159,8 +158,9 @@ def test_an_interrupted_collection_leaves_no_dataset_and_keeps_its_games(tmp_pat
         pong_mcts.collect(out, 2, **options)
     assert not out.exists()
 
-    monkeypatch.setattr("pong_mcts.game.play.BlockPlayer.__call__", None)  # No game is played again,
-    monkeypatch.setattr(ShardWriter, "__call__", None)  # and no shard is written again.
+    # No game is played again, and no shard is written again.
+    monkeypatch.setattr("pong_mcts.game.play.BlockPlayer.__call__", None)
+    monkeypatch.setattr(ShardWriter, "__call__", None)
     pong_mcts.collect(out, 2, **options)
     assert len(pong_mcts.load(out)) == 40
     assert list(tmp_path.iterdir()) == [out]

@@ -117,6 +117,29 @@ with patch("pong_mcts.dataset.write.publish._PER_COMMIT", 3):
         assert hub.repos[repo][name] == (tiny / name).read_bytes()
 
 
+def test_a_card_that_the_hub_refuses_leaves_the_old_dataset_up(client, repo, tiny):
+    hub = client.hub
+    old = {"README.md": b"old", "manifest.json": b"{}", "light/train-00007.parquet": b"old"}
+    hub.repos[repo], hub.private[repo], hub.bad_card = dict(old), False, "license: apache-2.0"
+    code = """
+from unittest.mock import patch
+with patch("pong_mcts.dataset.write.publish._PER_COMMIT", 3):
+    pong_mcts.publish(data, repo, workers=1, overwrite=True)
+"""
+    with pytest.raises(HubError, match="Unknown license"):
+        client(code, data=tiny, repo=repo)
+    assert hub.repos[repo] == old
+
+
+def test_an_edit_to_the_card_alone_is_uploaded(client, publish, repo, tiny, tmp_path):
+    client.hub.add(repo, data := shutil.copytree(tiny, tmp_path / "data"))
+    client.hub.repos[repo]["loading_script.py"] = b""
+    edited = (data / "README.md").read_bytes() + b"Thanks to our lab.\n"
+    (data / "README.md").write_bytes(edited)
+    assert publish(data)["commit"] == client.hub.sha(repo)
+    assert client.hub.repos[repo]["README.md"] == edited and client.hub.commit_sizes == [2]
+
+
 def test_a_dry_run_and_a_damaged_dataset_send_nothing(cli, client, publish, tiny, tmp_path):
     code, text, _ = cli("publish", tiny, "org/name", "--dry-run", "--workers", 1)
     assert code == 0 and "loading_script.py" in text and "Would upload 9 files" in text
