@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pong_mcts.benchmark.comparison import Cell  # noqa: F401  # moved
-from pong_mcts.benchmark.comparison import Row  # noqa: F401  # moved
 from pong_mcts.benchmark.comparison import Comparison, tabulate
 from pong_mcts.benchmark.jobs import TUNING_MARK
 from pong_mcts.errors import CheckpointError, UsageError, check_choice

@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from pong_mcts.cli import options as o
+from pong_mcts.cli.options import find_method_class, find_policy
 from pong_mcts.cli.output import dataset_text, exported_text, published_text, show, viewed_text
-from pong_mcts.cli.policies import find_method_class, find_policy
 from pong_mcts.errors import UsageError
 
 app = Typer(rich_markup_mode=None)

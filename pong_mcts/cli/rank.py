@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 from pong_mcts.cli import options as o
+from pong_mcts.cli.options import find_method_class, find_policy
 from pong_mcts.cli.output import Result, show
-from pong_mcts.cli.policies import find_method_class, find_policy
 
 app = Typer(rich_markup_mode=None)
 
@@ -80,7 +80,7 @@ def _agent(run: str, classes: dict[str, Any], frame_stack: int | None) -> Any:
 
 
 def _ranking_text(result: Result) -> str:
-    from pong_mcts.report.comparison import aligned
+    from pong_mcts.benchmark.formats import aligned
 
     is_value, reliability = result["estimates_point_value"], result["reliability"]
     lines = [["rank", "run", "estimated point value" if is_value else result["estimator"]]]

@@ -16,8 +16,8 @@ from typer.core import TyperGroup
 from typer.main import get_command
 
 from pong_mcts.cli import options as o
+from pong_mcts.cli.options import find_method_class, names_code
 from pong_mcts.cli.output import run_text, show
-from pong_mcts.cli.policies import find_method_class, names_code
 from pong_mcts.runtime.processes import is_later_rank
 from pong_mcts.train.methods import METHODS, find_method
 
