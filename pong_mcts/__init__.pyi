@@ -3,6 +3,7 @@ from .analysis.action_values import true_action_values as true_action_values
 from .analysis.label import label as label
 from .analysis.trees import SearchTree as SearchTree
 from .analysis.trees import search_tree as search_tree
+from .analysis.trees import search_trees as search_trees
 from .batching.batch import Batch as Batch
 from .batching.batch import DataLabels as DataLabels
 from .batching.collate import collate_sequences as collate_sequences
