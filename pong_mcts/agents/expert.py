@@ -186,7 +186,7 @@ class Expert(Agent):
     search_settings: SearchSettings
 
     def __init__(
-        self, model: WorldModel, settings: SearchSettings | None = None, *, plain_puct: bool = True
+        self, model: WorldModel, settings: SearchSettings | None = None, *, plain_puct: bool = False
     ) -> None:
         self.model = self.network = self.world_model = model.eval()
         self.search_settings = settings or SEARCHES[model.config.search]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
@@ -45,7 +46,7 @@ def contents(weights: Iterable[Tensor]) -> list[bytes]:
 
     Torch's version counters do not serve: they miss `.data.copy_` and fused optimisers.
     """
-    return [weight.detach().numpy().tobytes() for weight in weights]
+    return [xxhash.xxh3_128_digest(weight.detach().contiguous().numpy().data) for weight in weights]
 
 
 def needs_autograd(*grad_outputs: Tensor) -> bool:
