@@ -30,7 +30,7 @@ class Evaluation:
     @property
     def normalised_score(self) -> float | None:
         """0 for random play, and 100 for the expert. Only whole games have one."""
-        return PROTOCOLS[self.protocol].normalised(self.mean_return)
+        return None if self.cut else PROTOCOLS[self.protocol].normalised(self.mean_return)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the logs, ready for JSON."""

@@ -4,6 +4,7 @@ from oracles import raw_game
 
 import pong_mcts
 from pong_mcts.game.objects import object_positions
+from pong_mcts.game.protocols import PROTOCOLS
 
 
 def frames_of(protocol, actions):
@@ -57,4 +58,5 @@ def test_collect_and_eval_take_a_variant(tmp_path, cli):
     assert pong_mcts.verify(tmp_path, workers=1).ok
     assert pong_mcts.load(tmp_path, "episodes")[0]["protocol"] == "small-paddle"
     _, out, _ = cli("eval", "random", "--protocol", "whammy", "--episodes", 1, "--max-steps", 5)
-    assert f"Normalised score: {100 * 20.13 / (20.13 + 20.73):.1f}" in out
+    assert "under whammy" in out and "no normalised score" in out
+    assert PROTOCOLS["whammy"].normalised(0) == pytest.approx(100 * 20.13 / (20.13 + 20.73))
