@@ -15,19 +15,28 @@ from pong_mcts.game.agent import Agent, Decision
 from pong_mcts.kernels.compiled import LANES
 from pong_mcts.kernels.expansion import MIN_ALIVE, Weights, expand
 from pong_mcts.kernels.fast_paths import contents, is_eager_on_cpu
-from pong_mcts.nets.frames import court
+from pong_mcts.nets.frames import PATTERNS, court
 from pong_mcts.nets.modules import device_of
-from pong_mcts.nets.world_model import PREFIX_HORIZON, FoldedModel, Latent, WorldModel, can_fold
+from pong_mcts.nets.world_model import (
+    PREFIX_HORIZON,
+    FoldedModel,
+    Latent,
+    WorldModel,
+    can_fold,
+    to_hidden_states,
+)
 from pong_mcts.runtime.torch_state import threads_for
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import (
     Expansion,
+    Model,
     SearchResult,
     SearchSettings,
     Tree,
     result_of,
+    root_action_values,
 )
-from pong_mcts.spec import NUM_ACTIONS
+from pong_mcts.spec import HIDDEN_SHAPE, NUM_ACTIONS
 
 SEARCH = SearchSettings(simulations=50, min_value_range=0.03)
 # By the name in a network's config.
@@ -83,6 +92,11 @@ class ModelRollout:
         self._store(leaf, *latent, memory)
         return Expansion(reward, discount, to_numpy(logits.softmax(1)), to_numpy(values))
 
+    def hidden_states(self, model: WorldModel, courts: Tensor) -> np.ndarray:
+        """Every node's, `[B, N, 64, 6, 6]`, after a search in `model` from `courts`."""
+        cells = self._states[0].permute(1, 0, 3, 2).contiguous()
+        return to_numpy(cells).reshape(len(courts), -1, *HIDDEN_SHAPE)
+
 
 class CompiledRollout:
     """`ModelRollout` for a `FoldedModel`, compiled."""
@@ -95,12 +109,27 @@ class CompiledRollout:
         self._features = np.empty((nodes, rows, width + memory), np.float32)  # Then the LSTM's.
         # The LSTM's cell, the probabilities that the value prefix is -1, 0 and +1, and the depth.
         self._rest = np.zeros((nodes, rows, memory + 4), np.float32)
-        self._cells[0], self._rest[0, :, -3] = root.cells.numpy(), 1
+        # The inputs of the dynamics' last layer, and a 1 for its bias, summed from the root down.
+        self._sums = np.empty((nodes, rows, width + 1), np.float32)
+        self._cells[0], self._rest[0, :, -3], self._sums[0] = root.cells.numpy(), 1, 0
         self._features[0] = np.pad(root.features.numpy(), ((0, 0), (0, memory)))
 
     def __call__(self, parents: np.ndarray, actions: np.ndarray, leaf: int) -> Expansion:
-        states = self._cells, self._features, self._rest
+        states = self._cells, self._features, self._rest, self._sums
         return Expansion(*expand(self._weights, *states, parents, actions, leaf))
+
+    @torch.no_grad()
+    def hidden_states(self, model: WorldModel, courts: Tensor) -> np.ndarray:
+        """A node's state is the root's plus each step's residual, so it is linear in the sums."""
+        last: Any = model.transition_out[-1]
+        weight = torch.cat([last.weight, last.bias[:, None]], 1).unflatten(0, (PATTERNS, -1))
+        sums = torch.from_numpy(self._sums).transpose(0, 1).flatten(0, 1)
+        changes = F.linear(sums, weight.transpose(0, 1).flatten(0, 1)).view(-1, PATTERNS)
+        states = np.empty((len(courts), len(self._sums), *HIDDEN_SHAPE), np.float32)
+        cells = torch.from_numpy(states)
+        torch.mm(changes, model.write_patterns.T, out=cells.view(len(changes), -1))
+        cells += to_hidden_states(model.encoder(courts))[:, None]
+        return states
 
 
 @torch.no_grad()
@@ -143,23 +172,29 @@ class Planner:
     def __init__(self, model: WorldModel, fast: bool = True) -> None:
         self.model: WorldModel | FoldedModel = model
         self._device = device_of(model)
-        self._rollout: partial[Any] = partial(ModelRollout, model)
+        self.new_rollout: partial[Any] = partial(ModelRollout, model)
         if fast and _can_compile(model):
             self.model = FoldedModel(model)
-            self._rollout = partial(CompiledRollout, packed_weights(self.model))
+            self.new_rollout = partial(CompiledRollout, packed_weights(self.model))
 
     @torch.no_grad()
     def represent(self, courts: Tensor) -> Latent:
         return self.model.represent(courts.to(self._device))
 
     @torch.no_grad()
-    def grow(self, root: Latent, settings: SearchSettings) -> tuple[Tree, np.ndarray]:
-        """The trees from `root`, which `represent` gave, and the action chosen in each."""
+    def grow(
+        self, root: Latent, settings: SearchSettings, rollout: Model | None = None
+    ) -> tuple[Tree, np.ndarray]:
+        """The trees from `root`, which `represent` gave, and the action chosen in each.
+
+        Args:
+            rollout: From `new_rollout`, for a caller who wants the nodes' states afterwards.
+        """
         logits, values = self.model.predict(root)
-        rollout = self._rollout(root, settings.simulations)
+        predict = rollout or self.new_rollout(root, settings.simulations)
 
         def step(parents: np.ndarray, actions: np.ndarray, leaf: int) -> Expansion:
-            reward, discount, prior, value = rollout(parents, actions, leaf)
+            reward, discount, prior, value = predict(parents, actions, leaf)
             return Expansion(reward, discount, self._pruned(prior), value)
 
         return settings.grow(self._pruned(to_numpy(logits.softmax(1))), to_numpy(values), step)
@@ -219,7 +254,16 @@ class Expert(Agent):
         return result_of(*self.grow(courts))
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
-        tree, actions = self.grow(court(stacks))
+        courts, settings = court(stacks), self.search_settings
+        with threads_for([self.model], len(courts)):
+            planner = self._planner()
+            rollout = planner.new_rollout(root := planner.represent(courts), settings.simulations)
+            tree, actions = planner.grow(root, settings, rollout)
         search = result_of(tree, actions)
-        q_values = np.where(search.visit_counts > 0, search.action_values, np.nan)
-        return Decision(np.eye(NUM_ACTIONS)[actions], search=search, q_values=q_values, tree=tree)
+        return Decision(
+            np.eye(NUM_ACTIONS)[actions],
+            search=search,
+            q_values=np.where(search.visit_counts > 0, root_action_values(tree), np.nan),
+            tree=tree,
+            hidden_states=partial(rollout.hidden_states, self.model, courts),
+        )

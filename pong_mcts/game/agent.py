@@ -30,6 +30,7 @@ class Decision(NamedTuple):
         q_values: `[B, A]`, its estimate of each action's value; NaN where it has none.
         details: Other `[B, A]` arrays by name, such as a behaviour model's probabilities.
         tree: The whole search trees, from an agent with a world model.
+        hidden_states: A function that gives the states of those trees' nodes, `[B, N, 64, 6, 6]`.
         stated: False if the agent chose its actions itself, so that their true probabilities are
             unknown and `probabilities` only marks them.
     """
@@ -41,6 +42,7 @@ class Decision(NamedTuple):
     q_values: np.ndarray | None = None
     details: dict[str, np.ndarray] | None = None
     tree: Tree | None = None
+    hidden_states: Callable[[], np.ndarray] | None = None
     stated: bool = True
 
     def has_memories(self) -> bool:

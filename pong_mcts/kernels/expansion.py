@@ -84,6 +84,7 @@ def expand(
     cells: np.ndarray,
     features: np.ndarray,
     rest: np.ndarray,
+    sums: np.ndarray,
     parents: np.ndarray,
     actions: np.ndarray,
     leaf: int,
@@ -99,6 +100,8 @@ def expand(
     for b in range(count):
         for j in range(width):
             x[b, j] = max(x[b, j], zero)
+            sums[leaf, b, j] = sums[parents[b], b, j] + x[b, j]
+        sums[leaf, b, width] = sums[parents[b], b, width] + 1
     x = _linear(x, rows, w.folded)
     for b in range(count):
         for j in range(width):
