@@ -19,6 +19,7 @@ SMALL = {
     "with_lightning": {"updates": 3},
     "with_trainer": {"config": "light", "updates": 3},
     "own_games": {"out": "mine"},
+    "recurrent": {"out": "run", "updates": 3},
 }
 EXPERIMENTS = "dagger", "offline_to_online", "q_values", "world_model"
 
@@ -33,7 +34,8 @@ def run_json(run):
 
 def test_none_is_left_out():
     found = {path.stem for path in ROOT.glob("examples/*.py")}
-    assert found == {*SMALL, *EXPERIMENTS, "with_d3rlpy", "probes"}
+    others = "overruled_priors", "probes", "with_d3rlpy", "with_stable_baselines3"
+    assert found == {*SMALL, *EXPERIMENTS, *others}
 
 
 @pytest.mark.slow
@@ -78,6 +80,43 @@ def test_it_ends_with_the_score_of_a_whole_game(name, short_games, tmp_path, mon
         assert score == sum(pong_mcts.load("mine", "light")["reward"][:]) > -21
     else:
         assert -21 <= score < -15  # Three updates teach nothing.
+
+
+def test_the_recurrent_method_skips_padding_and_plays_as_it_trains(short_games):
+    method, rows = example("recurrent")["RecurrentCloning"](), pong_mcts.load(short_games, "light")
+    torch.manual_seed(0)
+    network = method.network(None)
+    batch = pong_mcts.collate_sequences([rows[40:46], rows[60:62]])
+    agent, memories, nlls = method.agent(network), [None, None], []
+    for t in range(6):
+        decision = agent.act(batch.observations[:, t].repeat(1, 4, 1, 1, 1).numpy(), memories)
+        logprobs = (0.25 * torch.tensor(decision.probabilities).log()).log_softmax(1)
+        nlls += [-logprobs[b, batch.actions[b, t]] for b in range(2 if t < 2 else 1)]
+        memories = decision.memories
+    term = method.losses(network, batch, 0)["cloning"]
+    assert term.size == 8 and term.mean.item() == pytest.approx(np.mean(nlls), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_stable_baselines3_is_scored_on_the_stacks_that_it_trained_on(monkeypatch, capsys):
+    names, shown = example("with_stable_baselines3"), []
+    predict = names["PPO"].predict
+
+    def watched(model, stacks, **options):
+        shown.append(stacks[0].copy())
+        return predict(model, stacks, **options)
+
+    evaluate, played = pong_mcts.evaluate, []
+    monkeypatch.setattr(names["PPO"], "predict", watched)
+    monkeypatch.setattr(
+        pong_mcts, "evaluate", lambda *a: played.append(evaluate(*a, max_steps=70)) or played[0]
+    )
+    names["main"](steps=128, num_envs=1, episodes=1)
+    assert f"Mean return: {played[0].mean_return}" in capsys.readouterr().out
+
+    (log,), env = played[0].logs, names["make_env"]()
+    first, _ = env.reset(seed=log.plan.start.seed, options={"noops": log.plan.start.noops})
+    np.testing.assert_equal(shown[-70:], [first, *(env.step(a)[0] for a in log.actions[:-1])])
 
 
 def test_dagger_trains_on_the_experts_labels_of_its_own_games(short_games, tmp_path, monkeypatch):
