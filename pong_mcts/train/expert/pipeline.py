@@ -51,7 +51,7 @@ class ExpertSettings(Settings):
         ge=1,
         description="The teacher's game steps. By default 6M, scaled in proportion to --steps.",
     )
-    batch: BatchSteps = Field(256, ge=2)
+    batch: BatchSteps = Field(256, ge=2, le=65_536)
     learning_rate: Rate = Field(
         3e-3, description="The peak learning rate in distillation. Self-play uses a tenth of it."
     )

@@ -227,8 +227,8 @@ class ImpalaLearner:
 
     Args:
         module: One module, or a dict of them by id.
-        optimiser: Makes a module's optimiser; Adam if left out. The learner sets its first
-            group's rate, and other groups keep their ratio to that.
+        optimiser: Makes a module's optimiser; Adam if left out. The learner sets the rate of
+            the first group that is not frozen at 0, and the others keep their ratio to that.
         ranks: From `join_ranks`, to make each update on all ranks' rollouts together.
     """
 
@@ -261,7 +261,11 @@ class ImpalaLearner:
         if module_id in self._slots or module_id == ALL_MODULES:
             raise UsageError(f"The module id {module_id!r} is taken. Choose another.")
         forward = self._ranks.joint(operator.call, module)
-        self._slots[module_id] = _Slot(module, forward, self._make_optimiser(module))
+        optimiser = self._make_optimiser(module)
+        if leading := next((group["lr"] for group in optimiser.param_groups if group["lr"]), 0):
+            for group in optimiser.param_groups:
+                group.setdefault("rate_ratio", group["lr"] / leading)
+        self._slots[module_id] = _Slot(module, forward, optimiser)
 
     def remove_module(self, module_id: str) -> None:
         self._slot(module_id)

@@ -90,7 +90,7 @@ class QueuedFragments:
                 self._queue.put(own.take(count, weights, version))
             else:
                 if time.monotonic() > complain_at:
-                    say(f"Waiting for `pong-mcts act` to fill {self.name}.")
+                    say(f"Waiting for actors on {self.name}. The command `act` starts them.")
                     complain_at += 600
                 time.sleep(_PAUSE)
         return [fragment_of(c.to_record_data(), self._rollout) for c in self._claims.values()]

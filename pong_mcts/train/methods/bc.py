@@ -1,7 +1,7 @@
 """Behaviour cloning: from pixels, predict what the player chose, in all games or in the best."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Literal, Self
 
@@ -33,13 +33,17 @@ class Imitation(Method):
         asked = self.labels != "action" and "labels" in self.model_fields_set
         return self.COLUMNS + ("visit_counts",) * asked
 
+    def adapted(self, columns: Collection[str]) -> Self:
+        if self.labels == "choice" and "search_path" not in columns:
+            raise DataError("This data has no search, so no choice to learn. Use `action`.")
+        return self
+
     def for_gumbel(self) -> Self:
         return self.model_copy(update={"labels": "choice"}) if self.labels == "search" else self
 
     def targets(self, batch: Batch) -> Tensor:
         if self.labels == "choice":
-            if batch.search_paths is None:
-                raise DataError("This data has no search, so no choice to learn. Use `action`.")
+            assert batch.search_paths is not None
             chosen = batch.search_paths[..., 0].long()
             return search_targets(chosen.where(chosen >= 0, batch.actions), None)
         counts = batch.visit_counts if self.labels == "search" else None

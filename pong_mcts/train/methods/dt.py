@@ -169,7 +169,7 @@ class ReturnConditioned(Method):
     weight_decay: Decay = 0.1
     context: int = Field(4, ge=1, le=MAX_CONTEXT, description="Steps that it attends to.")
     target_return: float | None = Field(
-        None, ge=-21, le=21, description="What it is asked to score. If left out, the data's best."
+        None, description="What it is asked to score. If left out, the data's best."
     )
     width: int = Field(
         128, ge=_HEADS, le=4096, multiple_of=_HEADS, description="The embeddings' size."

@@ -39,6 +39,7 @@ from pong_mcts.train.settings import BatchSteps, Core, Decay, NewtonSchulzSteps,
 
 # For a policy that plays already: larger steps or more exploration would undo what it knows.
 _FINE_TUNING = {"learning_rate": 3e-4, "entropy": 0.001}
+_MAX_ROUND = 2**18  # Steps. With their frames, about 9 GB.
 
 
 def _parsed(schedule: object) -> object:
@@ -216,6 +217,7 @@ class OnlineImpala(Impala):
         super().model_post_init(context)
         check_choice("protocol", self.protocol, PROTOCOLS)
         self.windows_in_batch(self.rollout)
+        check_count("num_envs x rollout", self.steps_per_batch(), 1, _MAX_ROUND)
         if self.workers is not None:
             fewest = 1 if self.store is None or self.ray else 0
             check_count("workers", self.workers, fewest, min(self.num_envs, MAX_WORKERS))
@@ -223,6 +225,11 @@ class OnlineImpala(Impala):
     def starting_from(self, checkpoint: Checkpoint) -> Self:
         defaults = {k: value for k, value in _FINE_TUNING.items() if k not in self.model_fields_set}
         return super().starting_from(checkpoint).model_copy(update=defaults)
+
+    def network(self, own: nn.Module | None) -> ActorCritic:
+        if "batch" in self.model_fields_set and self.batch > self.steps_per_batch():
+            self.refuse_changed("batch", because="it is more than a round's num_envs x rollout")
+        return super().network(own)
 
     def discount_at(self, step: int) -> float:
         """A short horizon learns sooner to return the ball; a longer one then plays more safely."""

@@ -128,13 +128,13 @@ class ProcedureCloning(Imitation):
         description="search (its root and principal variation) or future (the next rows' hidden "
         "states). If left out, search where the data has it.",
     )
-    core: Literal["none"] = Field("none", description="Only none: this network is feed-forward.")
     depth: int = Field(4, ge=1, lt=SEARCH_PATH_STEPS, description="Steps in the procedure.")
     latent_weight: float = Field(1.0, ge=0, description="The weight of the hidden states' loss.")
     pv_weight: float = Field(0.5, ge=0, description="The weight of the principal variation's loss.")
     width: int = Field(192, ge=1, le=4096, description="Units in the MLPs.")
 
     def adapted(self, columns: Collection[str]) -> Self:
+        super().adapted(columns)
         if "search_path" in columns:
             return self.model_copy(update={"procedure": self.procedure or "search"})
         if self.procedure == "search":

@@ -21,7 +21,7 @@ from torch import nn
 from pong_mcts import migrations
 from pong_mcts.agents.expert import Planner
 from pong_mcts.dataset.configs import REPLAY
-from pong_mcts.errors import UsageError
+from pong_mcts.errors import UsageError, check_count
 from pong_mcts.game.log import GameLog, Plan, read_logs, write_logs
 from pong_mcts.game.objects import object_positions
 from pong_mcts.game.play import Recorder
@@ -80,6 +80,7 @@ class SelfTaught(MuZero):
     save_every: int = Field(5, ge=1, description="Rounds between checkpoints.")
 
     def model_post_init(self, context: object) -> None:
+        check_count("batch", self.batch, 1, _MAX_HELD)
         if (held := (self.num_envs + self.reanalysed) * self.segment) > _MAX_HELD:
             raise UsageError(
                 f"A round would hold {held:,} steps, past the limit of {_MAX_HELD:,}. "
@@ -97,6 +98,8 @@ class SelfTaught(MuZero):
         return -(-self.steps // self.steps_per_batch())
 
     def network(self, own: nn.Module | None) -> MuZeroLearner:
+        if "buffer" in self.model_fields_set and not self.reanalysed:
+            self.refuse_changed("buffer", because="no old segments are reanalysed")
         config = WorldModelConfig(width=128, search="gumbel", sparse_encoder=self.sparse_encoder)
         return MuZeroLearner(WorldModel(config))
 

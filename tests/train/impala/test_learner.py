@@ -145,6 +145,16 @@ def test_numpy_rollouts_and_groups_of_parameters_are_honoured():
     assert rates == pytest.approx([5e-4, 5e-5])
 
 
+def test_a_first_group_with_a_rate_of_zero_stays_frozen():
+    def frozen_first(module):
+        return torch.optim.SGD([{"params": module.parameters(), "lr": 0}, {"params": []}], lr=1)
+
+    learner = ImpalaLearner(bandit := Bandit(), optimiser=frozen_first)
+    learner.update(pulls())
+    assert [group["lr"] for group in learner.get_optimizer().param_groups] == [0, 5e-4]
+    assert bandit.outputs.tolist() == [0, 0, 0]
+
+
 def test_settings_that_cannot_be_honoured_are_not_passed_over():
     steps = len(pulls().actions)
     ImpalaLearner(Bandit(), Hyperparameters(recurrent_seq_len=steps)).update(pulls())

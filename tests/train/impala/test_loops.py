@@ -122,6 +122,8 @@ def test_actors_that_keep_dying_stop_the_run():
         (["--store", "mongodb://127.0.0.1:9"], "--store needs --online"),
         (["--online", "--games", "2"], "drop games"),
         (["--online", "--workers", "0"], "workers"),
+        (["--online", "--batch", "1024"], "batch would do nothing"),
+        (["--online", "--rollout", "100000", "--batch", "100000"], "num_envs x rollout"),
         (["--online", "--init", "expert"], "IMPALA cannot start from"),
         (["--online", "--core", "lstm"], "'lstm'"),
     ],

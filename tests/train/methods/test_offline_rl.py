@@ -132,6 +132,13 @@ def test_the_transformer_plays_as_it_was_trained(all_players, tmp_path):
     )
 
 
+def test_the_transformer_loads_after_training_on_returns_above_21(short_games, tmp_path):
+    rows = pong_mcts.load(short_games, "light").take(260)
+    shaped = rows.map(lambda reward: {"reward": reward + 1}, input_columns="reward")
+    pong_mcts.fit("dt", shaped, out=tmp_path, steps=1, batch=8)
+    assert pong_mcts.load_agent(tmp_path).policy.config.target_return == sum(shaped["reward"][:130])
+
+
 def stacked(method, data):
     """The windows of `prepared`, from the plain loader: with stacks, and without burn-in."""
     options = method.loader().keywords | {"config": "replay", "frame_stack": 4}
@@ -276,3 +283,25 @@ def test_a_method_trains_resumes_and_plays(name, short_games, tmp_path, monkeypa
 def test_a_method_with_its_own_kind_of_network_refuses_another(short_games, tmp_path):
     with pytest.raises(UsageError, match="Leave out `network`"):
         pong_mcts.fit("dt", short_games, out=tmp_path, network=torch.nn.Linear(1, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bc", "pc", "impala", "bcq", "cql", "iql", "muzero"])
+def test_a_feed_forward_run_is_a_plain_module_that_exports_to_onnx(name, short_games, tmp_path):
+    evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
+    reach = {"n_step": 100} if name in ("bcq", "cql") else {}  # Q stays 0 until it meets a point.
+    pong_mcts.fit(name, short_games, out=tmp_path, config="default", steps=2, batch=16, **reach)
+    loader = pong_mcts.make_transitions(short_games, batch_size=5)
+    stacks, network = next(iter(loader)).observations, pong_mcts.load_network(tmp_path)
+    scores = network(stacks).detach()
+    assert scores.shape == (5, 6) and scores.std(0).max() > 0
+
+    agent = pong_mcts.load_agent(tmp_path, simulations=0)
+    played = agent.act(stacks.numpy(), [None] * 5).probabilities
+    assert played.argmax(1).tolist() == scores.argmax(1).tolist()
+
+    blank, any_batch = torch.zeros_like(stacks[:2]), ({0: "batch"},)
+    model = torch.onnx.export(network, (blank,), dynamic_shapes=any_batch, verbose=False)
+    inputs = {model.model_proto.graph.input[0].name: stacks.numpy()}
+    (exported,) = evaluator(model.model_proto).run(None, inputs)
+    np.testing.assert_allclose(exported, scores, atol=1e-4)

@@ -63,6 +63,8 @@ def test_imported_data_trains_on_its_next_hidden_states(cli, short_games, tmp_pa
     options = tmp_path / "data", "--out", tmp_path / "run", "--steps", 2
     assert "['search_path']" in cli("train", "pc", *options, "--procedure", "search")[2]
     assert "'behaviour_logprob']" in cli("train", "impala", *options)[2]
+    for name in ("bc", "pc"):
+        assert "no choice to learn" in cli("train", name, *options, "--labels", "choice")[2]
     assert not (tmp_path / "run").exists()
     assert cli("train", "pc", *options)[0] == 0
     assert pong_mcts.load_agent(tmp_path / "run").policy.config.procedure == "future"

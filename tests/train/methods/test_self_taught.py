@@ -176,6 +176,8 @@ def test_the_losses_are_those_of_the_plain_model_step_by_step():
         ({"teacher": "none", "teacher_steps": 5}, "Unknown setting 'teacher_steps'"),
         ({"simulations": 5}, "Unknown setting 'simulations'"),
         ({"teacher": "none", "num_envs": 1000, "segment": 1000}, "round would hold"),
+        ({"teacher": "none", "batch": 10**9}, "batch must be"),
+        ({"teacher": "none", "reanalysed": 0, "buffer": 9}, "buffer would do nothing"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(tmp_path, settings, message):
