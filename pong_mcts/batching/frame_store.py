@@ -24,14 +24,20 @@ from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.schema import BATCHED, COLUMNS
 from pong_mcts.errors import DataError, check_choice
 from pong_mcts.game.points import BOARD_ROWS, find_points
-from pong_mcts.runtime.cache import build_lock, cache_dir, remembered_sha256, writable
+from pong_mcts.runtime.cache import (
+    NAME_FILE,
+    STORE_FORMAT,
+    build_lock,
+    cache_dir,
+    remembered_sha256,
+    writable,
+)
 from pong_mcts.runtime.files import delete_unless_open, staged_folder, write_json
 from pong_mcts.runtime.processes import default_workers, run_jobs
 from pong_mcts.runtime.progress import progress_bar, say, say_if_slow
 from pong_mcts.spec import SEARCH_PATH_STEPS
 
-# Stores are only a cache. A new layout, or a stricter check of their values, takes a new number.
-_STORES = "frames-4"
+_STORES = f"frames-{STORE_FORMAT}"
 _INDEX = "index.json"
 _FRAMES = "observation"  # Among the extra columns' names, it stands for the folder of the frames.
 _BACKGROUND_FRAMES = 65
@@ -184,9 +190,21 @@ def _ensure_folders(
                 writers[name] = _Writer(stack.enter_context(staged_folder(folders[name])), stack)
         if writers:
             _fill(writers, games, [c for name in writers for c in contents[name]], workers)
-        for writer in writers.values():
-            writer.finish()
+        for name, writer in writers.items():
+            writer.finish(f"{'frames' if name == _FRAMES else name} of {_in_words(games)}")
     return {name: folders[name] for name in contents}
+
+
+def _in_words(games: Games) -> str:
+    """What `pong-mcts cache` calls them."""
+
+    def origin(game: Game) -> str:
+        if game.config is None:
+            return "a loaded Dataset"
+        what = f"task {game.task}" if game.task else f"config {game.config}"
+        return f"{what}, {game.split}" + (f", in {game.source.name}" if game.source else "")
+
+    return f"{len(games)} game(s): {'; '.join(dict.fromkeys(map(origin, games)))}"
 
 
 def _claim(key: str, stack: ExitStack) -> tuple[Path, bool]:
@@ -232,7 +250,8 @@ class _Writer:
             raise DataError(f"{name!r} must hold numbers, of one type and shape in every row.")
         self.append({"values": values})
 
-    def finish(self) -> None:
+    def finish(self, title: str) -> None:
+        (self._folder / NAME_FILE).write_text(title, encoding="utf-8", errors="replace")
         hashes = {f"{name}.bin": total.hexdigest() for name, (_, total) in self._files.items()}
         write_json(self._folder / _INDEX, hashes)
 

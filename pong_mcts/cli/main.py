@@ -10,13 +10,12 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from pong_mcts.cli import benchmark, exchange, rank, train
+from pong_mcts.cli import benchmark, cache, exchange, rank, train
 from pong_mcts.cli import options as o
 from pong_mcts.cli.options import find_method_class, find_policy
 from pong_mcts.cli.output import (
     Result,
     acted_text,
-    cache_text,
     dataset_text,
     prints,
     score_text,
@@ -36,6 +35,7 @@ app = Typer(
 app.add_typer(exchange.app)
 app.add_typer(benchmark.app)
 app.add_typer(rank.app)
+app.add_typer(cache.app)
 app.add_typer(train.app, name="train")
 
 
@@ -228,17 +228,6 @@ def act(
     from pong_mcts.train.impala.mongo import act
 
     return act(store, steps=steps, num_envs=num_envs, workers=workers, ray=ray, seed=seed)
-
-
-@app.command()
-@prints(cache_text)
-def cache(
-    clear: Annotated[bool, Option("--clear", help="Delete it. It is rebuilt on demand.")] = False,
-) -> Result:
-    """Show the cache's location and size, or clear it."""
-    from pong_mcts.runtime.cache import cache_report
-
-    return cache_report(clear)
 
 
 def _report_thread_error(failure: threading.ExceptHookArgs) -> None:

@@ -92,12 +92,6 @@ def acted_text(result: Result) -> str:
     return f"Played {result['steps']:,} game steps for {result['store']}"
 
 
-def cache_text(report: Result) -> str:
-    lines = [f"{part:<15}{size / 1e6:>10,.1f} MB" for part, size in report["parts"].items()]
-    freed = [f"Freed {report['freed'] / 1e6:,.1f} MB."] if report["freed"] else []
-    return "\n".join([report["folder"], *lines, *freed])
-
-
 def verified_text(report: Result) -> str:
     return f"Verified {report['files']} files, {report['games']} games, {report['rows']:,} rows."
 

@@ -1,4 +1,4 @@
-"""The cache: its location, its contents, and a temporary replacement when it is read-only."""
+"""The cache: its location, its locks, and a temporary replacement when it is read-only."""
 
 import atexit
 import hashlib
@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -27,11 +26,9 @@ from pong_mcts.runtime.files import (
 from pong_mcts.runtime.progress import say, say_if_slow
 
 _SILENT_SECONDS = 30  # After this long, a builder that has not touched its lock counts as dead.
-# The cache may share its folder with a user's files, so only these are ever counted or deleted.
-_PARTS = {"frames-[0-9]/" + "[0-9a-f]" * 64 + "*": "frame stores"}
-_PARTS |= {"frames-[0-9]/.*.partial": "frame stores", "hashes/" + "[0-9a-f]" * 64: "file hashes"}
-_PARTS |= {"release/[0-9]-" + "[0-9a-f]" * 16 + "/*": "built release"}
-_PARTS |= dict.fromkeys(["trees/" + "[0-9a-f]" * 32, "trees/.*.partial"], "search trees")
+# Frame stores are only a cache. A new layout, or a stricter check of values, takes a new number.
+STORE_FORMAT = 4
+NAME_FILE = "name.txt"  # In an entry's folder, it says what the entry holds.
 
 
 def cache_dir() -> Path:
@@ -138,32 +135,8 @@ def remembered_sha256(path: Path) -> str:
     return digest
 
 
-def cache_report(clear: bool = False) -> dict[str, Any]:
-    """The cache's folder and the bytes of each part, after deleting them if `clear` is set.
-
-    An entry is kept if another process is building it or, on Windows, has one of its files open.
-    """
-    root, freed = cache_dir(), 0
-    parts = dict.fromkeys(_PARTS.values(), 0)
-    for pattern, part in _PARTS.items():
-        for entry in sorted(root.glob(pattern)):
-            size = _bytes_in(entry)
-            if clear and entry.suffix != ".lock" and _delete(entry):
-                freed += size
-            else:
-                parts[part] += size
-    return {"folder": str(root), "bytes": sum(parts.values()), "parts": parts, "freed": freed}
-
-
-def _bytes_in(entry: Path) -> int:
-    size = 0
-    for path in (entry, *entry.rglob("*")):
-        with suppress(FileNotFoundError):
-            size += path.stat().st_size if path.is_file() else 0
-    return size
-
-
-def _delete(entry: Path) -> bool:
+def delete_entry(entry: Path) -> bool:
+    """Delete it, unless another process is building it or, on Windows, has a file of it open."""
     lock = entry.with_name(entry.name.lstrip(".").partition(".")[0] + ".lock")
     is_locked = True
     with suppress(Timeout), FileLock(lock, timeout=0) if entry.is_dir() else nullcontext():

@@ -69,8 +69,7 @@ def test_clearing_the_cache_leaves_a_store_whole_if_it_is_in_use(own_cache, monk
         return real_replace(source, target)
 
     monkeypatch.setattr(Path, "replace", replace)
-    report = cache.cache_report(clear=True)
-    assert (report["freed"], report["bytes"]) == (10, 10)
+    assert [cache.delete_entry(store) for store in (used, idle)] == [False, True]
     assert len(list(used.iterdir())) == 2 and not idle.exists()
     assert f"{used} is in use" in capsys.readouterr().err
 
