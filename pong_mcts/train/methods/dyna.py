@@ -198,11 +198,11 @@ class Dyna(Method):
     TAKES_NETWORK = False
     ROUND = 8
 
-    steps: Updates = 4_800
+    steps: Updates = 4_000
     batch: BatchSteps = 2_048
     learning_rate: Rate = 6e-3
     weight_decay: Decay = 0.01
-    discount: Discount = 0.995
+    discount: Discount = 0.99
     cloning: float = Field(
         0.03,
         ge=0,
