@@ -230,9 +230,13 @@ class Expert(Agent):
 
     def grow(self, courts: Tensor) -> tuple[Tree, np.ndarray]:
         """The trees from uint8 `[B, 4, 72, 96]`, and the action chosen in each."""
+        return self._search(courts)[:2]
+
+    def _search(self, courts: Tensor) -> tuple[Tree, np.ndarray, ModelRollout | CompiledRollout]:
         with threads_for([self.model], len(courts)):
-            planner = self._planner()
-            return planner.grow(planner.represent(courts), self.search_settings)
+            planner, settings = self._planner(), self.search_settings
+            rollout = planner.new_rollout(root := planner.represent(courts), settings.simulations)
+            return *planner.grow(root, settings, rollout), rollout
 
     def _planner(self) -> Planner:
         model = self.model
@@ -254,11 +258,7 @@ class Expert(Agent):
         return result_of(*self.grow(courts))
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
-        courts, settings = court(stacks), self.search_settings
-        with threads_for([self.model], len(courts)):
-            planner = self._planner()
-            rollout = planner.new_rollout(root := planner.represent(courts), settings.simulations)
-            tree, actions = planner.grow(root, settings, rollout)
+        tree, actions, rollout = self._search(courts := court(stacks))
         search = result_of(tree, actions)
         return Decision(
             np.eye(NUM_ACTIONS)[actions],

@@ -8,7 +8,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from pong_mcts.game.env import PongEnv
 from pong_mcts.game.log import GameLog
-from pong_mcts.game.registration import spec_fields
+from pong_mcts.game.protocols import spec_fields
 from pong_mcts.spec import MAX_STEPS
 
 

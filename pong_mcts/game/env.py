@@ -86,7 +86,7 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
             )
         if self._find_row is None:
             raise UsageError("Only an environment from `make_env` can reset to a row.")
-        row = {"source": None, "step": 0} | options
+        row: Info = {"source": None, "step": 0} | options
         log, step = self._find_row(row["source"], row["episode_id"], row["step"])
         if step >= self.max_steps:
             raise UsageError(

@@ -1,6 +1,13 @@
-"""The protocols, which are the emulator's settings for a game, and a game's initial state."""
+"""The protocols, which are the emulator's settings for a game, and their ids in Gymnasium.
 
+`import pong_mcts` runs this module, so it imports nothing heavy, and not Gymnasium either.
+"""
+
+import sys
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
 
 from pong_mcts.errors import check_choice, check_count
 from pong_mcts.spec import MAX_NOOPS, MAX_SEED
@@ -54,3 +61,48 @@ class Start:
         check_count("seed", self.seed, 0, MAX_SEED)
         check_count("noops", self.noops, 1, MAX_NOOPS)
         check_choice("protocol", self.protocol, PROTOCOLS)
+
+
+def spec_fields(protocol: str, entry_point: str, **arguments: Any) -> dict[str, Any]:
+    """Those of an `EnvSpec`. It asks for no wrappers, whose copies would share one game."""
+    return {
+        "id": f"pong_mcts/Pong-{protocol}-v0",
+        "entry_point": entry_point,
+        "order_enforce": False,
+        "disable_env_checker": True,
+        "kwargs": {"protocol": protocol, **arguments},
+    }
+
+
+def register_environments(entry_point: str) -> None:
+    """Register the ids now if Gymnasium has been imported, or else as soon as it is."""
+    if (gymnasium := sys.modules.get("gymnasium")) is None:
+        sys.meta_path.insert(0, _AfterImport(entry_point))
+        return
+    for protocol in PROTOCOLS:
+        if (fields := spec_fields(protocol, entry_point))["id"] not in gymnasium.registry:
+            gymnasium.register(**fields)
+
+
+class _AfterImport:
+    """Lets the other finders find Gymnasium, and has its loader register the ids afterwards."""
+
+    def __init__(self, entry_point: str) -> None:
+        self._entry_point = entry_point
+
+    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
+        if name != "gymnasium":
+            return None
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (other.find_spec(name, *where) for other in others if hasattr(other, "find_spec"))
+        spec: Any = next(filter(None, specs), None)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_register(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:  # A loader may serve many modules.
+                    register_environments(self._entry_point)
+
+            spec.loader.exec_module = execute_and_register
+        return spec

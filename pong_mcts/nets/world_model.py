@@ -1,7 +1,6 @@
 """The expert's network, after EfficientZero (Ye et al., arXiv 2111.00210)."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 from pong_mcts.errors import check_choice, check_count, check_fraction
 from pong_mcts.kernels.fast_paths import has_hooks, layer_types
 from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, court, smooth_patterns
-from pong_mcts.runtime.torch_state import keeping_random_state
 from pong_mcts.spec import FRAME_STACK, HIDDEN_SHAPE, NUM_ACTIONS
 
 # The value prefix is the reward summed since its LSTM was last reset, which happens every
@@ -75,6 +73,7 @@ class WorldModel(nn.Module):
         nn.init.normal_(self.action_embedding.weight, std=0.3)
         for head in (self.policy_head, self.value_head):
             nn.init.zeros_(head.weight)
+        self.stock_layers = layer_types(self)
 
     def represent(self, courts: Tensor | np.ndarray) -> Latent:
         """Encode stacks of frames, uint8 `[B, 4, 96, 96, 3]` or cropped to `[B, 4, 72, 96]`."""
@@ -144,13 +143,8 @@ class FoldedModel:
 
 def can_fold(model: WorldModel) -> bool:
     """Folding skips some layers' calls, so no layer may have a hook or have been replaced."""
-    return layer_types(model) == _stock_layer_types() and not has_hooks(*model.modules())
-
-
-@cache
-def _stock_layer_types() -> list[type]:
-    with keeping_random_state():
-        return layer_types(WorldModel(WorldModelConfig(width=1)))
+    is_stock = type(model) is WorldModel and layer_types(model) == model.stock_layers
+    return is_stock and not has_hooks(*model.modules())
 
 
 def to_hidden_states(cells: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ several times slower than it does on one thread, and on an idle machine more thr
 import random
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -30,25 +30,38 @@ def _has_own_generator(device: torch.device) -> bool:
 
 
 @contextmanager
-def keeping_random_state(device: torch.device = _CPU) -> Iterator[None]:
-    """Leave the caller's random streams, on the CPU and on `device`, as they were."""
-    devices = [device] if _has_own_generator(device) else []
+def restoring_random_state(device: torch.device = _CPU) -> Iterator[None]:
+    """Leave the caller's random streams, on the CPU and on `device`, as they were.
+
+    Other threads' blocks may run meanwhile, so this block may wait for them.
+    """
+    devices, saved = [device] if _has_own_generator(device) else [], ExitStack()
     with _GENERATORS_IN_USE:
-        python, numpy = random.getstate(), np.random.get_state()
-        try:
-            with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"):
-                yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+        saved.callback(random.setstate, random.getstate())
+        saved.callback(np.random.set_state, np.random.get_state())
+        kind = device.type if devices else "cpu"
+        saved.enter_context(torch.random.fork_rng(devices, device_type=kind))
+    try:
+        yield
+    finally:
+        with _GENERATORS_IN_USE:
+            saved.close()
+
+
+@contextmanager
+def keeping_random_state(device: torch.device = _CPU) -> Iterator[None]:
+    """As `restoring_random_state`, but other threads' blocks wait until this one ends."""
+    with _GENERATORS_IN_USE, restoring_random_state(device):
+        yield
 
 
 def seed_everything(seed: int, device: torch.device = _CPU) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    if _has_own_generator(device):
-        getattr(torch, device.type).manual_seed(seed)
+    with _GENERATORS_IN_USE:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        if _has_own_generator(device):
+            getattr(torch, device.type).manual_seed(seed)
 
 
 @contextmanager

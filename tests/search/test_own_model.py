@@ -213,7 +213,8 @@ def test_collect_keeps_the_search_of_an_agent_built_on_it(tmp_path):
     pong_mcts.collect(tmp_path / "a", 1, agent=(agent := Searcher()), max_steps=40, workers=1)
     rows = pong_mcts.load(tmp_path / "a")
     assert rows["visit_counts"][:] == [found.visit_counts[0].tolist() for found in agent.searches]
-    assert rows["search_path"][:] == [found.lines[0] for found in agent.searches]
+    paths = [[action for action in path if action >= 0] for path in rows["search_path"]]
+    assert paths == [found.lines[0] for found in agent.searches]
     assert len({path[0] for path in rows["search_path"]}) > 1
     assert pong_mcts.verify(tmp_path / "a", workers=1).ok
     with pytest.raises(UsageError, match=r"6 actions. Got visit counts of shape \[1, 3\]"):
