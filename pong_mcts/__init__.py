@@ -6,7 +6,7 @@ neither torch nor datasets.
 
 import lazy_loader
 
-from pong_mcts.game.registration import register_environments as _register_environments
+from pong_mcts.game.protocols import register_environments as _register_environments
 from pong_mcts.spec import VERSION as __version__
 
 __getattr__, __dir__, _exports = lazy_loader.attach_stub(__name__, __file__)

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from pong_mcts.game.protocols import register_environments  # noqa: F401  # moved
