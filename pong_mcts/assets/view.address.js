@@ -1,4 +1,4 @@
-// Keeps the step in the page's address, and reads it from there.
+// Keeps the step and the rule for disagreements in the page's address, and reads them from there.
 
 // Browsers drop or refuse history calls past a limit. Safari's is the lowest, 100 in 30 seconds.
 // So calls spend an allowance that refills slowly, and one that must wait writes the latest step.
@@ -12,9 +12,10 @@ const address = (() => {
   let origin = null; // The step that a jump left, which the browser's Back returns to.
 
   function put(method, step) {
-    if (location.hash === `#step=${step}`) return;
+    const hash = `#step=${step}${rule === DEFAULT_RULE ? "" : `&rule=${rule}`}`;
+    if (location.hash === hash) return;
     allowance -= 1;
-    history[method](null, "", `#step=${step}`);
+    history[method](null, "", hash);
   }
 
   function cancel() {
@@ -43,11 +44,16 @@ const address = (() => {
     timer ??= setTimeout(flush, REFILL_MS);
   }
 
-  // The step that the address names, and what is wrong with it, if anything.
+  // The step and the rule that the address names, and what is wrong with it, if anything.
   function read() {
     cancel();
-    // Mail and chat programs may escape the "=".
-    const text = location.hash.replace(/%3D/i, "=");
+    // Mail and chat programs may escape the "=" and the "&".
+    const hash = location.hash.replace(/%3D|%26/gi, decodeURIComponent);
+    const [, text, named] = hash.match(/^(.*?)(?:&rule=(strong|otherActions|disagreements))?$/);
+    return { ...readStep(text), rule: (data.agent && named) || DEFAULT_RULE };
+  }
+
+  function readStep(text) {
     if (!text) return { step: 0, problem: "" };
     const step = Number(text.match(/^#(?:step=)?(\d+)$/)?.[1]);
     if (step <= end) return { step, problem: "" };

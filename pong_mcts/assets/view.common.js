@@ -15,6 +15,13 @@ function make(tag, properties = {}, ...children) {
   return element;
 }
 
+// Gives a paragraph room for the longest of its texts, so that none is cut off and nothing moves.
+// The spare words allow for a shorter text that wraps worse.
+function reserve(paragraph, texts) {
+  const longest = texts.reduce((a, b) => (b.length > a.length ? b : a), "");
+  paragraph.dataset.longest = `${longest} ${longest.slice(0, 12 + longest.length / 10)}`;
+}
+
 const fromTemplate = (id) => $(id).content.firstElementChild.cloneNode(true);
 const whole = (number) => number.toLocaleString("en-US");
 const signed = (number) => (number > 0 ? `+${number}` : `${number}`);
@@ -29,18 +36,21 @@ function decimal(thousandths) {
 // The actions that an opinion would choose at step t. There are several if they tie.
 const choices = (opinion, t) => [...data.actionNames.keys()].filter((a) => (opinion.best[t] >> a) & 1);
 
-// The steps worth finding. `keys` go to the previous and the next, and `one` is for messages.
+// The steps worth finding. `keys` go to the previous and the next, `short` is the name on a
+// narrow screen, and `one` is for messages.
 const landmarks = [
-  { id: "points", keys: "pn", name: "Point", one: "point" },
-  { id: "lost", keys: "kl", name: "Lost point", one: "lost point" },
-  { id: "disagreements", keys: "df", name: "Agent disagrees", one: "disagreement" },
-  { id: "key", keys: "cv", name: "Key step before a lost point", one: "key step before a lost point" },
-  { id: "strayed", keys: "as", name: "Not the search's choice", one: "action that was not the search's choice" },
-  { id: "overruled", keys: "io", name: "Search overruled the prior", one: "step where the search overruled the prior" },
+  { id: "points", keys: "pn", name: "Point", short: "Point", one: "point" },
+  { id: "lost", keys: "kl", name: "Lost point", short: "Lost point", one: "lost point" },
+  { id: "disagreements", keys: "df", name: "Agent disagrees", short: "Disagreement", one: "disagreement" },
+  { id: "key", keys: "cv", name: "Key step before a lost point", short: "Key step", one: "key step before a lost point" },
+  { id: "strayed", keys: "as", name: "Not the search's choice", short: "Exploration", one: "action that was not the search's choice" },
+  { id: "overruled", keys: "io", name: "Search overruled the prior", short: "Overruled", one: "step where the search overruled the prior" },
 ].filter(({ id }) => data.marks[id]);
 
-let rule = "disagreements"; // The marks that the reader counts as disagreements.
+const DEFAULT_RULE = "disagreements";
+let rule = DEFAULT_RULE; // The marks that the reader counts as disagreements.
 const stepsOf = (id) => data.marks[id === "disagreements" ? rule : id];
+const overruledSteps = new Set(data.marks.overruled);
 const nearest = (steps, to) => steps.reduce((a, b) => (Math.abs(b - to) < Math.abs(a - to) ? b : a), Infinity);
 
 function announce(text) {

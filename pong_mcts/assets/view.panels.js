@@ -52,20 +52,51 @@ function showActions(t) {
   $("#choice").textContent = choiceText(data.agent, t);
 }
 
+const nameOf = (action) => data.actionNames[action];
+
+// Why the search chose `winner`, and not `loser`, the action with the highest prior.
+function whatDecided(opinion, t, winner, loser) {
+  const [more, fewer] = [winner, loser].map((action) => opinion.columns.visits[t][action]);
+  if (opinion.rule !== "gumbel") {
+    const q = opinion.columns.q?.[t];
+    const values = q ? ` Their Q-values ended at ${decimal(q[winner])} and ${decimal(q[loser])}.` : "";
+    return `Visits decided: ${nameOf(winner)} got ${more}, and ${nameOf(loser)} ${fewer}.${values}`;
+  }
+  const lead = opinion.halving?.[t];
+  const figures = lead ? `, ${decimal(lead[0])} against ${decimal(lead[1])},` : "";
+  const visits = `${fewer} visit${fewer === 1 ? "" : "s"} each`;
+  const reason = `${nameOf(winner)}'s higher Q-value${figures} outweighed its lower prior`;
+  if (more === fewer) return `They tied at ${visits}, and by Gumbel search's rule ${reason}.`;
+  return `After ${visits}, ${reason}, so Gumbel search dropped ${nameOf(loser)} for good.`;
+}
+
 function remark(role, t) {
   const opinion = data[role];
   const [best, played] = [choices(opinion, t), data.actions[t]];
-  const name = (action) => data.actionNames[action];
   const behaviour = data.behaviour?.[t] == null ? "" : `, with probability ${decimal(data.behaviour[t])}`;
   const said = [`It ${role === "agent" ? "would choose" : "chose"} ${choiceText(opinion, t)}.`];
-  if (role === "agent" || !best.includes(played)) said.push(`The player took ${name(played)}${behaviour}.`);
+  if (role === "agent" || !best.includes(played)) said.push(`The player took ${nameOf(played)}${behaviour}.`);
+  if (isUnvisited(opinion, t, played)) said.push("The search never visited that action, so it has no Q-value.");
   const priors = opinion.columns.prior?.[t];
   const others = priors?.map((prior, action) => (action === best[0] ? -1 : prior));
   const top = others?.indexOf(Math.max(...others));
-  if (priors && (role === "agent" ? priors[top] > priors[best[0]] : data.marks.overruled.includes(t))) {
-    said.push(`The search overruled the prior: ${name(top)} had ${decimal(priors[top])}, and ${name(best[0])} ${decimal(priors[best[0]])}.`);
+  if (opinion.rule && (role === "agent" ? priors[top] > priors[best[0]] : overruledSteps.has(t))) {
+    said.push(`The search overruled the prior, which gave ${nameOf(top)} ${decimal(priors[top])} and ${nameOf(best[0])} ${decimal(priors[best[0]])}.`);
+    said.push(whatDecided(opinion, t, best[0], top));
   }
+  const point = role === "agent" && data.lostPoints.find(({ key }) => key === t);
+  if (point) said.push(`This is the key step: the likeliest cause of the point that was lost at step ${point.step}.`);
   return said.join(" ");
+}
+
+const isUnvisited = (opinion, t, action) =>
+  opinion.columns.q && opinion.columns.q[t]?.[action] == null && opinion.columns.visits?.[t]?.[action] === 0;
+
+const LONGEST_LINE = 60; // Actions. The tree shows the rest.
+function lineText(opinion, t) {
+  const line = [...(opinion.lines?.[t] ?? "")];
+  const rest = line.length > LONGEST_LINE ? ` and ${line.length - LONGEST_LINE} more` : "";
+  return line.slice(0, LONGEST_LINE).map(nameOf).join(" → ") + rest;
 }
 
 // The lengths of a column's bars, from 0 to 1.
@@ -100,7 +131,9 @@ function tableRows(opinion, t) {
     const { bars, text = decimal } = kindOf(name);
     const values = column[t] ?? rows.map(() => null);
     bars(values).forEach((length, action) => {
-      const cell = rows[action].appendChild(make("td", { className: name }, text(values[action])));
+      const unvisited = name === "q" && isUnvisited(opinion, t, action);
+      const content = unvisited ? make("small", {}, "unvisited") : text(values[action]);
+      const cell = rows[action].appendChild(make("td", { className: name }, content));
       cell.style.setProperty("--bar", `${100 * length}%`);
     });
   }
@@ -126,13 +159,15 @@ function opinionPanel(role) {
   $(".value span", card).textContent = opinion.valueName;
   $(".value", card).hidden = !opinion.values;
   $(".line", card).hidden = !opinion.lines;
+  reserve($(".remark", card), data.actions.map((_, t) => remark(role, t)));
+  reserve($(".line", card), data.actions.map((_, t) => `Principal variation ${lineText(opinion, t)}`));
   $(".at-end strong", card).textContent = result.headline;
   return (t) => {
     if (t === end) return ($(".at-end p", card).textContent = closingWords(role));
     $("tbody", card).replaceChildren(...tableRows(opinion, t));
     $(".value b", card).textContent = decimal(opinion.values?.[t]);
-    $(".line b", card).textContent = [...(opinion.lines?.[t] ?? "")].map((a) => data.actionNames[a]).join(" → ");
-    $(".remark", card).textContent = remark(role, t);
+    $(".line b", card).textContent = lineText(opinion, t);
+    $(".remark span", card).textContent = remark(role, t);
   };
 }
 const opinionPanels = opinions.map(opinionPanel);
@@ -160,7 +195,7 @@ function showPanels(t) {
   } else if (data.finalFrame) drawFrame([data.finalFrame], 0, end);
   else drawFrame(data.frames, last, end);
   for (const show of opinionPanels) show(t);
-  $("#hidden-title").textContent = hiddenStateText(t);
+  $("#hidden-title span").textContent = hiddenStateText(t);
   if (data.hidden.sheets && t < end) {
     $("#maps").classList.toggle("earlier", t % data.hidden.stride > 0);
     drawHidden(data.hidden.sheets, Math.floor(t / data.hidden.stride));
@@ -173,5 +208,6 @@ $("#note").textContent = [`${result.detail}.`, ...data.notes].join(" ");
 $("#ending strong").textContent = result.headline;
 $("#ending p").textContent = `${result.detail}. This is the ${data.finalFrame ? "final" : "last recorded"} frame`
   + (data.rewards?.[last] ? ", which may not show the last point yet." : ".");
+reserve($("#hidden-title"), [last, Math.max(0, last - 1)].map(hiddenStateText));
 $("#maps").hidden = !data.hidden.sheets;
 for (const part of $$("[data-needs]")) part.hidden = !data[part.dataset.needs];

@@ -39,7 +39,9 @@ function pause() {
 }
 
 function play() {
-  slide(step === end ? 0 : step);
+  // It does not start again: a press of Pause that comes a moment late would lose the reader's place.
+  if (step === end) return announce("The game is over. To watch it again, press Home or move the slider back.");
+  slide(step);
   timer = setInterval(() => (step + 1 < end ? slide(step + 1) : stopAt(end)), 1000 / STEPS_PER_SECOND);
   $("#play").textContent = "Pause";
 }
@@ -56,10 +58,18 @@ function jump(to) {
 }
 
 function followAddress() {
-  const { step: named, problem } = address.read();
+  const named = address.read();
   pause();
-  show(named);
-  announce(problem);
+  show(named.step);
+  if (named.rule !== rule) setRule(named.rule);
+  announce(named.problem);
+}
+
+function setRule(to) {
+  rule = to;
+  timeline.draw();
+  rallies.draw();
+  render();
 }
 
 const togglePlay = () => (timer ? pause() : play());
@@ -71,7 +81,7 @@ const keys = {
   end: () => jump(end),
 };
 
-function addJumps({ id, name, one, keys: [backKey, nextKey] }) {
+function addJumps({ id, name, short, one, keys: [backKey, nextKey] }) {
   const row = Object.assign(fromTemplate("#jump"), { id, className: id });
   const [, back, next] = row.children;
   function jumpOrSay(to, side) {
@@ -83,9 +93,10 @@ function addJumps({ id, name, one, keys: [backKey, nextKey] }) {
   keys[nextKey] = () => jumpOrSay(stepsOf(id).find((t) => t > step), "later");
   for (const [button, key, way] of [[back, backKey, "Previous"], [next, nextKey, "Next"]]) {
     Object.assign(button, { ariaLabel: `${way} ${one}`, onclick: keys[key] });
-    button.append(`${way} `, make("kbd", {}, key.toUpperCase()));
+    button.append(make("i", {}, `${way} `), make("kbd", {}, key.toUpperCase()));
   }
   $("b", row).textContent = name;
+  $("b + b", row).textContent = short;
   $("#jumps").append(row);
 }
 
@@ -104,10 +115,9 @@ $("#scrub").onchange = address.flush;
 $("#timeline").onclick = (event) => jump(timeline.stepAt(event));
 for (const button of $$("#rule button")) {
   button.onclick = () => {
-    rule = button.value;
-    timeline.draw();
-    rallies.draw();
-    render();
+    setRule(button.value);
+    address.keep(step);
+    address.flush();
   };
 }
 

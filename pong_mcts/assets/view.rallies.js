@@ -38,6 +38,12 @@ const rallies = (() => {
     current?.classList.add("current");
   }
 
+  const which = data.agent?.values
+    ? "the one after which the agent's value falls the most"
+    : "the first of the longest unbroken run";
+  $("#about-key").hidden = !data.marks.key;
+  $("#about-key").textContent = "A key step is a guess at the mistake that lost a point. Among the steps just before "
+    + `that point at which the agent would move the paddle differently, it is ${which}.`;
   $("#rallies").hidden = !points.length;
   $("#rallies ol").append(...points.map(item));
   draw();

@@ -27,7 +27,7 @@ function treePanel(role) {
   card.classList.add(role);
   box.id = role === opinions[0] ? "tree" : "agent-tree";
   if (carried.length <= last) {
-    about.textContent = `${whole(carried.length)} of the ${whole(end)} steps carry a tree. The steps before lost points come first, then the marked steps.`;
+    about.textContent = `${whole(carried.length)} of the ${whole(end)} steps carry a tree. Points and the steps before lost ones come first, then the marked steps.`;
   }
 
   function cells(tag, className, texts) {

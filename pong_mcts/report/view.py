@@ -51,7 +51,7 @@ def view(
 
     Args:
         episode: The game's id. By default, the config's first game.
-        config: By default, the dataset's first config.
+        config: By default, the dataset's default config.
         agent: Anything that `evaluate` takes. It is shown the recorded game, and the page puts its
             probabilities, Q-values or search beside each recorded action.
         method, simulations, temperature, frame_stack: For `agent`, as in `load_agent`.
@@ -102,10 +102,12 @@ def _build(game: ShownGame, agent: Agent | None) -> tuple[bytes, dict[str, Any]]
 
     # Every step keeps its frame and its numbers. Hidden states and trees share the room left.
     data["hidden"] = hidden_states(game, _room(data) // 2)
-    first = _before_lost_points(game)
-    data["recorded"] = recorded.contents_with_trees(first, _room(data) // (2 if agent else 1))
+    points = np.flatnonzero(game.rewards)
+    first = [points, np.array([step for steps in _approaches(game) for step in steps], int)]
+    agents_share = min(opinion.tree_bytes(), _room(data) // 2) if agent else 0
+    data["recorded"] = recorded.contents_with_trees(first, _room(data) - agents_share)
     if agent:
-        wanted = [first, np.flatnonzero(differences.in_movement)]
+        wanted = [*first, np.flatnonzero(differences.in_movement)]
         data["agent"] |= opinion.tree_contents(wanted, _room(data))
     return _page(data), findings
 
@@ -202,11 +204,6 @@ def _rated_low(opinion: Opinion, actions: np.ndarray) -> np.ndarray:
         return chosen - given > _STRONG_Q_GAP
     weights = columns.get("probability", columns.get("visits", columns.get("prior", opinion.best)))
     return (weights * actions).sum(1) < _STRONG_PROBABILITY * weights.sum(1)
-
-
-def _before_lost_points(game: ShownGame) -> np.ndarray:
-    """All the steps that lead up to a lost point."""
-    return np.array([step for steps in _approaches(game) for step in steps], int)
 
 
 def _approaches(game: ShownGame) -> list[range]:

@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ from pong_mcts.dataset.game import Game, ReplayedGame
 from pong_mcts.dataset.write.card import hidden_state_picture
 from pong_mcts.errors import DataError
 from pong_mcts.game.agent import RecordedFrames
-from pong_mcts.spec import COURT, MAX_STEPS
+from pong_mcts.runtime.files import sha256_file
+from pong_mcts.spec import AGENTS, COURT, MAX_STEPS, NUM_ACTIONS, POLICY_FILES
 
 SHEET = 100  # Pictures in one sprite sheet, which compresses better than separate files.
 MAX_HIDDEN_STATES = 4_000
-_NUMBERS = "action", "reward", "terminated", "root_value", "visit_counts", "search_path"
+_NUMBERS = "action", "reward", "terminated", "root_value", "visit_counts"
 
 
 class ShownGame:
@@ -27,6 +28,8 @@ class ShownGame:
 
     Attributes:
         rows: Those of its numeric columns that are known, each `[T, ...]`.
+        lines: Each step's principal variation, if it was searched.
+        hidden_pictures, stride: A picture of every `stride`-th hidden state, if it has them.
         cropped: The frames that our networks read. All of a long game's whole ones take 750 MB.
     """
 
@@ -35,33 +38,39 @@ class ShownGame:
             columns = *whole.columns, "reward", "terminated"
             whole = ReplayedGame.of(whole.log, columns, config=whole.config, source=whole.source)
         self.whole, self.length = whole, min(whole.length, MAX_STEPS)
-        numbers = whole.read([name for name in _NUMBERS if name in whole.columns])
-        self.rows = {name: values[: self.length] for name, values in numbers.items()}
-        self.actions: np.ndarray = self.rows["action"]
-        self.rewards: np.ndarray = self.rows.get("reward", np.zeros(self.length))
-        cropped, self._sheets = [], list[str]()
-        for frames in self.column("observation"):
-            cropped.append(frames[COURT].copy())
-            self._sheets.append(_sheet(frames))
+        self.stride = math.ceil(self.length / MAX_HIDDEN_STATES)
+        self.lines: list[list[int]] = []
+        self.hidden_pictures: list[np.ndarray] = []
+        self._sheets: list[str] = []
+        numbers: dict[str, list[np.ndarray]] = {n: [] for n in _NUMBERS if n in whole.columns}
+        others = [n for n in ("observation", "search_path", "hidden_state") if n in whole.columns]
+        # In one pass, because each may replay the game.
+        chunks, cropped = whole.chunks([*numbers, *others], SHEET, np.arange(self.length)), []
+        for first, chunk in zip(range(0, self.length, SHEET), chunks, strict=True):
+            cropped.append(chunk["observation"][COURT].copy())
+            self._sheets.append(_sheet(chunk["observation"]))
             if sum(map(len, self._sheets)) > max_bytes:
                 raise DataError(
                     f"The first {sum(map(len, cropped)):,} frames of game {whole.id} already "
                     "fill the page, whose limit is 15 MB. View a shorter game."
                 )
+            for name, parts in numbers.items():
+                parts.append(chunk[name])
+            self.lines += [path[path >= 0].tolist() for path in chunk.get("search_path", [])]
+            states = chunk.get("hidden_state", [])[-first % self.stride :: self.stride]
+            # 16 greys compress well.
+            self.hidden_pictures += [hidden_state_picture(state) // 16 * 17 for state in states]
+        self.rows = {name: np.concatenate(parts) for name, parts in numbers.items()}
+        self.actions: np.ndarray = self.rows["action"]
+        self.rewards: np.ndarray = self.rows.get("reward", np.zeros(self.length))
         self.cropped = RecordedFrames(np.concatenate(cropped))
-
-    def column(self, name: str) -> Iterator[np.ndarray]:
-        """A column's values, `SHEET` rows at a time."""
-        firsts = range(0, self.length, SHEET)
-        for first, chunk in zip(firsts, self.whole.chunks([name], SHEET), strict=False):
-            yield chunk[name][: self.length - first]
 
     def contents(self) -> dict[str, Any]:
         """Its part of the page's data."""
         game, log = self.whole, self.whole.log
         name = "The bundled release" if game.source is None else Path(game.source.name).name
         data: dict[str, Any] = {
-            "title": f"{name}: {game.config}/{game.split}, game {game.id}",
+            "title": f"{name}: {game.config}/{game.split}, game {game.id}, {_who_played(game)}",
             "frames": self._sheets,
             "actions": self.actions.tolist(),
             "marks": {},
@@ -83,16 +92,25 @@ class ShownGame:
         return data
 
 
+def _who_played(game: Game) -> str:
+    if (log := game.log) is None:
+        return "imported"
+    if log.created_at_steps is not None:
+        return "played by self-taught while it learned"
+    if not log.agent:
+        is_uniform = np.allclose(np.exp(log.behaviour_logprobs), 1 / NUM_ACTIONS, atol=1e-3)
+        return "played at random" if is_uniform else "played by a user's own policy"
+    for name, path in (AGENTS | POLICY_FILES).items():
+        if sha256_file(path) == log.agent:
+            return f"played by {name}"
+    return "played by a trained run"
+
+
 def hidden_states(game: ShownGame, room: int) -> dict[str, Any]:
     """Pictures of every `stride`-th hidden state in `room` bytes, or why there are none."""
     if "hidden_state" not in game.whole.columns:
         return {"missing": _why_no_hidden_states(game.whole)}
-    stride, first = math.ceil(game.length / MAX_HIDDEN_STATES), 0
-    pictures = []
-    for states in game.column("hidden_state"):
-        for state in states[-first % stride :: stride]:
-            pictures.append(hidden_state_picture(state) // 16 * 17)  # 16 greys compress well.
-        first += len(states)
+    pictures, stride = game.hidden_pictures, game.stride
     while True:
         sheets = [_sheet(pictures[i : i + SHEET]) for i in range(0, len(pictures), SHEET)]
         if sum(map(len, sheets)) <= room:

@@ -3,7 +3,7 @@
 import base64
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,9 @@ from pong_mcts.analysis.trees import player_of, searches, tree_size, why_no_weig
 from pong_mcts.errors import DataError
 from pong_mcts.game.agent import Agent, Decision, follow
 from pong_mcts.report.view_game import ShownGame, thousandths
-from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.search.mcts import Tree, edges
+from pong_mcts.runtime.progress import PATIENCE, progress_bar
+from pong_mcts.search.mcts import Tree, edges, root_visits
 from pong_mcts.spec import NUM_ACTIONS
-
-MAX_NODES = 150_000  # In the trees of the recorded search. They take a few seconds to search again.
 
 _MAX_NAME = 200
 _SEARCHES = {
@@ -28,7 +26,7 @@ _SEARCHES = {
 # A node below the root, as `view.tree.js` reads it. `edge` is 6 * parent + action, and the prior is
 # in 65,535ths. A visit count is the size of the node's subtree, so it is not stored.
 _NODE = np.dtype([("edge", "<u2"), ("prior", "<u2"), ("q", "<f4")])
-_TREE_OVERHEAD = 60  # Bytes for its step, and for its row of Q-values.
+_TREE_OVERHEAD = 72  # Bytes for its step, and for its Q-values.
 
 
 @dataclass
@@ -40,7 +38,9 @@ class Opinion:
         columns: `[T, A]` each, by the names that `view.panels.js` gives a heading.
         values, value_name: `[T]`, its estimate of the return, and what that estimate is called.
         lines: Each step's principal variation.
-        trees: Each step's search tree, from `_pack_trees`.
+        trees: Search trees by their step, from `_pack_trees`.
+        rule: `puct` or `gumbel`, if it searches in a world model.
+        halving: For Gumbel search, `[T, 2]` from `_q_when_halved`.
         notes: Sentences that say how to read it.
     """
 
@@ -50,7 +50,9 @@ class Opinion:
     values: np.ndarray | None = None
     value_name: str = "Root value"
     lines: list[list[int]] | None = None
-    trees: list[str] = field(default_factory=list)
+    trees: dict[int, str] = field(default_factory=dict)
+    rule: str | None = None
+    halving: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)
 
     def contents(self) -> dict[str, Any]:
@@ -65,30 +67,37 @@ class Opinion:
             "values": None if self.values is None else thousandths(self.values),
             "valueName": self.value_name,
             "lines": self.lines and ["".join(map(str, line)) for line in self.lines],
+            "rule": self.rule,
+            "halving": None if self.halving is None else thousandths(self.halving),
             "note": " ".join(self.notes),
         }
+
+    def tree_bytes(self) -> int:
+        """The room that all of its trees take."""
+        return sum(len(tree) + _TREE_OVERHEAD for tree in self.trees.values())
 
     def tree_contents(self, wanted: Sequence[np.ndarray], room: int) -> dict[str, Any]:
         """As many of its trees as fit into `room` bytes. `wanted` is as for `choose_steps`."""
         if not self.trees:
             return {}
-        count = room // (len(self.trees[0]) + _TREE_OVERHEAD)
-        steps = choose_steps(wanted, len(self.trees), count).tolist()
-        return {"trees": {step: self.trees[step] for step in steps}}
+        steps = choose_steps(wanted, len(self.best), room * len(self.trees) // self.tree_bytes())
+        return {"trees": {step: self.trees[step] for step in steps.tolist()}}
 
 
-def opinion_of(agent: Agent, game: ShownGame) -> Opinion:
-    """What the agent would have done at each step, with the recorded game as its history."""
+def opinion_of(agent: Agent, game: ShownGame, wanted: np.ndarray | None = None) -> Opinion:
+    """What the agent would have done at the `wanted` steps, with the game as its history."""
+    wanted = np.arange(game.length) if wanted is None else wanted
     if agent.world_model is not None:
-        decisions = searches(agent, game.cropped)
+        rule, decisions = agent.world_model.config.search, searches(agent, game.cropped, wanted)
     else:
-        decisions = follow(agent, game.whole, np.arange(game.length), batch_size=1)
+        rule, decisions = None, follow(agent, game.whole, wanted, batch_size=1)
     shape = game.length, NUM_ACTIONS
     columns: dict[str, np.ndarray] = defaultdict(lambda: np.full(shape, np.nan))
-    best, values = np.empty(shape, bool), np.full(game.length, np.nan)
+    best, values = np.zeros(shape, bool), np.full(game.length, np.nan)
+    halving = np.full((game.length, 2), np.nan) if rule == "gumbel" else None
     lines: list[list[int]] = []
-    trees: list[str] = []
-    with progress_bar("Asking the agent", game.length, "step") as bar:
+    trees: dict[int, str] = {}
+    with progress_bar(f"Asking {agent.name:.30}", len(wanted), "step", delay=PATIENCE) as bar:
         for steps, _, decision in decisions:
             best[steps] = decision.probabilities == decision.probabilities.max(1, keepdims=True)
             for name, numbers in _columns_of(decision).items():
@@ -96,16 +105,20 @@ def opinion_of(agent: Agent, game: ShownGame) -> Opinion:
             if decision.search is not None:
                 values[steps] = decision.search.root_values
             lines += [[]] * len(steps) if decision.search is None else decision.search.lines
-            trees += [] if decision.tree is None else _pack_trees(decision.tree)
+            if decision.tree is not None:
+                trees.update(zip(steps.tolist(), _pack_trees(decision.tree), strict=True))
+                if halving is not None:
+                    halving[steps] = _q_when_halved(decision.tree, best[steps].argmax(1))
             bar.update(len(steps))
 
     name, columns = agent.name[:_MAX_NAME], dict(columns)
-    if agent.world_model is not None and tree_size(agent) == 1:
+    if rule and tree_size(agent) == 1:
         note = "With no simulations, it plays the action with the highest prior."
         return Opinion(name, best, {"prior": columns["prior"]}, values, "Value", notes=[note])
     if "probability" in columns and len(columns) > 1 and (columns["probability"].max(1) == 1).all():
         del columns["probability"]  # They only repeat its choice.
-    opinion = Opinion(name, best, columns, trees=trees, notes=_notes(agent, columns, game))
+    notes = _notes(agent, columns, game)
+    opinion = Opinion(name, best, columns, trees=trees, rule=rule, halving=halving, notes=notes)
     if "visits" in columns:
         opinion.values, opinion.lines = values, lines
     elif "q" in columns:
@@ -165,10 +178,10 @@ class RecordedSearch:
             self.notes.append(_why_no_search(game))
             return
 
-        choices, columns = rows["search_path"][:, 0], {"visits": rows["visit_counts"]}
-        lines = [path[path >= 0].tolist() for path in rows["search_path"]]
+        choices = np.array([line[0] for line in game.lines])
+        columns = {"visits": rows["visit_counts"]}
         best = choices[:, None] == np.arange(NUM_ACTIONS)
-        self._opinion = Opinion("", best, columns, rows["root_value"], lines=lines)
+        self._opinion = Opinion("", best, columns, rows["root_value"], lines=game.lines)
         self.marks["strayed"] = np.flatnonzero(choices != game.actions).tolist()
         try:
             self._player = player_of(game.whole)
@@ -178,33 +191,28 @@ class RecordedSearch:
                 "To see an agent's search of these steps, use --agent."
             )
             return
-        roots = searches(self._player.with_simulations(0), game.cropped)
-        priors = np.concatenate([_columns_of(found.decision)["prior"] for found in roots])
+        priors = opinion_of(self._player.with_simulations(0), game).columns["prior"]
         self._opinion.columns = {"prior": priors} | columns
-        self._opinion.notes = _notes(self._player, columns, game)
         self.marks["overruled"] = np.flatnonzero(priors.argmax(1) != choices).tolist()
 
     def contents(self) -> dict[str, Any] | None:
         return self._opinion.contents() if self._opinion else None
 
-    def contents_with_trees(self, first: np.ndarray, room: int) -> dict[str, Any] | None:
-        """With the trees that fit into `room` bytes, those of the steps `first` before others."""
+    def contents_with_trees(self, first: Sequence[np.ndarray], room: int) -> dict[str, Any] | None:
+        """With the trees that fit into `room` bytes. Those of the steps in `first` come first."""
         opinion, player, game = self._opinion, self._player, self._game
         if opinion is None or player is None:
             return self.contents()
-        nodes = tree_size(player)
-        room -= len("null,") * game.length  # The Q-values of steps without a tree.
-        count = max(0, min(MAX_NODES // nodes, room // _tree_bytes(nodes - 1)))
+        room -= 2 * len("null,") * game.length  # The Q-values of steps without a tree.
+        count = max(0, room // _tree_bytes(tree_size(player) - 1))
         marked = [np.array(self.marks[name], int) for name in ("overruled", "strayed")]
-        chosen = choose_steps([first, *marked], game.length, count)
-        trees: dict[int, str] = {}
-        if count:
-            opinion.columns["q"] = np.full((game.length, NUM_ACTIONS), np.nan)
-        for steps, _, decision in searches(player, game.cropped, chosen):
-            assert decision.tree is not None
-            trees.update(zip(steps.tolist(), _pack_trees(decision.tree), strict=True))
-            opinion.columns["q"][steps] = decision.q_values
-        return opinion.contents() | {"trees": trees}
+        again = opinion_of(player, game, choose_steps([*first, *marked], game.length, count))
+        q = {"q": again.columns["q"]} if again.trees else {}
+        same_choice = (again.best == opinion.best).all(1, keepdims=True)  # But for rounding, all.
+        halving = None if again.halving is None else np.where(same_choice, again.halving, np.nan)
+        opinion = replace(opinion, rule=again.rule, notes=again.notes, halving=halving)
+        opinion.columns = opinion.columns | q
+        return opinion.contents() | {"trees": again.trees}
 
 
 def _why_no_search(game: ShownGame) -> str:
@@ -226,6 +234,26 @@ def choose_steps(wanted: Sequence[np.ndarray], steps: int, count: int) -> np.nda
         fit = min(len(new), count - int(chosen.sum()))
         chosen[new[np.arange(fit) * len(new) // max(fit, 1)]] = True
     return np.flatnonzero(chosen)
+
+
+def _q_when_halved(tree: Tree, choices: np.ndarray) -> np.ndarray:
+    """`[B, 2]`: the Q-values of `choices` and of the prior's top action; NaN if they are one.
+
+    Sequential halving last compared the two when each had the visits that the top action ends
+    with. Later visits changed the choice's Q-value, so the final ones do not show what decided.
+    """
+    (parents, firsts), rows = edges(tree), np.arange(len(choices))
+    rewards, discounts = np.zeros(parents.shape), np.ones(parents.shape)  # From the root on.
+    for node in range(1, parents.shape[1]):
+        above = rows, parents[:, node]
+        firsts[:, node] = np.where(parents[:, node] > 0, firsts[above], firsts[:, node])
+        rewards[:, node] = rewards[above] + discounts[above] * tree.rewards[:, node]
+        discounts[:, node] = discounts[above] * tree.discounts[:, node]
+    returns, tops = rewards + discounts * tree.values, tree.priors[:, 0].argmax(1)
+    through = firsts[:, None] == np.column_stack([choices, tops])[..., None]
+    visits = root_visits(tree)[rows, tops, None]
+    q = (returns[:, None] * through * (through.cumsum(2) <= visits[..., None])).sum(2)
+    return np.where((choices != tops)[:, None], q / np.maximum(visits, 1), np.nan)
 
 
 def _tree_bytes(simulations: int) -> int:

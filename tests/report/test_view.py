@@ -1,5 +1,6 @@
 """What the game page shows of each kind of data."""
 
+import re
 from dataclasses import replace
 
 import datasets
@@ -14,7 +15,10 @@ from pong_mcts.dataset.tables import LoadedRows
 from pong_mcts.dataset.write.card import hidden_state_picture
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.report import view as view_module
-from pong_mcts.report import view_game, view_opinion
+from pong_mcts.report import view_game
+from pong_mcts.report.view_opinion import _q_when_halved
+from pong_mcts.search.gumbel import GumbelSettings
+from pong_mcts.search.mcts import Expansion, root_visits
 from pong_mcts.spec import ACTION_NAMES
 
 NODES = """box => {
@@ -36,11 +40,12 @@ def check_tree(page, selector, tree):
 
 
 @pytest.mark.slow
-def test_the_page_shows_each_steps_row_and_the_result(show, whole_games, monkeypatch):
-    monkeypatch.setattr(view_opinion, "MAX_NODES", 2_000)
+def test_the_page_shows_each_steps_row_and_the_result(show, whole_games):
     rows = pong_mcts.load(whole_games).with_format("numpy")
     rewards = np.array(rows["reward"])[np.array(rows["episode_id"]) == 0]
     page, points = show(whole_games), np.flatnonzero(rewards)
+    assert page.evaluate("Object.keys(data.recorded.trees).length") == len(rewards)
+    assert page.inner_text("h1") == "whole: default/train, game 0, played by expert"
     page.keyboard.press("End")
     final = pong_mcts.load(whole_games, "episodes").with_format("numpy")[0]["final_frame"]
     np.testing.assert_equal(picture(page, "#frame", len(rewards), 96), final)
@@ -53,7 +58,7 @@ def test_the_page_shows_each_steps_row_and_the_result(show, whole_games, monkeyp
         np.testing.assert_equal(picture(page, "#frame", step, 96), row["observation"])
         assert page.inner_text("#action").split()[0] == ACTION_NAMES[row["action"]]
         line = page.inner_text("#recorded .line b").split(" → ")
-        assert line == [ACTION_NAMES[a] for a in row["search_path"]]
+        assert line == [ACTION_NAMES[a] for a in row["search_path"] if a >= 0]
         value = float(page.inner_text("#recorded .value b"))
         assert value == pytest.approx(row["root_value"], abs=6e-4)
         assert int(page.inner_text("#reward")) == row["reward"]
@@ -81,6 +86,8 @@ def test_a_noisy_game_marks_its_noise_and_overruled_priors(
     # The priors tell a reversal from a near tie, in the remark, the table and the tree.
     remark = page.inner_text("#recorded .remark")
     assert f"{priors[step].max():.3f}" in remark and f"{priors[step, chosen[step]]:.3f}" in remark
+    visits = noisy_rows["visit_counts"][step, [chosen[step], priors[step].argmax()]]
+    assert re.search(r"Visits decided: \w+ got {}, and \w+ {}\.".format(*visits), remark)
     assert table(page, "recorded")["Prior"] == pytest.approx(priors[step], abs=6e-4)
     check_tree(page, "#tree", trees[step])
     larger = pong_mcts.search_tree(noisy_game, 0, step, 20)
@@ -112,16 +119,38 @@ def test_games_of_gumbel_search_with_and_without_their_weights(show, all_players
     assert "Gumbel search with 16 simulations" in page.inner_text("#recorded")
     check_tree(page, "#tree", pong_mcts.search_tree(all_players, rows["episode_id"][0], step))
 
+    # What decided is the Q-values at the loser's last visit, which the final ones need not show.
+    for step in marked(page, "overruled"):
+        go(page, step)
+        found = re.search(r"Q-value, (\S+) against (\S+),", page.inner_text("#recorded .remark"))
+        assert float(found[1]) >= float(found[2])
+    assert "played by medium" in page.inner_text("h1")
+
     page = show(all_players, config="replay")
     assert "changed as it learned" in page.inner_text("#note")
     assert "changed as it learned" in page.inner_text("#hidden-card")
     assert [*table(page, "recorded")] == ["Visit count"]
 
 
+def test_the_q_values_at_a_halving_are_the_means_of_the_first_returns():
+    """The second action's first return is 0.4, and every later one is 0.4 - 0.5 * 0.2."""
+    prior, zero = np.array([[0.6, 0.4]]), np.zeros(1)
+
+    def model(parents, actions, leaf):
+        if parents[0] == 0:
+            return Expansion(0.1 + 0.3 * actions, zero + 0.5, prior, zero)
+        return Expansion(zero, zero + 1, prior, zero - 0.2)
+
+    tree, choices = GumbelSettings(5).grow(prior, zero, model)
+    assert choices == 1 and root_visits(tree).tolist() == [[2, 3]]
+    assert _q_when_halved(tree, choices)[0] == pytest.approx([(0.4 + 0.3) / 2, (0.1 + 0) / 2])
+
+
 def test_a_missing_search_or_hidden_state_is_explained(show, tmp_path):
     pong_mcts.collect(tmp_path / "random", 1, agent="random", max_steps=5, workers=1)
     page = show(tmp_path / "random")
     assert "had no search" in page.inner_text("#note") and not page.is_visible("#strayed")
+    assert "played at random" in page.inner_text("h1")
     assert "had no world model" in page.inner_text("#hidden-card")
     pong_mcts.collect(tmp_path / "prior", 1, simulations=0, max_steps=1, workers=1)
     assert "had no search" in show(tmp_path / "prior").inner_text("#note")
@@ -152,7 +181,6 @@ def test_a_long_game(show, noisy_game, noisy_rows, monkeypatch):
     table = datasets.concatenate_datasets([pong_mcts.load(noisy_game)] * 16)
     repeated = replace(game, places=((LoadedRows(table), 0),), length=game.length * 16)
     monkeypatch.setattr(view_module, "open_games", lambda *_, **__: Games([repeated]))
-    monkeypatch.setattr(view_opinion, "MAX_NODES", 700)
     page, lost = show(noisy_game), np.flatnonzero(np.tile(noisy_rows["reward"], 16) < 0)
     whole, lane = (page.locator(name).bounding_box() for name in ("#curve", "#curve .lost"))
     for step in lost[::-9]:
@@ -161,7 +189,6 @@ def test_a_long_game(show, noisy_game, noisy_rows, monkeypatch):
         np.testing.assert_equal(frame, noisy_rows["observation"][step % 260])
     go(page, 4159)
     assert "one in every 2" in page.inner_text("#hidden-title")
-    assert "100 of the 4,160 steps carry a tree" in page.inner_text("#opinions")
 
 
 def test_a_game_too_long_for_the_page_keeps_what_matters(show, noisy_game, noisy_rows, monkeypatch):
@@ -174,6 +201,7 @@ def test_a_game_too_long_for_the_page_keeps_what_matters(show, noisy_game, noisy
     assert "first 250 of 260 steps" in page.inner_text("#note")
     data = page.evaluate("({trees: Object.keys(data.agent.trees), stride: data.hidden.stride})")
     carried, stride = {*map(int, data["trees"])}, data["stride"]
+    assert f"{len(carried)} of the 250 steps carry a tree" in page.inner_text("#opinions")
     assert {*range(lost[-1] - 29, lost[-1] + 1)} < carried and stride > 1
 
     go(page, step := min({*range(250)} - carried))
@@ -210,7 +238,7 @@ def test_a_users_text_stays_text(show, copy_of_short_games):
 
     policy.__name__ = f"</script>{name}"
     page = show(copy_of_short_games.rename(copy_of_short_games.with_name(name)), agent=policy)
-    assert page.inner_text("h1") == f"{name}: default/train, game 0"
+    assert page.inner_text("h1") == f"{name}: default/train, game 0, played by expert"
     assert page.inner_text("#agent h2") == f"Agent: </script>{name}"
     assert page.locator("img").count() == 0
 

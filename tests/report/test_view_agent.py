@@ -76,6 +76,13 @@ def test_the_experts_advice_before_each_lost_point(cli, visit, game, rows, tmp_p
         assert page.inner_text("#choice").split()[0] == ACTION_NAMES[choices[key]]
         assert page.inner_text("#verdict") == "Agent disagrees"
         assert table(page, "agent")["Visit count"].tolist() == labels["visit_counts"][key]
+        assert f"point that was lost at step {point['step']}" in page.inner_text("#agent .remark")
+    assert "A key step is" in page.inner_text("#overview")
+    for step in range(point["step"] - 6, point["step"]):
+        go(page, step)
+        unvisited = labels["visit_counts"][step][rows["action"][step]] == 0
+        assert ("never visited" in page.inner_text("#agent .remark")) == unvisited
+        assert (page.inner_text("#agent .played .q") == "unvisited") == unvisited
     strip = page.locator("#rallies .strip").first.locator("span")
     red = strip.evaluate_all("all => all.map(cell => cell.classList.contains('differs'))")
     assert red == differs[lost[0] - 29 : lost[0] + 1].tolist()
@@ -91,7 +98,9 @@ def test_the_reader_chooses_what_counts_as_a_disagreement(show, game, rows):
     for rule, differs in rules.items():
         page.click(f"#rule button:has-text('{rule}')")
         steps = np.flatnonzero(differs).tolist()
+        page.reload()
         assert marked(page, "disagreements") == steps
+        assert rule in page.inner_text("#rule [aria-pressed=true]")
         for key, step in (("End", 110), ("d", steps[-1]), ("d", steps[-2]), ("f", steps[-1])):
             page.keyboard.press(key)
             assert step_of(page) == step

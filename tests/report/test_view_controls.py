@@ -41,6 +41,20 @@ def test_controls_stay_put_and_the_frame_stays_in_sight(visit, full_page, screen
     assert page.eval_on_selector_all("#jumps button, #rallies button", HIDING_THE_FRAME) == []
 
 
+def test_a_phone_shows_the_jumps_with_their_numbers_and_cuts_no_text_off(visit, full_page):
+    page = visit(full_page, size=(390, 844))
+    for button in page.locator("#jumps button:last-child").all():
+        page.keyboard.press("Home")
+        button.click()
+        expect(button).to_be_in_viewport(ratio=1)
+        deck, numbers, jumps = (
+            page.locator(name).bounding_box() for name in ("#deck", "#agent table", "#jumps")
+        )
+        assert deck["y"] + deck["height"] <= numbers["y"] <= jumps["y"] - numbers["height"]
+        cut = "all => all.filter(e => e.scrollHeight > e.clientHeight + 1).map(e => e.outerHTML)"
+        assert page.eval_on_selector_all(".remark, .line, #hidden-title, #now", cut) == []
+
+
 def test_repeated_clicks_at_one_spot_reach_the_same_button(visit, full_page):
     page = visit(full_page, size=(390, 844))
     page.locator("#strayed button").last.click()
@@ -56,6 +70,9 @@ def test_play_pause_and_scrub(visit, full_page):
     page.keyboard.press("Space")
     expect(page.locator("#step")).to_have_text("the end")
     assert page.inner_text("#play") == "Play" and page.url.endswith(f"#step={END}")
+    page.click("#play")  # A pause that came too late.
+    assert step_of(page) == END and "press Home" in page.inner_text("#notice")
+    page.keyboard.press("Home")
     page.click("#play")
     assert page.inner_text("#play") == "Pause" and step_of(page) < END - 3
     page.click("#play")
@@ -103,6 +120,7 @@ def test_the_focus_stays_in_the_tree(visit, full_page):
 def test_a_click_on_a_mark_lands_on_its_step(visit, full_page, noisy_rows, width):
     page = visit(full_page, size=(width, 900))
     assert marked(page, "lost") == np.flatnonzero(noisy_rows["reward"] < 0).tolist()
+    page.locator("#curve").evaluate("curve => curve.scrollIntoView({ block: 'center' })")
     for kind in ("lost", "key"):
         steps, lane = marked(page, kind), page.locator(f"#curve .{kind}").bounding_box()
         whole = page.locator("#curve").bounding_box()

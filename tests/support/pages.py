@@ -24,11 +24,11 @@ def step_of(page):
 
 
 def table(page, role):
-    """An opinion's columns by their headings. A dash becomes NaN."""
+    """An opinion's columns by their headings. A cell without a number becomes NaN."""
     read = "t => [...t.rows].map(row => [...row.cells].map(cell => cell.innerText))"
     _, *columns = zip(*page.eval_on_selector(f"#{role} table", read), strict=True)
     return {
-        heading: np.array([text.replace("\N{EN DASH}", "nan") for text in cells], float)
+        heading: np.array([re.sub("\N{EN DASH}|unvisited", "nan", text) for text in cells], float)
         for heading, *cells in columns
     }
 
