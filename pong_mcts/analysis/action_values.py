@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from pong_mcts.agents.policy import AnyPolicy
-from pong_mcts.analysis.rows import count_rows
 from pong_mcts.dataset.games import Integers, logged_games
 from pong_mcts.errors import UsageError, check_count, check_fraction
 from pong_mcts.game.agent import as_array
@@ -80,12 +79,7 @@ def true_action_values(
     check_count("max_steps", max_steps, 1, MAX_STEPS)
     if workers is not None:
         check_count("workers", workers, 1, MAX_WORKERS)
-    if (count := count_rows(episode_id, step)) * rollouts > MAX_ROLLOUTS:
-        raise UsageError(
-            f"{count:,} rows with {rollouts:,} rollouts each exceed the limit of "
-            f"{MAX_ROLLOUTS:,} for one call. Ask for fewer at once."
-        )
-    rows, shape = logged_games(source).rows(episode_id, step)
+    rows, shape = logged_games(source).rows(episode_id, step, MAX_ROLLOUTS // rollouts)
     asked = _action_mask(actions, shape)
     agent = open_agent(policy)
     if agent.local:

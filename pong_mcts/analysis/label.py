@@ -10,7 +10,7 @@ import pyarrow as pa
 import torch
 
 from pong_mcts.agents.policy import AnyPolicy
-from pong_mcts.analysis.rows import row_indices, steps_by_game
+from pong_mcts.analysis.trees import row_indices, steps_by_game
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import without_hidden_states
 from pong_mcts.dataset.games import open_games
@@ -76,8 +76,9 @@ def label(
             for found in follow(searcher, game, steps[game]):
                 parts.append(_labels(found, model))
                 bar.update(len(found.steps))
+    table = schema.with_stored_paths(pa.concat_tables(parts))
     # Without a fingerprint, `datasets` would hash the whole table to make one.
-    labels = datasets.Dataset(pa.concat_tables(parts), fingerprint=uuid.uuid4().hex)
+    labels = datasets.Dataset(table, fingerprint=uuid.uuid4().hex)
     replaced = {*labels.column_names, *schema.OF_NETWORKS}
     kept = dataset.select_columns([name for name in dataset.column_names if name not in replaced])
     if rows is not None:

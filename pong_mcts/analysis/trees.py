@@ -10,16 +10,13 @@ from typing import Any, overload
 
 import datasets
 import numpy as np
-import torch
 from datasets.arrow_writer import ArrowWriter
 
 from pong_mcts.agents.policy import AnyPolicy
-from pong_mcts.analysis.rows import count_rows, row_indices, steps_by_game
 from pong_mcts.dataset.game import Game, digest
-from pong_mcts.dataset.games import Integers, logged_games, open_games
+from pong_mcts.dataset.games import Games, Integers, logged_games, open_games
 from pong_mcts.errors import CheckpointError, DataError, UsageError, check_count
-from pong_mcts.game.agent import Agent, Followed, RecordedGame, follow
-from pong_mcts.nets.world_model import Latent, WorldModel, to_hidden_states
+from pong_mcts.game.agent import Agent, Followed, RecordedGame, as_array, follow
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.cache import build_lock, cache_dir, writable
 from pong_mcts.runtime.files import StrPath, move, sha256_file
@@ -123,13 +120,7 @@ def search_tree(
         agent: The agent that searches, such as `expert` or a run with a world model. By default it
             is the game's own player, which must have searched.
     """
-    too_many = UsageError(
-        f"These trees would have over {MAX_NODES:,} nodes. Ask for fewer at once, or use "
-        "`search_trees`, which keeps them on disk."
-    )
-    if count_rows(episode_id, step) > MAX_NODES:
-        raise too_many
-    rows, shape = logged_games(source).rows(episode_id, step)
+    rows, shape = logged_games(source).rows(episode_id, step, MAX_NODES)
     if len(shape) > 1:
         raise UsageError("episode_id and step must be whole numbers, or flat lists of them.")
     steps: dict[Game, set[int]] = {}
@@ -137,7 +128,10 @@ def search_tree(
         steps.setdefault(row.game, set()).add(row.step)
     searchers = _searchers(steps, agent, simulations)
     if sum(tree_size(searchers[row.game.id]) for row in rows) > MAX_NODES:
-        raise too_many
+        raise UsageError(
+            f"These trees would have over {MAX_NODES:,} nodes. Ask for fewer at once, or use "
+            "`search_trees`, which keeps them on disk."
+        )
 
     trees: dict[tuple[Game, int], SearchTree] = {}
     for game in steps:
@@ -239,6 +233,26 @@ class _TreeWriter:
         return path, sha256_file(path), len(steps)
 
 
+def row_indices(games: Games, rows: Sequence[int] | np.ndarray | None) -> np.ndarray:
+    """`rows` as indices into all the games' steps; every index for `None`."""
+    if rows is None:
+        return np.arange(games.steps)
+    ends = as_array([rows[0], rows[-1]] if isinstance(rows, range) and rows else rows)
+    if ends.ndim != 1 or not ends.size or ends.dtype.kind not in "iu":
+        raise UsageError(f"rows must be a list of one or more row indices, got {rows!r:.80}.")
+    for index in ends.min(), ends.max():
+        check_count("An index in `rows`", int(index), 0, games.steps - 1)
+    return as_array(rows).astype(np.int64)
+
+
+def steps_by_game(games: Games, indices: np.ndarray) -> tuple[dict[Game, np.ndarray], np.ndarray]:
+    """Each game's distinct steps among `indices` in order, and each index's place among those."""
+    distinct, places = np.unique(indices, return_inverse=True)
+    firsts = np.cumsum([0, *(game.length for game in games[:-1])])
+    parts = zip(games, firsts, np.split(distinct, distinct.searchsorted(firsts[1:])), strict=True)
+    return {game: own - first for game, first, own in parts if len(own)}, places
+
+
 def _searchers(
     games: Collection[Game], agent: AnyPolicy | None, simulations: int | None
 ) -> dict[int, Agent]:
@@ -263,7 +277,7 @@ def _searchers(
 def player_of(game: Game, simulations: int | None = None) -> Agent:
     """The searching agent that played `game`; by default, with the simulations that it had."""
     if (log := game.log) is None or log.search is None or not log.search.simulations:
-        raise DataError(f"Game {game.id} has no recorded search, so it has no trees. {_WAY_OUT}")
+        raise DataError(f"Game {game.id} has no search results, and so no trees. {_WAY_OUT}")
     if game.weights is None:
         raise DataError(f"Game {game.id} has no trees: {why_no_weights(game)}. {_WAY_OUT}")
     agent = open_agent(game.weights)
@@ -298,9 +312,9 @@ def _trees(
     agent: Agent, game: Game, steps: np.ndarray, hidden_states: bool
 ) -> Iterator[dict[str, Any]]:
     """The fields of `SearchTree` at the sorted `steps`, for a batch of steps at a time."""
-    for found, stacks, decision in searches(agent, game, steps):
+    for found, _, decision in searches(agent, game, steps):
         tree = decision.tree
-        assert tree is not None and agent.world_model is not None
+        assert tree is not None and decision.hidden_states is not None
         parents, actions = edges(tree)
         batch = {
             "episode_id": [game.id] * len(found),
@@ -317,20 +331,5 @@ def _trees(
             "priors": tree.priors,
         }
         if hidden_states:
-            batch["hidden_states"] = _hidden_states(agent.world_model, stacks, parents, actions)
+            batch["hidden_states"] = decision.hidden_states()
         yield batch
-
-
-@torch.no_grad()
-def _hidden_states(
-    model: WorldModel, stacks: np.ndarray, parents: np.ndarray, actions: np.ndarray
-) -> np.ndarray:
-    """`[B, N, 64, 6, 6]`: each node's hidden state, from the edges `[B, N]` of the trees."""
-    root, rows = model.represent(stacks), torch.arange(len(stacks))
-    cells, features = (part.new_empty(*parents.shape, *part.shape[1:]) for part in root)
-    cells[:, 0], features[:, 0] = root
-    for node in range(1, parents.shape[1]):
-        before = Latent(cells[rows, parents[:, node]], features[rows, parents[:, node]])
-        after = model.dynamics(before, torch.from_numpy(actions[:, node]))
-        cells[:, node], features[:, node] = after
-    return to_hidden_states(cells.flatten(0, 1)).unflatten(0, parents.shape).numpy()

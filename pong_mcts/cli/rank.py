@@ -1,82 +1,16 @@
 """`pong-mcts rank`: ordering runs from a task's data, without playing them."""
 
 import math
-import sys
 import textwrap
-from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
 from pong_mcts.cli import options as o
 from pong_mcts.cli.options import find_method_class, find_policy
-from pong_mcts.cli.output import Result, show
+from pong_mcts.cli.output import Result, prints
 
 app = Typer(rich_markup_mode=None)
-
-
-@app.command()
-def rank(
-    runs: Annotated[
-        list[str], Argument(help="Runs, checkpoints, or any other policies that `eval` takes.")
-    ],
-    task: Annotated[str, Option(help="The task whose games are the data.")],
-    estimator: Annotated[
-        str,
-        Option(
-            help="model, fqe, doubly-robust, importance-sampling, agreement, or your own function "
-            "as FILE.py:NAME."
-        ),
-    ] = "model",
-    source: Annotated[
-        str | None, Option(help="A dataset folder or a Hub id.", show_default="the bundled release")
-    ] = None,
-    method: Annotated[
-        list[str] | None,
-        Option(metavar="FILE.py:Class", help="The class, for runs of your own method; repeatable."),
-    ] = None,
-    frame_stack: o.FrameStack = None,
-    as_json: o.Json = False,
-) -> None:
-    """Order runs by off-policy estimates, without playing them.
-
-    It also prints how well that estimator ordered the bundled policies on that task.
-    """
-    from pong_mcts.ope.estimators import NOT_VALUES, estimate
-    from pong_mcts.ope.rallies import refuse_duplicates
-    from pong_mcts.ope.scores import stored_score
-
-    refuse_duplicates(runs)
-    with redirect_stdout(sys.stderr):  # A user's code may print.
-        classes = {kind.__name__: kind for kind in map(find_method_class, method or ())}
-        agents = {run: _agent(run, classes, frame_stack) for run in runs}
-        estimates = estimate(agents, task, estimator=find_policy(estimator), source=source)
-    known = {run: value for run, value in estimates.items() if not math.isnan(value)}
-    ranking: list[Result] = [
-        {"rank": 1 + sum(other > value for other in known.values()), "run": run, "estimate": value}
-        for run, value in sorted(known.items(), key=lambda item: -item[1])
-    ]
-    ranking += [{"rank": None, "run": run, "estimate": None} for run in runs if run not in known]
-    result: Result = {"task": task, "estimator": estimator, "ranking": ranking, "reliability": None}
-    result["estimates_point_value"] = estimator not in NOT_VALUES
-    if score := stored_score(estimator, task):
-        figures = {name: interval.value for name, interval in score.intervals.items()}
-        rest = {"intervals": score.to_dict()["intervals"], "policies": len(score.estimates)}
-        result["reliability"] = figures | rest
-    show(result, as_json, _ranking_text)
-
-
-def _agent(run: str, classes: dict[str, Any], frame_stack: int | None) -> Any:
-    """The agent, made by that one of `classes` which its checkpoint names."""
-    from pong_mcts.nets.checkpoint import Checkpoint, weights_path
-    from pong_mcts.ope.rallies import naming
-    from pong_mcts.run.load import open_agent
-
-    with naming(run):
-        policy, method = find_policy(run), None
-        if classes and isinstance(policy, str) and policy != "random":
-            method = classes.get(Checkpoint.read(weights_path(run)).method or "")
-        return open_agent(policy, frame_stack=frame_stack, method=method)
 
 
 def _ranking_text(result: Result) -> str:
@@ -114,3 +48,64 @@ def _ranking_text(result: Result) -> str:
             "point, and similar runs are harder to order."
         )
     return "\n\n".join([aligned(lines), *(textwrap.fill(note, 100) for note in notes)])
+
+
+@app.command()
+@prints(_ranking_text)
+def rank(
+    runs: Annotated[
+        list[str], Argument(help="Runs, checkpoints, or any other policies that `eval` takes.")
+    ],
+    task: Annotated[str, Option(help="The task whose games are the data.")],
+    estimator: Annotated[
+        str,
+        Option(
+            help="model, fqe, doubly-robust, importance-sampling, agreement, or your own function "
+            "as FILE.py:NAME."
+        ),
+    ] = "model",
+    source: o.Source = None,
+    method: Annotated[
+        list[str] | None,
+        Option(metavar="FILE.py:Class", help="The class, for runs of your own method; repeatable."),
+    ] = None,
+    frame_stack: o.FrameStack = None,
+) -> Result:
+    """Order runs by off-policy estimates, without playing them.
+
+    It also prints how well that estimator ordered the bundled policies on that task.
+    """
+    from pong_mcts.ope.estimators import NOT_VALUES, estimate
+    from pong_mcts.ope.rallies import refuse_duplicates
+    from pong_mcts.ope.scores import stored_score
+
+    refuse_duplicates(runs)
+    classes = {kind.__name__: kind for kind in map(find_method_class, method or ())}
+    agents = {run: _agent(run, classes, frame_stack) for run in runs}
+    estimates = estimate(agents, task, estimator=find_policy(estimator), source=source)
+    known = {run: value for run, value in estimates.items() if not math.isnan(value)}
+    ranking: list[Result] = [
+        {"rank": 1 + sum(other > value for other in known.values()), "run": run, "estimate": value}
+        for run, value in sorted(known.items(), key=lambda item: -item[1])
+    ]
+    ranking += [{"rank": None, "run": run, "estimate": None} for run in runs if run not in known]
+    result: Result = {"task": task, "estimator": estimator, "ranking": ranking, "reliability": None}
+    result["estimates_point_value"] = estimator not in NOT_VALUES
+    if score := stored_score(estimator, task):
+        figures = {name: interval.value for name, interval in score.intervals.items()}
+        rest = {"intervals": score.to_dict()["intervals"], "policies": len(score.estimates)}
+        result["reliability"] = figures | rest
+    return result
+
+
+def _agent(run: str, classes: dict[str, Any], frame_stack: int | None) -> Any:
+    """The agent, made by that one of `classes` which its checkpoint names."""
+    from pong_mcts.nets.checkpoint import Checkpoint, weights_path
+    from pong_mcts.ope.rallies import naming
+    from pong_mcts.run.load import open_agent
+
+    with naming(run):
+        policy, method = find_policy(run), None
+        if classes and isinstance(policy, str) and policy != "random":
+            method = classes.get(Checkpoint.read(weights_path(run)).method or "")
+        return open_agent(policy, frame_stack=frame_stack, method=method)

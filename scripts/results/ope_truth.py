@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from pong_mcts import load_agent
 from pong_mcts.game.agent import Agent
 from pong_mcts.game.log import Plan
-from pong_mcts.game.play import Player, blocks_for, draw_starts
+from pong_mcts.game.play import BlockPlayer, blocks_for, draw_starts
 from pong_mcts.runtime.files import sha256_file, write_atomically
 from pong_mcts.spec import ASSETS
 
@@ -37,7 +37,7 @@ def play_block(weights: Path, block: int, path: Path) -> None:
         record |= {"returns": [None] * GAMES, "lengths": [None] * GAMES, "cpu_seconds": 0}
     if record["returns"][BLOCKS[block][0].episode_id] is not None:
         return
-    for log in Player(load_agent(weights))(BLOCKS[block]):
+    for log in BlockPlayer(load_agent(weights))(BLOCKS[block]):
         record["returns"][log.plan.episode_id] = log.score
         record["lengths"][log.plan.episode_id] = len(log)
     record["cpu_seconds"] = round(record["cpu_seconds"] + time.process_time() - start, 1)

@@ -10,7 +10,6 @@ from oracles import ROOT
 import pong_mcts
 from pong_mcts import PongError, SearchTree, search_tree, search_trees
 from pong_mcts.analysis import trees as trees_module
-from pong_mcts.runtime.cache import cache_report
 
 
 def test_a_configs_trees_give_its_rows_and_read_as_traces(all_players):
@@ -48,7 +47,7 @@ def test_a_repeated_call_takes_no_room_and_changed_weights_give_new_trees(own_ca
     assert first.cache_files == again.cache_files
     agent.world_model.value_head.bias.data += 1
     assert search_trees(None, agent, rows=[40])[0]["values"][0] > first[0]["values"][0] + 0.5
-    assert not (own_cache / "release").exists() and cache_report()["parts"]["search trees"]
+    assert not (own_cache / "release").exists() and len([*own_cache.glob("trees/*/")]) == 2
 
 
 @pytest.mark.parametrize(
@@ -64,7 +63,7 @@ def test_a_repeated_call_takes_no_room_and_changed_weights_give_new_trees(own_ca
 def test_mistakes_are_named_before_any_search(own_cache, options, message):
     with pytest.raises(PongError, match=message):
         search_trees(None, **options)
-    assert cache_report()["bytes"] == 0
+    assert not [*own_cache.glob("trees/*")]
 
 
 def test_too_many_rows_are_refused_before_they_are_made():
