@@ -207,6 +207,3 @@ class Recorder:
             agent=agent,
             search=search,
         )
-
-
-Player = BlockPlayer  # Until its importers have the new name.
