@@ -21,7 +21,7 @@ SMALL = {
     "own_games": {"out": "mine"},
     "recurrent": {"out": "run", "updates": 3},
 }
-EXPERIMENTS = "dagger", "offline_to_online", "q_values", "world_model"
+EXPERIMENTS = "dagger", "dyna_from_scratch", "offline_to_online", "q_values", "world_model"
 
 
 def example(name):

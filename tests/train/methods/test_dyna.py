@@ -1,9 +1,13 @@
 """`dyna` on a small game of catch, whose right play is known."""
 
+import json
+import runpy
+
 import datasets
 import numpy as np
 import pytest
 import torch
+from oracles import ROOT
 
 import pong_mcts
 from pong_mcts.dynamics import networks
@@ -87,3 +91,20 @@ def test_games_without_a_point_are_refused(tmp_path):
     games = random_games(3).remove_columns("reward").add_column("reward", [0.0] * 3 * LENGTH)
     with pytest.raises(DataError, match="No rally"):
         pong_mcts.fit("dyna", games, out=tmp_path, batch=8)
+
+
+def test_a_run_is_shown_on_the_game_page(short_games, tmp_path):
+    pong_mcts.fit("dyna", short_games, out=tmp_path / "run", steps=2, batch=16)
+    pong_mcts.view(short_games, tmp_path / "page.html", agent=tmp_path / "run")
+    assert '"scores"' in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_example_plays_within_its_budget_and_keeps_one_policy(tmp_path):
+    main = runpy.run_path(str(ROOT / "examples/dyna_from_scratch.py"))["main"]
+    main(out := tmp_path / "out", 1_600, 2, updates=1, last_updates=1, episodes=1, max_steps=2)
+    results = json.loads((out / "results.json").read_bytes())
+    assert [found["steps"] for found in results] == [800, 1_600]
+    last = json.loads((out / "round-2/run.json").read_bytes())
+    assert last["settings"]["init"] == pong_mcts.load_agent(out / "round-1").sha256
+    assert len(last["results"]["train_games"]) == 15
