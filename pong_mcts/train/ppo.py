@@ -51,7 +51,7 @@ class Samples(NamedTuple):
         )
 
     def select(self, rows: Tensor | slice) -> Self:
-        return self._make(part[rows] for part in self)
+        return type(self)(*(part[rows] for part in self))
 
 
 def ppo_losses(
