@@ -120,8 +120,8 @@ class _StepReader:
         if self.share_frames and self.n_step == 1:  # The stacks have all but one frame in common.
             both = self.store.frames(np.hstack([now, later[:, -1:]]), self.cropped)
             frames, following = both[:, :-1], both[:, 1:]
-        else:
-            frames, following = (self.store.frames(shown, self.cropped) for shown in (now, later))
+        else:  # The allocator reuses one large block, but hands two back to the system.
+            frames, following = self.store.frames(np.stack([now, later]), self.cropped)
         for b in np.flatnonzero(is_final):
             if (frame := self.final_frames[games[b]]) is not None:
                 following[b, -1] = to_frame(frame, "final_frame")[COURT if self.cropped else ...]

@@ -166,10 +166,6 @@ class RecordQueue:
             self.close()
             raise
 
-    @property
-    def database(self) -> Self:
-        return self
-
     @contextmanager
     def collection(self, name: str = _COLLECTION) -> Iterator[Collection[Any]]:
         """A collection of the queue's database. A failure in the block is a `ClusterError`."""

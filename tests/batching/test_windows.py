@@ -12,7 +12,7 @@ from oracles import noise_dataset
 from torch.utils.data import DataLoader
 
 import pong_mcts
-from pong_mcts import collate_sequences, make_loader, windows
+from pong_mcts import collate_sequences, collate_steps, make_loader, windows
 from pong_mcts.errors import DataError
 
 
@@ -71,3 +71,17 @@ def test_rows_that_the_store_refuses_still_make_windows(noise):
     assert collate_sequences(list(windows(gappy, 2))).labels.steps == [0, 4]
     with pytest.raises(DataError, match="jumps from step 1 to 4"):
         windows(gappy, 2, frame_stack=2)[1]
+
+
+@pytest.mark.parametrize("form", [None, "numpy", "torch", "pandas", "arrow"])
+def test_padded_and_ragged_search_paths_give_the_same_batches(short_games, form):
+    padded = pong_mcts.load(short_games, "light", "test").select(range(60, 72))
+    paths = [[action for action in path if action >= 0] for path in padded["search_path"]]
+    assert len({*map(len, paths)}) > 1 == len({*map(len, padded["search_path"])})
+    ragged = padded.remove_columns("search_path").add_column("search_path", paths)
+    expected = [(path + [-1] * 8)[:8] for path in paths]
+    for rows in (padded, ragged):
+        assert collate_steps(rows.with_format(form)[:]).search_paths[:, 0].tolist() == expected
+        for held in (rows, rows.to_iterable_dataset()):
+            batch = collate_sequences(list(windows(held.with_format(form), 6, frame_stack=2)))
+            assert batch.search_paths.flatten(0, 1).tolist() == expected
