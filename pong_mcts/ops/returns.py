@@ -69,10 +69,17 @@ def returns_to_go(
         discount: One number, or `[T]`.
         stops: bool `[T]`. A sum ends with the first of these steps that it reaches.
     """
-    discounts = np.full(len(rewards), discount) if stops is None else np.where(stops, 0, discount)
-    # This is `discounted_sums`, but Python's floats are much faster than NumPy's scalars.
-    total, steps = 0.0, zip(rewards[::-1].tolist(), discounts[::-1].tolist(), strict=True)
-    return np.array([total := reward + carry * total for reward, carry in steps], np.float32)[::-1]
+    # Rewards are sparse, so only the steps that have one, or that end a sum, take a turn in Python.
+    is_event = rewards != 0 if stops is None else (rewards != 0) | stops
+    is_event[-1] = True
+    events = is_event.nonzero()[0]
+    coming = is_event.cumsum() - is_event  # For each step, the index of the first event from it on.
+    decays = np.float64(discount) ** (events[coming] - np.arange(len(rewards)))
+    carries = discount * np.append(decays[1:], 0) * (True if stops is None else ~stops)
+    backwards = events[::-1]
+    total, turns = 0.0, zip(rewards[backwards].tolist(), carries[backwards].tolist(), strict=True)
+    totals = np.array([total := reward + carry * total for reward, carry in turns])[::-1]
+    return (decays * totals[coming]).astype(np.float32)
 
 
 @torch.no_grad()
