@@ -137,6 +137,7 @@ def test_without_a_readable_scoreboard_nothing_is_invented_and_cloning_runs(cli,
     assert code == 0 and "boundaries are unknown" in said
     assert cli("view", tmp_path / "out", "--out", tmp_path / "page.html")[0] == 0
     assert "final frame" in cli("export", tmp_path / "out", tmp_path / "m", "--format", "minari")[2]
+    assert "no logs" in cli("export", tmp_path / "out", tmp_path / "d", "--format", "dqn-replay")[2]
 
 
 @pytest.mark.parametrize("config", ["default", "episodes"])

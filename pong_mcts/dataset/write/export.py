@@ -1,4 +1,4 @@
-"""`export`: games as one safetensors file in upstream's layout, or as a Minari dataset."""
+"""`export`: games in OpenDILab's layout, as a Minari dataset, or in DQN Replay's layout."""
 
 import json
 import math
@@ -19,6 +19,7 @@ from pong_mcts.dataset.schema import BATCHED, COLUMNS
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.dataset.upstream import KEYS
 from pong_mcts.dataset.write.build import epsilon_range
+from pong_mcts.dataset.write.dqn_replay import write_dqn_replay
 from pong_mcts.dataset.write.shards import logs_of
 from pong_mcts.errors import DataError, UsageError, check_choice, needs_extra
 from pong_mcts.game.log import GameLog
@@ -27,8 +28,9 @@ from pong_mcts.runtime.files import StrPath, check_free, check_new_file, new_fil
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.spec import NUM_ACTIONS, SEARCH_PATH_STEPS, VERSION
 
-FORMATS = ("safetensors", "minari")
+FORMATS = ("safetensors", "minari", "dqn-replay")
 _MINARI_ID = re.compile(r"([\w-]{2,}/)*[\w-]+-v\d+", re.ASCII)
+_CHUNK_BYTES = 2**20  # What HDF5 keeps decompressed by default.
 _INFOS = ("behaviour_logprob", "visit_counts", "root_value", "created_at_step", "hidden_state")
 
 
@@ -43,10 +45,11 @@ def export(
     task: str | None = None,
     author: str | None = None,
 ) -> dict[str, Any]:
-    """Export games as one safetensors file or as a Minari dataset, in the order of their ids.
+    """Export games for other libraries, in the order of their ids.
 
     Args:
         source: A dataset folder, a Hub id, or `None` for the bundled release.
+        format: `safetensors` writes one file. `minari` and `dqn-replay` write a folder.
         config: The dataset's default if left out.
         split: All of them if left out; for a task, `train`.
         dataset_id: For Minari. If left out, `out`'s path in Minari's folder, or else its name.
@@ -60,11 +63,9 @@ def export(
         if value is not None and format != "minari":
             raise UsageError(f"Only the format minari has a `{name}`. Leave it out.")
     out = Path(out).expanduser()
+    check_new_file(out) if format == "safetensors" else check_free(out)
     if format == "minari":
-        check_free(out)
         _check_minari_options(out, dataset_id, author)
-    else:
-        check_new_file(out)
 
     games = open_games(source, config=config, split=split, task=task, all_splits=True)
     config = " and ".join(dict.fromkeys(str(game.config) for game in games))
@@ -80,6 +81,14 @@ def export(
             )
         about = _credits(games, author, what if split is None else f"{what}, split {split}")
         _write_minari(out, games, dataset_id, about)
+    elif format == "dqn-replay":
+        if len(logs := logs_of(games)) < len(games):
+            raise DataError(
+                "DQN Replay's frames are drawn by replaying the games, and imported data has no "
+                "logs to replay. Use `--format safetensors`."
+            )
+        with staged_folder(out) as folder:
+            write_dqn_replay(folder, logs)
     else:
         _write_safetensors(out, games.only(BATCHED if task else KEYS))
     result = {"out": str(out), "format": format, "config": config}
@@ -132,6 +141,7 @@ def _check_minari_options(out: Path, dataset_id: str | None, author: str | None)
 
 
 def _write_minari(out: Path, games: Games, dataset_id: str | None, about: dict[str, Any]) -> None:
+    import h5py
     import minari
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
@@ -153,16 +163,22 @@ def _write_minari(out: Path, games: Games, dataset_id: str | None, about: dict[s
                 id=index,
                 seed=starts[index].seed,
                 options={"noops": starts[index].noops},
-                observations=np.concatenate(
-                    [rows.pop("observation"), np.array([game.final_frame])]
-                ),
+                observations=None,
                 actions=rows["action"],
                 rewards=rows["reward"],
                 terminations=rows["terminated"],
                 truncations=rows["truncated"],
-                infos={name: _with_blank_row(rows.pop(name)) for name in infos},
             )
             storage.update_episodes([buffer])
+            large = {f"infos/{name}": _with_blank_row(rows.pop(name)) for name in infos}
+            large["observations"] = np.concatenate([rows.pop("observation"), [game.final_frame]])
+            # Minari writes these only raw or as JPEG, but reads any compression that HDF5 has.
+            with h5py.File(storage.data_path / "main_data.hdf5", "a") as file:
+                for name, values in large.items():
+                    chunks = min(len(values), _CHUNK_BYTES // values[0].nbytes), *values.shape[1:]
+                    file[f"episode_{index}"].create_dataset(
+                        name, data=values, chunks=chunks, compression="gzip", shuffle=True
+                    )
             storage.update_episode_metadata([{"episode_id": game.id, "split": game.split}], [index])
         storage.update_metadata(
             {

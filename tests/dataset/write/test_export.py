@@ -1,6 +1,10 @@
+import gzip
 import json
 import sys
 
+import ale_py
+import cv2
+import gymnasium
 import minari
 import numpy as np
 import pytest
@@ -8,7 +12,9 @@ from oracles import ROOT
 from safetensors.numpy import load_file
 
 import pong_mcts
+from pong_mcts.dataset.write import dqn_replay
 from pong_mcts.errors import DataError, UsageError
+from pong_mcts.game.log import read_logs
 
 
 def test_minari_loads_every_game_without_loss(short_games, tmp_path, monkeypatch):
@@ -20,6 +26,10 @@ def test_minari_loads_every_game_without_loss(short_games, tmp_path, monkeypatch
         1300,
         "pong/short/noisy-v0",
     )
+
+    hidden_states, frames = 1310 * 64 * 36 * 4, 1310 * 96 * 96 * 3
+    size = (dataset.storage.data_path / "main_data.hdf5").stat().st_size
+    assert size < hidden_states + frames / 20
 
     about = dataset.storage.metadata
     assert about["author"] == {f"Recorded with pong-mcts {pong_mcts.__version__}"}
@@ -44,6 +54,62 @@ def test_minari_loads_every_game_without_loss(short_games, tmp_path, monkeypatch
     ends = [ROOT / f"results/baselines/{name}.sticky.0.json" for name in ("random", "expert")]
     means = np.array([np.mean(json.loads(end.read_text())["returns"]) for end in ends])
     assert minari.get_normalized_score(dataset, means) == pytest.approx([0, 1], abs=1e-3)
+
+
+def unzipped(path):
+    with gzip.open(path) as file:
+        return np.load(file)
+
+
+def gymnasium_steps(log):
+    """Each frame before an action, and that action's reward, from Gymnasium's own wrapper."""
+    start = log.plan.start
+    raw = ale_py.AtariEnv("pong", frameskip=1, repeat_action_probability=0.25)
+    env, ale = gymnasium.wrappers.AtariPreprocessing(raw, noop_max=0), raw.ale
+
+    def reset(**_):
+        ale.setInt("random_seed", start.seed)
+        raw.load_game()
+        ale.reset_game()
+        for _ in range(start.noops):
+            ale.act(ale_py.Action.NOOP)
+        return None, {}
+
+    raw.reset = reset
+    frames, steps = [env.reset()[0]], [env.step(action) for action in log.actions]
+    return (frames + [step[0] for step in steps])[:-1], [step[1] for step in steps]
+
+
+def test_dqn_replay_has_gymnasiums_frames_in_dopamines_layout(all_players, tmp_path, monkeypatch):
+    monkeypatch.setattr(dqn_replay, "CAPACITY", 2 * 153 + 1)
+    pong_mcts.export(all_players, tmp_path / "one", "dqn-replay", config="replay")
+    logs = read_logs(all_players / "logs/games.parquet")[-2:]
+    found = {path.name: unzipped(path) for path in (tmp_path / "one").iterdir()}
+
+    wanted = {"observation": [], "action": [], "reward": [], "terminal": []}
+    for log in logs:
+        frames, rewards = gymnasium_steps(log)
+        wanted["observation"] += [np.zeros((84, 84))] * 3 + frames
+        wanted["action"] += [0, 0, 0, *log.actions]
+        wanted["reward"] += [0, 0, 0, *rewards]
+        wanted["terminal"] += [0] * 152 + [1]
+    assert any(wanted["reward"])
+    for (name, values), dtype in zip(wanted.items(), ("u1", "i4", "f4", "u1"), strict=True):
+        stored = found.pop(f"$store$_{name}_ckpt.0.gz")
+        np.testing.assert_array_equal(stored, np.array(values, dtype), strict=True)
+    rest = {name: array.tolist() for name, array in found.items()}
+    assert rest == {"add_count_ckpt.0.gz": 306, "invalid_range_ckpt.0.gz": [305, 306, 0, 1, 2]}
+
+    monkeypatch.setattr(dqn_replay, "CAPACITY", 2 * 153)
+    pong_mcts.export(all_players, tmp_path / "two", "dqn-replay", config="replay")
+    second = unzipped(tmp_path / "two/$store$_action_ckpt.1.gz")
+    assert second.tolist() == wanted["action"][153:]
+
+
+def test_the_grey_resize_rounds_as_opencv_does():
+    for screen in np.random.default_rng(0).integers(0, 256, (20, 210, 160), np.uint8):
+        expected = cv2.resize(screen, (84, 84), interpolation=cv2.INTER_AREA)
+        np.testing.assert_array_equal(dqn_replay.resize(screen), expected)
 
 
 def test_one_split_of_one_config(short_games, tmp_path):
