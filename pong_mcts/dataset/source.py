@@ -173,12 +173,12 @@ def find_source(source: object, revision: str | None = None) -> Source:
         return Source(str(source), read_manifest(path), revision=path.parent.name)
     if not folder.is_dir():
         problem = "is a file, not a dataset folder" if folder.exists() else "does not exist"
-        raise DataError(f"{folder} {problem}. `pong-mcts build` and `collect` make a dataset.")
+        raise DataError(f"{folder} {problem}. The commands build and collect make a dataset.")
     if not (folder / MANIFEST_FILE).is_file():
         inner = next(folder.glob(f"[!.]*/{MANIFEST_FILE}"), None)  # Archives add a folder.
         raise DataError(
             f"{folder} is not a pong-mcts dataset: it has no {MANIFEST_FILE}. "
-            + (f"Did you mean {inner.parent}?" if inner else "`pong-mcts build` makes one.")
+            + (f"Did you mean {inner.parent}?" if inner else "The command build makes one.")
         )
     refuse_revision(revision, folder)
     return Source(str(folder.resolve()), read_manifest(folder / MANIFEST_FILE))

@@ -32,7 +32,7 @@ configs:
   data_files: upload-is-unfinished.parquet
 ---
 
-This dataset is being uploaded. If that has stopped, run `pong-mcts publish` again. ({})
+This dataset is being uploaded. If that has stopped, its owner should publish it again. ({})
 """
 
 

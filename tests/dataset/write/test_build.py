@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 from dataclasses import replace
 
@@ -192,3 +193,7 @@ def test_the_card_states_what_the_files_hold(short_games):
     share = f"- `light`: {len(set(pngs)) / len(pngs):.1%} of frames are distinct; "
     assert any(line.startswith(share) for line in lines)
     assert [line for line in lines if "{{" in line or "{%" in line] == []
+
+    card = "\n".join(lines)
+    assert f"pong_mcts-{pong_mcts.__version__}-py3" in card and "@misc{pong_mcts," in card
+    assert re.findall(r"docs/|https?:|\]\((?!#|sample.png)", card) == []
