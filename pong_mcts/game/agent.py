@@ -14,7 +14,7 @@ from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.runtime.torch_state import seeded, threads_for
 from pong_mcts.search.mcts import SearchResult, SearchSettings, Tree
-from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
+from pong_mcts.spec import COURT, FRAME_STACK, NUM_ACTIONS
 
 
 class Decision(NamedTuple):
@@ -229,7 +229,7 @@ class RecordedFrames(NamedTuple):
 
 
 class Followed(NamedTuple):
-    """Some steps `[n]` of a recorded game, their frame stacks, and an agent's decision at each."""
+    """Some steps `[n]` of a recorded game, the stacks that an agent saw, and its decisions."""
 
     steps: np.ndarray
     stacks: np.ndarray
@@ -248,8 +248,9 @@ def follow(
         steps: The steps to report on, sorted and distinct; by default, all.
     """
     steps = np.arange(game.length) if steps is None else steps
+    crop = agent.takes_cropped and agent.critic is None  # That leaves a quarter of the bytes.
     if agent.batched and not agent.observes and batch_size > 1:
-        for batch, stacks in _stacks_at(game, steps, batch_size):
+        for batch, stacks in _stacks_at(game, steps, batch_size, crop):
             decision = _ask(agent, stacks, None, batch[0])
             if decision.has_memories():  # Only an answer tells. Show it the game from its start.
                 break
@@ -262,7 +263,7 @@ def follow(
     for name, values in {"action": actions, "reward": rewards}.items():
         if agent.observes and name in game.columns:
             values[:] = np.concatenate([chunk[name] for chunk in game.chunks([name], steps=shown)])
-    for step, stack in _stacks_at(game, shown, 1):
+    for step, stack in _stacks_at(game, shown, 1, crop):
         decision = _ask(agent, stack, memories, step[0])
         memories = memories if decision.memories is None else [decision.memories[0]]
         agent.observe(actions[step], rewards[step])
@@ -271,11 +272,13 @@ def follow(
 
 
 def _stacks_at(
-    game: RecordedGame, steps: np.ndarray, size: int
+    game: RecordedGame, steps: np.ndarray, size: int, crop: bool
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Batches of `size` of `steps`, each with its stacks. No other frames are decoded."""
     needed, places = np.unique(stack_rows(steps, steps).ravel(), return_inverse=True)
     chunks = (chunk["observation"] for chunk in game.chunks(["observation"], steps=needed))
+    if crop:
+        chunks = (frames[COURT].copy() if frames.ndim == 4 else frames for frames in chunks)
     held, dropped = np.empty(0), 0  # The needed frames, but for the first `dropped`.
     for first in range(0, len(steps), size):
         rows = places.reshape(-1, FRAME_STACK)[first : first + size]

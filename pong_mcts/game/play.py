@@ -9,11 +9,7 @@ from typing import Any
 import numpy as np
 
 from pong_mcts.errors import DataError, UsageError, check_count
-from pong_mcts.game.agent import (
-    Agent,
-    decide,
-    playing,
-)
+from pong_mcts.game.agent import Agent, decide, playing
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import GameLog, Plan, SearchRecord, read_logs, write_logs
 from pong_mcts.game.protocols import Start

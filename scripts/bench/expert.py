@@ -6,6 +6,7 @@ Each checkout runs in a process of its own, on one thread. A short call before e
 imports and compiles what that needs.
 """
 
+import gc
 import json
 import os
 import subprocess
@@ -33,6 +34,7 @@ def measure() -> None:
     seconds = {}
     for name, (job, steps) in jobs.items():
         job(2)
+        gc.collect()  # Or a pass over all imported objects may land in any one job.
         began = time.process_time()
         job(steps)
         seconds[name] = time.process_time() - began
