@@ -30,6 +30,7 @@ from pong_mcts.runtime.torch_state import keeping_random_state
 from pong_mcts.spec import AGENTS, FORMAT_VERSIONS, POLICY_FILES
 
 MODEL_FILE = "model.safetensors"
+ATTRIBUTES = ".attributes"  # In a state, a method's own. No weight's name begins with a dot.
 MAX_WEIGHT_BYTES = 2**30
 _MAX_FILE_BYTES = 5 * MAX_WEIGHT_BYTES  # A training state also holds the optimiser's moments.
 _MAX_OBJECT_BYTES = 2**24
@@ -140,8 +141,14 @@ def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 def weights_path(source: StrPath, revision: str | None = None) -> Path:
     """The checkpoint that a bundled agent, a run's folder, a file's path or a Hub id stands for."""
     path = Path(source).expanduser()
-    if source in _BUNDLED and (source == "expert" or not (path / MODEL_FILE).is_file()):
-        path = _BUNDLED[str(source)]
+    # `expert` is a default argument, and so always the bundled one.
+    if source in (*_BUNDLED, "random") and source != "expert" and (path / MODEL_FILE).is_file():
+        raise UsageError(
+            f"{source!r} names both a bundled agent and the run in {path.resolve()}. For the run, "
+            f"write ./{source}. For the bundled agent, rename that folder or work in another."
+        )
+    if isinstance(source, str):
+        path = _BUNDLED.get(source, path)
     if not path.exists() and could_be_hub_id(source) and path.suffix != ".safetensors":
         try:
             return download(str(source), MODEL_FILE, revision, "model")
@@ -188,12 +195,15 @@ class Checkpoint(BaseModel):
             `None` for a network that was saved by itself.
         network: The class of the module that was passed to `fit`, if any.
         is_whole: Whether `state` is that of the method's whole network, and not only its player's.
+        samples: The method's `SAMPLES`.
+        attributes: What the method itself had learned, in attributes that are no settings.
     """
 
     model_config = ConfigDict(frozen=True)
 
     path: Path = Field(exclude=True)
     state: dict[str, Any] = Field(exclude=True, repr=False)
+    attributes: dict[str, Any] = Field({}, exclude=True, repr=False)
     method: str | None = None
     is_builtin: bool = False
     settings: dict[str, Any] = {}
@@ -201,6 +211,7 @@ class Checkpoint(BaseModel):
     is_whole: bool = False
     player: Player | None = None
     temperature: float | None = None
+    samples: bool = True
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -211,12 +222,14 @@ class Checkpoint(BaseModel):
                 raise CheckpointError(
                     f"{path} holds a {kind!r}, not a model. Use a run's {MODEL_FILE}."
                 )
-            return cls(**header | {"path": path, "state": state})
+            attributes = state.pop(ATTRIBUTES, {})
+            return cls(**header | {"path": path, "state": state, "attributes": attributes})
         except (KeyError, TypeError, ValidationError) as error:
             raise CheckpointError(f"{path} has a damaged header ({summary(error)}).") from None
 
     def write(self) -> None:
-        write_tensors(self.path, self.state, {"kind": "model", **self.model_dump()})
+        state = self.state | ({ATTRIBUTES: self.attributes} if self.attributes else {})
+        write_tensors(self.path, state, {"kind": "model", **self.model_dump()})
 
     @property
     def architecture(self) -> str | None:
@@ -252,7 +265,7 @@ class Checkpoint(BaseModel):
         if is_ours and not all(weight.isfinite().all() for weight in model.parameters()):
             raise CheckpointError(f"{self.path} is damaged: some weights are not finite.")
         if self.temperature is not None:
-            unwrapped(model).temperature = self.temperature  # type: ignore[assignment]
+            unwrapped(model).temperature = self.temperature
         return model.eval()
 
     def check_network(self, own: nn.Module | None, needed: bool) -> None:

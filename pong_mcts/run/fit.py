@@ -1,9 +1,9 @@
 """`fit`: from its arguments to a method's settings, and from those to a finished run."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from inspect import isabstract
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,28 +21,33 @@ from pong_mcts.run.code import Code, code_of
 from pong_mcts.run.run import Identity, Run
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.ranks import Ranks, join_ranks
+from pong_mcts.runtime.torch_state import seeded
 from pong_mcts.spec import ASSETS
-from pong_mcts.train.data import TrainingData
+from pong_mcts.train.data import TrainingData, reading_only
 from pong_mcts.train.device import pick_device, running_on
 from pong_mcts.train.loop import MONITORING_OPTIONS, Monitoring, train
-from pong_mcts.train.method import Method, Training
+from pong_mcts.train.method import HOOKS, Method, Training, check_hooks
 from pong_mcts.train.methods import METHODS, builtin_name, find_method
 from pong_mcts.train.model import (
     check_before_training,
+    check_loading,
     new_network,
     new_optimiser,
+    saved_attributes,
     warm_start,
     write_model,
 )
+from pong_mcts.train.settings import ALIASES, Settings
 from pong_mcts.train.stage import RUN_FILE, STATE_FILE
 
 Data: TypeAlias = "Sources | datasets.DatasetDict"
 
 # What `tune` chose, by method and then by task. `scripts/run_grid.py` writes it.
 TABLE = ASSETS / "tuned.json"
-# Shorter names that the commands and `fit` also take.
-_ALIASES = {"lr": "learning_rate", "parallel_games": "num_envs"}
 _RUN_OPTIONS = {"init", "tuned", *MONITORING_OPTIONS}
+# What `fit`, its command and `run.json` call something else. A setting cannot have such a name.
+_TAKEN_NAMES = {"method", "source", "out", "task", "config", "device", "resume", *_RUN_OPTIONS}
+_TAKEN_NAMES |= {"json", "as_json", "help", "data", "task_hash", "optimiser_class", *HOOKS}
 _ACTOR_OPTIONS = "workers", "ray", "store", "num_envs", "parallel_games"
 
 
@@ -91,13 +96,12 @@ def fit(
         checkpoint_every: Updates between checkpoints that are kept, in `out/checkpoints/STEP`.
         callback: Called after each update with its number and a dict of its losses. After an
             evaluation the dict also has `mean_return`.
-        settings: The command's options, such as `steps`, `batch`, `lr` or `online=True`.
+        settings: The command's options, such as `steps`, `batch`, `lr` or `online=True`. Here
+            `None` is a value, and a setting that cannot be `None` refuses it.
 
     A method that plays its own games counts `steps`, `eval_every` and `checkpoint_every` in steps
     of play, and calls `callback` after each round of play.
     """
-    if method == "expert" and settings.get("teacher", "") is None:
-        settings["teacher"] = "none"
     settings |= {"seed": seed, "init": init, "callback": callback, "eval_every": eval_every}
     settings |= {"eval_episodes": eval_episodes, "eval_max_steps": eval_max_steps}
     settings |= {"checkpoint_every": checkpoint_every, "tuned": tuned}
@@ -138,22 +142,22 @@ class Setup(NamedTuple):
             name, kind = method.__name__, method
         else:
             name, kind = method, find_method(method)
-        if isabstract(kind):
-            raise UsageError(f"{name} must define `losses`.")
-        given = unaliased({k: v for k, v in arguments.items() if v is not None})
-        # A setting of the user's own method may have the name of one of the run's options.
-        options = {k: given.pop(k) for k in (_RUN_OPTIONS - {*kind.model_fields}) & {*given}}
+        refuse_names(kind)
+        check_hooks(kind)
+        given = _without_unset(arguments)
+        options = {k: given.pop(k) for k in _RUN_OPTIONS & {*given}}
+        given = unaliased(given, kind)
         init, tuned = options.pop("init", None), options.pop("tuned", False)
         if not isinstance(tuned, bool):
             raise UsageError(f"`tuned` must be True or False, got {tuned!r:.80}.")
         stored, chosen = stored or {}, _tuned_settings(kind, task) if tuned else {}
         chosen = {k: value for k, value in chosen.items() if tuned_first or k not in stored}
         configured = kind.restored(stored, **chosen | given)
-        defaults = kind.defaults()
+        defaults, record = kind.defaults(), configured.record()
         shown = [
-            f"{k}={value}"
+            f"{k}={record[k] if isinstance(value, set | frozenset) else value}"
             for k, value in configured
-            if k != "seed" and (k in given if tuned else value != defaults[k])
+            if k in record.keys() - {"seed"} and (k in given if tuned else value != defaults[k])
         ]
         label = [name, *["tuned"] * tuned, *shown, *[f"init={init}"] * (init is not None)]
         return cls(name, configured, " ".join(label), init, Monitoring(**options))
@@ -164,9 +168,27 @@ class Setup(NamedTuple):
         return "" if self.init is None else sha256_file(weights_path(self.init))
 
 
-def unaliased(settings: dict[str, Any]) -> dict[str, Any]:
-    for alias, name in _ALIASES.items():
-        if alias in settings:
+def refuse_names(kind: type[Method], taken: Collection[str] = _TAKEN_NAMES) -> None:
+    """Refuse a method with a setting that could not be given, since its name is `taken`."""
+    for name in kind.model_fields:
+        if name in taken:
+            raise UsageError(
+                f"{kind.__name__} has a setting `{name}`, but that name is taken by one of our "
+                "arguments or hooks, so it could not be set. Rename it."
+            )
+
+
+def _without_unset(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """For the arguments of `fit` itself `None` means left out. For a setting it is a value."""
+    own = {"seed", *_RUN_OPTIONS}
+    return {k: value for k, value in arguments.items() if value is not None or k not in own}
+
+
+def unaliased(settings: Mapping[str, Any], kind: type[Settings] = Settings) -> dict[str, Any]:
+    """With each setting under its full name. A short name that is a field of `kind` stays."""
+    settings = dict(settings)
+    for alias, name in ALIASES.items():
+        if alias in settings and alias not in kind.model_fields:
             if name in settings:
                 raise UsageError(f"{alias} and {name} are one setting. Give only one.")
             settings[name] = settings.pop(alias)
@@ -216,8 +238,9 @@ def train_run(
         stored: Another run's settings, for a new run to take as if they were its own.
         facts: Further entries of `run.json`.
     """
-    settings = {name: value for name, value in settings.items() if value is not None}
-    device = device or str(device_of(network) if isinstance(network, nn.Module) else "cpu")
+    settings = _without_unset(settings)
+    if device is None:
+        device = str(device_of(network) if isinstance(network, nn.Module) else "cpu")
     out, where, own = out.expanduser(), pick_device(device), network
     ranks = join_ranks(where)
     Run.check_folder(out, resume, ranks)
@@ -248,27 +271,38 @@ def train_run(
     # The data. Settings that a resumed run has stored are not adapted a second time.
     kept = {k: value for k, value in method if k in stored and k not in method.model_fields_set}
     if start := _start(setup, out, stored, ranks):
-        method = type(method).starting_from(method, start).model_copy(update=kept)
+        method = method.starting_from(start).model_copy(update=kept)
     if method.CONFIG is not None:
-        games, cropped = _open_games(setup, source, config, task), method.CROPPED and own is None
-        data = TrainingData(method, *games, ranks, where, kept=kept, cropped=cropped)
+        games, validation = _open_games(setup, source, config, task)
+        make = partial(TrainingData, ranks=ranks, device=where, kept=kept, is_own=own is not None)
+        with seeded(method.seed):
+            data = make(method, games, validation)
+        could_hold_out = record and task is None and validation is None and len(games) > 1
+        if could_hold_out and not data.loader.has_data(stored.get("data")):
+            # A run that an earlier release began has held out the last game.
+            data = make(method, games.select(games.ids[:-1]), games.select(games.ids[-1:]))
         method = data.method
 
     # The network and its optimiser.
-    network = new_network(method, own)
-    if own is not None and not own.training:  # Otherwise its parts keep the modes they have.
-        own.train()
-    check_before_training(method, network)
+    with seeded(method.seed, where):
+        with reading_only(data):
+            network = new_network(method, own)
+            if own is not None and not own.training:  # Otherwise its parts keep their modes.
+                own.train()
+            check_before_training(method, network, own)
+            if data is not None:
+                method.calibrate(network, ranks.gather(next(iter(data.loader))))
+        if start:
+            warm_start(method, network, start)
+        check_loading(method, network, own)
+        optimiser = new_optimiser(method, network.to(where))
     if data is not None:
-        method.calibrate(network, ranks.gather(next(iter(data.loader))))
-    if start:
-        warm_start(method, network, start)
-    optimiser = new_optimiser(method, network.to(where))
+        data.check(network)
 
     # The run.
     of_task = {} if task is None else {"task": task, "task_hash": find_task(task).hash}
     identity = {"method": setup.name, **method.record(), "network": class_name(own), **of_task}
-    identity.setdefault("init", setup.start or stored.get("init"))
+    identity["init"] = setup.start or stored.get("init")
     if not isinstance(optimiser, Muon):
         identity["optimiser_class"] = type(optimiser).__qualname__
     if data is not None:
@@ -280,10 +314,25 @@ def train_run(
     with started as run, running_on(where):
         training = Training(network, optimiser, run, ranks, where, data.loader if data else None)
         save = partial(write_model, method=method, network=network, own=own)
-        validate = partial(data.validation_losses, network) if data else None
-        train(method, training, setup.name, save, setup.monitoring, validate)
+        with _keeping_start(training, method) if own is not None else nullcontext():
+            train(method, training, setup.name, save, setup.monitoring, data)
         results = of_task | training.results | (data.results(network) if data else {})
         return run.finish(results | {"evaluations": run.evaluations()})
+
+
+@contextmanager
+def _keeping_start(training: Training, method: Method) -> Iterator[None]:
+    """Save the first weights of a user's network, which is trained in place, for a resume."""
+    run = training.run
+    is_new = run.ranks.first and not run.state_file.exists()
+    if is_new:
+        run.save(run.folder, training.network, training.optimiser, saved_attributes(method))
+    try:
+        yield
+    except Exception:
+        if is_new and not run.step:  # A run that fails at once leaves nothing.
+            run.state_file.unlink()
+        raise
 
 
 def _variant(
@@ -299,8 +348,8 @@ def _variant(
         check_choice("method", method, [*METHODS, "expert"])
     if method == "expert":
         teacher = settings.pop("teacher", "none" if started_as == "self-taught" else "ram")
-        check_choice("teacher", teacher, ("ram", "none"))
-        method = "self-taught" if teacher == "none" else method
+        check_choice("teacher", "none" if teacher is None else teacher, ("ram", "none"))
+        method = method if teacher == "ram" else "self-taught"
     elif method == "impala" and settings.pop("online", started_as == "online impala"):
         method = "online impala"
     elif method == "impala" and (odd := [name for name in _ACTOR_OPTIONS if name in settings]):
@@ -327,9 +376,9 @@ def _start(setup: Setup, out: Path, stored: Mapping[str, Any], ranks: Ranks) -> 
     """The model that `init` names. A resumed run needs it only until it has one of its own."""
     if setup.init is not None:
         return Checkpoint.read(weights_path(setup.init))
-    if not stored.get("init") or "init" in type(setup.method).model_fields:
+    if not stored.get("init"):
         return None
-    if not ranks.first_does((out / STATE_FILE).exists):
+    if not ranks.first_does(lambda: all((out / f).exists() for f in (MODEL_FILE, STATE_FILE))):
         raise UsageError(
             f"The run in {out} has no checkpoint yet, so it needs the weights that it starts from. "
             "Give the same `init` again."

@@ -1,7 +1,8 @@
 """The games that an offline run trains on, and the ones that it is measured on."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -10,34 +11,33 @@ import numpy as np
 import torch
 from torch import nn
 
-from pong_mcts.batching.batch import Batch
-from pong_mcts.batching.loader import Loader, make_loader
+from pong_mcts.batching.loader import CHECK_GAMES, Loader, make_loader
 from pong_mcts.batching.transitions import make_transitions
 from pong_mcts.dataset.game import Game
 from pong_mcts.dataset.games import Games
-from pong_mcts.errors import PongError, check_count, summary
-from pong_mcts.nets.modules import can_pin, device_of, scratch_copy
-from pong_mcts.runtime.progress import say
+from pong_mcts.errors import ShapeError, UsageError, check_count
+from pong_mcts.nets.modules import can_pin, device_of
 from pong_mcts.runtime.ranks import Ranks
-from pong_mcts.runtime.torch_state import seed_everything
+from pong_mcts.runtime.torch_state import seeded
 from pong_mcts.search.gumbel import halving_schedule
 from pong_mcts.search.mcts import MAX_SIMULATIONS
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
-from pong_mcts.train.method import Method
-from pong_mcts.train.model import played_part
+from pong_mcts.train.method import Method, checked_terms, returned
+from pong_mcts.train.methods import builtin_name
+from pong_mcts.train.model import played_part, plays_with_player, scratch
 
-_VALIDATION_BATCHES = 20
+# Arguments of a loader that say which games it reads, or which share of them.
+_CHOSEN_BY_FIT = "source", "config", "split", "task", "episodes", "revision", "rank", "world_size"
 
 
 class TrainingData:
-    """A method's loaders on some games.
+    """A method's loaders on the games to train on, and on the `validation` games, if any.
 
-    Neighbouring rows are nearly the same, so only whole games are held out: `validation`, or else
-    the last training game. A task trains on all of its games, and reports its validation losses.
+    A task reports the losses on its validation games, and any other data the accuracy.
 
     Args:
         kept: Settings that the data must not change, because a resumed run began with them.
-        cropped: Whether the batches hold cropped frames.
+        is_own: Whether the batches go to a network that was passed to `fit`.
 
     Attributes:
         method: With the settings that depend on the games filled in.
@@ -53,109 +53,163 @@ class TrainingData:
         device: torch.device,
         *,
         kept: Mapping[str, Any],
-        cropped: bool,
+        is_own: bool,
     ) -> None:
         self._ranks, self._task, self.config = ranks, games.task, games.config
-        self._options: dict[str, Any] = {"cropped": True} if cropped else {}
-        method = method.adapted(games.columns).model_copy(update=kept)
-        method.loader()  # Refuses sizes that do not fit, before anything is read.
+        self._games, self._validation, self._is_own = games, validation, is_own
+        if method.games is not None and "spread" not in method.model_fields_set:
+            method = method.model_copy(update={"spread": True})
+        method = returned(method, "adapted", Method, games.columns).model_copy(update=kept)
+        _loader_of(method)  # Refuses sizes that do not fit, before anything is read.
         if any(map(_is_by_gumbel, games)):
             method = method.for_gumbel()
-        ids = games.ids
-        if self._task is None and validation is None and len(ids) > 1:
-            ids, validation = ids[:-1], games.select(ids[-1:])
-        method, ids = method.for_games({i: games.get(i).score for i in _choose(games, ids, method)})
-        self.method, self._validation = method.model_copy(update=kept), validation
-        self.loader = self._training_loader(games, ids, device)
-        self._held_out = self._windows(validation) if validation and self._task is None else None
+        method, ids = _choose(method, games)
+        self.method = method.model_copy(update=kept)
+        self.loader = self._training_loader(games.select(ids), device)
 
-    def validation_losses(self, network: nn.Module, step: int) -> dict[str, float]:
-        """The loss terms on a task's validation games, after `step` updates."""
+    def check_games(self, games: Games) -> None:
+        """On a task, refuse any but its training games: the run will carry the task's hash."""
+        ids = set(self._games.ids)
+        for game in games if self._task is not None else ():
+            if (game.task, game.split) != (self._task, self._games[0].split) or game.id not in ids:
+                raise UsageError(
+                    f"{type(self.method).__name__} reads the game {game.id}, which is not one of "
+                    f"the training games of the task {self._task}. Read only those, or give a "
+                    "dataset in place of the task."
+                )
+
+    def check(self, network: nn.Module) -> None:
+        """Refuse now what would go wrong in measuring the trained network, or in its play."""
+        frames = _loader_of(self.method).keywords.get("frame_stack", FRAME_STACK)
+        if frames != FRAME_STACK and plays_with_player(self.method, network):
+            raise UsageError(
+                f"`loader` asks for frame_stack={frames}, but the default agent is shown "
+                f"{FRAME_STACK} frames. Return `load_agent(network, frame_stack=...)` from `agent`."
+            )
+        try:
+            self._ranks.first_does(lambda: self.validation_losses(network, 1, batches=1))
+        except Exception as error:
+            error.add_note(
+                "This was a trial of `losses` on the task's validation games. If it cannot take "
+                "the loader's batches, override `validation_batches`."
+            )
+            raise
+        self._accuracy(network, batches=1)
+
+    def validation_losses(
+        self, network: nn.Module, step: int, batches: int | None = None
+    ) -> dict[str, float]:
+        """The mean of each loss term on a task's validation games, after `step` updates."""
         if self._task is None or not self._validation:
             return {}
-        try:
-            return _mean_losses(self.method, network, self._validation_loader, step - 1)
-        # A loss that needs gradients, or data without those games, must not cost the run.
-        except (LookupError, PongError, RuntimeError, TypeError) as error:
-            say(f"The validation losses could not be computed ({summary(error)}).")
-            return {}
+        sums: dict[str, float] = defaultdict(float)
+        sizes: dict[str, float] = defaultdict(float)
+        self._validation_loader.seek(0)
+        with scratch(self.method, network) as (method, copy), seeded(0, device_of(copy)):
+            for batch in islice(method.validation_batches(copy, self._validation_loader), batches):
+                try:
+                    terms = method.losses(copy, batch, step - 1)
+                except RuntimeError:  # It may need gradients, as a gradient penalty does.
+                    with torch.enable_grad():
+                        terms = method.losses(copy, batch, step - 1)
+                for name, term in checked_terms(terms).items():
+                    sums[name] += term.mean.item() * float(term.size)
+                    sizes[name] += float(term.size)
+        return {name: total / sizes[name] for name, total in sums.items() if sizes[name]}
 
     def results(self, network: nn.Module) -> dict[str, Any]:
         """The games that were used, and how the trained network does on the others."""
-        held_out = self._held_out
+        ids = self._validation.ids if self._validation else []
         results: dict[str, Any] = {
-            "accuracy": None if held_out is None else _accuracy(self.method, network, held_out),
+            "accuracy": self._accuracy(network),
             "train_games": self.loader.episode_ids,
-            "held_out_games": [] if held_out is None else held_out.episode_ids,
+            "held_out_games": ids if self._task is None else [],
         }
         if self._task is not None:
             losses = partial(self.validation_losses, network, self.method.steps)
-            results["validation_games"] = self._validation.ids if self._validation else []
+            results["validation_games"] = ids
             results["validation_losses"] = self._ranks.first_does(losses)
         return results
 
-    def _training_loader(self, games: Games, ids: list[int], device: torch.device) -> Loader[Any]:
-        ranks, own = self._ranks, self.method.loader()
+    def _accuracy(self, network: nn.Module, batches: int | None = None) -> float | None:
+        """The share of held-out steps at which the player's most likely action is the target's."""
+        keywords = _loader_of(self.method).keywords
+        frames, burn_in = keywords.get("frame_stack", FRAME_STACK), keywords.get("burn_in", 0)
+        if self._task is not None or not self._validation:
+            return None
+        sizes = {"batch_size": 32, "window": 8, "burn_in": burn_in, "frame_stack": frames}
+        loader = make_loader(self._validation, shuffle=False, rank=0, world_size=1, **sizes)
+        right = steps = 0
+        with scratch(self.method, network) as (method, copy):
+            if (player := played_part(method, copy)) is None:
+                player = method.player(copy)
+            for batch in islice(loader, batches):
+                batch = batch.to(device_of(copy))
+                if (logits := method.logits(player, batch)) is None:
+                    return None
+                mask, targets = batch.labels.assistant_mask.bool(), method.targets(batch)
+                for hook, scores in {"logits": logits, "targets": targets}.items():
+                    if (shape := [*getattr(scores, "shape", ())])[:-1] != [*mask.shape]:
+                        wanted = [*mask.shape, NUM_ACTIONS]
+                        raise ShapeError(f"`{hook}` must return the shape {wanted}, got {shape}.")
+                right += int(((logits.argmax(-1) == targets.argmax(-1)) & mask).sum())
+                steps += int(mask.sum())
+        return right / steps
+
+    def _training_loader(self, games: Games, device: torch.device) -> Loader[Any]:
+        ranks, own = self._ranks, _loader_of(self.method)
         size = ranks.share("windows in a batch", own.keywords["batch_size"])
         options = {"batch_size": size, "rank": ranks.rank, "world_size": ranks.size}
-        make = self._loader(games, episodes=ids, **options, **_read_ahead(own, device))
-        loader = make()
+        make = self._loader(games, **options, **_read_ahead(own, device))
+        if not isinstance(loader := make(), Loader) or loader.episode_ids != games.ids:
+            raise UsageError("`loader` must make a `Loader` of the games that it is called with.")
         full, rest = divmod(loader.samples, size * ranks.size)
         # Batch norm, for one, cannot train on a last batch of a single sample.
         is_too_small = size > 1 and rest < 2 * ranks.size
-        if full and rest and (own.keywords.get("drop_last") or is_too_small):
+        if full and rest and own.keywords.get("drop_last", is_too_small):
             return make(drop_last=True)
         return loader
 
     @cached_property
     def _validation_loader(self) -> Loader[Any]:
         """The method's own kind of batches."""
-        return self._loader(self._validation, seed=0)()
-
-    def _windows(self, games: Games) -> Loader[Batch]:
-        """Windows that label each held-out step once."""
-        burn_in = self.method.loader().keywords.get("burn_in", 0)
-        sizes = {"batch_size": 32, "window": 8, "burn_in": burn_in, "frame_stack": FRAME_STACK}
-        return make_loader(games, shuffle=False, rank=0, world_size=1, **sizes)
+        return self._loader(self._validation, seed=0, rank=0, world_size=1)()
 
     def _loader(self, games: Games | None, **options: Any) -> partial[Loader[Any]]:
-        fixed = {"frame_stack": FRAME_STACK, "seed": self.method.seed, "rank": 0, "world_size": 1}
-        make = partial(self.method.loader(), games, **fixed | self._options | options)
+        method, own = self.method, _loader_of(self.method)
+        defaults: dict[str, Any] = {"frame_stack": FRAME_STACK, "seed": method.seed}
+        if method.CROPPED and not self._is_own:
+            defaults["cropped"] = True
+            if builtin_name(type(method)):  # Nobody's code will change these batches in place.
+                defaults["share_frames"] = True
+        make = partial(own, games, **defaults | own.keywords | options)
         make.keywords.pop("drop_last", None)
         return make
 
 
-def _mean_losses(
-    method: Method, network: nn.Module, loader: Loader[Any], step: int
-) -> dict[str, float]:
-    """Each of the method's loss terms, averaged over the loader's first batches."""
-    sums: dict[str, float] = defaultdict(float)
-    sizes: dict[str, float] = defaultdict(float)
-    loader.seek(0)
-    with scratch_copy(network) as copy:
-        seed_everything(0, device := device_of(copy))
-        for batch in islice(loader, max(1, _VALIDATION_BATCHES // method.ROUND)):
-            batch = method.prepare(copy, method.to_device(batch, device))
-            for name, term in method.losses(copy, batch, step).items():
-                sums[name] += float(term.mean) * float(term.size)
-                sizes[name] += float(term.size)
-    return {name: total / sizes[name] for name, total in sums.items() if sizes[name]}
+@contextmanager
+def reading_only(data: TrainingData | None) -> Iterator[None]:
+    """Inside the block, a loader that is read is refused if its games are not the task's."""
+    token = CHECK_GAMES.set(data.check_games if data else None)
+    try:
+        yield
+    finally:
+        CHECK_GAMES.reset(token)
 
 
-def _accuracy(method: Method, network: nn.Module, loader: Loader[Batch]) -> float | None:
-    """The share of steps at which the player's most likely action is the target's."""
-    right = steps = 0
-    with scratch_copy(network) as copy:
-        if (player := played_part(method, copy)) is None:
-            player = method.player(copy)
-        for batch in loader:
-            batch = batch.to(device_of(copy))
-            if (logits := method.logits(player, batch)) is None:
-                return None
-            mask = batch.labels.assistant_mask.bool()
-            right += int(((logits.argmax(-1) == method.targets(batch).argmax(-1)) & mask).sum())
-            steps += int(mask.sum())
-    return right / steps
+def _loader_of(method: Method) -> partial[Loader[Any]]:
+    loader: partial[Loader[Any]] = returned(method, "loader", partial)
+    if "batch_size" not in loader.keywords:
+        raise UsageError("`loader` must set `batch_size`, as a keyword of its `partial`.")
+    chosen = [name for name in _CHOSEN_BY_FIT if loader.keywords.get(name) is not None]
+    if loader.args and loader.func in (make_loader, make_transitions):
+        chosen.append("source")
+    if chosen:
+        raise UsageError(
+            f"`loader` sets `{chosen[0]}`, but `fit` chooses the games and shares them out. Give "
+            "the data to `fit`, and choose among its games in `for_games`."
+        )
+    return loader
 
 
 def _read_ahead(loader: partial[Any], device: torch.device) -> dict[str, Any]:
@@ -183,29 +237,18 @@ def _is_sequential_halving(visit_counts: np.ndarray) -> bool:
     return bool((np.sort(visit_counts, axis=1) == pattern).all())
 
 
-def _choose(games: Games, ids: list[int], method: Method) -> list[int]:
-    """Those of `ids` that the settings `games` and `spread` ask for."""
-    if method.games is None:
+def _choose(method: Method, games: Games) -> tuple[Method, list[int]]:
+    """What `for_games` makes of the games that the settings `games` and `spread` ask for."""
+    ids, count = games.ids, method.games
+    if count is None:
         method.refuse_changed("spread", because="all games are used")
-        return ids
-    check_count("games", method.games, 1, len(ids))
-    if method.spread:
-        return [ids[(2 * i + 1) * len(ids) // (2 * method.games)] for i in range(method.games)]
-    if (first := ids[: method.games]) != ids:
-        note = f"Training on the first {len(first)} of {len(ids)} games, not a random sample."
-        noise = _noise_note(games.select(ids), len(first))
-        say(f"{note}{noise} `--spread` takes games from all over.")
-    return first
-
-
-def _noise_note(games: Games, first: int) -> str:
-    if (column := "behaviour_logprob") not in games.columns:
-        return ""
-    probabilities = [np.exp(game.read([column])[column]).mean() for game in games]
-    some, every = np.mean(probabilities[:first]), np.mean(probabilities)
-    if not abs(some - every) > 0.05:
-        return ""
-    return (
-        f" They have {'less' if some > every else 'more'} noise (epsilon): their actions' mean "
-        f"probability is {some:.2f}, against {every:.2f} in all."
-    )
+    else:
+        check_count("games", count, 1, len(ids))
+        spread = [ids[(2 * i + 1) * len(ids) // (2 * count)] for i in range(count)]
+        ids = spread if method.spread else ids[:count]
+    match method.for_games({i: games.get(i).score for i in ids}):
+        case (Method() as adapted, Iterable() as found) if (chosen := [*found]) and {*chosen} <= {
+            *ids
+        }:
+            return adapted, chosen
+    raise UsageError("`for_games` must return the method, and one or more of the ids it was given.")

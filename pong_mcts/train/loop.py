@@ -1,21 +1,31 @@
 """The one loop that trains every method."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
+from numbers import Real
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from pong_mcts.errors import UsageError, check_count
+from pong_mcts.agents.policy import as_agent
+from pong_mcts.errors import TrainingError, UsageError, check_count
 from pong_mcts.game.log import Plan
 from pong_mcts.game.play import BlockPlayer, blocks_for, draw_starts
-from pong_mcts.nets.modules import scratch_copy
 from pong_mcts.runtime.torch_state import seeded, threads_for
 from pong_mcts.spec import MAX_GAMES, MAX_STEPS
-from pong_mcts.train.method import Method, Training
-from pong_mcts.train.model import agent_of
+from pong_mcts.train.data import TrainingData, reading_only
+from pong_mcts.train.method import Method, Training, check_logged_names, returned
+from pong_mcts.train.model import (
+    non_finite,
+    policy_of,
+    restore_attributes,
+    saved_attributes,
+    scratch,
+)
 
 _END = object()
 
@@ -43,8 +53,8 @@ class Monitoring:
         """On sticky games that are the same each time, and that the benchmark never plays."""
         starts = draw_starts(self.eval_episodes, "sticky", 0, "validate")
         plans = [Plan(i, start) for i, start in enumerate(starts)]
-        with scratch_copy(network) as copy:
-            agent = agent_of(method, copy)
+        with scratch(method, network) as copies:
+            agent = as_agent(policy_of(*copies))
             blocks = blocks_for(agent, plans, 32 if agent.batched else 1)
             play = BlockPlayer(agent, self.eval_max_steps)
             return fmean(log.score for block in blocks for log in play(block))
@@ -60,41 +70,51 @@ def train(
     title: str,
     save: Callable[[Path], None],
     monitoring: Monitoring = _UNWATCHED,
-    validate: Callable[[int], dict[str, float]] | None = None,
+    data: TrainingData | None = None,
 ) -> None:
     """Make an update on each of the method's batches, from where the run stands to its end.
 
     Args:
         title: The progress bar's.
         save: Writes the model into a folder, at each checkpoint.
-        validate: Given the steps done, the validation losses of an evaluation.
+        data: What the method trains on, unless it plays.
     """
     run, ranks, backlog = training.run, training.ranks, training.backlog
-    network, optimiser = training.network, training.optimiser
-    # Hooks are looked up on the class, since a user's method may have a setting by the same name.
-    kind = type(method)
-    size = kind.steps_per_batch(method)
-    total, save_every = -(-method.steps // size) * size, kind.save_interval(method) * size
-    step = training.step = run.restore(network, optimiser)
-    update, batches = kind.updater(method, training), iter(kind.batches(method, training))
+    network, optimiser, size = training.network, training.optimiser, method.steps_per_batch()
+    check_count("What `steps_per_batch` returns", size)
+    check_count("What `save_interval` returns", interval := method.save_interval())
+    if not 0 <= returned(method, "rate", Real, 0) < math.inf:
+        raise UsageError(f"`rate` must return a finite rate of 0 or more, got {method.rate(0)}.")
+    total = -(-method.steps // size) * size
+    restore_attributes(method, run.restore(network, optimiser))
+    step = training.step = run.step
+    masked = non_finite(network)  # A user's network may have a use for some, as in a mask.
     has_callback = any(ranks.gather(monitoring.callback is not None))
+
+    @contextmanager
+    def in_hooks() -> Iterator[None]:
+        """The step's seed makes dropout, too, draw in a resumed run as in an unbroken one."""
+        with seeded(hash((method.seed, step, ranks.rank)), training.device), reading_only(data):
+            yield
 
     def has_reached(every: int | None) -> bool:
         return every is not None and (step - size) // every < step // every
 
-    with run.logging(title, step, total, method.UNIT), ExitStack() as stack:
+    with run.logging(title, total, method.UNIT), ExitStack() as stack:
         stack.enter_context(threads_for([network], method.batch))
+        with in_hooks():
+            update = returned(method, "updater", Callable, training)
+            batches = iter(returned(method, "batches", Iterable, training))
         # A generator that plays stops its actors at the end, and not when it is collected.
         stack.callback(getattr(batches, "close", lambda: None))
         while True:
-            # So that dropout, too, draws in a resumed run what it would in an unbroken one.
-            with seeded(hash((method.seed, step, ranks.rank)), training.device):
+            with in_hooks():
                 if (batch := next(batches, _END)) is _END or step >= total:
                     break
-                backlog.add(step + size, update(batch, step))
+                backlog.add(step + size, _checked_numbers(update(batch, step)))
             step += size
             is_evaluated = has_reached(monitoring.eval_every)
-            folders = [run.folder] * (has_reached(save_every) or step >= total)
+            folders = [run.folder] * (has_reached(interval * size) or step >= total)
             if has_reached(monitoring.checkpoint_every):
                 folders.insert(0, run.folder / "checkpoints" / str(step))
             # Weights are saved, played or shown only after every update so far was checked.
@@ -103,15 +123,20 @@ def train(
             *earlier, (_, numbers) = backlog.read()
             for logged in earlier:
                 run.log(*logged)
+            for name, kind in non_finite(network) - masked if is_evaluated or folders else ():
+                raise TrainingError(
+                    f"Training stopped at step {step}: some of {name} is {kind}. "
+                    "The last good checkpoint is kept."
+                )
             measured = {}
             if ranks.first and is_evaluated:
                 measured["mean_return"] = monitoring.mean_return(method, network)
-                for name, loss in validate(step).items() if validate else ():
+                for name, loss in data.validation_losses(network, step).items() if data else ():
                     measured[f"validation_{name}"] = loss
             numbers = run.log(step, numbers, measured)
             for folder in folders if ranks.first else ():
                 save(folder)  # First: a state that says "finished" must never stand without it.
-                run.save(folder, network, optimiser, step)
+                run.save(folder, network, optimiser, saved_attributes(method))
             if ranks.first and monitoring.callback is not None:
                 monitoring.callback(step, numbers | measured)
 
@@ -121,3 +146,15 @@ def train(
             "`steps` is reached."
         )
     training.results["steps"] = total
+
+
+def _checked_numbers(numbers: Any) -> Mapping[str, Tensor | float]:
+    is_dict = isinstance(numbers, Mapping)
+    if not is_dict or not all(
+        isinstance(x, Real) or getattr(x, "shape", None) == () for x in numbers.values()
+    ):
+        raise UsageError(
+            f"The function from `updater` must return a dict of numbers, got {numbers!r:.80}."
+        )
+    check_logged_names(numbers)
+    return dict(numbers)

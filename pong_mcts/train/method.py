@@ -2,11 +2,12 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from inspect import isroutine
-from itertools import chain, repeat
+from inspect import getattr_static, isabstract, isfunction, isroutine, signature
+from itertools import chain, islice, repeat
+from numbers import Real
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 import torch
@@ -15,8 +16,9 @@ from torch import Tensor, nn
 
 from pong_mcts.batching.batch import Batch, TensorFields
 from pong_mcts.batching.loader import Loader, make_loader
+from pong_mcts.errors import UsageError
 from pong_mcts.nets.checkpoint import Checkpoint
-from pong_mcts.nets.modules import can_pin, unwrapped
+from pong_mcts.nets.modules import can_pin, device_of, unwrapped
 from pong_mcts.nets.optimiser import Muon, descend, learning_rate, weighted_sum
 from pong_mcts.nets.policy import CustomPolicy, PolicyConfig, PolicyNetwork, new_policy
 from pong_mcts.nets.world_model import WorldModel
@@ -27,6 +29,7 @@ from pong_mcts.train.settings import Settings
 from pong_mcts.train.stage import Stage
 
 _SAVE_EVERY = 500  # Batches between the checkpoints that a run resumes from.
+_VALIDATION_BATCHES = 20
 
 # Learns from a batch, given the steps done before it, and returns the numbers to log.
 Update: TypeAlias = Callable[[Any, int], Mapping[str, Tensor | float]]
@@ -72,9 +75,11 @@ class Method(Settings):
         CROPPED: Whether its batches hold cropped frames (see `make_loader`), which load faster.
             A subclass with code of its own gets whole frames unless it sets this again, and so
             does a network that is passed to `fit`.
-        SAMPLES: Whether its player gives logits, which are meant to be sampled.
+        SAMPLES: Whether its player gives logits, which are sampled at temperature 0.25. If not,
+            it plays the highest score. The setting `temperature` comes before either.
         ROUND: The number of updates on each batch of the loader.
         UNIT: What `steps` counts: `update`, or `step` for steps of play.
+        UNUSED_HOOKS: The hooks that it never calls. A subclass that overrides one is refused.
     """
 
     CONFIG: ClassVar[str | None] = "light"
@@ -84,9 +89,13 @@ class Method(Settings):
     SAMPLES: ClassVar[bool] = False
     ROUND: ClassVar[int] = 1
     UNIT: ClassVar[str] = "update"
+    UNUSED_HOOKS: ClassVar[tuple[str, ...]] = ()
 
-    games: int | None = Field(None, ge=1, description="Train on only the first N games.")
-    spread: bool = Field(False, description="Spread those N games evenly over the split.")
+    games: int | None = Field(None, ge=1, description="Train on only N games.")
+    spread: bool = Field(
+        False,
+        description="Those N games are spread evenly over the split, unless this is turned off.",
+    )
     temperature: Temperature = None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -118,7 +127,7 @@ class Method(Settings):
         return self
 
     def loader(self) -> partial[Loader[Any]]:
-        """A `partial` of a loader. The loop adds the data, the seed and `frame_stack=4`."""
+        """A `partial` of a loader. The loop adds the data, and by default the seed and 4 frames."""
         return partial(make_loader, batch_size=self.batch, window=1)
 
     def network(self, own: nn.Module | None) -> nn.Module:
@@ -136,9 +145,9 @@ class Method(Settings):
     def agent(self, network: Any) -> Any:
         """How the trained network plays: anything that `evaluate` takes.
 
-        By default it samples from `player` at `temperature`, or at 0.25 if that is not set.
+        By default it is `player`, which plays as `SAMPLES` and `temperature` say.
         """
-        return policy_network(self, network)
+        return with_temperature(self, policy_network(self, network))
 
     def calibrate(self, network: Any, batches: Sequence[Any]) -> None:
         """Called before training with the first batch of each rank."""
@@ -172,6 +181,11 @@ class Method(Settings):
                 batch = self.prepare(training.network, batch)
             yield batch
 
+    def validation_batches(self, network: Any, loader: Loader[Any]) -> Iterable[Any]:
+        """What `losses` gets from the `loader` of a task's validation games. It may be nothing."""
+        for batch in islice(loader, max(1, _VALIDATION_BATCHES // self.ROUND)):
+            yield self.prepare(network, self.to_device(batch, device_of(network)))
+
     def steps_per_batch(self) -> int:
         """How much of `steps` each of `batches` counts for, such as a round's steps of play."""
         return 1
@@ -186,7 +200,12 @@ class Method(Settings):
         losses = ranks.joint(self.losses, network, unused=True)
 
         def update(batch: Any, step: int) -> Mapping[str, Tensor]:
-            loss, terms = weighted_sum(losses(batch, step), ranks)
+            loss, terms = weighted_sum(checked_terms(losses(batch, step)), ranks)
+            if not loss.requires_grad:
+                raise UsageError(
+                    f"None of the terms of `losses` ({', '.join(terms)}) has a gradient. Compute "
+                    "them from `network`, without `detach` or `no_grad`."
+                )
             descend(training.optimiser, loss, self.rate(step), self.max_grad_norm, check)
             self.after_update(network)
             return terms
@@ -212,10 +231,98 @@ class Method(Settings):
 
 
 def policy_network(method: Method, network: nn.Module) -> nn.Module:
-    """The method's player, called as our policies are, and with the method's temperature."""
-    player = method.player(network)
-    if not isinstance(unwrapped(player), PolicyNetwork | WorldModel):
-        player = CustomPolicy(player)
+    """The method's player, called as our policies are."""
+    player = returned(method, "player", nn.Module, network)
+    is_ours = isinstance(unwrapped(player), PolicyNetwork | WorldModel)
+    return player if is_ours else CustomPolicy(player)
+
+
+def with_temperature(method: Method, policy: nn.Module, samples: bool = False) -> nn.Module:
+    """`policy` at the method's temperature. A policy network without one samples at 0.25."""
+    inner: Any = unwrapped(policy)
     if method.temperature is not None:
-        unwrapped(player).temperature = method.temperature  # type: ignore[assignment]
-    return player
+        inner.temperature = method.temperature
+    elif isinstance(inner, PolicyNetwork) and not (method.SAMPLES or samples):
+        vars(inner).setdefault("temperature", 0.0)
+    return policy
+
+
+def returned(method: Method, hook: str, kind: Any, *arguments: Any) -> Any:
+    """What the hook of this name returns, which must be an instance of `kind`."""
+    if not isinstance(result := getattr(method, hook)(*arguments), kind):
+        wanted = "torch.nn.Module" if kind is nn.Module else kind.__name__
+        raise UsageError(f"`{hook}` must return a {wanted}, got {type(result).__name__}.")
+    return result
+
+
+def checked_terms(terms: Any) -> dict[str, Term]:
+    """What `losses` returned, if it is a dict of terms that can be summed and logged."""
+    if not (isinstance(terms, Mapping) and terms):
+        raise UsageError(
+            f"`losses` must return a dict of `Term(mean, size)`, by name. It gave {terms!r:.80}."
+        )
+    check_logged_names(terms)
+    for name, term in terms.items():
+        where = f"The term {name!r} of `losses`"
+        if not isinstance(term, Term):
+            raise UsageError(f"{where} must be a `Term(mean, size)`, got {type(term).__name__}.")
+        for part, value in zip(term._fields, term, strict=True):
+            if isinstance(value, Tensor) and value.numel() != 1:
+                raise UsageError(
+                    f"{where} has a {part} of shape {list(value.shape)}. Reduce it to one number."
+                )
+            if not isinstance(value, Tensor if part == "mean" else Tensor | Real):
+                wanted = "tensor" if part == "mean" else "number"
+                raise UsageError(f"{where} needs a {wanted} as its {part}, got {value!r:.80}.")
+    return {
+        name: Term(*(x.reshape(()) if getattr(x, "ndim", 0) else x for x in term))
+        for name, term in terms.items()
+    }
+
+
+def check_logged_names(names: Collection[Any]) -> None:
+    """Refuse a name that the curve and `callback` use for something else."""
+    ours = {"step", "mean_return", *(f"validation_{name}" for name in names)}
+    for name in names:
+        if not isinstance(name, str) or name in ours:
+            raise UsageError(
+                f"A loss term cannot be named {name!r}. Use text, other than `step`, `mean_return` "
+                "and `validation_` before another term's name, which the curve uses itself."
+            )
+
+
+HOOKS = [
+    name
+    for name, value in (vars(Settings) | vars(Method)).items()
+    if isfunction(value) and not name.startswith(("_", "model_"))
+]
+
+
+def check_hooks(kind: type[Method]) -> None:
+    """Refuse a class with a hook that could not be called, or that never would be."""
+    if isabstract(kind):
+        missing = " and ".join(f"`{hook}`" for hook in sorted(kind.__abstractmethods__))
+        raise UsageError(f"{kind.__name__} must define {missing}.")
+    if isroutine(getattr(kind, "optimizer", None)) and kind.optimiser is Method.optimiser:
+        raise UsageError(
+            f"`{kind.__name__}.optimizer` would never be called. Spell it `optimiser`."
+        )
+    base = next(base for base in kind.__mro__ if "UNUSED_HOOKS" in vars(base))
+    for hook in kind.UNUSED_HOOKS:
+        if getattr(kind, hook) != getattr(base, hook):
+            raise UsageError(
+                f"`{kind.__name__}.{hook}` would do nothing, because {base.__name__} never calls "
+                "it. Override `updater` or `batches` to call it, and set `UNUSED_HOOKS = ()`."
+            )
+    for hook in HOOKS:
+        if not callable(found := getattr(kind, hook)):
+            raise UsageError(f"`{kind.__name__}.{hook}` must be a method, got {found!r:.80}.")
+        wanted = signature(getattr(Method, hook)).parameters
+        try:
+            if found is not getattr(Method, hook) and isfunction(getattr_static(kind, hook)):
+                signature(found, follow_wrapped=False).bind(*wanted)
+        except TypeError:
+            raise UsageError(
+                f"`{kind.__name__}.{hook}` takes ({', '.join(signature(found).parameters)}), but "
+                f"it is called with ({', '.join(wanted)})."
+            ) from None

@@ -1,17 +1,20 @@
 """A method's network: making and checking it, saving it, and making it again from a run's files."""
 
 import json
-from contextlib import suppress
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import nn
 
 from pong_mcts.agents.policy import as_agent
-from pong_mcts.errors import CheckpointError, UsageError, summary
-from pong_mcts.game.agent import Agent, Critic
+from pong_mcts.errors import CheckpointError, PongError, UsageError, summary
+from pong_mcts.game.agent import Critic
 from pong_mcts.migrations import run_record, training_state
 from pong_mcts.nets.checkpoint import (
     MAX_WEIGHT_BYTES,
@@ -23,12 +26,20 @@ from pong_mcts.nets.checkpoint import (
     read_tensors,
     serialise,
 )
-from pong_mcts.nets.modules import device_of, load_state, scratch_copy, state_of, unwrapped
+from pong_mcts.nets.modules import (
+    device_of,
+    evaluating,
+    load_state,
+    scratch_copy,
+    state_of,
+    unwrapped,
+)
 from pong_mcts.nets.policy import PolicyNetwork
 from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.torch_state import seeded
-from pong_mcts.train.method import Method, policy_network
+from pong_mcts.spec import FRAME_SHAPE, FRAME_STACK
+from pong_mcts.train.method import Method, policy_network, returned, with_temperature
 from pong_mcts.train.methods import METHODS, builtin_name, find_method
 from pong_mcts.train.stage import RUN_FILE, STATE_FILE, part_of
 from pong_mcts.train.value_method import ValueMethod
@@ -37,14 +48,13 @@ from pong_mcts.train.value_method import ValueMethod
 def new_network(method: Method, own: nn.Module | None) -> nn.Module:
     """The method's network, initialised from its seed."""
     with seeded(method.seed):
-        network = method.network(own)
-    if not isinstance(network, nn.Module):
-        raise UsageError(f"`network` must return a torch.nn.Module, got {type(network).__name__}.")
+        network: nn.Module = returned(method, "network", nn.Module, own)
     return network
 
 
 def new_optimiser(method: Method, network: nn.Module) -> torch.optim.Optimizer:
-    optimiser = type(method).optimiser(method, network)
+    """The method's optimiser. Each group keeps the ratio of its rate to `learning_rate`."""
+    optimiser = method.optimiser(network)
     if not isinstance(optimiser, torch.optim.Optimizer):
         raise UsageError(
             f"`optimiser` must return one torch optimiser, got {type(optimiser).__name__}. "
@@ -57,22 +67,29 @@ def new_optimiser(method: Method, network: nn.Module) -> torch.optim.Optimizer:
                 "The optimiser has parameters that are not in the network, so they would not be "
                 "saved. Make them part of what `network` returns."
             )
-        group["rate_ratio"] = float(group.get("lr") or method.learning_rate) / method.learning_rate
-        group.setdefault("lr", method.learning_rate)
+        if "initial_lr" in group:
+            raise UsageError(
+                "`optimiser` has attached a scheduler, whose rates the loop would replace. Return "
+                "the learning rate from the hook `rate`."
+            )
+        if group.get("lr") is None:
+            group["lr"] = method.learning_rate
+        group["rate_ratio"] = float(group["lr"]) / method.learning_rate
+    if not any(group["rate_ratio"] for group in optimiser.param_groups):
+        raise UsageError("Every learning rate of `optimiser` is 0, so nothing would be trained.")
     return optimiser
 
 
-def policy_of(method: Method, network: nn.Module) -> Any:
-    """What the method plays with. A plain module gets the method's temperature, if set."""
-    policy = type(method).agent(method, network)
-    is_plain = isinstance(policy, nn.Module) and not isinstance(unwrapped(policy), PolicyNetwork)
-    if is_plain and method.temperature is not None:
-        return as_agent(policy, temperature=method.temperature)
-    return policy
-
-
-def agent_of(method: Method, network: nn.Module) -> Agent:
-    return as_agent(policy_of(method, network))
+def policy_of(method: Method, network: nn.Module, samples: bool = False) -> Any:
+    """What the method plays with, for `as_agent`. A module gets the method's temperature."""
+    policy = type(method).agent(method, network)  # A stored run may have a setting `agent`.
+    if not isinstance(policy, nn.Module):
+        return policy
+    if isinstance(unwrapped(policy), PolicyNetwork):
+        return with_temperature(method, policy, samples)
+    if method.temperature is None:
+        return policy
+    return as_agent(policy, temperature=method.temperature)
 
 
 def played_part(method: Method, network: nn.Module) -> nn.Module | None:
@@ -82,20 +99,109 @@ def played_part(method: Method, network: nn.Module) -> nn.Module | None:
     if not isinstance(inner, PolicyNetwork | WorldModel):
         return None
     player = method.player(network)
-    return policy if player is policy or player is getattr(policy, "own", None) else None
+    is_player = player is policy or player is getattr(policy, "own", None)
+    return with_temperature(method, policy) if is_player else None
 
 
 def plays_with_player(method: Method, network: nn.Module) -> bool:
+    with scratch(method, network) as copies:
+        return played_part(*copies) is not None
+
+
+def non_finite(network: nn.Module) -> Counter[tuple[str, str]]:
+    """The number of NaNs in each of its tensors, and of infinities in each of its weights."""
+    found: Counter[tuple[str, str]] = Counter()
+    for name, tensor in [*network.named_parameters(), *network.named_buffers()]:
+        if not tensor.isfinite().all():
+            found[name, "NaN"] = int(tensor.isnan().sum())
+            found[name, "infinite"] = int(tensor.isinf().sum()) * isinstance(tensor, nn.Parameter)
+    return found
+
+
+# A method's attributes: what its hooks keep on `self`, in names that begin with an underscore.
+
+
+def _attributes(method: Method) -> dict[str, Any]:
+    every = vars(method) | (method.__pydantic_private__ or {})
+    return {name: value for name, value in every.items() if name.startswith("_")}
+
+
+@contextmanager
+def scratch(method: Method, network: nn.Module) -> Iterator[tuple[Method, nn.Module]]:
+    """Copies of both, on which hooks can be called without changing the run."""
+    spare = method.model_copy()
+    for name, value in _attributes(method).items():
+        with suppress(PongError), scratch_copy(value) as copy:  # A logger, say, stays shared.
+            setattr(spare, name, copy)
     with scratch_copy(network) as copy:
-        return played_part(method, copy) is not None
+        yield spare, copy
 
 
-def check_before_training(method: Method, network: nn.Module) -> None:
-    """Refuse a network that could not be trained, or not be saved, loaded and played afterwards."""
+def _is_plain(value: Any) -> bool:
+    """Whether it comes back from a checkpoint as what it was."""
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    return is_array or type(value) in (type(None), bool, int, float, str, torch.Tensor)
+
+
+def _has_state_dict(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def saved_attributes(method: Method) -> dict[str, Any]:
+    """Its plain data and its objects' state dicts, where a new instance would have others."""
+
+    def stored(instance: Method) -> Iterator[tuple[str, Any, bytes]]:
+        for name, value in _attributes(instance).items():
+            if _has_state_dict(value):
+                entry = "state", value.state_dict()
+            elif _is_plain(items := [*value] if isinstance(value, deque) else value):
+                entry = "value" if items is value else "items", items
+            else:
+                continue
+            with suppress(CheckpointError):
+                if len(data := serialise({name: entry}, {})) <= MAX_WEIGHT_BYTES:
+                    yield name, entry, data
+
+    if not _attributes(method):
+        return {}
+    # What the class makes by itself, such as a password, is not written down.
+    new = type(method).model_construct(**dict(method))
+    initial = {name: data for name, _, data in stored(new)}
+    return {name: entry for name, entry, data in stored(method) if data != initial.get(name)}
+
+
+def restore_attributes(method: Method, saved: Mapping[str, Any]) -> None:
+    for name, (kind, value) in saved.items():
+        present: Any = _attributes(method).get(name)
+        if kind == "value":
+            is_tensor = isinstance(present, torch.Tensor) and isinstance(value, torch.Tensor)
+            setattr(method, name, value.to(present.device) if is_tensor else value)
+        elif kind == "items":
+            setattr(method, name, deque(value, getattr(present, "maxlen", None)))
+        elif _has_state_dict(present):
+            present.load_state_dict(value)
+
+
+# Saving and loading.
+
+
+def check_before_training(method: Method, network: nn.Module, own: nn.Module | None) -> None:
+    """Refuse a network that could not be trained or saved, or that leaves out the user's `own`."""
     if not any(weight.requires_grad for weight in network.parameters()):
         raise UsageError("The network has no weights to train: none requires a gradient.")
-    state = state_of(network)
-    tensors = [value for value in state.values() if isinstance(value, torch.Tensor)]
+    kinds = {type(part) for part in network.modules()}
+    if (
+        own is not None
+        and type(own) not in kinds
+        and not {*own.parameters()} & {*network.parameters()}
+    ):
+        raise UsageError(
+            f"`{type(method).__name__}.network` does not use its argument `own`, so your network "
+            "would not be trained. Use it there, or leave out `network`."
+        )
+    tensors = [value for value in state_of(network).values() if isinstance(value, torch.Tensor)]
     if any(map(nn.parameter.is_lazy, tensors)):
         raise UsageError(
             "The network has lazy layers without weights. Call it once before `network` returns it."
@@ -105,36 +211,54 @@ def check_before_training(method: Method, network: nn.Module) -> None:
             f"The network's state takes {size / 2**30:.2f} GiB, past the limit of 1 GiB for a "
             "checkpoint. Keep frozen parts out of its `state_dict`."
         )
-    serialise(state, {})
-    with scratch_copy(network) as copy:
-        try:
-            load_state(copy, state)
-        except RuntimeError as error:
-            raise UsageError(
-                f"The network cannot load its own `state_dict` ({summary(error)}), so its "
-                "checkpoint could not be loaded."
-            ) from None
-        agent_of(method, copy)
+    serialise(state_of(network), {})
 
 
-def write_model(
-    folder: Path, method: Method, network: nn.Module, own: nn.Module | None = None
-) -> None:
-    """Save what the method plays with: its player alone if that is enough, or else `network`."""
-    path = folder / MODEL_FILE
-    with scratch_copy(network) as copy:
-        if (player := played_part(method, copy)) is not None:
-            checkpoint = checkpoint_of(path, player)
-        else:
-            checkpoint = Checkpoint(path=path, state=state_of(network), is_whole=True)
+def check_loading(method: Method, network: nn.Module, own: nn.Module | None) -> None:
+    """Refuse a run that would not load and play afterwards, by loading it as it is now."""
+    with scratch(method, network) as copies:
+        as_agent(policy_of(*copies))
+        checkpoint = _checkpoint_of(Path("the model"), *copies, own)
+        checkpoint = checkpoint.model_copy(update={"attributes": deepcopy(checkpoint.attributes)})
+    try:
+        # `network` may return a module that it has returned before, which must keep its mode.
+        with evaluating(network), scratch_copy(own) as blank:
+            agent = as_agent(trained_policy(checkpoint, type(method), blank))
+            if _attributes(method):  # It may need one that could not be saved.
+                agent.act(np.zeros((1, FRAME_STACK, *FRAME_SHAPE), np.uint8), [None])
+    except Exception as error:
+        raise UsageError(
+            f"This run could not be loaded after training ({summary(error)}). Loading calls only "
+            "`network` and `agent`, with the stored settings and with the plain data on `self`."
+        ) from error
+
+
+def _checkpoint_of(
+    path: Path, method: Method, network: nn.Module, own: nn.Module | None
+) -> Checkpoint:
+    """What the method plays with: its player alone if that is enough, or else all of `network`."""
     name = builtin_name(type(method))
     facts = {
         "method": name or type(method).__name__,
         "is_builtin": name is not None,
         "settings": method.record(),
         "network": class_name(own),
+        "samples": method.SAMPLES,
+        "attributes": saved_attributes(method),
     }
-    checkpoint.model_copy(update=facts).write()
+    if (player := played_part(method, network)) is not None:
+        return checkpoint_of(path, player).model_copy(update=facts)
+    return Checkpoint(path=path, state=state_of(network), is_whole=True).model_copy(update=facts)
+
+
+def write_model(folder: Path, method: Method, network: nn.Module, own: nn.Module | None) -> None:
+    with scratch(method, network) as copies:
+        _checkpoint_of(folder / MODEL_FILE, *copies, own).write()
+
+
+def write_module(path: Path, module: nn.Module) -> None:
+    """Save a user's module that has no method. It is loaded into an instance of its class."""
+    Checkpoint(path=path, state=state_of(module), network=class_name(module), is_whole=True).write()
 
 
 def _trained_method(checkpoint: Checkpoint, kind: type[Method] | None = None) -> Method:
@@ -159,14 +283,18 @@ def trained_policy(
     """What the method that wrote `checkpoint` plays with, for `as_agent`."""
     if kind is None and checkpoint.architecture in PLAIN_PLAYERS:
         return checkpoint.model(own)
+    if kind is None and checkpoint.method is None and checkpoint.is_whole and checkpoint.network:
+        checkpoint.check_network(own, needed=True)
+        return checkpoint.load_into(cast(nn.Module, own))
     if kind is None and checkpoint.player is not None and not checkpoint.is_builtin:
         method = find_method(checkpoint.player.architecture).restored(checkpoint.player.config)
     else:
         method = _trained_method(checkpoint, kind)
     network = _blank_network(checkpoint, method, own)
     if not checkpoint.is_whole and plays_with_player(method, network):
-        return checkpoint.load_into(policy_network(method, network))
-    return policy_of(method, _load_whole(checkpoint, network))
+        player = with_temperature(method, policy_network(method, network), checkpoint.samples)
+        return checkpoint.load_into(player)
+    return policy_of(method, _load_whole(checkpoint, network), checkpoint.samples)
 
 
 def trained_network(
@@ -250,7 +378,9 @@ def _load_whole(checkpoint: Checkpoint, network: nn.Module) -> nn.Module:
 
 def _blank_network(checkpoint: Checkpoint, method: Method, own: nn.Module | None) -> nn.Module:
     checkpoint.check_network(own, needed=checkpoint.network is not None)
+    restore_attributes(method, checkpoint.attributes)  # `network` may read some, and make others.
     network = new_network(method, own)
+    restore_attributes(method, checkpoint.attributes)
     return network if own is None else network.to(device_of(own))
 
 

@@ -10,6 +10,8 @@ from pong_mcts.errors import UsageError, summary
 from pong_mcts.spec import MAX_SEED
 
 MAX_UPDATES = 10**9
+# Shorter names that the commands and `fit` also take.
+ALIASES = {"lr": "learning_rate", "parallel_games": "num_envs"}
 
 Core = Literal["none", "normal", "pytorch", "gru"]
 Updates = Annotated[int, Field(ge=1, le=MAX_UPDATES, description="The number of updates.")]
@@ -67,13 +69,23 @@ class Settings(BaseModel):
                 f"{name} {error['msg'].replace('Input should', 'must')}, got {error['input']!r}."
             )
             raise UsageError(messages.get(error["type"], other)) from None
+        for name, value in given.items():
+            if isinstance(value, bool) and not isinstance(getattr(self, name), bool):
+                raise UsageError(f"{name} must be a number, got {value}.")
         if self.newton_schulz_steps not in (3, 5):
             raise UsageError(f"newton_schulz_steps must be 3 or 5, got {self.newton_schulz_steps}.")
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any], **given: Any) -> Self:
         """The settings among `stored`, with `given` in their place. Only those count as set."""
-        settings = cls(**{k: v for k, v in stored.items() if k in cls.model_fields} | given)
+        changed = {
+            name: stored[name]
+            for name, field in cls.model_fields.items()
+            # A default is taken as it is, and might not pass as a given value. Infinity would not.
+            if name in stored
+            and stored[name] != to_jsonable_python(field.default, serialize_unknown=True)
+        }
+        settings = cls(**changed | given)
         settings.model_fields_set.intersection_update(given)
         return settings
 
@@ -97,11 +109,17 @@ class Settings(BaseModel):
 
     def record(self) -> dict[str, Any]:
         """What a run's files keep, as it is read back: tuples as lists, paths as text."""
-        fields = type(self).model_fields
-        try:
-            return dict(to_jsonable_python({k: v for k, v in self if not fields[k].exclude}))
-        except ValueError as error:
-            raise UsageError(
-                f"A setting cannot be stored in run.json ({summary(error)}). "
-                "Use numbers, text, and lists and dicts of those."
-            ) from None
+        record = {}
+        for name, field in type(self).model_fields.items():
+            if field.exclude:
+                continue
+            try:
+                record[name] = to_jsonable_python(value := getattr(self, name))
+            except ValueError as error:
+                raise UsageError(
+                    f"The setting {name} cannot be stored in run.json ({summary(error)}). "
+                    "Use numbers, text, and lists and dicts of those."
+                ) from None
+            if isinstance(value, set | frozenset):  # Its order differs from process to process.
+                record[name].sort(key=repr)
+        return record

@@ -1,10 +1,11 @@
 """What training leaves in a run's folder as it goes: a state to resume from, and a curve."""
 
 import json
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,16 +13,17 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from pong_mcts.errors import CheckpointError
+from pong_mcts.errors import CheckpointError, summary
 from pong_mcts.migrations import training_state
-from pong_mcts.nets.checkpoint import read_tensors, write_tensors
+from pong_mcts.nets.checkpoint import ATTRIBUTES, read_tensors, write_tensors
 from pong_mcts.nets.modules import load_state, state_of
-from pong_mcts.runtime.files import staged_file, write_json
+from pong_mcts.runtime.files import staged_file, write_atomically, write_json
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.runtime.ranks import ALONE, Ranks
 
 RUN_FILE, STATE_FILE = "run.json", "state.safetensors"
 _POINTS = 100
+_END = b"\n]\n"  # Of a curve's file.
 
 
 class Stage:
@@ -32,12 +34,11 @@ class Stage:
         ranks: Only the first of them reads and writes `folder`.
     """
 
-    step = 0
-
     def __init__(
         self, folder: Path, record: dict[str, Any], ranks: Ranks = ALONE, name: str | None = None
     ) -> None:
         self.folder, self.record, self.ranks = folder, record, ranks
+        self.step = 0
         self._state_file = f"{name}.{STATE_FILE}" if name else STATE_FILE
         self._curve_file = f"{name or 'curve'}.json"
         self._start_time = time.monotonic() - record.get("seconds", 0)
@@ -60,25 +61,31 @@ class Stage:
         """A part of this run with a state and a curve of its own."""
         return Stage(self.folder, self.record, self.ranks, name)
 
-    def close(self) -> None:
-        pass
+    @property
+    def state_file(self) -> Path:
+        return self.folder / self._state_file
 
-    def save(self, folder: Path, network: nn.Module, optimiser: Optimizer, step: int) -> None:
-        """Write what the run would resume from into `folder`."""
+    def save(
+        self, folder: Path, network: nn.Module, optimiser: Optimizer, attributes: dict[str, Any]
+    ) -> None:
+        """Write what the run would resume from into `folder`. `attributes` are the method's."""
         state = {f"model.{name}": value for name, value in state_of(network).items()}
         stored = optimiser.state_dict()
         for index, slots in stored["state"].items():
             state |= {f"optimiser.{index}.{name}": value for name, value in slots.items()}
         state["optimiser_groups"] = stored["param_groups"]
-        write_tensors(folder / self._state_file, state, {"kind": "training state", "step": step})
+        if attributes:
+            state[ATTRIBUTES] = attributes
+        header = {"kind": "training state", "step": self.step}
+        write_tensors(folder / self._state_file, state, header)
         self._write_seconds()
 
-    def restore(self, network: nn.Module, optimiser: Optimizer) -> int:
-        """Load the last checkpoint, if there is one, and return the steps that it had taken."""
-        path = self.folder / self._state_file
+    def restore(self, network: nn.Module, optimiser: Optimizer) -> dict[str, Any]:
+        """Go back to the last checkpoint, if there is one, and return the method's attributes."""
+        path = self.state_file
         stored = self.ranks.first_does(lambda: read_tensors(path) if path.exists() else None)
         if stored is None:
-            return 0
+            return {}
         slots: dict[int, Any] = {}
         try:
             state, header = training_state(*stored, self.record["settings"], path.name)
@@ -88,14 +95,15 @@ class Stage:
             load_state(network, part_of(state, "model."))
             groups = state.get("optimiser_groups") or optimiser.state_dict()["param_groups"]
             optimiser.load_state_dict({"state": slots, "param_groups": groups})
-            return int(header["step"])
+            self.step = int(header["step"])
+            return dict(state.get(ATTRIBUTES, {}))
         except (KeyError, RuntimeError, ValueError) as error:
             raise CheckpointError(f"{path} is not the state of this run: {error}") from None
 
     @contextmanager
-    def logging(self, title: str, done: int, total: int, unit: str) -> Iterator[None]:
+    def logging(self, title: str, total: int, unit: str) -> Iterator[None]:
         """Inside the block, `log` adds to a progress bar and to the curve of `total` steps."""
-        self.step = done
+        done = self.step
         if not self.ranks.first:
             yield
             return
@@ -157,8 +165,15 @@ class Curve:
 
         self._path, self._last, self._total, self._unit = path, done, total, unit
         self.points: list[dict[str, float]] = []
-        with suppress(FileNotFoundError, KeyError, TypeError, ValueError):
-            self.points = [p for p in json.loads(path.read_bytes()) if p["step"] <= done]
+        if path.exists():
+            try:
+                self.points = [p for p in json.loads(path.read_bytes()) if p["step"] <= done]
+            except (KeyError, TypeError, ValueError) as error:
+                raise CheckpointError(
+                    f"{path} is damaged ({summary(error)}). Put a copy back, or delete it to go on "
+                    "without the curve and the evaluations so far."
+                ) from None
+        self._is_written = False
         self._pending: dict[str, list[float]] = defaultdict(list)
         events = path.with_name("tensorboard") / path.stem
         self._events = SummaryWriter(str(events), purge_step=done + 1)
@@ -173,8 +188,19 @@ class Curve:
                 self._events.add_scalar(name, mean, step)
             self.points.append({"step": step, **means})
             self._pending.clear()
-            write_json(self._path, self.points)
+            self._write()
         self._last = step
+
+    def _write(self) -> None:
+        """Append the last point, by one write over the list's end. The first replaces the file."""
+        if self._is_written:
+            with self._path.open("r+b", buffering=0) as file:
+                file.seek(-len(_END), os.SEEK_END)
+                file.write(b",\n" + json.dumps(self.points[-1]).encode() + _END)
+        else:
+            lines = ",\n".join(map(json.dumps, self.points))
+            write_atomically(self._path, b"[\n" + lines.encode() + _END)
+            self._is_written = True
 
     def close(self) -> None:
         self._events.close()

@@ -12,7 +12,6 @@ import pong_mcts
 from pong_mcts import fit, load_agent, load_network
 from pong_mcts.errors import PongError
 from pong_mcts.game.play import draw_starts
-from pong_mcts.train import data
 from pong_mcts.train.loop import Monitoring
 
 SMALL = {"steps": 4, "batch": 8}
@@ -97,7 +96,7 @@ def test_another_methods_run_gives_its_policy_to_the_target_too(short_games, tmp
 
 
 def test_a_task_reports_the_losses_on_its_validation_games(small_tasks, tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "_VALIDATION_BATCHES", 1000)
+    monkeypatch.setattr("pong_mcts.train.method._VALIDATION_BATCHES", 1000)
     first, second = (task := pong_mcts.TASKS["medium"]).logs["medium"]
     vars(task).update(logs={"medium": [first]}, validation_logs={"medium": [second]})
     results = fit("bc", small_tasks, out=tmp_path, task="medium", steps=2, batch=64)

@@ -87,32 +87,25 @@ def test_a_method_may_bring_its_own_network_and_read_transitions(short_games, tm
 
 def test_it_takes_a_loaded_split_and_a_list_of_sources(short_games, tmp_path):
     rows = pong_mcts.load(short_games, "light")
-    assert fit("bc", rows, out=tmp_path / "a", steps=1)["held_out_games"] == [7]
+    assert fit("bc", rows, out=tmp_path / "a", steps=1)["train_games"] == [*range(8)]
     results = fit("bc", [short_games, short_games], out=tmp_path / "b", steps=1)
-    assert (len(results["train_games"]), results["held_out_games"]) == (15, [1_000_007])
+    assert (len(results["train_games"]), results["accuracy"]) == (16, None)
     fit("impala", [short_games, (short_games, "light")], out=tmp_path / "d", steps=1)
     assert json.loads((tmp_path / "d/run.json").read_text())["config"] == ["default", "light"]
     with pytest.raises(UsageError, match="already loaded"):
         fit("bc", rows, out=tmp_path / "c", config="mixed")
 
 
-def test_another_config_than_the_methods_is_announced_and_recorded(short_games, tmp_path, capsys):
+def test_another_config_with_the_same_games_is_recorded(short_games, tmp_path):
     fit("impala", short_games, out=tmp_path, steps=1)
-    assert "no config `mixed`, so training takes `default`" in capsys.readouterr().err
     assert json.loads((tmp_path / "run.json").read_text())["config"] == "default"
 
 
-def test_the_first_games_are_called_no_sample_and_spread_takes_one(short_games, tmp_path, capsys):
-    rows = pong_mcts.load(short_games, "light").remove_columns("behaviour_logprob")
-    rows = rows.add_column("behaviour_logprob", [-0.2 * game for game in rows["episode_id"]])
-    assert fit("bc", rows, out=tmp_path / "a", steps=1, games=2)["train_games"] == [0, 1]
-    assert (
-        "first 2 of 7 games, not a random sample. They have less noise" in capsys.readouterr().err
-    )
-    assert fit("bc", rows, out=tmp_path / "b", steps=1, games=2, spread=True)["train_games"] == [
-        1,
-        5,
-    ]
+def test_a_few_games_are_spread_unless_the_first_are_asked_for(short_games, tmp_path):
+    train = partial(fit, "bc", pong_mcts.load(short_games, "light"), steps=1, games=2)
+    assert train(out=tmp_path / "a")["train_games"] == [2, 6]
+    assert train(out=tmp_path / "b", spread=False)["train_games"] == [0, 1]
+    assert train(out=tmp_path / "b", resume=True)["train_games"] == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -77,18 +77,6 @@ def test_the_commands_take_it_as_a_file_and_a_class(cli, short_games, tmp_path):
     )
 
 
-def test_sampling_at_the_default_temperature_is_announced(short_games, tmp_path, capsys):
-    class Sampled(QLearner):
-        agent = pong_mcts.Method.agent
-
-        def player(self, network):
-            return network.online
-
-    fit(Sampled, short_games, out=tmp_path / "a", **SMALL)
-    fit(Sampled, short_games, out=tmp_path / "b", temperature=0, **SMALL)
-    assert [load_agent(tmp_path / run, method=Sampled).temperature for run in "ab"] == [0.25, 0]
-
-
 class Stateful(nn.Module):
     """It has batch norm, state that is no tensor, shared weights, and a layer named `act`."""
 
