@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pong_mcts.benchmark.formats import TUNED_PRIOR
+from pong_mcts.benchmark.comparison import TUNED_PRIOR
 from results import (
     baselines_report,
     benchmark_report,
@@ -45,22 +45,10 @@ def baseline(name: str, protocol: str = "sticky") -> str:
     return f"{baselines_report.mean_return(name, protocol).value:.1f}"
 
 
-def card_table() -> str:
-    players = {
-        "expert": "the expert",
-        "bc": "behaviour cloning on `light`",
-        "pc": "procedure cloning on `default`",
-        "impala-offline": "offline IMPALA on `mixed`",
-        "random": "random play",
-    }
-    rows = ([title, baseline(name, "v4"), baseline(name)] for name, title in players.items())
-    return table(["Player", "`v4`", "`sticky`"], rows)
-
-
 def headlines_table() -> str:
     methods = benchmark_report.comparison().methods
     iqms = {name: row.iqm.value for name, row in methods.items() if row.iqm}
-    best = max(sorted(iqms.keys() - {"bc tuned", TUNED_PRIOR}), key=iqms.__getitem__)
+    best = max(sorted(iqms.keys() - {"bc tuned", TUNED_PRIOR, "dyna"}), key=iqms.__getitem__)
     prior = f" ({iqms[TUNED_PRIOR]:.1f} without its search)" if best == "muzero tuned" else ""
     played = self_taught_report.scored(REPORTED)
     (early, _), (late, _) = min(played), max(played)
@@ -112,7 +100,7 @@ def tables() -> dict[Path, list[str]]:
     docs = ROOT / "docs"
     return {
         ROOT / "README.md": [headlines_table()],
-        ROOT / "dataset_card.md": [card_table()],
+        ROOT / "dataset_card.md": [benchmark_report.normalised_table()],
         benchmark_report.PAGE: benchmark_report.tables(),
         tuning_report.PAGE: tuning_report.tables(),
         docs / "baselines.md": [baselines_report.results_table()],

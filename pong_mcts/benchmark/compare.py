@@ -2,13 +2,15 @@
 
 import json
 import os
+import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pong_mcts.benchmark.comparison import Comparison, tabulate
+from pong_mcts.benchmark.comparison import PUBLISHED, Comparison, tabulate
 from pong_mcts.benchmark.jobs import TUNING_MARK
+from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import CheckpointError, UsageError, check_choice
 from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.nets.checkpoint import MODEL_FILE
@@ -25,10 +27,13 @@ from pong_mcts.run.scores import (
 )
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import PATIENCE, progress_bar, say, say_if_slow
+from pong_mcts.spec import ASSETS
 from pong_mcts.train.method import Method
 from pong_mcts.train.methods import METHODS
 from pong_mcts.train.stage import RUN_FILE
 
+# The scores of our published table, in the repository's `results`, which a wheel has in its assets.
+_PUBLISHED_FILES = "tuned/*.json", "benchmark/dyna.*.json"
 _NAMED = 10  # A message counts more paths than this by folder. The JSON names them all.
 _PER_RUN = "seed", "data"
 
@@ -81,8 +86,9 @@ class LeftOut(dict[str, str]):
 
 
 def compare(
-    runs: Iterable[StrPath] | StrPath,
+    runs: Iterable[StrPath] | StrPath = (),
     *,
+    baselines: bool = False,
     tasks: Iterable[str] | str | None = None,
     protocol: str | None = None,
     partial: bool = False,
@@ -97,6 +103,7 @@ def compare(
 
     Args:
         runs: Runs, folders from `run_benchmark`, score files, or folders with those at any depth.
+        baselines: Add our published scores on the runs' tasks, or with no runs on all tasks.
         tasks: Use only the runs on these tasks.
         protocol: Use only the scores under this protocol. A run that has none plays it.
         partial: Allow methods that lack some of the tasks.
@@ -105,16 +112,21 @@ def compare(
     """
     if protocol is not None:
         check_choice("protocol", protocol, PROTOCOLS)
-    paths = [runs] if isinstance(runs, str | os.PathLike) else runs
+    paths = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     names = None if tasks is None else [tasks] if isinstance(tasks, str) else list(tasks)
     classes, left_out = _by_name(method), LeftOut()
     try:
         found = _find_runs((Path(path).expanduser() for path in paths), left_out)
-        if protocol is not None:
-            found = _under_protocol(found, protocol, left_out)
-        if not found:
+        if baselines:
+            _check_can_join_baselines(found, protocol, names)
+            found = _on_games(found, Trial().__eq__, f"on {Trial()}", left_out)
+        elif protocol is not None:
+            found = _on_games(
+                found, lambda t: t.protocol == protocol, f"under {protocol}", left_out
+            )
+        if not (found or (baselines and not paths)):
             raise UsageError("There is nothing to compare. Name some runs or scores.")
-        if names is not None:
+        if found and names is not None:
             found = _on_tasks(found, names, left_out)
         found = _in_rows(found)
         _check_duplicates(found)
@@ -140,7 +152,44 @@ def compare(
         for score in one.scores.values()
         if score.trial == trial
     ]
+    if baselines:
+        scores += _baselines(found, {one.task for one in found} or names or TASKS)
     return replace(tabulate(scores), left_out=dict(left_out))
+
+
+def published_scores() -> dict[Path, Score]:
+    """The scores of the benchmark's table, by file."""
+    folder = ASSETS / "results" if (ASSETS / "results").exists() else ASSETS.parents[1] / "results"
+    return {path: read_score(path) for name in _PUBLISHED_FILES for path in folder.glob(name)}
+
+
+def _baselines(found: Sequence[Found], tasks: Collection[str]) -> list[Score]:
+    """Our scores on `tasks`. They never share a row with the user's, whose seeds are the same."""
+    for task in tasks if not found else ():
+        check_choice("task", task, TASKS)
+    used, taken = {path for one in found for path in one.scores}, {one.name for one in found}
+    scores = [
+        score.model_copy(update={"method": score.method + PUBLISHED * (score.method in taken)})
+        for path, score in published_scores().items()
+        if score.task in tasks and path.resolve() not in used
+    ]
+    if not any(task in TASKS for task in tasks):
+        raise UsageError(f"We have baselines only on the tasks {', '.join(TASKS)}.")
+    return scores
+
+
+def _check_can_join_baselines(
+    found: Sequence[Found], protocol: str | None, tasks: list[str] | None
+) -> None:
+    if protocol not in (None, Trial().protocol):
+        raise UsageError(f"The baselines were scored on {Trial()}. Leave out `protocol`.")
+    for one in found:
+        has_played = any(score.trial == Trial() for score in one.scores.values())
+        if not (has_played or one.run) and (tasks is None or one.task in tasks):
+            raise UsageError(
+                f"The baselines were scored on {Trial()}, and {one.place} was not. Run its "
+                "benchmark again, with the default protocol, episodes and max_steps."
+            )
 
 
 def _by_name(given: Iterable[type[Method]] | type[Method] | None) -> dict[str, type[Method]]:
@@ -186,7 +235,7 @@ def _find_runs(paths: Iterable[Path], left_out: LeftOut) -> list[Found]:
             continue
         one = Found(score.method, score.identity, score.player.changes, file)
         if owner and owner.folder in runs and not one.player:
-            one.place, one.run = owner.folder, owner if owner.weights else None
+            one.place, one.run = owner.folder, owner if owner.can_play else None
         # Scores that are kept apart from their run are one run's if they say the same about it.
         known = json.dumps([one.name, one.identity.settings, one.identity.code.key], sort_keys=True)
         found.setdefault((owner.folder if owner else known, *one.player), one).scores[file] = score
@@ -199,7 +248,7 @@ def _find_runs(paths: Iterable[Path], left_out: LeftOut) -> list[Found]:
                     f"{folder} is not a finished run of a task. Train it with `--task`."
                 )
             left_out.add([folder], "unfinished, or not trained on a task")
-        elif folder not in scored and not run.weights:
+        elif folder not in scored and not run.can_play:
             left_out.add([folder], "no score, and no weights to play with")
         elif folder not in scored:
             check_task_hash(
@@ -280,12 +329,14 @@ def _check_can_play(run: Run, classes: Mapping[str, type[Method]]) -> None:
         ) from None
 
 
-def _under_protocol(found: list[Found], protocol: str, left_out: LeftOut) -> list[Found]:
+def _on_games(
+    found: list[Found], is_wanted: Callable[[Trial], bool], wanted: str, left_out: LeftOut
+) -> list[Found]:
     for one in found:
-        others = [path for path, score in one.scores.items() if score.trial.protocol != protocol]
-        left_out.add(others, f"not scored under {protocol}")
+        others = [path for path, score in one.scores.items() if not is_wanted(score.trial)]
+        left_out.add(others, f"not scored {wanted}")
         one.scores = {path: score for path, score in one.scores.items() if path not in others}
-    return _without_lost(found, [one for one in found if one.run or one.scores], "that protocol")
+    return _without_lost(found, [one for one in found if one.run or one.scores], "those games")
 
 
 def _on_tasks(found: list[Found], names: list[str], left_out: LeftOut) -> list[Found]:
@@ -333,7 +384,7 @@ def _check_tasks(found: Sequence[Found], partial: bool, tasks_named: bool) -> No
         if not partial and (missing := sorted(first.keys() - own)):
             advice = "Pass --partial to leave those cells empty"
             if shared := sorted(set.intersection(*tasks.values())):
-                only = " ".join(f"--task {task}" for task in shared)
+                only = " ".join(f"--task {shlex.quote(task)}" for task in shared)
                 advice += f", or keep only {', '.join(shared)}" if tasks_named else f", or {only}"
             raise UsageError(
                 f"These runs are of unlike tasks: {method!r} has no run on {', '.join(missing)}. "

@@ -1,14 +1,16 @@
-"""A `Comparison` as a table or a plot. Methods' names are users' text, and are always escaped."""
+"""A `Comparison` as tables. Methods' names are users' text, and are always escaped."""
 
 from __future__ import annotations
 
+import csv
+import html
 import io
-import json
 import re
 import textwrap
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
 from rich.console import Console
@@ -16,28 +18,30 @@ from rich.table import Table
 from rich.text import Text
 
 from pong_mcts.errors import UsageError
+from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.ops.intervals import Interval
-from pong_mcts.runtime.files import check_new_file, new_file
+from pong_mcts.runtime.files import check_new_file
 from pong_mcts.spec import VERSION
-from pong_mcts.train.methods import METHODS
 
 if TYPE_CHECKING:
-    from pong_mcts.benchmark.comparison import Comparison
+    from pong_mcts.benchmark.comparison import Cell, Comparison
+    from pong_mcts.run.scores import Score
 
 _LATEX = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater"}
 _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"  # Those that LaTeX has a command for.
-TUNED_PRIOR = "muzero tuned-prior"  # Our row for the tuned `muzero` when it plays without search.
-_BASELINES = {*METHODS, *(f"{name} tuned" for name in METHODS), TUNED_PRIOR}
 _PICTURES = ".png", ".pdf", ".svg"
 _IMPROVEMENT = (
     "Probability of improvement: how often a run of the row's method beats a run of the column's, "
     "on a task chosen at random."
 )
 Lines = Sequence[Sequence[str]]
+Columns = list[
+    tuple[str, list["_Shown | None"]]
+]  # Each one's title, and its entry for each method.
 
 
 class _Shown(NamedTuple):
-    """A normalised score. `star` is `*` if it rests on a task with one seed."""
+    """A figure in a table. `star` is `*` if it rests on a task with one seed."""
 
     interval: Interval
     star: str
@@ -47,61 +51,92 @@ class _Shown(NamedTuple):
         return f"{self.interval.value:.1f}{bounds}{self.star}"
 
 
-def _columns(found: Comparison) -> list[tuple[str, list[_Shown | None]]]:
-    """Each column's title, and its entry for each method. One task has no IQM column."""
-    rows, columns = found.methods.values(), []
+def is_normalised(found: Comparison) -> bool:
+    """Whether the cells have normalised scores. All have, or none."""
+    return any(c.normalised_score for row in found.methods.values() for c in row.cells.values())
+
+
+def _columns(found: Comparison, of_cell: str, of_row: str, last_title: str) -> Columns:
+    """An attribute of each task's cells, and then one of the rows if there are several tasks."""
+
+    def shown(interval: Interval | None, *cells: Cell) -> _Shown | None:
+        return interval and _Shown(interval, "*" * any(cell.seeds == 1 for cell in cells))
+
+    rows, columns = found.methods.values(), Columns()
     for task in found.tasks:
         cells = (row.cells.get(task) for row in rows)
-        shown = [_Shown(c.normalised_score, "*" * (c.seeds == 1)) if c else None for c in cells]
-        columns.append((_printable(task), shown))
-    if len(columns) > 1:
-        stars = ("*" * any(cell.seeds == 1 for cell in row.cells.values()) for row in rows)
-        shown = [row.iqm and _Shown(row.iqm, star) for row, star in zip(rows, stars, strict=True)]
-        columns.append(("IQM", shown))
-    return columns
+        columns.append((printable(task), [c and shown(getattr(c, of_cell), c) for c in cells]))
+    overall = [shown(getattr(row, of_row), *row.cells.values()) for row in rows]
+    return columns + [(last_title, overall)] * (len(columns) > 1 and any(overall))
 
 
-def _printable(text: str) -> str:
+def score_columns(found: Comparison) -> Columns:
+    return _columns(
+        found, "normalised_score" if is_normalised(found) else "mean_return", "iqm", "IQM"
+    )
+
+
+def _difference_columns(found: Comparison) -> Columns:
+    return _columns(found, "difference", "difference", "Mean")
+
+
+def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _seed_counts(found: Comparison) -> set[int]:
+def seed_counts(found: Comparison) -> set[int]:
     return {cell.seeds for row in found.methods.values() for cell in row.cells.values()}
 
 
 def _caption(found: Comparison) -> str:
-    several, counts = len(found.tasks) > 1, _seed_counts(found)
+    has_iqm, counts = len(score_columns(found)) > len(found.tasks), seed_counts(found)
     seeds = " to ".join(map(str, sorted({min(counts), max(counts)})))
     return (
-        f"Normalised scores on {found.trial}, where 0 is random play and 100 the expert. Each is a "
-        f"mean over {seeds} training seed{'s' * (max(counts) > 1)}, with its 95% interval."
-        + " IQM is the interquartile mean over the tasks' runs." * several
+        (
+            f"Normalised scores on {found.trial}, where 0 is random play and 100 the expert."
+            if is_normalised(found)
+            else f"Mean returns on {found.trial}. Only whole games have a normalised score."
+        )
+        + f" Each is a mean over {seeds} training seed{'s' * (max(counts) > 1)}, with its 95% "
+        + "interval."
+        + " IQM is the interquartile mean over the tasks' runs." * has_iqm
         + (
             " A star marks a single seed, whose interval covers only the games"
-            + ("; such an IQM has no interval." if several else ".")
+            + ("; such an IQM has no interval." if has_iqm else ".")
         )
         * (1 in counts)
+        + f" The runs are from pong-mcts {printable(' and '.join(found.versions))}."
     )
 
 
-def _scores_table(found: Comparison) -> Lines:
-    titles, columns = zip(*_columns(found), strict=True)
-    rows = zip(map(_printable, found.methods), *columns, strict=True)
-    return [["Method", *titles], *([str(entry or "") for entry in row] for row in rows)]
+def _difference_caption(found: Comparison) -> str:
+    return (
+        f"Differences in mean return from {printable(str(found.against))}, with 95% intervals. "
+        "Runs are paired by task and seed, and compared game by game."
+    )
+
+
+def _lines(found: Comparison, columns: Columns, corner: str) -> Lines:
+    titles, entries = zip(*columns, strict=True)
+    rows = zip(map(printable, found.methods), *entries, strict=True)
+    return [[corner, *titles], *([str(entry or "") for entry in row] for row in rows)]
 
 
 def _improvement_table(found: Comparison) -> Lines:
     """The columns go by the rows' numbers, since names can be long. Empty for one method."""
     rows = {name: row.improvement for name, row in found.methods.items() if row.improvement}
     lines = [
-        [f"({n}) {_printable(name)}", *(f"{own[o]:.2f}" if o in own else "" for o in rows)]
+        [f"({n}) {printable(name)}", *(f"{own[o]:.2f}" if o in own else "" for o in rows)]
         for n, (name, own) in enumerate(rows.items(), 1)
     ]
     return lines and [["Beats", *(f"({n})" for n in range(1, len(rows) + 1))], *lines]
 
 
 def _document(found: Comparison, table: Callable[[Lines], str], text: Callable[[str], str]) -> str:
-    parts = [table(_scores_table(found)), text(_caption(found))]
+    parts = [table(_lines(found, score_columns(found), "Method")), text(_caption(found))]
+    if found.against is not None:
+        parts.append(table(_lines(found, _difference_columns(found), "Difference")))
+        parts.append(text(_difference_caption(found)))
     if lines := _improvement_table(found):
         parts += [table(lines), text(_IMPROVEMENT)]
     return "\n\n".join(parts)
@@ -134,6 +169,21 @@ def as_markdown(found: Comparison) -> str:
     return _document(found, table, escape)
 
 
+def as_html(found: Comparison) -> str:
+    def element(tag: str, text: str) -> str:
+        return f"<{tag}>{html.escape(text)}</{tag}>"
+
+    def table(lines: Lines) -> str:
+        rows = (
+            [element("td" if n else "th", text) for text in line] for n, line in enumerate(lines)
+        )
+        return "<table>" + "".join(f"<tr>{''.join(row)}</tr>" for row in rows) + "</table>"
+
+    # The classes keep a notebook from reading a name between dollar signs as mathematics.
+    body = _document(found, table, lambda caption: element("p", caption))
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
 def _latex(text: str) -> str:
     def escaped(match: re.Match[str]) -> str:
         sign = match[0]
@@ -141,7 +191,7 @@ def _latex(text: str) -> str:
             return f"{{{sign}}}"
         return rf"\text{_LATEX.get(sign, 'bar')}{{}}" if sign in (*_LATEX, "|") else f"\\{sign}"
 
-    text = re.sub(r"[\\~^<>|&%$#_{}\[\]*]", escaped, _printable(text))
+    text = re.sub(r"[\\~^<>|&%$#_{}\[\]*]", escaped, printable(text))
     return re.sub(f"[{_GREEK}]", _latex_greek, text)
 
 
@@ -172,9 +222,23 @@ def _stacked(lines: str) -> str:
 
 
 def as_latex(found: Comparison) -> str:
-    """A `table` for a paper. It needs the package `booktabs`."""
-    titles, columns = zip(*_columns(found), strict=True)
-    names = [_latex(name) + r"$^\dagger$" * (name not in _BASELINES) for name in found.methods]
+    hashes = ", ".join(rf"{_latex(t)} \texttt{{{_latex(h)}}}" for t, h in found.tasks.items())
+    any_marked = len(found.baselines) < len(found.methods)
+    caption = (
+        f"{_latex(_caption(found))} The best in each column is in bold."
+        + r" $\dagger$ marks a method or settings of our own." * any_marked
+        + f" The table was made with pong-mcts {VERSION}. Task hashes: {hashes}."
+    )
+    tables = [_latex_table(found, score_columns(found), caption, "pong-mcts")]
+    if found.against is not None:
+        caption, label = _latex(_difference_caption(found)), "pong-mcts-differences"
+        tables.append(_latex_table(found, _difference_columns(found), caption, label))
+    return "\n".join([r"% Needs \usepackage{booktabs}", *tables])
+
+
+def _latex_table(found: Comparison, shown: Columns, caption: str, label: str) -> str:
+    titles, columns = zip(*shown, strict=True)
+    names = [_latex(name) + r"$^\dagger$" * (name not in found.baselines) for name in found.methods]
     if max(map(len, found.methods)) > 14:  # Long names wrap, in the width that the scores leave.
         width = max(0.16, min(0.5, 0.95 - 0.125 * len(titles)))
         names = [name.replace("=", r"=\allowbreak{}") for name in names]
@@ -185,20 +249,12 @@ def as_latex(found: Comparison) -> str:
     size = "tiny" if is_wide else "scriptsize"
     rows = zip(names, *(_latex_column(column, size) for column in columns), strict=True)
     top, *body = (" & ".join(line) + r" \\" for line in (heading, *rows))
-    hashes = ", ".join(rf"{_latex(t)} \texttt{{{_latex(h)}}}" for t, h in found.tasks.items())
-    any_marked = not found.methods.keys() <= _BASELINES
-    caption = (
-        f"{_latex(_caption(found))} The best in each column is in bold."
-        + r" $\dagger$ marks a method or settings of our own." * any_marked
-        + f" Made with pong-mcts {VERSION}. Task hashes: {hashes}."
-    )
     return "\n".join(
         [
-            r"% Needs \usepackage{booktabs}",
             r"\begin{table}",
             r"\centering\footnotesize\setlength{\tabcolsep}{2.5pt}",
             rf"\caption{{{caption}}}",
-            r"\label{tab:pong-mcts}\smallskip",
+            rf"\label{{tab:{label}}}\smallskip",
             rf"\begin{{tabular}}{{l{'c' * len(titles)}}}",
             *(r"\toprule", top, r"\midrule", *body, r"\bottomrule"),
             r"\end{tabular}",
@@ -207,46 +263,34 @@ def as_latex(found: Comparison) -> str:
     )
 
 
-FORMATS: dict[str, Callable[[Comparison], str]] = {
-    "text": as_text,
-    "markdown": as_markdown,
-    "latex": as_latex,
-    "json": lambda found: json.dumps(found.to_dict()),
-}
+def as_csv(found: Comparison, scores: Sequence[Score]) -> str:
+    def as_text(name: str) -> str:
+        """A spreadsheet takes a cell that begins with one of these signs for a formula."""
+        return "'" * name.lstrip().startswith(("=", "+", "-", "@")) + printable(name)
+
+    normalised, rows = PROTOCOLS[found.trial.protocol].normalised, []
+    for score in scores:
+        mean, trial = fmean(score.returns), score.trial
+        row = {"method": as_text(score.method), "task": as_text(score.task), "seed": score.seed}
+        row |= {"mean_return": mean}
+        row |= {"normalised_score": normalised(mean) if is_normalised(found) else None}
+        row |= {"protocol": trial.protocol, "episodes": trial.episodes, "games_seed": trial.seed}
+        row |= {"max_steps": trial.max_steps, "seconds": score.seconds}
+        row |= {"task_hash": as_text(score.task_hash)}
+        rows.append(row | {"version": as_text(", ".join(sorted(score.versions)))})
+    writer = csv.DictWriter(text := io.StringIO(), [*rows[0]], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def plot_format(path: Path) -> str:
+    if path.suffix.lower() not in _PICTURES:
+        raise UsageError(f"A plot's name must end in {', '.join(_PICTURES)}; got {path}.")
+    return path.suffix[1:].lower()
 
 
 def check_plot_path(path: Path) -> None:
-    if path.suffix.lower() not in _PICTURES:
-        raise UsageError(f"A plot's name must end in {', '.join(_PICTURES)}; got {path}.")
+    """Refuse anything but a new picture's name."""
+    plot_format(path)
     check_new_file(path)
-
-
-def write_plot(path: Path, found: Comparison) -> None:
-    """Draw a panel for each column of the table, into the new file `path`."""
-    from matplotlib.figure import Figure
-
-    check_plot_path(path)
-    columns = _columns(found)
-    names = [textwrap.wrap(_printable(name), 28, max_lines=6) for name in found.methods]
-    # The sizes are in inches, and grow with the names so that the panels keep their size.
-    row_height = 0.12 + 0.18 * max(map(len, names))
-    names_width = 0.3 + 0.09 * max(len(line) for name in names for line in name)
-    size = names_width + max(4.2, 1.45 * len(columns)), 1.3 + row_height * len(names)
-    figure = Figure(size, layout="constrained")
-    panels = figure.subplots(1, len(columns), sharex=True, sharey=True, squeeze=False)[0]
-    for panel, (title, column) in zip(panels, columns, strict=True):
-        for y, entry in enumerate(column):
-            if entry is not None:
-                if entry.interval.has_bounds:
-                    panel.hlines(y, *entry.interval[1:], color=f"C{y}", linewidth=3, alpha=0.5)
-                marker = {"marker": "*", "markersize": 9} if entry.star else {"marker": "o"}
-                panel.plot(entry.interval.value, y, color=f"C{y}", **marker)
-        panel.set_title(textwrap.fill(title, 16), fontsize="medium", parse_math=False)
-        panel.grid(axis="x", alpha=0.3)
-    panels[0].set_yticks(range(len(names)), [*map("\n".join, names)], parse_math=False)
-    panels[0].set_ylim(len(names) - 0.5, -0.5)
-    caption = "Normalised score: 0 is random play, 100 the expert.\nBars are 95% intervals."
-    caption += " A star marks a single seed." * (1 in _seed_counts(found))
-    figure.supxlabel(caption, fontsize="medium")
-    with new_file(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)

@@ -21,12 +21,13 @@ from pong_mcts.benchmark.jobs import (
     checked_seeds,
     checked_settings,
     is_function,
+    without_name_clashes,
 )
 from pong_mcts.dataset.tasks import TASKS, find_task
 from pong_mcts.errors import TrainingError, UsageError
 from pong_mcts.run.code import code_of, innermost
 from pong_mcts.run.fit import Setup
-from pong_mcts.run.scores import Trial
+from pong_mcts.run.scores import AS_TRAINED, Player, Trial
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
 from pong_mcts.train.method import Method
@@ -36,6 +37,7 @@ Trainer: TypeAlias = Callable[[str, int], AnyPolicy]
 _MAX_VALUE = 60  # Characters. A partial's longer argument is named by its type and a hash.
 
 
+@without_name_clashes
 def run_benchmark(
     method: str | type[Method] | Trainer,
     tasks: Iterable[str] | str | None = None,
@@ -44,6 +46,7 @@ def run_benchmark(
     out: StrPath,
     name: str | None = None,
     tuned: bool | None = None,
+    without_search: bool = False,
     source: StrPath | None = None,
     protocol: str = "sticky",
     episodes: int = MAX_NOOPS,
@@ -61,11 +64,13 @@ def run_benchmark(
 
     Args:
         method: One of ours by name, a subclass of `Method`, or a function `(task, seed)` that
-            returns anything that `evaluate` takes.
+            returns anything that `evaluate` takes. Python, NumPy and torch are seeded before a
+            function is called, and a module that it returns is kept.
         tasks: The tasks' names. If left out, every task that has the columns the method needs.
         seeds: A number of training seeds, which start at 0, or a list of seeds.
         name: The row's name in tables. If left out, the method's name and its changed settings.
         tuned: For one of our methods, use the settings that `tune` chose on each task.
+        without_search: For a method that searches, such as `muzero`, score its prior policy.
         source: A folder or a Hub id that holds the release, so that it need not be built.
         protocol, episodes, max_steps: The games that each policy is scored on.
         workers: Runs at a time. If left out, one for a function, and else one a core, up to 4.
@@ -83,6 +88,9 @@ def run_benchmark(
     )
     if chosen == []:
         raise UsageError("There is nothing to run: `tasks` is empty.")
+    if without_search and isinstance(method, str) and method != "muzero":
+        raise UsageError(f"{method} does not search. Leave out `without_search`.")
+    players = (Player(simulations=0) if without_search else AS_TRAINED,)
     callback, code, seeds = settings.pop("callback", None), code_of(method), checked_seeds(seeds)
     with code.running():
         if is_function(method):
@@ -97,15 +105,15 @@ def run_benchmark(
             for seed, job in product(seeds, by_task):
                 job = replace(job, folder=out / f"{job.task}-{seed}", seed=seed, name=name or None)
                 on_task = [r for r in folder.runs if r.identity.settings.get("task") == job.task]
-                jobs.append(folder.continued(job, on_task or folder.runs))
+                jobs.append(folder.continued(replace(job, players=players), on_task or folder.runs))
             folder.adopt_code()
             runner = Runner(method, code, trial, source, device, callback)
             outcomes = runner.run_all(jobs, workers, ray)
     if failed := [outcome for outcome in outcomes if outcome.error]:
         raise TrainingError(
-            f"{len(failed)} of the runs failed, as in {failed[0].job.folder}. {failed[0].error}"
+            f"{len(failed)} of the runs failed, as in {failed[0].job.folder}. {failed[0].reason}"
         )
-    return tabulate([outcome.scores[0] for outcome in outcomes])
+    return tabulate([o.scores[0].model_copy(update={"folder": o.job.folder}) for o in outcomes])
 
 
 def _method_jobs(method: Any, settings: dict[str, Any], tasks: list[str] | None) -> list[Job]:

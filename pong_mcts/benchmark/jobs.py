@@ -1,26 +1,32 @@
 """The one runner of jobs: it trains runs and scores them, here, on local workers or on Ray."""
 
+import re
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial, wraps
+from inspect import signature
 from math import ceil
 from os import PathLike, fspath
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import cloudpickle
+import torch
 from torch import nn
 
 from pong_mcts.batching.loader import make_loader
+from pong_mcts.benchmark.modules import keep_module, kept_module
 from pong_mcts.dataset.tasks import find_task
-from pong_mcts.errors import PongError, TrainingError, UsageError, check_count
+from pong_mcts.errors import DataError, PongError, TrainingError, UsageError, check_count, summary
 from pong_mcts.migrations import record_of_score
 from pong_mcts.run.code import Code, import_root, innermost
-from pong_mcts.run.fit import Setup, train_run, unaliased
+from pong_mcts.run.fit import Setup, refuse_names, train_run, unaliased
 from pong_mcts.run.load import open_agent
 from pong_mcts.run.run import Run
 from pong_mcts.run.scores import (
@@ -47,7 +53,9 @@ from pong_mcts.runtime.files import (
 from pong_mcts.runtime.processes import Cluster, pack, run_jobs
 from pong_mcts.runtime.progress import say, without_bars
 from pong_mcts.runtime.ray_cluster import open_workers
+from pong_mcts.runtime.torch_state import restoring_random_state, seed_everything
 from pong_mcts.spec import MAX_SEED
+from pong_mcts.train.method import Method
 from pong_mcts.train.stage import RUN_FILE
 
 MAX_SEEDS = 100
@@ -61,6 +69,18 @@ _NOT_SETTINGS = {
     "network": "Every run would go on training the same network. Make a new one in the `network` "
     "of a subclass of `Method`.",
 }
+# Errors that point to a mistake in the code or to the machine, and not to the numbers in training.
+_MISTAKES: tuple[type[Exception], ...] = (
+    AttributeError,
+    ImportError,
+    KeyError,
+    NameError,
+    TypeError,
+)
+_MISTAKES += (DataError, MemoryError, NotImplementedError, OSError)
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 
 @dataclass(frozen=True)
@@ -73,6 +93,7 @@ class Job:
         settings: The arguments of `fit`.
         asked: The part of the run's identity that the caller has given, apart from the code.
         stored: The settings of another seed of the same method, which take the place of defaults.
+        facts: Further entries of `run.json`.
         columns: Those that the method reads.
         replaces: Whether the run in `folder` must be deleted first.
         files: For a worker on another machine: those of the finished run in `folder`, by name.
@@ -87,6 +108,7 @@ class Job:
     players: tuple[Player, ...] = (AS_TRAINED,)
     asked: Mapping[str, Any] = field(default_factory=dict)
     stored: Mapping[str, Any] | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)
     columns: tuple[str, ...] = ()
     replaces: bool = False
     files: Mapping[str, bytes] | None = None
@@ -97,7 +119,8 @@ class Job:
     ) -> "Job":
         """The job of a method that `setup` has made from `settings`."""
         columns, record = setup.method.needs(), setup.method.record()
-        asked = {name: record[name] for name in unaliased(dict(settings)) if name in record}
+        given = unaliased(settings, type(setup.method))
+        asked = {name: record[name] for name in given if name in record}
         asked |= {"method": record.get("method", setup.name), "task": task, "seed": seed}
         asked["task_hash"] = find_task(task, columns, f"The method {setup.name}").hash
         asked.setdefault("init", setup.start or record.get("init"))
@@ -116,8 +139,15 @@ class Outcome(NamedTuple):
 
     job: Job
     scores: list[Score]
-    error: str | None = None
+    error: Exception | None = None
     files: Mapping[str, bytes] = {}
+
+    @property
+    def reason(self) -> str | None:
+        """The error, as text."""
+        if self.error is None:
+            return None
+        return str(self.error) if isinstance(self.error, TrainingError) else summary(self.error)
 
 
 @dataclass(frozen=True)
@@ -128,6 +158,7 @@ class Runner:
         method: What `fit` takes, or a function `(task, seed)` that returns a policy.
         code: The method's, hashed by the caller. A worker's copy may differ in what runs change.
         callback: For `fit`. It travels here because a `Job` must be plain data.
+        expects_divergence: Whether any error that divergence may have raised ends only its job.
         in_parallel: Whether other workers write to the same terminal.
     """
 
@@ -137,6 +168,7 @@ class Runner:
     source: StrPath | None = None
     device: str | None = None
     callback: Callable[..., object] | None = None
+    expects_divergence: bool = False
     in_parallel: bool = False
     _last_network: list[nn.Module] = field(default_factory=list)
 
@@ -175,40 +207,62 @@ class Runner:
             if job.files is None:
                 if job.replaces:
                     _delete_run(job.folder)
-                return self._complete(job, job.folder)
+                return self._attempt(job, job.folder)
             with tempfile.TemporaryDirectory() as scratch:
                 _write_files(Path(scratch), job.files)
-                outcome = self._complete(job, Path(scratch))
+                outcome = self._attempt(job, Path(scratch))
                 added = {k: v for k, v in _read_files(Path(scratch)).items() if k not in job.files}
             return outcome._replace(job=replace(job, files=None), files=added)
 
-    def _complete(self, job: Job, folder: Path) -> Outcome:
+    def _attempt(self, job: Job, folder: Path) -> Outcome:
+        try:
+            return Outcome(job, self._scores(job, folder))
+        except TrainingError as error:
+            return Outcome(job, [], TrainingError(str(error)))
+        except Exception as error:
+            if not (self.expects_divergence and _may_be_divergence(error, folder)):
+                raise
+            say(traceback.format_exc())  # It may still be a bug.
+            traceback.clear_frames(error.__traceback__)  # They hold the network and its data.
+            # Not every error can be sent to another process.
+            return Outcome(job, [], TrainingError(summary(error)) if self.in_parallel else error)
+
+    def _scores(self, job: Job, folder: Path) -> list[Score]:
         """Train the run in `folder` unless it has finished, and score it."""
         run = Run.find(folder)
         if run is None or run.results is None:
-            try:
-                run = self._train(job, folder)
-            except TrainingError as error:
-                return Outcome(job, [], str(error))
-        elif not _can_play(run):
-            return self._complete_beside(job, run)
+            run = self._train(job, folder)
+        elif not run.can_play:
+            run.policy = self._kept_policy(run)
+            if run.policy is None:
+                return self._scores_beside(job, run)
         kind = self.method if isinstance(self.method, type) else None
-        return Outcome(job, [run.score(self.trial, player, kind) for player in job.players])
+        return [run.score(self.trial, player, kind) for player in job.players]
 
-    def _complete_beside(self, job: Job, run: Run) -> Outcome:
+    def _scores_beside(self, job: Job, run: Run) -> list[Score]:
         """Score a finished run that cannot play, by training it again in a scratch folder."""
         with tempfile.TemporaryDirectory() as scratch:
-            outcome = self._complete(job, Path(scratch))
-        for score, player in zip(outcome.scores, job.players, strict=False):
+            scores = self._scores(job, Path(scratch))
+        for score, player in zip(scores, job.players, strict=True):
             if not (path := score_file(run.folder, self.trial, player)).exists():
-                score.model_copy(update={"player": player}).write(path)  # It names no weights.
-        return outcome
+                is_same = score.player.weights == run.weights
+                score.model_copy(update={} if is_same else {"player": player}).write(path)
+        return scores
+
+    def _kept_policy(self, run: Run) -> Any:
+        """What the function returned for `run`: a module, or a named policy that is unchanged."""
+        with suppress(KeyError, PongError):
+            named = run.results or {}
+            if (agent := open_agent(named["policy"])).sha256 == named["weights"]:
+                return agent
+        return kept_module(run.folder, self.method)
 
     def _train(self, job: Job, folder: Path) -> Run:
         if is_function(self.method):
             return self._call_function(job, folder)
-        settings = {**job.settings, "seed": job.seed, "callback": self.callback}
-        known: dict[str, Any] = {"code": self.code, "stored": job.stored}
+        callback = partial(_report, self.callback) if callable(self.callback) else self.callback
+        settings = {**job.settings, "seed": job.seed, "callback": callback}
+        known: dict[str, Any] = {"code": self.code, "stored": job.stored, **job.facts}
         known |= {"name": job.name} if job.name else {}
         options: dict[str, Any] = {"task": job.task, "device": self.device, "resume": True}
         train_run(self.method, self.source, folder, settings, **options, **known)
@@ -217,10 +271,15 @@ class Runner:
     def _call_function(self, job: Job, folder: Path) -> Run:
         identity = Identity({**job.asked, "seed": job.seed}, self.code)
         with Run.start(folder, identity, True, label=job.label, name=job.name or job.label) as run:
-            policy = self.method(job.task, job.seed)
+            with restoring_random_state():
+                seed_everything(job.seed)
+                torch.cuda.manual_seed_all(job.seed)
+                policy = self.method(job.task, job.seed)
             run.policy, results = open_agent(policy), {}
             if isinstance(policy, str | PathLike):  # It can play again without being trained again.
                 results = {"policy": fspath(policy), "weights": run.policy.sha256}
+            elif isinstance(policy, nn.Module) and keep_module(folder, policy, self.method):
+                results = {"module": type(policy).__name__}
             run.finish(results)
         if isinstance(policy, nn.Module):
             if any(policy is last for last in self._last_network):
@@ -245,18 +304,29 @@ class Runner:
 
 def _in_words(outcome: Outcome) -> str:
     if outcome.error:
-        return f"({outcome.job}): the training in {outcome.job.folder} failed. {outcome.error}"
+        return f"({outcome.job}): the training in {outcome.job.folder} failed. {outcome.reason}"
     means = ", ".join(f"{fmean(score.returns):+.1f}" for score in outcome.scores)
     return f"({outcome.job}): mean return {means}."
 
 
-def _can_play(run: Run) -> bool:
-    """Whether it has weights, or was a function's that named a policy that is still the same."""
-    with suppress(KeyError, PongError):
-        named = run.results or {}
-        if (agent := open_agent(named["policy"])).sha256 == named["weights"]:
-            run.policy = agent
-    return run.policy is not None or run.weights is not None
+def _may_be_divergence(error: Exception, folder: Path) -> bool:
+    """Whether `error` is about numbers, or came only after the run in `folder` had made updates.
+
+    Libraries raise all kinds of errors on meeting a NaN or an overflow.
+    """
+    if any(frame.f_code is _report.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+        return False
+    if isinstance(error, OverflowError | FloatingPointError):
+        return True
+    if re.search(r"\b(nan|inf)\b", str(error), re.IGNORECASE):
+        return True
+    run = Run.find(folder)
+    return run is not None and run.has_trained and not isinstance(error, _MISTAKES)
+
+
+def _report(callback: Callable[..., object], step: int, numbers: dict[str, float]) -> None:
+    """Call the user's callback. An error that passes through here is not the training's."""
+    callback(step, numbers)
 
 
 def _read_files(folder: Path) -> dict[str, bytes]:
@@ -376,12 +446,26 @@ def is_function(method: object) -> bool:
     return callable(method) and not isinstance(method, type)
 
 
+def without_name_clashes(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """Refuse a keyword that may be meant for `function`, or for a setting of its `method`."""
+    own = signature(function).parameters.keys() - {"settings"}
+
+    @wraps(function)
+    def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
+        method = arguments[0] if arguments else keywords.get("method")
+        if isinstance(method, type) and issubclass(method, Method):
+            refuse_names(method, own & keywords.keys())
+        return function(*arguments, **keywords)
+
+    return checked
+
+
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that are not `None`. Arguments of `fit` that a job decides are refused."""
-    given = {name: value for name, value in settings.items() if value is not None}
-    for name in sorted(given.keys() & _NOT_SETTINGS.keys()):
-        raise UsageError(f"Leave out `{name}`. {_NOT_SETTINGS[name]}")
-    return given
+    """The settings, in which `None` is a value. What a job decides for `fit` is refused."""
+    for name, reason in _NOT_SETTINGS.items():
+        if settings.get(name) is not None:
+            raise UsageError(f"Leave out `{name}`. {reason}")
+    return {name: value for name, value in settings.items() if name not in _NOT_SETTINGS}
 
 
 def checked_seeds(seeds: int | Iterable[int], first: int = 0) -> list[int]:

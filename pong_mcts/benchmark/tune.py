@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import product
@@ -22,6 +23,7 @@ from pong_mcts.benchmark.jobs import (
     checked_seeds,
     checked_settings,
     is_function,
+    without_name_clashes,
 )
 from pong_mcts.errors import TrainingError, UsageError
 from pong_mcts.migrations import tuning_score
@@ -98,6 +100,7 @@ class Tuning:
         return json.loads(json.dumps(asdict(self) | {"games": self.games._asdict()}, default=str))
 
 
+@without_name_clashes
 def tune(
     method: str | type[Method],
     task: str,
@@ -120,7 +123,8 @@ def tune(
     It trains with seeds from 100 and plays the games of seed 1000, which the benchmark never
     reports. `out` keeps every run and score, so a later call does only what is missing, whether it
     follows an interruption or tries more values. `out/tuning.json` has the latest call's result.
-    It is refused if your code or the weights in `init` have changed.
+    It is refused if your code or the weights in `init` have changed. A trial that diverges gets an
+    `error`, and the others go on.
 
     Args:
         method: One of ours by name, or a subclass of `Method`.
@@ -139,62 +143,113 @@ def tune(
     out, games = Path(out).expanduser(), Trial(protocol, episodes, GAMES_SEED, max_steps).checked()
     settings, seeds = checked_settings(settings), checked_seeds(seeds, FIRST_SEED)
     callback, code = settings.pop("callback", None), code_of(method)
-    # A user's method may use its temperature in training, so it is trained for each value.
-    shares_runs = isinstance(method, str)
-
-    jobs: dict[Path, Job] = {}
-    trials: dict[str, tuple[dict[str, Any], Player, list[Path]]] = {}
     with code.running():
-        for point in _points(over, settings):
-            training = settings | point
-            setup = Setup.of(method, training, task)  # It refuses a wrong value.
-            player = Player(temperature=setup.method.temperature if shares_runs else None)
-            if shares_runs:
-                training.pop("temperature", None)
-            trained = Setup.of(method, training, task)
-            folders = [out / "runs" / f"{_digest(trained)}-{seed}" for seed in seeds]
-            for folder, seed in zip(folders, seeds, strict=True):
-                job = jobs.get(folder) or replace(
-                    Job.of(folder, trained, training, task, seed), players=()
-                )
-                jobs[folder] = replace(job, players=(*dict.fromkeys([*job.players, player]),))
-            trials.setdefault(_digest(setup), (point, player, folders))
-
+        points = _points(over, settings)
+        plan = _Plan(method, task, out / "runs", seeds, settings, points, {})  # It checks them.
         if (out / TUNING_MARK).exists():
-            _move_scores_into_runs(out, shares_runs)
+            _move_scores_into_runs(out, plan.shares_runs)
         with Folder.claim(out / TUNING_MARK, out / "runs", code, overwrite) as earlier:
-            planned = [_continued(job, code, earlier) for job in jobs.values()]
+            if defaults := _earlier_defaults(earlier, next(iter(plan.jobs.values())), code):
+                plan = _Plan(method, task, out / "runs", seeds, settings, points, defaults)
+            jobs = [plan.continued(job, earlier) for job in plan.jobs.values()]
             earlier.adopt_code()
-            runner = Runner(method, code, games, source, device, callback)
-            outcomes = dict(zip(jobs, runner.run_all(planned, workers, ray), strict=True))
+            runner = Runner(method, code, games, source, device, callback, expects_divergence=True)
+            outcomes = dict(zip(plan.jobs, runner.run_all(jobs, workers, ray), strict=True))
             results = [
                 _result(point, player, [outcomes[folder] for folder in folders])
-                for point, player, folders in trials.values()
+                for point, player, folders in plan.trials.values()
             ]
             if not (finished := [trial for trial in results if trial.returns]):
-                raise TrainingError(f"Every trial failed. {results[0].error}")
+                error = next(outcome.error for outcome in outcomes.values() if outcome.error)
+                if isinstance(error, TrainingError):
+                    raise TrainingError(f"Every trial failed. {error}")
+                raise error  # What no setting avoids is more likely a bug than divergence.
             means = [fmean(trial.returns) for trial in finished]
             best, by_budget = dict(finished[means.index(max(means))].settings), expected_best(means)
-            tuning = Tuning(best, results, by_budget, setup.name, task, settings, seeds, games)
+            tuning = Tuning(best, results, by_budget, plan.name, task, settings, seeds, games)
             write_json(out / "tuning.json", tuning.to_dict())
     return tuning
 
 
-def _continued(job: Job, code: Code, earlier: Folder) -> Job:
-    """`job`, in the folder of the run that an earlier call made of its trial and seed, if any."""
+class _Plan:
+    """The runs that a grid needs.
+
+    Args:
+        parent: The folder of the runs.
+        defaults: Those of earlier runs, which hold in place of today's.
+
+    Attributes:
+        jobs: By their folders.
+        trials: Each one's point in the grid, its player, and the folder of each seed's run.
+    """
+
+    def __init__(
+        self,
+        method: str | type[Method],
+        task: str,
+        parent: Path,
+        seeds: Sequence[int],
+        fixed: dict[str, Any],
+        points: Sequence[dict[str, Any]],
+        defaults: Mapping[str, Any],
+    ) -> None:
+        # A user's method may use its temperature in training, so it is trained for each value.
+        self.shares_runs = isinstance(method, str)
+        self.jobs: dict[Path, Job] = {}
+        self.trials: dict[str, tuple[dict[str, Any], Player, list[Path]]] = {}
+        self._settings: dict[Path, Identity] = {}
+        for point in points:
+            given = fixed | point
+            today = _defaults_of(Setup.of(method, given, task).method)
+            kept = {k: defaults[k] for k, value in today.items() if defaults.get(k, value) != value}
+            played = Setup.of(method, given, task, kept)
+            player = Player(temperature=played.method.temperature if self.shares_runs else None)
+            if self.shares_runs:
+                given.pop("temperature", None)
+            trained, self.name = Setup.of(method, given, task, kept), played.name
+            folders = [parent / f"{_digest(trained)}-{seed}" for seed in seeds]
+            for folder, seed in zip(folders, seeds, strict=True):
+                job = Job.of(folder, trained, given, task, seed)
+                others = self.jobs[folder].players if folder in self.jobs else ()
+                players = (*dict.fromkeys([*others, player]),)
+                facts = {"defaults": today | kept}
+                self.jobs[folder] = replace(job, players=players, stored=kept, facts=facts)
+                # A setting that is `None` may be filled in from the data.
+                known = {k: v for k, v in trained.method.record().items() if v is not None}
+                self._settings[folder] = Identity(known | dict(job.asked), Code(None))
+            self.trials.setdefault(_digest(played), (point, player, folders))
+
+    def continued(self, job: Job, earlier: Folder) -> Job:
+        """`job`, in the folder of the run that an earlier call made of its trial and seed."""
+
+        def is_same_trial(run: Run) -> bool:
+            """A setting that a release adds changes the folder's name, but not the label."""
+            odd = run.identity.differences(self._settings[job.folder], ["seed", "init"])
+            has_label = job.label in (run.record["label"], run.name)
+            return run.folder == job.folder or (has_label and not odd)
+
+        seeds = [*filter(is_same_trial, earlier.runs)]
+        own = (run.folder for run in seeds if run.identity.settings["seed"] == job.seed)
+        return earlier.continued(replace(job, folder=next(own, job.folder)), seeds)
+
+
+def _defaults_of(method: Method) -> dict[str, Any]:
+    """The settings that were not given, and that have their default values."""
+    defaults, given = method.defaults(), method.model_fields_set
+    usual = {name for name, value in method if name not in given and value == defaults[name]}
+    return {name: value for name, value in method.record().items() if name in usual}
+
+
+def _earlier_defaults(earlier: Folder, job: Job, code: Code) -> dict[str, Any]:
+    """Those that the folder's runs have taken. Runs of another method, task or code are refused."""
     work = Identity({name: job.asked[name] for name in ("method", "task", "task_hash")}, code)
-    earlier.matching(earlier.runs, lambda run: run.identity.differences(work, ignoring=["init"]))
 
-    def is_same_trial(run: Run) -> bool:
-        """A label leaves out the defaults, so it also finds a run from before they changed."""
-        odd = run.identity.differences(Identity(dict(job.asked), Code(None)), ["seed", "init"])
-        return run.folder == job.folder or (
-            job.label in (run.record["label"], run.name) and not odd
-        )
+    def differences(run: Run) -> str:
+        return run.identity.differences(work, ignoring=["init"])
 
-    seeds = [*filter(is_same_trial, earlier.runs)]
-    own = (run.folder for run in seeds if run.identity.settings["seed"] == job.seed)
-    return earlier.continued(replace(job, folder=next(own, job.folder)), seeds)
+    earlier.matching(earlier.runs, differences)
+    taken = (run.record.get("defaults", {}) for run in earlier.runs if not differences(run))
+    return dict(ChainMap(*taken))
 
 
 def _move_scores_into_runs(out: Path, shares_runs: bool) -> None:
@@ -247,7 +302,7 @@ def _digest(setup: Setup) -> str:
 
 def _result(settings: dict[str, Any], player: Player, seeds: list[Outcome]) -> TuningTrial:
     runs = [str(seed.job.folder) for seed in seeds]
-    if error := next((seed.error for seed in seeds if seed.error), None):
+    if error := next((seed.reason for seed in seeds if seed.error), None):
         return TuningTrial(settings, [], None, runs, error)
     scores = (seed.scores[seed.job.players.index(player)] for seed in seeds)
     returns = [value for score in scores for value in score.returns]

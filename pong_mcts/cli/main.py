@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Exit, Option, Typer
 
 from pong_mcts.cli import benchmark, cache, exchange, rank, train
 from pong_mcts.cli import options as o
@@ -23,7 +23,7 @@ from pong_mcts.cli.output import (
     verified_text,
 )
 from pong_mcts.errors import PongError
-from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
+from pong_mcts.spec import MAX_NOOPS, MAX_STEPS, VERSION
 
 app = Typer(
     help="Atari Pong played by a search expert: build the dataset, train on it, score the result.",
@@ -37,6 +37,20 @@ app.add_typer(benchmark.app)
 app.add_typer(rank.app)
 app.add_typer(cache.app)
 app.add_typer(train.app, name="train")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"pong-mcts {VERSION}")
+        raise Exit
+
+
+_VERSION = Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+
+
+@app.callback()
+def _before_any_command(version: Annotated[bool, _VERSION] = False) -> None:
+    pass
 
 
 @app.command()
@@ -198,7 +212,7 @@ def evaluate(
     trained = None if run in ("expert", "random") else Run.find(Path(run).expanduser())
     if trained and trained.is_comparable and as_trained:
         if trained.player(kind) == AS_TRAINED:
-            kept = trained.keep(Trial(protocol, episodes, seed, max_steps), played.returns)
+            kept = trained.keep(Trial(protocol, episodes, seed, max_steps), played)
             result |= {"task": kept.task, "task_hash": kept.task_hash}
         else:
             say(f"The score is not kept in {run}, because that run was trained by other code.")

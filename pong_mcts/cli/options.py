@@ -65,13 +65,13 @@ Source = Annotated[
 
 
 def find_policy(text: str) -> Any:
-    """What `FILE.py:NAME` or `MODULE:NAME` defines, or an instance if that is a class.
+    """As `find_code`, but an instance if that is a class.
 
     Any other text is a name, a run or a Hub id, and stays as it is.
     """
     if os.path.exists(text) or not names_code(text):
         return text
-    policy = _imported(text)
+    policy = find_code(text)
     return policy() if isinstance(policy, type) else policy
 
 
@@ -79,7 +79,7 @@ def find_method_class(text: str) -> Any:
     """The subclass of `Method` that `FILE.py:Class` or `MODULE:Class` defines."""
     from pong_mcts.train.method import Method
 
-    kind = _imported(text) if names_code(text) else None
+    kind = find_code(text) if names_code(text) else None
     if not (isinstance(kind, type) and issubclass(kind, Method)):
         raise UsageError(f"{text} is not a subclass of `Method`, given as FILE.py:Class.")
     return kind
@@ -89,7 +89,8 @@ def names_code(text: str) -> bool:
     return bool(_CODE.fullmatch(text))
 
 
-def _imported(text: str) -> Any:
+def find_code(text: str) -> Any:
+    """What `FILE.py:NAME` or `MODULE:NAME` defines."""
     found = _CODE.fullmatch(text)
     assert found is not None
     where = found["where"]

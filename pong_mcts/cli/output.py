@@ -11,6 +11,7 @@ from inspect import Parameter, signature
 from typing import Any
 
 from pong_mcts.cli.options import Json
+from pong_mcts.errors import UsageError
 from pong_mcts.spec import AGENTS, POLICY_FILES
 
 Result = dict[str, Any]
@@ -21,15 +22,23 @@ def show(result: Result, as_json: bool, as_text: Callable[[Result], str]) -> Non
     print(json.dumps(result) if as_json else as_text(result))
 
 
-def prints(as_text: Callable[[Result], str]) -> Callable[[Command], Command]:
-    """Make a command of a function that returns a result. It gains the option `--json`."""
+def prints(as_text: Callable[[Result], str] | None = None) -> Callable[[Command], Command]:
+    """Make a command of a function that returns a result. It gains the option `--json`.
+
+    Args:
+        as_text: If left out, the function returns both its result and the text to print.
+    """
 
     def decorate(function: Command) -> Command:
         @wraps(function)
         def command(as_json: bool, **arguments: Any) -> None:
+            _refuse_missing_values(arguments)
             with redirect_stdout(sys.stderr):  # A user's code may print.
                 result = function(**arguments)
-            show(result, as_json, as_text)
+            if as_text is None:
+                print(json.dumps(result[0]) if as_json else result[1])
+            else:
+                show(result, as_json, as_text)
 
         own = signature(function)
         added = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=Json)
@@ -38,6 +47,14 @@ def prints(as_text: Callable[[Result], str]) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+def _refuse_missing_values(arguments: dict[str, Any]) -> None:
+    """The parser takes the next option for a missing value, as in `--out --json`."""
+    for name, given in arguments.items():
+        for value in given if isinstance(given, list) else [given]:
+            if isinstance(value, str | os.PathLike) and str(value).startswith("--"):
+                raise UsageError(f"`{name}` needs a value, but the option {value} is in its place.")
 
 
 def _table(*lines: list[str], right: range = range(0)) -> str:

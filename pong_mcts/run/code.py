@@ -14,7 +14,7 @@ import pickle
 import sys
 import sysconfig
 from argparse import Namespace
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -134,6 +134,13 @@ def code_of(method: object, network: nn.Module | None = None) -> Code:
     return Code(walk.hashes(), roots, walk)
 
 
+def definitions_of(method: object) -> dict[str, Any]:
+    """The user's classes and functions that `code_of(method)` covers, where their names differ."""
+    found = _Walk(method).definitions()
+    counts = Counter(one.__qualname__ for one in found)
+    return {one.__qualname__: one for one in found if counts[one.__qualname__] == 1}
+
+
 def import_root(module: object) -> Path | None:
     """The folder that a module of the user's was imported from, or `None` for an installed one."""
     # `vars`, because a lazy module imports more when it is asked for an attribute.
@@ -191,6 +198,11 @@ class _Walk:
     def hashes(self) -> dict[str, str]:
         hashes = {name: _hash(sorted(found)) for name, found in sorted(self._found.items())}
         return hashes and hashes | {_PYTHON: "{}.{}".format(*sys.version_info)}
+
+    def definitions(self) -> list[Any]:
+        visited = (value for value, _ in self._digests.values())
+        named = (value for value in visited if isinstance(value, type | FunctionType))
+        return [value for value in named if self._is_users(value.__module__)]
 
     def remember_changes(self) -> None:
         """Record how each visited object has changed since the visit."""

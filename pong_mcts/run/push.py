@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
@@ -110,7 +111,7 @@ def _repo_files(folder: Path, repo_id: str, license: str) -> dict[str, bytes]:
     model = Checkpoint.read(folder / MODEL_FILE)
     run.results.pop("store", None)  # It names a private host.
     record = json.dumps(run.record, indent=2)
-    card = model_card(repo_id, license, model, record, _own_scores(run))
+    card = model_card(repo_id, license, model, record, _own_scores(run, model))
     config = {"library_name": _LIBRARY} | model.model_dump()
     return {
         "README.md": card.encode(),
@@ -120,15 +121,29 @@ def _repo_files(folder: Path, repo_id: str, license: str) -> dict[str, bytes]:
     }
 
 
-def _own_scores(run: Run) -> list[Score]:
-    """The scores of the agent that the card's code loads."""
+def _own_scores(run: Run, model: Checkpoint) -> list[Score]:
+    """The scores that are known to be of the agent that the card's code loads."""
     scores = []
     for path in score_files(run.folder / SCORES):
         try:
-            scores.append(run.own_score(path))
+            score = run.own_score(path)
         except DataError as error:
             say(f"The card leaves out a score. {error}")
-    return [score for score in scores if not score.player.changes]
+            continue
+        if score.player.changes:
+            continue
+        if score.player.weights == run.weights:
+            scores.append(score)
+        else:
+            words = ["pong-mcts", "eval", str(run.folder.absolute())]
+            for name, value in score.trial._asdict().items():
+                words += [f"--{name.replace('_', '-')}", str(value)]
+            # A run does not record where the user's classes are, so there is no command for those.
+            way_out = f" To play those games again, run: {shlex.join(words)}"
+            if model.network or (model.method and not model.is_builtin):
+                way_out = " To include it, delete that file and score the run again."
+            say(f"The card leaves out {path}, which may be of other weights.{way_out}")
+    return scores
 
 
 def model_card(

@@ -15,7 +15,7 @@ import torch
 
 from pong_mcts.errors import CheckpointError, DataError, UsageError, check_format_version
 from pong_mcts.game.agent import Agent
-from pong_mcts.game.evaluate import evaluate_agent
+from pong_mcts.game.evaluate import Evaluation, evaluate_agent
 from pong_mcts.migrations import run_record
 from pong_mcts.nets.checkpoint import MODEL_FILE
 from pong_mcts.run.code import Code, code_of
@@ -206,6 +206,11 @@ class Run(Stage):
         """The SHA-256 of its model file, if it has one."""
         return sha256_file(path) if (path := self.folder / MODEL_FILE).is_file() else None
 
+    @property
+    def can_play(self) -> bool:
+        """Whether it has weights that play without the user's function that trained them."""
+        return self.weights is not None and "module" not in (self.results or {})
+
     def agent(self, method: type | None = None, network: Any = None, **options: Any) -> Agent:
         """The trained agent. The arguments are those of `load_agent`."""
         source = self.folder if self.policy is None else self.policy
@@ -232,7 +237,7 @@ class Run(Stage):
                 f"{path} does not belong to the run in {self.folder}: it has {odd}. "
                 "Move it out of that folder."
             )
-        return score.model_copy(update={"record": self.record})
+        return score.model_copy(update={"record": self.record, "folder": self.folder})
 
     def stored_score(self, trial: Trial, player: Player = AS_TRAINED) -> Score | None:
         for score in map(self.own_score, score_files(self.folder / SCORES)):
@@ -259,10 +264,10 @@ class Run(Stage):
         agent = self.agent(method, temperature=player.temperature, simulations=player.simulations)
         games = trial.episodes, trial.protocol, trial.seed
         played = evaluate_agent(agent, *games, max_steps=trial.max_steps, workers=workers)
-        return self.keep(trial, played.returns, player)
+        return self.keep(trial, played, player)
 
-    def keep(self, trial: Trial, returns: list[float], player: Player = AS_TRAINED) -> Score:
-        """Store the returns that this run's weights have just made."""
+    def keep(self, trial: Trial, played: Evaluation, player: Player = AS_TRAINED) -> Score:
+        """Store the score of games that this run's weights have just played."""
         settings = self.identity.settings
         score = Score(
             method=" ".join([self.name, *player.changes]),
@@ -270,10 +275,13 @@ class Run(Stage):
             task_hash=settings.get("task_hash", NO_TASK),
             seed=settings["seed"],
             trial=trial,
-            returns=returns,
+            returns=played.returns,
+            cut=played.cut,
+            version=VERSION,
             seconds=(self.results or {}).get("seconds"),
             player=player.model_copy(update={"weights": self.weights}),
             record=self.record,
+            folder=self.folder,
         )
         try:
             score.write(score_file(self.folder, trial, player))

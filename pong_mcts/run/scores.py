@@ -131,8 +131,11 @@ class Score(BaseModel):
     Attributes:
         method: Its name in tables.
         seed: The training seed.
+        cut: The number of games that `trial.max_steps` ended early, if that is known.
+        version: That of pong-mcts when the games were played, if that is known.
         seconds: How long the training took, if that is known.
         record: The run's `run.json`, if it is known. It holds the run's identity.
+        folder: The run's, if it was found. It is not stored.
     """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
@@ -143,9 +146,12 @@ class Score(BaseModel):
     seed: int = Field(strict=True, ge=0, le=MAX_SEED)
     trial: Trial
     returns: list[_Return] = Field(min_length=1)
+    cut: int | None = Field(None, ge=0)
+    version: str | None = None
     seconds: float | None = Field(None, ge=0)
     player: Player = AS_TRAINED
     record: dict[str, Any] | None = None
+    folder: Path | None = Field(None, exclude=True)
 
     @field_validator("trial", mode="before")
     @classmethod
@@ -162,6 +168,17 @@ class Score(BaseModel):
         run = self.record or {"settings": {}, "code": None}
         task = {} if self.task == NO_TASK else {"task": self.task, "task_hash": self.task_hash}
         return Identity(run["settings"] | task | {"seed": self.seed}, Code(run["code"]))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every game is known to have been played to its end."""
+        return self.trial.max_steps == MAX_STEPS or self.cut == 0
+
+    @property
+    def versions(self) -> set[str]:
+        """Those of pong-mcts that trained its run and played its games."""
+        trained = (self.record or {}).get("versions", {}).get("pong-mcts")
+        return {str(one) for one in (trained, self.version) if one} or {"0.4.0 or earlier"}
 
     def write(self, path: Path) -> None:
         """Write JSON with one line for each field."""
@@ -181,7 +198,7 @@ def read_score(path: Path) -> Score:
         if not ("trial" in names and names & {"task_hash", "returns"}):
             raise NotAScore(f"{path} is not a run's score, which has `trial` and `returns`.")
         check_format_version("score", fields.get("format_version"), path)
-        score = Score.model_validate(score_fields(fields))
+        score = Score.model_validate(score_fields(fields) | {"folder": None})
     except DataError:
         raise
     except (KeyError, RecursionError, TypeError, ValueError) as error:

@@ -6,8 +6,8 @@ from statistics import fmean, median
 
 import numpy as np
 
-from pong_mcts.benchmark.comparison import Cell, Comparison, tabulate
-from pong_mcts.benchmark.formats import TUNED_PRIOR, as_markdown, write_plot
+from pong_mcts.benchmark.compare import published_scores
+from pong_mcts.benchmark.comparison import TUNED_PRIOR, Cell, Comparison, tabulate
 from pong_mcts.benchmark.grid import describe_tasks
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.train.methods import METHODS, find_method
@@ -28,7 +28,7 @@ LEARNED_FROM = {
 
 @cache
 def comparison() -> Comparison:
-    return tabulate([score for score in stored(suite="tuned") if score.method != "pc tuned"])
+    return tabulate([score for score in published_scores().values() if score.method != "pc tuned"])
 
 
 def shown(cell: Cell | None) -> str:
@@ -38,11 +38,11 @@ def shown(cell: Cell | None) -> str:
 
 
 def normalised_table() -> str:
-    return as_markdown(comparison()).split("\n\n")[0] + "\n"
+    return comparison().to_markdown().split("\n\n")[0] + "\n"
 
 
 def improvement_table() -> str:
-    return as_markdown(comparison()).split("\n\n")[2] + "\n"
+    return comparison().to_markdown().split("\n\n")[2] + "\n"
 
 
 def returns_table() -> str:
@@ -112,5 +112,4 @@ def tables() -> list[str]:
 
 
 def draw() -> None:
-    (path := PAGE.with_suffix(".png")).unlink(missing_ok=True)
-    write_plot(path, comparison())
+    comparison().plot(PAGE.with_suffix(".png"))

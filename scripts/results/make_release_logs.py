@@ -11,6 +11,7 @@ from pathlib import Path
 
 import typer
 
+from pong_mcts.agents.expert import Expert
 from pong_mcts.dataset.configs import split_of
 from pong_mcts.game.log import Plan, write_logs
 from pong_mcts.game.play import draw_starts, play
@@ -35,7 +36,10 @@ def main(out: Path) -> None:
     if out.exists():
         raise typer.BadParameter(f"{out} already exists.")
     kept = out.with_name(f".{out.name}.games")
-    logs = play(load_agent("expert"), release_plans(), workers=default_workers(), kept=kept)
+    loaded = load_agent("expert")
+    expert = Expert(loaded.model, plain_puct=True)  # The floating-point path of the released games.
+    expert.sha256 = loaded.sha256
+    logs = play(expert, release_plans(), workers=default_workers(), kept=kept)
     write_logs(out, logs)
     shutil.rmtree(kept)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pong_mcts.benchmark.formats import TUNED_PRIOR
+from pong_mcts.benchmark.comparison import TUNED_PRIOR
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.run.scores import NO_TASK, Score, read_score
 from pong_mcts.train.methods import METHODS
@@ -39,9 +39,13 @@ BASELINES: dict[str, tuple[str | None, dict[str, Any], int]] = {
     "pc": ("pc", {}, 3),
     "bc-mixed": ("bc", {"config": "mixed", "labels": "action"}, 3),
     "impala-offline": ("impala", {}, 3),
-    "bc-2": ("bc", {"games": 2}, 1),
+    "bc-2": ("bc", {"games": 2, "spread": False}, 1),
     **{
-        f"{method}-on-{games}": (method, {"games": games, "steps": 1000}, 3 if games == 8 else 1)
+        f"{method}-on-{games}": (
+            method,
+            {"games": games, "spread": False, "steps": 1000},
+            3 if games == 8 else 1,
+        )
         for games in GAME_COUNTS
         for method in ("bc", "pc")
     },
@@ -114,6 +118,8 @@ def planned() -> Iterator[Reported]:
         for protocol in HARDER_PROTOCOLS:
             yield Reported("harder", name, name, {}, "expert", 0, protocol)
     for name, (method, settings, seeds) in BASELINES.items():
+        if method and name != "impala-hour":  # They were measured without the fast paths.
+            settings = settings | {"sparse_encoder": False, "newton_schulz_steps": 5}
         for seed in range(seeds):
             for protocol in BASELINE_PROTOCOLS:
                 yield Reported("baselines", name, method, settings, NO_TASK, seed, protocol)

@@ -1,13 +1,17 @@
 """`compare` on score files: what it finds, what it refuses, and what it prints."""
 
+import csv
 import json
 import shutil
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from oracles import ROOT
+from scipy import stats
 
 import pong_mcts
-from pong_mcts.benchmark.formats import as_latex, as_markdown, as_text, write_plot
+from pong_mcts.benchmark.formats import as_latex, as_markdown, as_text
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.run.scores import Trial
 
@@ -15,11 +19,6 @@ from pong_mcts.run.scores import Trial
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def no_plot(monkeypatch):
-    monkeypatch.setattr("pong_mcts.benchmark.formats.write_plot", lambda *_: None)
 
 
 def write(folder, method="m", task="medium", seed=0, returns=(1, 3), protocol="sticky", **odd):
@@ -40,8 +39,12 @@ def test_the_table_holds_normalised_means(tmp_path, cli):
     assert row["cells"]["medium"]["mean_return"] == {"value": 0, "low": -21, "high": 21}
     assert row["cells"]["medium"]["normalised_score"]["value"] == pytest.approx(2013 / 40.86)
     assert row["iqm"]["value"] == pytest.approx(2513 / 40.86)
-    assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
-    assert "already exists" in cli("compare", tmp_path, "--plot", "comparison.png")[2]
+    assert not [*tmp_path.glob("*.png")]
+    (tmp_path / "plot.png").write_text("an older plot")
+    assert cli("compare", tmp_path, "--plot", "plot.png")[0] == 0
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    assert "must end in" in cli("compare", tmp_path, "--plot", "0.json")[2]
+    assert "needs a value" in cli("compare", tmp_path, "--against", "--json")[2]
 
 
 def test_an_interval_without_width_is_null_and_is_not_printed(tmp_path):
@@ -73,7 +76,8 @@ def test_a_methods_name_stays_text(tmp_path):
         in as_latex(found)
     )
     assert r"TD($\lambda$) $\Delta$" in as_latex(pong_mcts.compare(write(tmp_path, "TD(λ) Δ")))
-    write_plot(tmp_path / "plot.svg", found)
+    assert "&lt;i&gt;" in found._repr_html_() and "<i>" not in found._repr_html_()
+    found.plot(tmp_path / "plot.svg")
     assert "<i>" not in (tmp_path / "plot.svg").read_text()
 
 
@@ -105,7 +109,7 @@ def test_the_plot_of_one_task_holds_its_caption_and_a_long_name(tmp_path, monkey
     monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
     for name in ("bc", "learning_rate=0.0001 " * 5 + "W" * 40):
         write(tmp_path, name)
-    write_plot(tmp_path / "plot.png", pong_mcts.compare(tmp_path))
+    pong_mcts.compare(tmp_path).plot(tmp_path / "plot.png")
     (figure,) = figures
     figure.draw_without_rendering()
     drawn, (width, height), (panel,) = figure.get_tightbbox(), figure.get_size_inches(), figure.axes
@@ -238,7 +242,7 @@ def test_a_score_as_an_editor_saves_it_and_a_newer_one(tmp_path):
             pong_mcts.compare(tmp_path)
 
 
-def test_a_task_can_be_picked_out_of_a_wider_grid(tmp_path, cli, no_plot):
+def test_a_task_can_be_picked_out_of_a_wider_grid(tmp_path, cli):
     for method, task in [("ours", "medium"), ("ours", "replay"), ("yours", "replay")]:
         write(tmp_path, method, task)
     assert "or --task replay." in cli("compare", tmp_path)[2]
@@ -248,3 +252,75 @@ def test_a_task_can_be_picked_out_of_a_wider_grid(tmp_path, cli, no_plot):
     assert list(found["tasks"]) == ["replay"] and found["methods"]["yours"]["iqm"]
     assert "Unknown task 'noisy'" in cli("compare", tmp_path, "--task", "noisy")[2]
     assert "of those tasks: 'yours'" in cli("compare", tmp_path, "--task", "medium")[2]
+
+
+def test_cut_games_have_a_mean_return_and_no_normalised_score(tmp_path):
+    trial = Trial(episodes=2, max_steps=9000)._asdict()
+    for task in ("medium", "replay"):
+        write(tmp_path, task=task, trial=trial, cut=0)
+    assert pong_mcts.compare(tmp_path).methods["m"].iqm.value == pytest.approx(2213 / 40.86)
+    for unknown_or_cut in ({}, {"cut": 1}):
+        path = write(tmp_path, seed=1, trial=trial, **unknown_or_cut)
+        found = pong_mcts.compare(tmp_path)
+        assert found.methods["m"].iqm is found.methods["m"].cells["replay"].normalised_score is None
+        for text in (str(found), found.to_markdown(), found.to_latex(), found.to_csv()):
+            assert "2.0" in text and "54." not in text and "IQM" not in text
+        assert "Mean return" in found.plot().get_supxlabel()
+        path.unlink()
+
+
+def test_every_version_is_named(tmp_path):
+    record = {"format_version": 2, "settings": {}, "versions": {"pong-mcts": "0.3.7"}}
+    write(tmp_path, version="0.9.1", record=record)
+    write(tmp_path, seed=1)
+    found = pong_mcts.compare(tmp_path)
+    assert found.versions == ["0.3.7", "0.4.0 or earlier", "0.9.1"]
+    for text in (str(found), found.to_markdown(), found.to_latex(), found.to_csv()):
+        assert all(version in " ".join(text.split()) for version in found.versions)
+
+
+def test_the_csv_has_a_row_for_each_run_and_no_formula(tmp_path, cli):
+    write(tmp_path, '=SUM(1,"2")', returns=[-3, -5])
+    write(tmp_path, '=SUM(1,"2")', seed=4)
+    rows = csv.DictReader(cli("compare", tmp_path, "--format", "csv")[1].splitlines())
+    assert [[row[k] for k in ("method", "task", "seed", "mean_return")] for row in rows] == [
+        ['\'=SUM(1,"2")', "medium", "0", "-4.0"],
+        ['\'=SUM(1,"2")', "medium", "4", "2.0"],
+    ]
+
+
+def test_the_baselines_join_on_the_users_tasks_and_keep_their_own_rows(tmp_path, cli):
+    write(tmp_path, "cql tuned", "replay", returns=[21] * 30)
+    found = pong_mcts.compare(tmp_path, baselines=True)
+    cells = {name: row.cells["replay"] for name, row in found.methods.items()}
+    assert list(found.tasks) == ["replay"] and cells["cql tuned"].mean_return.value == 21
+    files = (ROOT / "results/tuned").glob("cql-tuned.replay.*")
+    mean = np.mean([json.loads(path.read_text())["returns"] for path in files])
+    assert cells["cql tuned (published)"].mean_return.value == pytest.approx(mean)
+    alone = json.loads(cli("compare", "--baselines", "--task", "expert-small", "--json")[1])
+    assert {"bc tuned", "pc tuned"} <= alone["methods"].keys()
+    assert "nothing to compare" in cli("compare")[2]
+    write(tmp_path, "short", "replay")
+    with pytest.raises(UsageError, match="baselines were scored on 30 games"):
+        pong_mcts.compare(tmp_path, baselines=True)
+
+
+def test_differences_are_paired_by_seed(tmp_path, cli):
+    before, after = [-10, 0, 10], [-9, 2, 14]
+    for seed in range(3):
+        write(tmp_path, "bc", seed=seed, returns=[before[seed]] * 2)
+        write(tmp_path, "bc lr=1", seed=seed, returns=[after[seed]] * 2)
+    write(tmp_path, "bc", seed=3, returns=[21, 21])
+    write(tmp_path, "unpaired", seed=7)
+    options = "--rename", "bc lr=1=fast", "--rename", "bc=base", "--against", "bc"
+    rows = json.loads(cli("compare", tmp_path, *options, "--json")[1])["methods"]
+    wanted = 7 / 3, *stats.ttest_rel(after, before).confidence_interval()
+    assert [*rows["fast"]["difference"].values()] == pytest.approx(wanted, abs=1e-2)
+    assert rows["base"]["difference"] is rows["unpaired"]["difference"] is None
+
+    found = pong_mcts.compare(tmp_path).differences_from("bc").renamed({"bc": "base"})
+    assert "| bc lr=1 | 2.3 (-1.5 to 6.1) |" in found.to_markdown()
+    assert "return from base" in found.to_latex() and r"base$^\dagger" not in found.to_latex()
+    for wrong in ({"base": "unpaired"}, {"bc": "x"}, {"base": " "}):
+        with pytest.raises(UsageError):
+            found.renamed(wrong)

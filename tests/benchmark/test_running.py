@@ -19,7 +19,6 @@ EVAL = "--episodes", 1, "--max-steps", 70, "--workers", 1, "--json"
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pong_mcts.benchmark.formats.write_plot", lambda *_: None)
 
 
 @pytest.fixture
@@ -228,3 +227,43 @@ def test_a_network_that_is_shared_between_seeds_is_pointed_out(capsys):
     network = Tracker()
     pong_mcts.run_benchmark(lambda *_: network, "replay", 2, out="grid", episodes=1, max_steps=1)
     assert "not independent" in capsys.readouterr().err
+
+
+def test_the_command_and_its_curves(small_tasks, cli):
+    options = "--task", "replay", "--source", small_tasks, "--seeds", 2, *EVAL
+    for target in (1, 3):
+        method = f"{tracker.__file__}:Tracking", "--target", target, "--name", f"_to {target}"
+        found = json.loads(cli("benchmark", *method, *options, "--out", f"runs/{target}")[1])
+        assert found["methods"][f"_to {target}"]["cells"]["replay"]["seeds"] == 2
+    function = f"{__file__}:by_seed", "--task", "replay", "--out", "runs/f", "--seeds", 2, *EVAL[:4]
+    assert "by_seed,replay,1,-1.0" in cli("benchmark", *function, "--format", "csv")[1]
+    assert "Leave out --lr" in cli("benchmark", *function, "--lr", 1)[2]
+
+    Path("runs/3/replay-1/curve.json").write_text(
+        '[{"step": 1, "loss": 5}, {"step": 2, "loss": 0}]'
+    )
+    figure = pong_mcts.compare("runs").plot_curves(metric="loss")
+    (panel,) = figure.axes
+    assert [line.get_ydata()[0] for line in panel.lines] == [1, (9 + 5) / 2]
+    assert {5, 9} <= {*panel.collections[1].get_paths()[0].vertices[:, 1]}
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_to 1", "_to 3"]
+    assert "These runs have: loss" in cli("compare", "runs", "--curves", "curves.png")[2]
+    assert cli("compare", "runs", "--curves", "curves.png", "--metric", "loss")[0] == 0
+    assert Path("curves.png").exists()
+
+
+def test_none_is_a_value_and_a_keyword_with_two_meanings_is_refused(small_tasks):
+    class Mine(Tracking):
+        clip: float | None = 10.0
+        lr: float = 1.0
+        workers: int = 0
+
+    run = partial(
+        pong_mcts.run_benchmark, Mine, "replay", 1, out="out", source=small_tasks, **SHORT
+    )
+    assert list(run(clip=None, lr=0.5).methods) == ["Mine clip=None lr=0.5"]
+    for other in ({"clip": 10.0}, {"lr": 0.25}):
+        with pytest.raises(UsageError, match="holds a benchmark"):
+            run(**other)
+    with pytest.raises(UsageError, match="`workers`"):
+        run(workers=1)

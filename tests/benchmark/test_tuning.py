@@ -3,6 +3,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 import tracker
 from tracker import SHORT, Tracking
 
@@ -11,6 +12,7 @@ from pong_mcts.benchmark import jobs
 from pong_mcts.benchmark.tune import tune
 from pong_mcts.errors import TrainingError, UsageError
 from pong_mcts.run import run as runs
+from pong_mcts.train.methods import find_method
 
 
 @pytest.fixture(autouse=True)
@@ -121,6 +123,8 @@ def test_the_command(small_tasks, cli):
         "Expected best of 1, 2, ... trials: -0.50, +0.00\nBest: target=1\n"
     )
     assert "must be like" in cli(*command, "--over", "lr")[2]
+    for words in (["--batch"], ["--batch", "--json"], ["--out", "--json"]):
+        assert cli(*command, *words)[0] != 0
     assert "--sharp" in cli(*command, "--sharp", 1)[2]
     assert cli(*command, "--overwrite", "--json")[1] == cli(*command, "--json")[1]
 
@@ -157,3 +161,72 @@ def test_a_list_of_grids_tries_settings_that_change_together(tuned):
         {"target": 1, "lr": 0.01},
     ]
     assert found.best == {"target": 1, "lr": 0.01}
+
+
+def failing(make_error, at_step):
+    class Failing(Tracking):
+        def losses(self, network, batch, step):
+            if self.target < 0 and step == at_step:
+                make_error()
+            return super().losses(network, batch, step)
+
+    return Failing
+
+
+@pytest.mark.parametrize(
+    ("diverge", "step", "kind"),
+    [
+        (lambda: torch.distributions.Categorical(logits=torch.zeros(2) / 0), 0, ValueError),
+        (lambda: torch.linalg.cholesky(-torch.eye(2)), 1, RuntimeError),
+        (lambda: 10.0**400, 0, OverflowError),
+    ],
+)
+def test_divergence_may_raise_anything(tuned, diverge, step, kind):
+    found = tuned(failing(diverge, step), over={"target": [-1, 1]})
+    assert found.best == {"target": 1} and "Error: " in found.trials[0].error
+    with pytest.raises(kind):  # With no trial that works, the error itself shows.
+        tuned(failing(diverge, step), over={"target": [-1]})
+
+
+@pytest.mark.parametrize(
+    ("bug", "step", "kind"),
+    [(lambda: torch.ones(2) + torch.ones(3), 0, RuntimeError), (lambda: {}["a"], 1, KeyError)],
+)
+def test_a_bug_stops_the_search(tuned, bug, step, kind):
+    with pytest.raises(kind):
+        tuned(failing(bug, step), over={"target": [-1, 1]})
+
+
+def test_a_policy_that_cannot_play_fails_only_its_trial_and_a_callback_can_stop_all(tuned):
+    class Huge(Tracking):
+        def agent(self, network):
+            return tracker.Tracker(1e38 * bool(network.gain < 0) + 1)
+
+    assert [t.returns for t in tuned(Huge, over={"target": [-1, 1]}).trials] == [[], [0]]
+    with pytest.raises(ZeroDivisionError):
+        tuned(Huge, over={"target": [2, 1]}, callback=lambda step, _: 1 / (step - 2))
+
+
+def test_a_grid_keeps_its_defaults_and_takes_none_as_a_value(tuned, monkeypatch):
+    run = partial(tuned, "cql", steps=1, batch=4, max_steps=1)
+    cql, first = find_method("cql"), run(over={"lr": [0.1]})
+    before = cql().alpha
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(cql.model_fields["alpha"], "default", 0.7)
+            cql.model_rebuild(force=True)
+            found = run(over={"lr": [0.1, 0.2]})
+    finally:
+        cql.model_rebuild(force=True)
+    assert found.trials[0].runs == first.trials[0].runs
+    assert [settings_of(trial)["alpha"] for trial in found.trials] == [before] * 2
+
+    class Clipped(Tracking):
+        clip: float | None = 10.0
+
+    found = tuned(Clipped, over={"clip": [None, 10.0]}, out="other", max_steps=1)
+    assert [settings_of(trial)["clip"] for trial in found.trials] == [None, 10]
+
+
+def settings_of(trial):
+    return json.loads(Path(trial.runs[0], "run.json").read_text())["settings"]

@@ -2,12 +2,15 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 
 import cloudpickle
 import pytest
+from tracker import SHORT, Tracker
 
+import pong_mcts
 from pong_mcts.benchmark.jobs import portable
 from pong_mcts.runtime.processes import pack
 
@@ -42,3 +45,24 @@ def test_a_users_files_travel_with_their_method(project):
 def test_code_that_cannot_travel_is_sent_by_name(project):
     with portable(project.locked, by_value=True):
         assert cloudpickle.loads(pack(project.locked)) is project.locked
+
+
+class Nearby:
+    """Runs each job here, but as a cluster does, on copies of what it is sent."""
+
+    workers = 1
+
+    def run(self, factory, args, jobs):
+        for job in jobs:
+            yield cloudpickle.loads(pack(factory(*args)(cloudpickle.loads(pack(job)))))
+
+
+def test_weights_come_back_from_a_cluster_and_go_there_for_more_games(tmp_path, monkeypatch):
+    monkeypatch.setattr("pong_mcts.benchmark.jobs.open_workers", lambda *_: nullcontext(Nearby()))
+    calls = []
+    mine = lambda task, seed: calls.append(seed) or Tracker(1)  # noqa: E731
+    run = partial(pong_mcts.run_benchmark, mine, "replay", 1, out=tmp_path, name="m", ray="local")
+    run(episodes=1, max_steps=1)
+    assert run(**SHORT).methods["m"].cells["replay"].mean_return.value == 0 and calls == [0]
+    weights = pong_mcts.load_agent(tmp_path / "replay-0", network=Tracker()).sha256
+    assert [weights in path.read_text() for path in tmp_path.glob("*/scores/*")] == [True, True]

@@ -4,7 +4,17 @@ import re
 import pytest
 from PIL import Image
 
+import pong_mcts
 from pong_mcts.cli.quickstart import quickstart
+
+
+def test_the_version(cli):
+    assert cli("--version")[:2] == (0, f"pong-mcts {pong_mcts.__version__}\n")
+
+
+def test_eval_plays_sticky_games_and_does_not_normalise_cut_ones(cli):
+    said = cli("eval", "random", "--episodes", 1, "--max-steps", 2, "--workers", 1)[1]
+    assert "under sticky" in said and "no normalised score" in said
 
 
 def test_collect_then_info(cli, tmp_path):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 
 import pytest
 from hub_client import fresh_client, shared_client  # noqa: F401
@@ -10,7 +11,7 @@ import pong_mcts
 from pong_mcts.errors import CheckpointError, HubError, UsageError
 from pong_mcts.nets.checkpoint import Checkpoint
 from pong_mcts.run.push import model_card
-from pong_mcts.run.scores import Score, Trial, score_file
+from pong_mcts.run.scores import Player, Score, Trial, score_file
 
 HASH = pong_mcts.TASKS["expert"].hash
 PUSH = "pong_mcts.push_policy(run, repo)"
@@ -29,8 +30,9 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
-def score(returns, protocol="sticky", task="expert", seed=0):
+def score(returns, protocol="sticky", task="expert", seed=0, weights=None):
     entry = {"method": "bc", "task": task, "task_hash": HASH, "seed": seed}
+    entry["player"] = Player(weights=weights)
     return Score(**entry, trial=Trial(protocol, len(returns)), returns=returns)
 
 
@@ -65,7 +67,9 @@ def test_the_card_has_the_runs_own_scores(client, run, tmp_path):
     record = json.loads((run / "run.json").read_text())
     record["settings"] |= {"task": "expert", "task_hash": HASH}
     (run / "run.json").write_text(json.dumps(record))
-    for each in (score([10, 14, 21]), score([-3], "v4"), score([21, 21], seed=5)):
+    own = partial(score, weights=pong_mcts.load_agent(run).sha256)
+    others = own([21, 21], seed=5), score([21] * 4), score([21] * 5, weights="0" * 64)
+    for each in (own([10, 14, 21]), own([-3], "v4"), *others):
         each.write(score_file(run, each.trial))
     client("pong_mcts.push_policy(run, 'org/scored', license='mit')", run=run)
     card = ModelCard(client.hub.repos["org/scored"]["README.md"].decode())

@@ -50,7 +50,7 @@ def test_a_run_stopped_by_a_bad_loss_resumes_to_the_same_weights(
 @pytest.mark.parametrize(("method", "loss"), [("bc", "loss"), ("pc", "pv"), ("impala", "vf_loss")])
 @pytest.mark.draws_curve
 def test_a_run_records_what_it_did(cli, short_games, tmp_path, method, loss):
-    options = "--out", tmp_path, "--steps", 3, "--games", 2, "--seed", 7
+    options = "--out", tmp_path, "--steps", 3, "--games", 2, "--no-spread", "--seed", 7
     assert cli("train", method, short_games, *options)[0] == 0
     record = json.loads((tmp_path / "run.json").read_text())
     assert (record["settings"]["seed"], record["device"]) == (7, "cpu")
