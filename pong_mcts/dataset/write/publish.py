@@ -26,13 +26,14 @@ from pong_mcts.runtime.hub import check_repo_id, fetch, open_repo, upload_token,
 
 _SCRIPT = "loading_script.py"
 _PER_COMMIT = 90  # The Hub advises fewer than 100 files in a commit.
+# Unfinished uploads are known by this exact text, those of earlier releases too.
 _NOTICE = """---
 configs:
 - config_name: default
   data_files: upload-is-unfinished.parquet
 ---
 
-This dataset is being uploaded. If that has stopped, its owner should publish it again. ({})
+This dataset is being uploaded. If that has stopped, run `pong-mcts publish` again. ({})
 """
 
 
