@@ -1,10 +1,12 @@
 """A method's network: making and checking it, saving it, and making it again from a run's files."""
 
 import json
+import random
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -145,19 +147,41 @@ def _is_plain(value: Any) -> bool:
     return is_array or type(value) in (type(None), bool, int, float, str, torch.Tensor)
 
 
-def _has_state_dict(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+def _access(value: Any) -> tuple[Any, Callable[[Any], object]] | None:
+    """An object's state, and the function that puts such a state back into it."""
+
+    def refill(items: Any) -> None:
+        value.clear()
+        (value.extend if isinstance(value, deque) else value.update)(items)
+
+    match value:
+        case _ if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+            return dict(value.state_dict()), value.load_state_dict
+        case dict() if _is_plain(items := dict(value)):
+            return items, refill
+        case set() | deque() if _is_plain(elements := [*value]):
+            return elements, refill
+        case random.Random():
+            return value.getstate(), value.setstate
+        case torch.Generator():
+            return value.get_state(), value.set_state
+        case np.random.Generator(bit_generator=bits):
+            return bits.state, partial(setattr, bits, "state")
+        case object(__dict__=dict() as fields) if _is_plain(fields):
+            # Such as running statistics. Its text is left out, since that may be a password.
+            return {k: v for k, v in fields.items() if not isinstance(v, str)}, fields.update
+    return None
 
 
 def saved_attributes(method: Method) -> dict[str, Any]:
-    """Its plain data and its objects' state dicts, where a new instance would have others."""
+    """Its plain data and its objects' states, where a new instance would have others."""
 
     def stored(instance: Method) -> Iterator[tuple[str, Any, bytes]]:
         for name, value in _attributes(instance).items():
-            if _has_state_dict(value):
-                entry = "state", value.state_dict()
-            elif _is_plain(items := [*value] if isinstance(value, deque) else value):
-                entry = "value" if items is value else "items", items
+            if _is_plain(value):
+                entry = "value", value
+            elif access := _access(value):
+                entry = "state", access[0]
             else:
                 continue
             with suppress(CheckpointError):
@@ -173,15 +197,14 @@ def saved_attributes(method: Method) -> dict[str, Any]:
 
 
 def restore_attributes(method: Method, saved: Mapping[str, Any]) -> None:
+    """Undo `saved_attributes`. An object's state goes into the one that the method has made."""
     for name, (kind, value) in saved.items():
         present: Any = _attributes(method).get(name)
         if kind == "value":
             is_tensor = isinstance(present, torch.Tensor) and isinstance(value, torch.Tensor)
             setattr(method, name, value.to(present.device) if is_tensor else value)
-        elif kind == "items":
-            setattr(method, name, deque(value, getattr(present, "maxlen", None)))
-        elif _has_state_dict(present):
-            present.load_state_dict(value)
+        elif access := _access(present):
+            access[1](value)
 
 
 # Saving and loading.

@@ -8,6 +8,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -207,6 +208,8 @@ class Remembering(Plain):
     _mean: float = 0.0
     _recent: deque = PrivateAttr(default_factory=lambda: deque(maxlen=2))
     _password: str = "secret"
+    _rng = PrivateAttr(default_factory=lambda: np.random.default_rng(0))
+    _seen = PrivateAttr(default_factory=lambda: SimpleNamespace(count=0, token="secret"))
 
     def network(self, own):
         self._average = deepcopy(network := Rows())
@@ -214,7 +217,8 @@ class Remembering(Plain):
 
     def losses(self, network, batch, step):
         nll = super().losses(network, batch, step)["nll"].mean
-        self._recent.append(nll.item())
+        self._seen.count += 1
+        self._recent.append(nll.item() + self._rng.random() / self._seen.count)
         self._mean = 0.5 * (self._mean + sum(self._recent))
         return {"nll": Term((nll - self._mean) ** 2, 8)}
 
