@@ -226,11 +226,6 @@ class OnlineImpala(Impala):
         defaults = {k: value for k, value in _FINE_TUNING.items() if k not in self.model_fields_set}
         return super().starting_from(checkpoint).model_copy(update=defaults)
 
-    def network(self, own: nn.Module | None) -> ActorCritic:
-        if "batch" in self.model_fields_set and self.batch > self.steps_per_batch():
-            self.refuse_changed("batch", because="it is more than a round's num_envs x rollout")
-        return super().network(own)
-
     def discount_at(self, step: int) -> float:
         """A short horizon learns sooner to return the ball; a longer one then plays more safely."""
         late = self.discount if self.late_discount is None else self.late_discount
@@ -241,6 +236,8 @@ class OnlineImpala(Impala):
 
     def batches(self, training: Training) -> Iterator[Round]:
         ranks, first, round_steps = training.ranks, training.step, self.steps_per_batch()
+        if not first and self.batch > round_steps:
+            self.refuse_changed("batch", because=f"a round has only {round_steps} steps")
         num_envs = ranks.share("games", self.num_envs)
         size = ranks.share("rollouts in a batch", self.windows_in_batch(self.rollout))
         rng = np.random.default_rng([self.seed, first])

@@ -98,8 +98,6 @@ class SelfTaught(MuZero):
         return -(-self.steps // self.steps_per_batch())
 
     def network(self, own: nn.Module | None) -> MuZeroLearner:
-        if "buffer" in self.model_fields_set and not self.reanalysed:
-            self.refuse_changed("buffer", because="no old segments are reanalysed")
         config = WorldModelConfig(width=128, search="gumbel", sparse_encoder=self.sparse_encoder)
         return MuZeroLearner(WorldModel(config))
 
@@ -127,6 +125,8 @@ class SelfTaught(MuZero):
     def batches(self, training: Training) -> Iterator[Round]:
         if training.ranks.size > 1:
             raise UsageError("The expert trains in one process. Start it without `torchrun`.")
+        if not (training.step or self.reanalysed):
+            self.refuse_changed("buffer", because="no old segments are reanalysed")
         folder = training.run.folder
         if training.step:  # The run may have been killed right after its checkpoint.
             _keep_point(folder, training.step)
