@@ -56,7 +56,7 @@ def main(
             workers=1,
         )
         new_steps += manifest["configs"]["light"]["splits"]["train"]["rows"]
-        sources.insert(0, (games, "light"))  # `fit` holds out the last game: let it be an old one.
+        sources.insert(0, (games, "light"))
         init, run = run, out / f"round-{number}"
         pong_mcts.fit("cql", sources, out=run, init=init, steps=updates, alpha=alpha, seed=seed)
         score(run)

@@ -156,7 +156,7 @@ def test_each_online_round_goes_on_from_the_last_with_more_games(small_tasks, tm
     assert last["settings"]["init"] == sha256_file(out / "round-1/model.safetensors")
     # Ids are raised by a million for each source: two rounds, and then the offline games.
     sources = [game // 1_000_000 for game in last["results"]["train_games"]]
-    assert sources == [0] * 8 + [1] * 8 + [2]
+    assert sources == [0] * 8 + [1] * 8 + [2] * 2
 
 
 @pytest.mark.parametrize("method", ["cql", "iql"])

@@ -25,7 +25,7 @@ from pong_mcts.nets.policy import ActorCritic, PolicyConfig, PolicyNetwork, new_
 from pong_mcts.ops.losses import Term
 from pong_mcts.ops.schedule import Schedule, Scheduler
 from pong_mcts.runtime.processes import MAX_WORKERS
-from pong_mcts.train.actor import MAX_PARALLEL_GAMES, Round, Segments, over_rounds
+from pong_mcts.train.actor import DATA_HOOKS, MAX_PARALLEL_GAMES, Round, Segments, over_rounds
 from pong_mcts.train.impala.actor import ActorPool, Fragment, PolicyActor
 from pong_mcts.train.impala.learner import (
     DEFAULT_MODULE,
@@ -183,6 +183,7 @@ class OnlineImpala(Impala):
     CONFIG = None
     TAKES_NETWORK = False
     UNIT = "step"
+    UNUSED_HOOKS = (*DATA_HOOKS, "losses", "rate", "after_update")
 
     steps: Updates = Field(2_500_000, description="Game steps, rounded up to whole rounds.")
     protocol: str = Field("sticky", description="The protocol of the training games.")

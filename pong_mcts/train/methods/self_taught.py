@@ -33,7 +33,14 @@ from pong_mcts.runtime.torch_state import at_most_threads
 from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import MAX_SIMULATIONS, result_of
 from pong_mcts.spec import COURT_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
-from pong_mcts.train.actor import MAX_PARALLEL_GAMES, Round, Segments, SegmentWriter, over_rounds
+from pong_mcts.train.actor import (
+    DATA_HOOKS,
+    MAX_PARALLEL_GAMES,
+    Round,
+    Segments,
+    SegmentWriter,
+    over_rounds,
+)
 from pong_mcts.train.method import Training, Update
 from pong_mcts.train.methods.muzero import (
     MuZero,
@@ -61,6 +68,7 @@ class SelfTaught(MuZero):
 
     CONFIG = None
     UNIT = "step"
+    UNUSED_HOOKS = DATA_HOOKS
 
     steps: Updates = Field(1_000_000, description="Game steps, rounded up to whole rounds.")
     simulations: int = Field(

@@ -136,7 +136,8 @@ def test_the_transformer_loads_after_training_on_returns_above_21(short_games, t
     rows = pong_mcts.load(short_games, "light").take(260)
     shaped = rows.map(lambda reward: {"reward": reward + 1}, input_columns="reward")
     pong_mcts.fit("dt", shaped, out=tmp_path, steps=1, batch=8)
-    assert pong_mcts.load_agent(tmp_path).policy.config.target_return == sum(shaped["reward"][:130])
+    best = np.reshape(shaped["reward"][:], (2, 130)).sum(1).max()
+    assert pong_mcts.load_agent(tmp_path).policy.config.target_return == best > 21
 
 
 def stacked(method, data):

@@ -72,7 +72,7 @@ def test_its_history_replays_and_it_never_rewinds_or_copies(cli, tmp_path, monke
         monkeypatch.delattr(emulator.Pong, name)
     options = [word for k, v in SMALL.items() for word in (f"--{k.replace('_', '-')}", v)]
     with monkeypatch.context() as patch:
-        patch.setattr("pong_mcts.nets.tensor_file.safe_open", None)  # It reads no weights.
+        patch.setattr("pong_mcts.nets.checkpoint.safe_open", None)  # It reads no weights.
         assert "120 game steps" in cli("train", "expert", "--out", tmp_path, *options)[1]
     logs = read_logs(tmp_path / "games.parquet")
     assert [len(log) for log in logs] == [25, 40, 25, 20, 10]
