@@ -137,7 +137,9 @@ class DecisionTransformer(PolicyNetwork):
         features = read_features(self.encoder, self.readout, court(observations))
         return features.unflatten(0, observations.shape[:2])
 
-    def forward(self, seen: Tensor, returns: Tensor, actions: Tensor, steps: Tensor) -> Tensor:
+    def forward(  # type: ignore[override]
+        self, seen: Tensor, returns: Tensor, actions: Tensor, steps: Tensor
+    ) -> Tensor:
         """Logits `[B, T, A]`. A step's own action, and all later steps, are hidden from it.
 
         Args:

@@ -334,15 +334,15 @@ def _policy_lag(minibatches: list[list[Fragment]], version: int) -> float:
 def rollouts_of(fragments: Sequence[Fragment], device: torch.device) -> Rollouts:
     """Fragments side by side on `device`. Each point ends an episode."""
     played = Segments(*map(np.concatenate, zip(*(f.segment for f in fragments), strict=True)))
-    steps, rows = np.indices(played.timesteps.T.shape)
+    rows, steps = np.arange(len(fragments)), np.arange(played.timesteps.shape[1])[:, None]
     logprobs = np.log(played.behaviour_probs).astype(np.float32)
     timesteps, actions, behaviour_logprobs, rewards = (
         torch.from_numpy(array.T.copy()).to(device)
         for array in (played.timesteps, played.actions, logprobs, played.rewards)
     )
     states = [
-        f.state and {name: torch.from_numpy(part).to(device) for name, part in f.state.items()}
-        for f in fragments
+        None if state is None else {k: torch.from_numpy(v).to(device) for k, v in state.items()}
+        for _, state, *_ in fragments
     ]
     return Rollouts(
         observations=played.stacks(rows, steps).to(device),
