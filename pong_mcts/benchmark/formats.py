@@ -65,7 +65,8 @@ def _columns(found: Comparison, of_cell: str, of_row: str, last_title: str) -> C
     rows, columns = found.methods.values(), Columns()
     for task in found.tasks:
         cells = (row.cells.get(task) for row in rows)
-        columns.append((printable(task), [c and shown(getattr(c, of_cell), c) for c in cells]))
+        entries = [shown(getattr(cell, of_cell), cell) if cell else None for cell in cells]
+        columns.append((printable(task), entries))
     overall = [shown(getattr(row, of_row), *row.cells.values()) for row in rows]
     return columns + [(last_title, overall)] * (len(columns) > 1 and any(overall))
 

@@ -84,7 +84,7 @@ def curves_figure(found: Comparison, scores: Sequence[Score], metric: str) -> Fi
         for name, runs in curves[task].items():
             # Seeds may have been measured at different steps. Each is read off at all of them.
             steps = np.unique(np.concatenate([run[0] for run in runs]))
-            values = np.ma.masked_invalid([np.interp(steps, *run, np.nan, np.nan) for run in runs])
+            values = np.ma.masked_invalid([np.interp(steps, x, y, np.nan, np.nan) for x, y in runs])
             (lines[name],) = panel.plot(steps, values.mean(0), ".-", color=colours[name])
             panel.fill_between(steps, values.min(0), values.max(0), color=colours[name], alpha=0.2)
         panel.set_title(printable(task), fontsize="medium", parse_math=False)
