@@ -202,7 +202,6 @@ class Runner:
         return [outcomes[job.folder] for job in jobs]
 
     def __call__(self, job: Job) -> Outcome:
-        say(f"Training {job}.")
         with without_bars() if self.in_parallel else nullcontext():
             if job.files is None:
                 if job.replaces:
@@ -258,6 +257,7 @@ class Runner:
         return kept_module(run.folder, self.method)
 
     def _train(self, job: Job, folder: Path) -> Run:
+        say(f"Training {job}.")
         if is_function(self.method):
             return self._call_function(job, folder)
         callback = partial(_report, self.callback) if callable(self.callback) else self.callback

@@ -267,3 +267,13 @@ def test_none_is_a_value_and_a_keyword_with_two_meanings_is_refused(small_tasks)
             run(**other)
     with pytest.raises(UsageError, match="`workers`"):
         run(workers=1)
+
+
+def test_a_searching_method_can_be_scored_by_its_prior_and_gives_a_curve(benchmark):
+    watched = {"eval_every": 1, "eval_episodes": 1, "eval_max_steps": 1, "max_steps": 2}
+    options = {"out": "out", "name": "m", "steps": 2, "batch": 16, **watched}
+    found = benchmark("muzero", "replay", 1, without_search=True, **options)
+    assert list(found.methods) == ["m simulations=0"]
+    assert [*found.plot_curves().axes[0].lines[0].get_xdata()] == [1, 2]
+    with pytest.raises(UsageError, match="does not search"):
+        benchmark("bc", "replay", 1, without_search=True, out="never")
