@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from pong_mcts.dynamics.model import PARTS, draw
+from pong_mcts.dynamics.model import PARTS, draw, sides, turned
 from pong_mcts.dynamics.simulation import Simulation, State
 from pong_mcts.game.emulator import scoreboard_frames
 from pong_mcts.game.objects import (
@@ -27,6 +27,9 @@ from pong_mcts.spec import COURT, COURT_COLOUR, FRAME_SHAPE
 RALLIES = 512
 GAMES = 32  # For an agent that reads the score.
 MAX_STEPS = 600  # A rally that lasts longer counts as 0.
+MIN_LOST = (
+    100  # Lost points. From fewer, the dynamics learn that the paddle returns nearly any ball.
+)
 _POINTS_IN_A_GAME, _POINTS_TO_WIN = 32, 21
 _STACKS_PER_SCORE = 4  # That an agent is shown, to see whether it reads the score.
 
@@ -51,6 +54,10 @@ class Simulator:
     def __init__(self, rallies: Rallies) -> None:
         self._rallies = rallies
         self._simulation, self._sprites = Simulation(rallies), Sprites(rallies)
+        reaches = _reaches(self._simulation.logged.positions)
+        # With too few misses to learn from, a longer reach than any in the data is a miss.
+        is_rare = (rallies.rewards < 0).sum() < MIN_LOST and not reaches.isnan().all()
+        self._reach = reaches.nan_to_num().amax(0) if is_rare else torch.inf
         starts = rallies.starts
         # A game's first serve follows no point.
         last_point = np.where(rallies.steps[starts] > 0, rallies.rewards[starts - 1], 0)
@@ -121,7 +128,8 @@ class Simulator:
             noise = torch.rand(len(points), 1 + len(PARTS), generator=generator)[live]
             actions = draw(torch.from_numpy(agent.probabilities(stacks)), noise[:, 0])
             state, rewards = self._simulation.step(state, actions, noise[:, 1:])
-            points[live] = rewards.numpy()
+            missed = (_reaches(state.positions) > self._reach).any(1)
+            points[live] = rewards.where(~missed, -1).numpy()
             (going,) = np.nonzero(points[live] == 0)
             if not len(going):
                 break
@@ -130,6 +138,17 @@ class Simulator:
             frames = self._sprites.draw(positions[:, -1], positions[:, -2], cropped)
             stacks = np.concatenate([stacks[going, 1:], frames[:, None]], axis=1)
         return points
+
+
+def _reaches(positions: torch.Tensor) -> torch.Tensor:
+    """`[B, 2]`: how far the player reached, if it has just returned the ball; or else NaN.
+
+    They are the gap between the ball and the paddle at the turn, and the least gap in the
+    histories `[B, 4, 5]`.
+    """
+    gaps, x = (positions[..., BALL_Y] - positions[..., PLAYER]).abs(), positions[:, -2, BALL_X]
+    reaches = torch.stack([gaps[:, -2], gaps.amin(1)], dim=1)
+    return reaches.where((turned(positions) & sides(x)[1])[:, None], torch.nan)
 
 
 @cache

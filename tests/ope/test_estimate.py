@@ -68,6 +68,20 @@ def test_sprites_redraw_the_logged_frames(small_tasks):
     assert abs(drawn[COURT] - real).sum() < 0.1 * abs(real - np.median(real, axis=0)).sum()
 
 
+@pytest.mark.parametrize(("gap", "value"), [(0, 1), (40, -1)])
+def test_without_misses_to_learn_from_a_far_return_is_lost(small_tasks, monkeypatch, gap, value):
+    """These dynamics send every ball back at once, at a given distance from the paddle."""
+
+    class Returns(simulator.Simulation):
+        def step(self, state, actions, noise):
+            positions = torch.tensor([[x, 30 + gap, 30, 50, 8] for x in (78.0, 80, 82, 80)])
+            return state._replace(positions=positions.expand(len(actions), 4, 5)), actions * 0 + 1
+
+    monkeypatch.setattr("pong_mcts.dynamics.simulation.Dynamics", lambda *_: None)
+    monkeypatch.setattr(simulator, "Simulation", Returns)
+    assert estimate(["random"], "replay", source=small_tasks) == {"random": value}
+
+
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_an_estimate_is_repeatable_and_ignores_the_other_agents(
     estimator, small_tasks, monkeypatch
