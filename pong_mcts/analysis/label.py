@@ -8,6 +8,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import torch
+from datasets.arrow_writer import TypedSequence
 
 from pong_mcts.agents.policy import AnyPolicy
 from pong_mcts.analysis.trees import row_indices, steps_by_game
@@ -140,4 +141,7 @@ def _labels(found: Followed, model: WorldModel | None) -> pa.Table:
     if model is not None:
         cells = model.represent(found.stacks).cells
         columns["hidden_state"] = to_hidden_states(cells).numpy()
-    return datasets.Dataset.from_dict(columns, schema.features_of("default", columns)).data.table
+    # `Dataset.from_dict` would take as long as the search, most of it to make a fingerprint.
+    features = schema.features_of("default", columns)
+    arrays = [pa.array(TypedSequence(columns[name], type=kind)) for name, kind in features.items()]
+    return pa.table(arrays, features.arrow_schema)

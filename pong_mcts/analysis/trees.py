@@ -41,7 +41,7 @@ _FEATURES = {
     "priors": datasets.Array2D((None, NUM_ACTIONS), "float32"),
     "hidden_states": datasets.Array4D((None, *HIDDEN_SHAPE), "float32"),
 }
-_NODE_BYTES, _HIDDEN_BYTES = 56, 11_100  # On disk, with the offsets of Arrow's lists.
+_NODE_BYTES, _HIDDEN_BYTES = 60, 11_100  # On disk, with the offsets of Arrow's lists.
 
 
 @dataclass(frozen=True, eq=False)

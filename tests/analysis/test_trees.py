@@ -84,3 +84,14 @@ def test_the_example_rolls_out_the_two_actions_of_overruled_priors(all_players, 
     # Wilson's interval for 8 of 10 is 0.490 to 0.943.
     returns = np.array([[1, -1]] * 8 + [[-1, 1]] * 2 + [[0.5, 1]] * 2)
     assert example["summary"](np.zeros(12), returns)["Search was right"] == "80% (49% to 94%)"
+
+
+@pytest.mark.parametrize("agent", ["medium", "expert"])
+def test_the_page_gives_the_figures_of_the_result_files(agent):
+    summary = runpy.run_path(str(ROOT / "examples/overruled_priors.py"))["summary"]
+    found = json.loads((ROOT / f"results/search/overruled.{agent}.json").read_bytes())
+    page = (ROOT / "docs/search.md").read_text()
+    assert f"{found['overruled']:,} of {found['rows']:,} rows" in page
+    for name, sample in found["samples"].items():
+        figures = summary(np.array(sample["expected"]), np.array(sample["returns"]))
+        assert " | ".join([f"`{agent}`", name, *figures.values()]) in page
