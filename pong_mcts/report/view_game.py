@@ -57,7 +57,7 @@ class ShownGame:
             for name, parts in numbers.items():
                 parts.append(chunk[name])
             self.lines += [path[path >= 0].tolist() for path in chunk.get("search_path", [])]
-            states = chunk.get("hidden_state", [])[-first % self.stride :: self.stride]
+            states = chunk.get("hidden_state", np.empty(0))[-first % self.stride :: self.stride]
             # 16 greys compress well.
             self.hidden_pictures += [hidden_state_picture(state) // 16 * 17 for state in states]
         self.rows = {name: np.concatenate(parts) for name, parts in numbers.items()}

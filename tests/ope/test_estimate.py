@@ -79,7 +79,7 @@ def test_without_misses_to_learn_from_a_far_return_is_lost(small_tasks, monkeypa
 
     monkeypatch.setattr("pong_mcts.dynamics.simulation.Dynamics", lambda *_: None)
     monkeypatch.setattr(simulator, "Simulation", Returns)
-    assert estimate(["random"], "replay", source=small_tasks) == {"random": value}
+    assert estimate(["random"], "expert", source=small_tasks) == {"random": value}
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
