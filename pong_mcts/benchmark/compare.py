@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pong_mcts.benchmark.comparison import PUBLISHED, Comparison, tabulate
-from pong_mcts.benchmark.jobs import TUNING_MARK
+from pong_mcts.benchmark.grid import TUNING_MARK
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import CheckpointError, UsageError, check_choice
 from pong_mcts.game.protocols import PROTOCOLS

@@ -5,16 +5,15 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial, wraps
-from inspect import signature
+from functools import partial
 from math import ceil
 from os import PathLike, fspath
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
@@ -23,52 +22,25 @@ from torch import nn
 from pong_mcts.batching.loader import make_loader
 from pong_mcts.benchmark.modules import keep_module, kept_module
 from pong_mcts.dataset.tasks import find_task
-from pong_mcts.errors import DataError, PongError, TrainingError, UsageError, check_count, summary
-from pong_mcts.migrations import record_of_score
+from pong_mcts.errors import DataError, PongError, TrainingError, UsageError, summary
 from pong_mcts.run.code import Code, import_root, innermost
-from pong_mcts.run.fit import Setup, refuse_names, train_run, unaliased
+from pong_mcts.run.fit import Setup, train_run, unaliased
 from pong_mcts.run.load import open_agent
 from pong_mcts.run.run import Run
-from pong_mcts.run.scores import (
-    AS_TRAINED,
-    SCORES,
-    Identity,
-    Player,
-    Score,
-    Trial,
-    read_score,
-    score_file,
-    score_files,
-)
+from pong_mcts.run.scores import AS_TRAINED, Identity, Player, Score, Trial, score_file
 from pong_mcts.runtime.files import (
     StrPath,
-    check_free,
     delete_unless_open,
     move,
-    sole_writer,
     staged_folder,
     write_atomically,
-    write_json,
 )
 from pong_mcts.runtime.processes import Cluster, pack, run_jobs
 from pong_mcts.runtime.progress import say, without_bars
 from pong_mcts.runtime.ray_cluster import open_workers
 from pong_mcts.runtime.torch_state import restoring_random_state, seed_everything
-from pong_mcts.spec import MAX_SEED
-from pong_mcts.train.method import Method
 from pong_mcts.train.stage import RUN_FILE
 
-MAX_SEEDS = 100
-BENCHMARK_MARK, TUNING_MARK = ".benchmark", ".tuning"  # The files that mark their folders.
-# Arguments of `fit` that differ from run to run, or that would make the runs depend on each other.
-_NOT_SETTINGS = {
-    "seed": "Each run has its own seed: give `seeds`.",
-    "task": "Give the task as the second argument.",
-    "config": "The task chooses the data.",
-    "resume": "The same call always goes on from what was finished.",
-    "network": "Every run would go on training the same network. Make a new one in the `network` "
-    "of a subclass of `Method`.",
-}
 # Errors that point to a mistake in the code or to the machine, and not to the numbers in training.
 _MISTAKES: tuple[type[Exception], ...] = (
     AttributeError,
@@ -78,9 +50,6 @@ _MISTAKES: tuple[type[Exception], ...] = (
     TypeError,
 )
 _MISTAKES += (DataError, MemoryError, NotImplementedError, OSError)
-
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
 
 
 @dataclass(frozen=True)
@@ -363,124 +332,8 @@ def _delete_run(folder: Path) -> None:
         delete_unless_open(aside)
 
 
-class Folder:
-    """The runs that a benchmark or a tuning has so far, which decide how a new call goes on.
-
-    Attributes:
-        runs: Those that hold a result, which is a score or weights to go on from.
-    """
-
-    def __init__(self, mark: Path, parent: Path, code: Code, overwrite: bool) -> None:
-        self._where = f"{mark.parent} holds a {mark.name[1:]}"
-        self._code, self._overwrite = code, overwrite
-        self.runs: list[Run] = []
-        for folder in sorted(parent.glob("[!.]*")):
-            scores = score_files(folder / SCORES)
-            if scores and not (folder / RUN_FILE).exists():
-                write_json(folder / RUN_FILE, record_of_score(dict(read_score(scores[0]))))
-            if (run := Run.find(folder)) and (scores or any(folder.glob("*.safetensors"))):
-                self.runs.append(run)
-
-    @classmethod
-    @contextmanager
-    def claim(cls, mark: Path, parent: Path, code: Code, overwrite: bool) -> Iterator[Self]:
-        """Hold the folder of the file `mark`, which must be empty unless it has that file already.
-
-        Args:
-            parent: The folder of the runs.
-        """
-        out = mark.parent
-        if not mark.exists():
-            check_free(out)
-        with sole_writer(out, f"Another process is running a {mark.name[1:]} in {out}."):
-            mark.touch()
-            yield cls(mark, parent, code, overwrite)
-
-    def continued(self, job: Job, seeds: Sequence[Run]) -> Job:
-        """`job`, made to go on from its own run, or else from the other `seeds` of its method."""
-        own = [run for run in self.runs if run.folder == job.folder]
-        found = self.matching(own or seeds, lambda run: self._differences(run, job))
-        job = replace(job, replaces=not (own and found) and (job.folder / RUN_FILE).exists())
-        if found is None:
-            return job
-        stored = found.identity.settings
-        return replace(job, name=found.name, stored=stored if stored["task"] == job.task else None)
-
-    def matching(self, runs: Sequence[Run], differences: Callable[[Run], str]) -> Run | None:
-        """The first of `runs` without differences. If all have some, only `overwrite` goes on."""
-        found = next((run for run in runs if not differences(run)), None)
-        if runs and not (found or self._overwrite):
-            raise UsageError(
-                f"{self._where} with method={runs[0].name!r}, and {runs[0].folder} was made with "
-                f"{differences(runs[0])}. To train again in its place, pass `overwrite=True` "
-                "(--overwrite). To keep it, choose a new folder."
-            )
-        return found
-
-    def adopt_code(self) -> None:
-        """Call this once no job was refused. See `Run.adopt`."""
-        for run in () if self._overwrite else self.runs:
-            run.adopt(self._code)
-
-    def _differences(self, run: Run, job: Job) -> str:
-        """How `run` differs from what `job` asks for, apart from the seed and the task."""
-        settings, label = run.identity.settings, str(run.record.get("label"))
-        is_same_task = settings.get("task") == job.task
-        ignored = ["seed"] if is_same_task else ["seed", "task", "task_hash"]
-        if odd := run.identity.differences(Identity(dict(job.asked), self._code), ignored):
-            return odd
-        if self._overwrite and self._code.hashes and run.identity.code.hashes is None:
-            return "unknown code"
-        if (job.name or "method" not in settings) and run.name != (job.name or job.label):
-            return "that name"
-        # A setting that the job leaves out takes the stored value, unless it is to be overwritten.
-        # Another task's settings may have been adapted to its data, so they are not taken either.
-        needs_defaults = self._overwrite or not is_same_task
-        needs_defaults |= bool(job.settings.get("tuned")) and "tuned" not in label.split()
-        if needs_defaults and "method" in settings and job.label not in (label, run.name):
-            return f"the settings of {label!r}"
-        return ""
-
-
 def is_function(method: object) -> bool:
     return callable(method) and not isinstance(method, type)
-
-
-def without_name_clashes(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """Refuse a keyword that may be meant for `function`, or for a setting of its `method`."""
-    own = signature(function).parameters.keys() - {"settings"}
-
-    @wraps(function)
-    def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
-        method = arguments[0] if arguments else keywords.get("method")
-        if isinstance(method, type) and issubclass(method, Method):
-            refuse_names(method, own & keywords.keys())
-        return function(*arguments, **keywords)
-
-    return checked
-
-
-def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings, in which `None` is a value. What a job decides for `fit` is refused."""
-    for name, reason in _NOT_SETTINGS.items():
-        if settings.get(name) is not None:
-            raise UsageError(f"Leave out `{name}`. {reason}")
-    return {name: value for name, value in settings.items() if name not in _NOT_SETTINGS}
-
-
-def checked_seeds(seeds: int | Iterable[int], first: int = 0) -> list[int]:
-    """A number of seeds that start at `first`, or the given ones, none of them below `first`."""
-    if not isinstance(seeds, Iterable):
-        check_count("seeds", seeds, 1, MAX_SEEDS)
-        return list(range(first, first + seeds))
-    given = list(seeds)
-    for seed in given:
-        check_count("A seed", seed, first, MAX_SEED)
-    if not given:
-        raise UsageError("There is nothing to run: `seeds` is empty.")
-    if len(distinct := list(dict.fromkeys(map(int, given)))) < len(given):
-        say(f"A seed is given more than once. Running each of {distinct} once.")
-    return distinct
 
 
 @contextmanager

@@ -13,18 +13,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pong_mcts.benchmark.jobs import (
+from pong_mcts.benchmark.grid import (
     MAX_SEEDS,
     TUNING_MARK,
     Folder,
-    Job,
-    Outcome,
-    Runner,
     checked_seeds,
     checked_settings,
-    is_function,
     without_name_clashes,
 )
+from pong_mcts.benchmark.jobs import Job, Outcome, Runner, is_function
 from pong_mcts.errors import TrainingError, UsageError
 from pong_mcts.migrations import tuning_score
 from pong_mcts.ops.intervals import expected_best
