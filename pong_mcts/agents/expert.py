@@ -125,11 +125,8 @@ class CompiledRollout:
         weight = torch.cat([last.weight, last.bias[:, None]], 1).unflatten(0, (PATTERNS, -1))
         sums = torch.from_numpy(self._sums).transpose(0, 1).flatten(0, 1)
         changes = F.linear(sums, weight.transpose(0, 1).flatten(0, 1)).view(-1, PATTERNS)
-        states = np.empty((len(courts), len(self._sums), *HIDDEN_SHAPE), np.float32)
-        cells = torch.from_numpy(states)
-        torch.mm(changes, model.write_patterns.T, out=cells.view(len(changes), -1))
-        cells += to_hidden_states(model.encoder(courts))[:, None]
-        return states
+        states = (changes @ model.write_patterns.T).view(len(courts), -1, *HIDDEN_SHAPE)
+        return states.add_(to_hidden_states(model.encoder(courts))[:, None]).numpy()
 
 
 @torch.no_grad()
