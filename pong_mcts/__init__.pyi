@@ -13,9 +13,9 @@ from .batching.loader import make_loader as make_loader
 from .batching.transitions import Transitions as Transitions
 from .batching.transitions import make_transitions as make_transitions
 from .batching.windows import windows as windows
-from .benchmark.compare import Comparison as Comparison
 from .benchmark.compare import compare as compare
 from .benchmark.comparison import Cell as Cell
+from .benchmark.comparison import Comparison as Comparison
 from .benchmark.comparison import Row as Row
 from .benchmark.grid import run_benchmark as run_benchmark
 from .benchmark.tune import Tuning as Tuning

@@ -16,7 +16,7 @@ import pong_mcts
 from pong_mcts.agents.expert import SEARCHES
 from pong_mcts.agents.policy import TEMPERATURE
 from pong_mcts.cli.main import app
-from pong_mcts.cli.train import command_of
+from pong_mcts.cli.train import command_of, parse_settings
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.run.fit import TABLE, Setup
@@ -64,7 +64,8 @@ def test_the_commands_parse(page):
         program, *words = shlex.split(line, comments=True) or [""]
         if program == "pong-mcts":
             command, arguments = command_named(words)
-            assert command.make_context(program, arguments).args == []
+            context = command.make_context(program, arguments)
+            assert not context.args or parse_settings(context.params["method"], context.args)
         for script in re.findall(r"scripts/[\w./]+", line):
             assert (ROOT / script).is_file()
 

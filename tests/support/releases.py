@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,10 @@ def assert_goes_on_from_its_loader_state(**options):
     saved = json.loads(Path("loader.json").read_text())
     loader = pong_mcts.make_loader("data", **options)
     first = pong_mcts.RecordData.from_batch(next(iter(loader)))[0]
-    assert pong_mcts.RecordData.from_json(Path("record.json").read_text()) == first
+    text = Path("record.json").read_text()
+    stored = pong_mcts.RecordData.from_json(text)
+    # New records have their advantages on the root value's horizon. Stored ones keep their own.
+    assert stored == replace(first, advantages=stored.advantages)
+    assert json.loads(stored.to_json())["advantages"] == json.loads(text)["advantages"]
     loader.load_state_dict(saved["state"])
     assert [[batch.episode_ids.tolist(), batch.labels.steps] for batch in loader] == saved["rest"]
