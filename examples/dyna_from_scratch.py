@@ -8,6 +8,7 @@ from all of them, and goes on training the same policy inside the new model.
 
 import json
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -29,8 +30,9 @@ def main(
     seed: int = 0,
 ) -> None:
     out.mkdir(parents=True)
-    sources, results = [], []
-    run, played = None, 0
+    sources: list[Any] = []
+    run: Path | None = None
+    played, results = 0, []
     for number in range(1, rounds + 1):
         games, rounds_left = out / f"games-{number}", rounds + 1 - number
         manifest = pong_mcts.collect(
@@ -43,7 +45,7 @@ def main(
             workers=1,
         )
         played += manifest["configs"]["light"]["splits"]["train"]["rows"]
-        sources.insert(0, (games, "light"))  # `fit` holds out the last game: let it be an old one.
+        sources.append((games, "light"))
 
         init, run = run, out / f"round-{number}"
         length = last_updates if number == rounds else updates

@@ -107,4 +107,4 @@ def test_the_example_plays_within_its_budget_and_keeps_one_policy(tmp_path):
     assert [found["steps"] for found in results] == [800, 1_600]
     last = json.loads((out / "round-2/run.json").read_bytes())
     assert last["settings"]["init"] == pong_mcts.load_agent(out / "round-1").sha256
-    assert len(last["results"]["train_games"]) == 15
+    assert len(last["results"]["train_games"]) == 16
