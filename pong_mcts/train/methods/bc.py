@@ -54,6 +54,7 @@ class Cloning(Imitation):
     """Cross-entropy against the search's visit counts, or against the action that was taken."""
 
     CROPPED = True
+    CUDA_GRAPH = True
 
     steps: Updates = 4_000
     learning_rate: Rate = 4e-3
@@ -87,6 +88,7 @@ class FilteredCloning(Cloning):
     CONFIG = "mixed"
     COLUMNS = ("reward",)
     CROPPED = True
+    CUDA_GRAPH = True
 
     steps: Updates = 1_500
     share: float = Field(

@@ -55,6 +55,7 @@ class BatchConstrainedQ(ValueMethod):
 
     TAKES_NETWORK = False
     CROPPED = True
+    CUDA_GRAPH = True
 
     steps: Updates = 3_000
     learning_rate: Rate = 2.5e-3

@@ -35,6 +35,7 @@ class ConservativeQ(ValueMethod):
     """The TD error, plus a penalty that lowers the values of actions that the data did not take."""
 
     CROPPED = True
+    CUDA_GRAPH = True
 
     steps: Updates = 3_000
     learning_rate: Rate = 2.5e-3

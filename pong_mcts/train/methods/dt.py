@@ -164,6 +164,7 @@ class ReturnConditioned(Method):
     COLUMNS = ("reward",)
     TAKES_NETWORK = False
     CROPPED = True
+    CUDA_GRAPH = True
     SAMPLES = True
 
     steps: Updates = 2_000
