@@ -27,7 +27,7 @@ SETTINGS = {
     "iql": {"shared_trunk": True},
     "dt": {"width": 16},
     "muzero": {"simulations": 2},
-    "dyna": {"bfloat16": False},
+    "dyna": {"bfloat16": False, "games": 8},
 }
 SELF_TAUGHT = {"teacher": "none", "steps": 6, "num_envs": 2, "segment": 3, "reanalysed": 1}
 SELF_TAUGHT |= {"updates": 1, "batch": 4, "simulations": 2, "sparse_encoder": False}

@@ -9,7 +9,7 @@ from running import started, torchrun
 
 import pong_mcts
 from pong_mcts.nets.policy import CORES, Policy, PolicyConfig
-from pong_mcts.train.methods import METHODS
+from pong_mcts.train.methods import METHODS, find_method
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
 
