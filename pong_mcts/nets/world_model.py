@@ -81,9 +81,13 @@ class WorldModel(nn.Module):
         return Latent(cells, self.readout(cells))
 
     def dynamics(self, latent: Latent, actions: Tensor) -> Latent:
-        """Predict the latent state after `actions` `[B]`, by adding a residual to `latent`."""
-        mixed = self.transition_in(latent.features) + self.action_embedding(actions)
-        change = self.transition_out(mixed).unflatten(1, (PATTERNS, CHANNELS))
+        """Predict the latent state after `actions` `[B]`, by adding a residual to `latent`.
+
+        An action of -1, the padding of a `search_path`, leaves its state as it is.
+        """
+        mixed = self.transition_in(latent.features) + self.action_embedding(actions.clamp(min=0))
+        change = self.transition_out(mixed) * (actions >= 0)[:, None]
+        change = change.unflatten(1, (PATTERNS, CHANNELS))
         cells = torch.baddbmm(latent.cells, self.write_patterns.expand(len(change), -1, -1), change)
         return Latent(cells, self.readout(cells))
 
