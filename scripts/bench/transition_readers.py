@@ -27,7 +27,7 @@ def whole_game(game: int) -> Transitions:
 
 def ours(games: list[int]) -> Callable[[], object]:
     loader = make_transitions(
-        data, config="light", episodes=games, batch_size=BATCH, drop_last=True
+        data, config="light", episodes=games, batch_size=BATCH, drop_last=True, share_frames=True
     )
     return chain.from_iterable(repeat(loader)).__next__
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import pong_mcts
 from pong_mcts.errors import PongError
 from pong_mcts.nets.policy import Policy, PolicyConfig
 
@@ -94,3 +95,11 @@ def test_an_onnx_export_is_right_on_other_frames():
     model = torch.onnx.export(policy.eval(), (frames(),), verbose=False).model_proto
     found = evaluator(model).run(None, {model.graph.input[0].name: frames(1).numpy()})[0]
     torch.testing.assert_close(torch.tensor(found), plain(frames(1)), atol=1e-4, rtol=1e-4)
+
+
+def test_the_padding_of_a_search_path_leaves_a_latent_state_as_it_is():
+    model = pong_mcts.load_agent("expert").world_model
+    root = model.from_hidden_states(torch.rand(2, 64, 6, 6))
+    moved, real = (model.dynamics(root, torch.tensor(actions)) for actions in ([3, -1], [3, 0]))
+    assert torch.equal(moved.cells[0], real.cells[0]) and torch.equal(moved.cells[1], root.cells[1])
+    assert not torch.equal(real.cells[1], root.cells[1])
