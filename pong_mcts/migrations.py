@@ -49,6 +49,9 @@ def run_record(record: dict[str, Any]) -> dict[str, Any]:
     is_impala = settings.get("method") in ("offline impala", "online impala")
     if is_impala and settings.get("init") and settings.get("core") is None:
         settings.pop("core", None)  # Formats 1 and 2 left it to the weights in `init`.
+    is_users = settings.get("method") not in (*_UNRECORDED_SETTINGS, "bcq")
+    if record["format_version"] < 3 and is_users:
+        settings["SAMPLES"] = True  # The default agent sampled, whatever the class said.
     code = None if record.get("code") is None else dict(record["code"])
     return record | {"format_version": FORMAT_VERSIONS["run"], "code": code}
 

@@ -23,7 +23,7 @@ from pong_mcts.batching.loader import make_loader
 from pong_mcts.benchmark.modules import keep_module, kept_module
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import DataError, PongError, TrainingError, UsageError, summary
-from pong_mcts.run.code import Code, import_root, innermost
+from pong_mcts.run.code import Code, innermost
 from pong_mcts.run.fit import Setup, train_run, unaliased
 from pong_mcts.run.load import open_agent
 from pong_mcts.run.run import Run
@@ -35,6 +35,7 @@ from pong_mcts.runtime.files import (
     staged_folder,
     write_atomically,
 )
+from pong_mcts.runtime.libraries import import_root
 from pong_mcts.runtime.processes import Cluster, pack, run_jobs
 from pong_mcts.runtime.progress import say, without_bars
 from pong_mcts.runtime.ray_cluster import open_workers
@@ -234,7 +235,9 @@ class Runner:
         known: dict[str, Any] = {"code": self.code, "stored": job.stored, **job.facts}
         known |= {"name": job.name} if job.name else {}
         options: dict[str, Any] = {"task": job.task, "device": self.device, "resume": True}
-        train_run(self.method, self.source, folder, settings, **options, **known)
+        train_run(
+            self.method, self.source, folder, settings, is_one_of_many=True, **options, **known
+        )
         return Run.open(folder)
 
     def _call_function(self, job: Job, folder: Path) -> Run:

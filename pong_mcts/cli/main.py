@@ -208,7 +208,7 @@ def evaluate(
         block_size=block_size,
     )
     result = played.to_dict()
-    as_trained = simulations is None and temperature is None and block_size is None
+    as_trained = {simulations, temperature, frame_stack, block_size} == {None}
     trained = None if run in ("expert", "random") else Run.find(Path(run).expanduser())
     if trained and trained.is_comparable and as_trained:
         if trained.player(kind) == AS_TRAINED:

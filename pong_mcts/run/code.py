@@ -12,13 +12,12 @@ import importlib.util
 import os
 import pickle
 import sys
-import sysconfig
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial, partialmethod
+from functools import cached_property, partial, partialmethod
 from inspect import get_annotations
 from pathlib import Path, PurePath
 from types import (
@@ -39,6 +38,7 @@ from torch import nn
 
 from pong_mcts.nets.modules import unwrapped
 from pong_mcts.runtime.files import sha256_file
+from pong_mcts.runtime.libraries import import_root, is_installed
 
 _ATOMS = type(None), bool, int, float, complex, str, bytes
 _SEQUENCES, _SETS = (list, tuple, deque), (set, frozenset)
@@ -53,6 +53,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     cached_property: ("func",),
 }
 _WEIGHT_FILES = ".safetensors", ".pt", ".pth", ".ckpt", ".npz", ".npy"
+_CONFIG_FILES = ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin"
 _FILE, _PYTHON = "the file ", "the version of Python"
 _NO_STATE = "no state"
 _HEAP_TYPE = 1 << 9  # The flag of a class that is not built into Python.
@@ -78,7 +79,7 @@ class Code:
     """The user's code behind a run.
 
     Attributes:
-        hashes: By the name of each function, class, variable or weights file that it uses. It is
+        hashes: By the name of each function, class, variable or file that it uses. It is
             empty for our own methods, and `None` for a run that did not record its code.
     """
 
@@ -141,34 +142,9 @@ def definitions_of(method: object) -> dict[str, Any]:
     return {one.__qualname__: one for one in found if counts[one.__qualname__] == 1}
 
 
-def import_root(module: object) -> Path | None:
-    """The folder that a module of the user's was imported from, or `None` for an installed one."""
-    # `vars`, because a lazy module imports more when it is asked for an attribute.
-    names = vars(module) if isinstance(module, ModuleType) else {}
-    file, name = names.get("__file__"), str(names.get("__name__"))
-    if not (isinstance(file, str) and file.endswith(".py")) or _is_installed(name, file):
-        return None
-    path = Path(file).absolute()
-    depth = name.count(".") + (path.name == "__init__.py")
-    return path.parents[min(depth, len(path.parents) - 1)]
-
-
 def innermost(method: Any) -> Any:
     """The function, class or callable object inside any `functools.partial`."""
     return innermost(method.func) if isinstance(method, partial) else method
-
-
-@cache
-def _is_installed(name: str, file: str | None) -> bool:
-    """Whether the module `name`, which is in `file`, belongs to a library."""
-    package = name.partition(".")[0]
-    if package == "pong_mcts":
-        return True
-    if file is None or not os.path.isabs(file):
-        return package in sys.stdlib_module_names or package == "torch"
-    path = Path(file)
-    is_in_site = bool({"site-packages", "dist-packages"} & {*path.parts})
-    return name != "__main__" and (is_in_site or path.is_relative_to(sysconfig.get_path("stdlib")))
 
 
 class _Walk:
@@ -224,7 +200,7 @@ class _Walk:
             file = file or (
                 vars(module).get("__file__") if isinstance(module, ModuleType) else None
             )
-        return package in self._package or not _is_installed(name, file)
+        return package in self._package or not is_installed(name, file)
 
     def _is_users_class(self, kind: type) -> bool:
         module = str(getattr(kind, "__module__", ""))
@@ -291,14 +267,17 @@ class _Walk:
         return self._digests[id(value)][1]
 
     def _text(self, value: str | PurePath) -> str:
-        """Text, without the folder of the user's code. A weights file that it names is hashed."""
+        """Text, without the folder of the user's code. A file that it names is hashed."""
         text = str(value)
         relative = (
             text[len(self._home) :] if (text + os.sep).startswith(self._home + os.sep) else text
         )
         if 0 < len(text) < 1000 and self._with_weights and _FILE + relative not in self._files:
             path = Path(os.path.expanduser(text))
-            path = path if text.endswith(_WEIGHT_FILES) else path / "model.safetensors"
+            if not text.endswith(_WEIGHT_FILES + _CONFIG_FILES):
+                path /= "model.safetensors"
+            elif not os.path.isfile(path):  # As in `Path(__file__).with_name("config.yaml")`.
+                path = self._home / path
             if (time := _modified(path)) is not None:
                 self._files[_FILE + relative] = path, time
                 self._found[_FILE + relative].add(sha256_file(path))

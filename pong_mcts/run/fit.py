@@ -23,17 +23,26 @@ from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.ranks import Ranks, join_ranks
 from pong_mcts.runtime.torch_state import seeded
 from pong_mcts.spec import ASSETS
+from pong_mcts.train.attributes import saved_attributes
 from pong_mcts.train.data import TrainingData, reading_only
 from pong_mcts.train.device import pick_device, running_on
 from pong_mcts.train.loop import MONITORING_OPTIONS, Monitoring, train
-from pong_mcts.train.method import HOOKS, Method, Training, check_hooks
+from pong_mcts.train.method import (
+    HOOKS,
+    SHARED_NAMES,
+    Method,
+    Training,
+    check_hooks,
+    returned,
+    sampling,
+)
 from pong_mcts.train.methods import METHODS, builtin_name, find_method
 from pong_mcts.train.model import (
     check_before_training,
     check_loading,
     new_network,
     new_optimiser,
-    saved_attributes,
+    reuses_weights,
     warm_start,
     write_model,
 )
@@ -47,7 +56,8 @@ TABLE = ASSETS / "tuned.json"
 _RUN_OPTIONS = {"init", "tuned", *MONITORING_OPTIONS}
 # What `fit`, its command and `run.json` call something else. A setting cannot have such a name.
 _TAKEN_NAMES = {"method", "source", "out", "task", "config", "device", "resume", *_RUN_OPTIONS}
-_TAKEN_NAMES |= {"json", "as_json", "help", "data", "task_hash", "optimiser_class", *HOOKS}
+_TAKEN_NAMES |= {"json", "as_json", "help", "data", "task_hash", "optimiser_class"}
+_TAKEN_NAMES |= {*HOOKS} - SHARED_NAMES
 _ACTOR_OPTIONS = "workers", "ray", "store", "num_envs", "parallel_games"
 
 
@@ -229,6 +239,7 @@ def train_run(
     resume: bool = False,
     code: Code | None = None,
     stored: Mapping[str, Any] | None = None,
+    is_one_of_many: bool = False,
     **facts: Any,
 ) -> dict[str, Any]:
     """`fit`, with its other arguments in `settings`. A mistake is refused before `out` is made.
@@ -236,6 +247,7 @@ def train_run(
     Args:
         code: The hash of the user's code, if it was taken before.
         stored: Another run's settings, for a new run to take as if they were its own.
+        is_one_of_many: Whether other runs must be independent of it, as a benchmark's seeds must.
         facts: Further entries of `run.json`.
     """
     settings = _without_unset(settings)
@@ -260,6 +272,8 @@ def train_run(
     tuned_first = bool(record) and "tuned" not in str(record.get("label")).split()
     setup = Setup.of(kind, settings, task, stored, tuned_first)
     method, data = setup.method, None
+    as_started = {"SAMPLES": True} if stored.get("SAMPLES") else {}
+    method = sampling(method) if as_started else method
     if method.CONFIG is None:
         _refuse_data(for_data)
     if own is not None and not method.TAKES_NETWORK:
@@ -271,7 +285,7 @@ def train_run(
     # The data. Settings that a resumed run has stored are not adapted a second time.
     kept = {k: value for k, value in method if k in stored and k not in method.model_fields_set}
     if start := _start(setup, out, stored, ranks):
-        method = method.starting_from(start).model_copy(update=kept)
+        method = returned(method, "starting_from", Method, start).model_copy(update=kept)
     if method.CONFIG is not None:
         games, validation = _open_games(setup, source, config, task)
         make = partial(TrainingData, ranks=ranks, device=where, kept=kept, is_own=own is not None)
@@ -296,12 +310,19 @@ def train_run(
             warm_start(method, network, start)
         check_loading(method, network, own)
         optimiser = new_optimiser(method, network.to(where))
+        is_reused = own is not None or reuses_weights(method, optimiser)
+    if is_reused and is_one_of_many:
+        raise UsageError(
+            f"`{setup.name}.network` gives the same weights each time, so every run would go on "
+            "training them. Make the modules inside it, or return a `deepcopy` of them."
+        )
     if data is not None:
         data.check(network)
 
     # The run.
     of_task = {} if task is None else {"task": task, "task_hash": find_task(task).hash}
     identity = {"method": setup.name, **method.record(), "network": class_name(own), **of_task}
+    identity |= as_started
     identity["init"] = setup.start or stored.get("init")
     if not isinstance(optimiser, Muon):
         identity["optimiser_class"] = type(optimiser).__qualname__
@@ -314,8 +335,9 @@ def train_run(
     with started as run, running_on(where):
         training = Training(network, optimiser, run, ranks, where, data.loader if data else None)
         save = partial(write_model, method=method, network=network, own=own)
-        with _keeping_start(training, method) if own is not None else nullcontext():
-            train(method, training, setup.name, save, setup.monitoring, data)
+        check = partial(check_loading, method, network, own)
+        with _keeping_start(training, method) if is_reused else nullcontext():
+            train(method, training, setup.name, save, setup.monitoring, data, check)
         results = of_task | training.results | (data.results(network) if data else {})
         return run.finish(results | {"evaluations": run.evaluations()})
 

@@ -23,9 +23,10 @@ from pong_mcts.runtime.torch_state import seeded
 from pong_mcts.search.gumbel import halving_schedule
 from pong_mcts.search.mcts import MAX_SIMULATIONS
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
-from pong_mcts.train.method import Method, checked_terms, returned
+from pong_mcts.train.attributes import scratch
+from pong_mcts.train.method import Method, checked_terms, hook_of, returned
 from pong_mcts.train.methods import builtin_name
-from pong_mcts.train.model import played_part, plays_with_player, scratch
+from pong_mcts.train.model import played_part, plays_with_player
 
 # Arguments of a loader that say which games it reads, or which share of them.
 _CHOSEN_BY_FIT = "source", "config", "split", "task", "episodes", "revision", "rank", "world_size"
@@ -107,7 +108,8 @@ class TrainingData:
         sizes: dict[str, float] = defaultdict(float)
         self._validation_loader.seek(0)
         with scratch(self.method, network) as (method, copy), seeded(0, device_of(copy)):
-            for batch in islice(method.validation_batches(copy, self._validation_loader), batches):
+            every = hook_of(method, "validation_batches")(copy, self._validation_loader)
+            for batch in islice(every, batches):
                 try:
                     terms = method.losses(copy, batch, step - 1)
                 except RuntimeError:  # It may need gradients, as a gradient penalty does.

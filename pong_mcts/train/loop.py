@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from pathlib import Path
 from statistics import fmean
@@ -17,15 +17,16 @@ from pong_mcts.game.log import Plan
 from pong_mcts.game.play import BlockPlayer, blocks_for, draw_starts
 from pong_mcts.runtime.torch_state import seeded, threads_for
 from pong_mcts.spec import MAX_GAMES, MAX_STEPS
-from pong_mcts.train.data import TrainingData, reading_only
-from pong_mcts.train.method import Method, Training, check_logged_names, returned
-from pong_mcts.train.model import (
-    non_finite,
-    policy_of,
+from pong_mcts.train.attributes import (
+    attributes_of,
     restore_attributes,
     saved_attributes,
     scratch,
+    unmade_error,
 )
+from pong_mcts.train.data import TrainingData, reading_only
+from pong_mcts.train.method import Method, Training, check_logged_names, hook_of, returned
+from pong_mcts.train.model import non_finite, policy_of
 
 _END = object()
 
@@ -71,6 +72,7 @@ def train(
     save: Callable[[Path], None],
     monitoring: Monitoring = _UNWATCHED,
     data: TrainingData | None = None,
+    check_loading: Callable[[], None] = lambda: None,
 ) -> None:
     """Make an update on each of the method's batches, from where the run stands to its end.
 
@@ -78,16 +80,18 @@ def train(
         title: The progress bar's.
         save: Writes the model into a folder, at each checkpoint.
         data: What the method trains on, unless it plays.
+        check_loading: Called after the first update, if that has made objects on the method.
     """
     run, ranks, backlog = training.run, training.ranks, training.backlog
-    network, optimiser, size = training.network, training.optimiser, method.steps_per_batch()
-    check_count("What `steps_per_batch` returns", size)
-    check_count("What `save_interval` returns", interval := method.save_interval())
+    network, optimiser = training.network, training.optimiser
+    check_count("What `steps_per_batch` returns", size := hook_of(method, "steps_per_batch")())
+    check_count("What `save_interval` returns", interval := hook_of(method, "save_interval")())
     if not 0 <= returned(method, "rate", Real, 0) < math.inf:
         raise UsageError(f"`rate` must return a finite rate of 0 or more, got {method.rate(0)}.")
     total = -(-method.steps // size) * size
-    restore_attributes(method, run.restore(network, optimiser))
+    _restore(method, training, size)
     step = training.step = run.step
+    kinds = _kinds_of_attributes(method)
     masked = non_finite(network)  # A user's network may have a use for some, as in a mask.
     has_callback = any(ranks.gather(monitoring.callback is not None))
 
@@ -112,6 +116,8 @@ def train(
                 if (batch := next(batches, _END)) is _END or step >= total:
                     break
                 backlog.add(step + size, _checked_numbers(update(batch, step)))
+            if not step and kinds != _kinds_of_attributes(method):
+                check_loading()
             step += size
             is_evaluated = has_reached(monitoring.eval_every)
             folders = [run.folder] * (has_reached(interval * size) or step >= total)
@@ -146,6 +152,30 @@ def train(
             "`steps` is reached."
         )
     training.results["steps"] = total
+
+
+def _kinds_of_attributes(method: Method) -> dict[str, type]:
+    return {name: type(value) for name, value in attributes_of(method).items()}
+
+
+def _restore(method: Method, training: Training, size: int) -> None:
+    """Go back to the run's last checkpoint, if it has one."""
+    run, network, optimiser = training.run, training.network, training.optimiser
+    saved = run.restore(network, optimiser)
+    with scratch(method, nn.Module()) as (spare, _):
+        is_unmade = bool(restore_attributes(spare, saved))
+    if is_unmade:
+        # A hook makes an object when it is first needed, so repeat the first and the last update.
+        with seeded(method.seed, training.device), ExitStack() as stack:
+            rehearsal = replace(training, results={})
+            update = returned(method, "updater", Callable, rehearsal)
+            batches = iter(returned(method, "batches", Iterable, rehearsal))
+            stack.callback(getattr(batches, "close", lambda: None))
+            for step, batch in zip(sorted({0, max(0, run.step - size)}), batches, strict=False):
+                update(batch, step)
+        saved = run.restore(network, optimiser)
+    for name in restore_attributes(method, saved):
+        raise unmade_error(name)
 
 
 def _checked_numbers(numbers: Any) -> Mapping[str, Tensor | float]:

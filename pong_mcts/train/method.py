@@ -112,6 +112,16 @@ class Method(Settings):
             if promise not in own and (has_code or has_mixin):
                 setattr(cls, promise, False)
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        """Keep an inherited setting's default, which pydantic replaces by a hook of its name."""
+        for name in SHARED_NAMES & cls.model_fields.keys():
+            if isfunction(cls.model_fields[name].default):
+                for base in reversed(cls.__bases__):
+                    if field := getattr(base, "model_fields", {}).get(name):
+                        cls.model_fields[name] = field
+                cls.model_rebuild(force=True)
+
     def needs(self) -> tuple[str, ...]:
         """`COLUMNS`, and any further columns that these settings need."""
         return self.COLUMNS
@@ -245,19 +255,29 @@ def policy_network(method: Method, network: nn.Module) -> nn.Module:
     return player if is_ours else CustomPolicy(player)
 
 
-def with_temperature(method: Method, policy: nn.Module, samples: bool = False) -> nn.Module:
+def with_temperature(method: Method, policy: nn.Module) -> nn.Module:
     """`policy` at the method's temperature. A policy network without one samples at 0.25."""
     inner: Any = unwrapped(policy)
     if method.temperature is not None:
         inner.temperature = method.temperature
-    elif isinstance(inner, PolicyNetwork) and not (method.SAMPLES or samples):
+    elif isinstance(inner, PolicyNetwork) and not method.SAMPLES:
         vars(inner).setdefault("temperature", 0.0)
     return policy
 
 
+def sampling(method: Method) -> Method:
+    """`method` as if its class set `SAMPLES`, for a run that was trained to sample."""
+    return method.model_copy(update={"SAMPLES": True})
+
+
+def hook_of(method: Method, name: str) -> Any:
+    """The hook of this name, even if the method has a setting of that name too."""
+    return getattr_static(type(method), name).__get__(method, type(method))
+
+
 def returned(method: Method, hook: str, kind: Any, *arguments: Any) -> Any:
     """What the hook of this name returns, which must be an instance of `kind`."""
-    if not isinstance(result := getattr(method, hook)(*arguments), kind):
+    if not isinstance(result := hook_of(method, hook)(*arguments), kind):
         wanted = "torch.nn.Module" if kind is nn.Module else kind.__name__
         raise UsageError(f"`{hook}` must return a {wanted}, got {type(result).__name__}.")
     return result
@@ -299,6 +319,9 @@ def check_logged_names(names: Collection[Any]) -> None:
             )
 
 
+# Hooks that are called only through `hook_of`, so that a setting may have the same name.
+SHARED_NAMES = {"agent", "batches", "optimiser", "save_interval", "starting_from"}
+SHARED_NAMES |= {"steps_per_batch", "updater", "validation_batches"}
 HOOKS = [
     name
     for name, value in (vars(Settings) | vars(Method)).items()

@@ -1,12 +1,9 @@
 """A method's network: making and checking it, saving it, and making it again from a run's files."""
 
 import json
-import random
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections import Counter
+from contextlib import suppress
 from copy import deepcopy
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,7 +12,7 @@ import torch
 from torch import nn
 
 from pong_mcts.agents.policy import as_agent
-from pong_mcts.errors import CheckpointError, PongError, UsageError, summary
+from pong_mcts.errors import CheckpointError, UsageError, summary
 from pong_mcts.game.agent import Critic
 from pong_mcts.migrations import run_record, training_state
 from pong_mcts.nets.checkpoint import (
@@ -41,7 +38,21 @@ from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.torch_state import seeded
 from pong_mcts.spec import FRAME_SHAPE, FRAME_STACK
-from pong_mcts.train.method import Method, policy_network, returned, with_temperature
+from pong_mcts.train.attributes import (
+    attributes_of,
+    mark_unmade,
+    restore_attributes,
+    saved_attributes,
+    scratch,
+)
+from pong_mcts.train.method import (
+    Method,
+    hook_of,
+    policy_network,
+    returned,
+    sampling,
+    with_temperature,
+)
 from pong_mcts.train.methods import METHODS, builtin_name, find_method
 from pong_mcts.train.stage import RUN_FILE, STATE_FILE, part_of
 from pong_mcts.train.value_method import ValueMethod
@@ -54,9 +65,18 @@ def new_network(method: Method, own: nn.Module | None) -> nn.Module:
     return network
 
 
+def reuses_weights(method: Method, optimiser: torch.optim.Optimizer) -> bool:
+    """Whether the hook `network` gives some of the same trained weights each time it is called."""
+    if builtin_name(type(method)):
+        return False
+    trained = {w for group in optimiser.param_groups if group["lr"] for w in group["params"]}
+    with scratch(method, nn.Module()) as (spare, _):
+        return any(w.requires_grad and w in trained for w in new_network(spare, None).parameters())
+
+
 def new_optimiser(method: Method, network: nn.Module) -> torch.optim.Optimizer:
     """The method's optimiser. Each group keeps the ratio of its rate to `learning_rate`."""
-    optimiser = method.optimiser(network)
+    optimiser = hook_of(method, "optimiser")(network)
     if not isinstance(optimiser, torch.optim.Optimizer):
         raise UsageError(
             f"`optimiser` must return one torch optimiser, got {type(optimiser).__name__}. "
@@ -82,13 +102,13 @@ def new_optimiser(method: Method, network: nn.Module) -> torch.optim.Optimizer:
     return optimiser
 
 
-def policy_of(method: Method, network: nn.Module, samples: bool = False) -> Any:
+def policy_of(method: Method, network: nn.Module) -> Any:
     """What the method plays with, for `as_agent`. A module gets the method's temperature."""
-    policy = type(method).agent(method, network)  # A stored run may have a setting `agent`.
+    policy = hook_of(method, "agent")(network)
     if not isinstance(policy, nn.Module):
         return policy
     if isinstance(unwrapped(policy), PolicyNetwork):
-        return with_temperature(method, policy, samples)
+        return with_temperature(method, policy)
     if method.temperature is None:
         return policy
     return as_agent(policy, temperature=method.temperature)
@@ -96,7 +116,7 @@ def policy_of(method: Method, network: nn.Module, samples: bool = False) -> Any:
 
 def played_part(method: Method, network: nn.Module) -> nn.Module | None:
     """The method's player, if that is all of its agent. Any other agent may use any part."""
-    policy = type(method).agent(method, network)
+    policy = hook_of(method, "agent")(network)
     inner = unwrapped(policy) if isinstance(policy, nn.Module) else None
     if not isinstance(inner, PolicyNetwork | WorldModel):
         return None
@@ -118,93 +138,6 @@ def non_finite(network: nn.Module) -> Counter[tuple[str, str]]:
             found[name, "NaN"] = int(tensor.isnan().sum())
             found[name, "infinite"] = int(tensor.isinf().sum()) * isinstance(tensor, nn.Parameter)
     return found
-
-
-# A method's attributes: what its hooks keep on `self`, in names that begin with an underscore.
-
-
-def _attributes(method: Method) -> dict[str, Any]:
-    every = vars(method) | (method.__pydantic_private__ or {})
-    return {name: value for name, value in every.items() if name.startswith("_")}
-
-
-@contextmanager
-def scratch(method: Method, network: nn.Module) -> Iterator[tuple[Method, nn.Module]]:
-    """Copies of both, on which hooks can be called without changing the run."""
-    spare = method.model_copy()
-    for name, value in _attributes(method).items():
-        with suppress(PongError), scratch_copy(value) as copy:  # A logger, say, stays shared.
-            setattr(spare, name, copy)
-    with scratch_copy(network) as copy:
-        yield spare, copy
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether it comes back from a checkpoint as what it was."""
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
-    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
-    return is_array or type(value) in (type(None), bool, int, float, str, torch.Tensor)
-
-
-def _access(value: Any) -> tuple[Any, Callable[[Any], object]] | None:
-    """An object's state, and the function that puts such a state back into it."""
-
-    def refill(items: Any) -> None:
-        value.clear()
-        (value.extend if isinstance(value, deque) else value.update)(items)
-
-    match value:
-        case _ if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-            return dict(value.state_dict()), value.load_state_dict
-        case dict() if _is_plain(items := dict(value)):
-            return items, refill
-        case set() | deque() if _is_plain(elements := [*value]):
-            return elements, refill
-        case random.Random():
-            return value.getstate(), value.setstate
-        case torch.Generator():
-            return value.get_state(), value.set_state
-        case np.random.Generator(bit_generator=bits):
-            return bits.state, partial(setattr, bits, "state")
-        case object(__dict__=dict() as fields) if _is_plain(fields):
-            # Such as running statistics. Its text is left out, since that may be a password.
-            return {k: v for k, v in fields.items() if not isinstance(v, str)}, fields.update
-    return None
-
-
-def saved_attributes(method: Method) -> dict[str, Any]:
-    """Its plain data and its objects' states, where a new instance would have others."""
-
-    def stored(instance: Method) -> Iterator[tuple[str, Any, bytes]]:
-        for name, value in _attributes(instance).items():
-            if _is_plain(value):
-                entry = "value", value
-            elif access := _access(value):
-                entry = "state", access[0]
-            else:
-                continue
-            with suppress(CheckpointError):
-                if len(data := serialise({name: entry}, {})) <= MAX_WEIGHT_BYTES:
-                    yield name, entry, data
-
-    if not _attributes(method):
-        return {}
-    # What the class makes by itself, such as a password, is not written down.
-    new = type(method).model_construct(**dict(method))
-    initial = {name: data for name, _, data in stored(new)}
-    return {name: entry for name, entry, data in stored(method) if data != initial.get(name)}
-
-
-def restore_attributes(method: Method, saved: Mapping[str, Any]) -> None:
-    """Undo `saved_attributes`. An object's state goes into the one that the method has made."""
-    for name, (kind, value) in saved.items():
-        present: Any = _attributes(method).get(name)
-        if kind == "value":
-            is_tensor = isinstance(present, torch.Tensor) and isinstance(value, torch.Tensor)
-            setattr(method, name, value.to(present.device) if is_tensor else value)
-        elif access := _access(present):
-            access[1](value)
 
 
 # Saving and loading.
@@ -247,7 +180,7 @@ def check_loading(method: Method, network: nn.Module, own: nn.Module | None) -> 
         # `network` may return a module that it has returned before, which must keep its mode.
         with evaluating(network), scratch_copy(own) as blank:
             agent = as_agent(trained_policy(checkpoint, type(method), blank))
-            if _attributes(method):  # It may need one that could not be saved.
+            if attributes_of(method):  # It may need one that could not be saved.
                 agent.act(np.zeros((1, FRAME_STACK, *FRAME_SHAPE), np.uint8), [None])
     except Exception as error:
         raise UsageError(
@@ -313,11 +246,12 @@ def trained_policy(
         method = find_method(checkpoint.player.architecture).restored(checkpoint.player.config)
     else:
         method = _trained_method(checkpoint, kind)
+    method = sampling(method) if checkpoint.samples else method
     network = _blank_network(checkpoint, method, own)
     if not checkpoint.is_whole and plays_with_player(method, network):
-        player = with_temperature(method, policy_network(method, network), checkpoint.samples)
+        player = with_temperature(method, policy_network(method, network))
         return checkpoint.load_into(player)
-    return policy_of(method, _load_whole(checkpoint, network), checkpoint.samples)
+    return policy_of(method, _load_whole(checkpoint, network))
 
 
 def trained_network(
@@ -403,7 +337,7 @@ def _blank_network(checkpoint: Checkpoint, method: Method, own: nn.Module | None
     checkpoint.check_network(own, needed=checkpoint.network is not None)
     restore_attributes(method, checkpoint.attributes)  # `network` may read some, and make others.
     network = new_network(method, own)
-    restore_attributes(method, checkpoint.attributes)
+    mark_unmade(method, restore_attributes(method, checkpoint.attributes))
     return network if own is None else network.to(device_of(own))
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_jsonable_python
 
-from pong_mcts.errors import UsageError, summary
+from pong_mcts.errors import UsageError, check_count, summary
 from pong_mcts.spec import MAX_SEED
 
 MAX_UPDATES = 10**9
@@ -40,7 +40,9 @@ class Settings(BaseModel):
     never stored, so it may hold a password, and may differ when the run is resumed.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, populate_by_name=True
+    )
 
     steps: Updates = 4_000
     seed: int = Field(0, ge=0, le=MAX_SEED, description="The same seed gives the same result.")
@@ -53,7 +55,7 @@ class Settings(BaseModel):
     newton_schulz_steps: NewtonSchulzSteps = 3
     sparse_encoder: SparseEncoder = True
 
-    def __init__(self, **given: Any) -> None:
+    def __init__(self, /, **given: Any) -> None:
         try:
             super().__init__(**given)
         except ValidationError as refusal:
@@ -70,13 +72,22 @@ class Settings(BaseModel):
             )
             raise UsageError(messages.get(error["type"], other)) from None
         for name, value in given.items():
-            if isinstance(value, bool) and not isinstance(getattr(self, name), bool):
+            if isinstance(value, bool) and not isinstance(getattr(self, name, value), bool):
                 raise UsageError(f"{name} must be a number, got {value}.")
+        # A subclass that gives these other defaults has dropped their limits.
+        check_count("steps", self.steps, 1, MAX_UPDATES)
+        check_count("seed", self.seed, 0, MAX_SEED)
+        if not self.learning_rate > 0:
+            raise UsageError(f"learning_rate must be greater than 0, got {self.learning_rate}.")
         if self.newton_schulz_steps not in (3, 5):
             raise UsageError(f"newton_schulz_steps must be 3 or 5, got {self.newton_schulz_steps}.")
 
+    def __iter__(self) -> Any:
+        """Each setting's name and value. Pydantic would add cached properties."""
+        return ((name, getattr(self, name)) for name in type(self).model_fields)
+
     @classmethod
-    def restored(cls, stored: Mapping[str, Any], **given: Any) -> Self:
+    def restored(cls, stored: Mapping[str, Any], /, **given: Any) -> Self:
         """The settings among `stored`, with `given` in their place. Only those count as set."""
         changed = {
             name: stored[name]

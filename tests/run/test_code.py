@@ -356,6 +356,17 @@ def test_a_weights_file_that_the_code_reads_counts_and_one_that_it_writes_does_n
     assert first.changed(code_of(train)) == ["the file start.pt"]
 
 
+def test_a_config_file_that_the_code_reads_counts(tmp_path, monkeypatch):
+    def train(task, seed):
+        return Path("config.yaml").read_text()
+
+    monkeypatch.chdir(tmp_path)
+    Path("config.yaml").write_text("lr: 1")
+    first = code_of(train)
+    Path("config.yaml").write_text("lr: 2")
+    assert first.changed(code_of(train)) == ["the file config.yaml"]
+
+
 def test_a_network_that_is_passed_to_fit_counts_without_its_weights():
     hooked = torch.nn.utils.spectral_norm
 

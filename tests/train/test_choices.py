@@ -4,16 +4,16 @@ import json
 import math
 import subprocess
 import sys
-from collections import deque
+from collections import deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from pydantic import PrivateAttr
+from pydantic import Field, PrivateAttr
 from q_method import Rows
 from releases import assert_same_weights
 from torch import nn
@@ -98,6 +98,20 @@ def scheduled(self, network):
         (
             lambda: type("Sub", (changed(UNUSED_HOOKS=("rate",)),), {"rate": lambda *_: 1}),
             "`Sub.rate` would do nothing",
+        ),
+        (
+            lambda: type("Sub", (find_method("online impala"),), {"losses": Plain.losses}),
+            "`Sub.losses` would do nothing",
+        ),
+        (lambda: with_field("steps", 0), "steps must be"),
+        (lambda: with_field("learning_rate", 0.0), "learning_rate must be greater than 0"),
+        (
+            lambda: changed(
+                _best=None,
+                after_update=lambda self, network: setattr(self, "_best", deepcopy(network)),
+                agent=lambda self, network: self._best or network,
+            ),
+            "could not be loaded after training.*`self._best` holds an object",
         ),
         (lambda: with_terms(lambda q: q.mean()), "must return a dict of `Term"),
         (lambda: with_terms(lambda q: {"q": q.mean()}), "term 'q' of `losses` must be a `Term"),
@@ -247,6 +261,115 @@ def test_a_methods_state_is_not_validated_away_and_is_resumed_and_loaded(
         (tmp_path / run / "model.safetensors").read_bytes() for run in ("plain", "run")
     )
     assert plain == resumed and b"secret" not in plain
+
+
+class Moments:
+    __slots__ = ("count", "mean")
+
+    def __init__(self):
+        self.count, self.mean = 0, torch.zeros(())
+
+
+class Normaliser:
+    def __init__(self):
+        self.moments, self.squash = {"loss": [Moments()]}, torch.tanh
+
+    def __call__(self, loss):
+        (moments,) = self.moments["loss"]
+        moments.count += 1
+        moments.mean = moments.mean.lerp(self.squash(loss.detach()), 1 / moments.count)
+        return loss / moments.mean
+
+
+Stored = namedtuple("Stored", "batch step")
+
+
+class Nested(Plain):
+    """It keeps objects within objects, weights with their optimiser, and objects made on need."""
+
+    _normaliser = PrivateAttr(default_factory=Normaliser)
+    _buffer: list = PrivateAttr(default_factory=list)
+    _target = None
+    _is_odd = False
+
+    def network(self, own):
+        self._log_alpha = nn.Parameter(torch.zeros(()))
+        self._dual = torch.optim.Adam([self._log_alpha], 0.1)
+        return Rows()
+
+    @cached_property
+    def noise(self):
+        return np.random.RandomState(0)
+
+    def losses(self, network, batch, step):
+        self._buffer.append(Stored(batch, step))
+        self._is_odd = not self._is_odd
+        if self._target is None:
+            self._target = deepcopy(network).requires_grad_(False)
+        past = self._buffer[step // 2]
+        loss = self._normaliser(super().losses(network, past.batch, step)["nll"].mean)
+        loss = loss + (network.bias - self._target.bias).square().sum() * self.noise.rand()
+        self._dual.zero_grad()
+        (self._log_alpha * loss.item()).backward()
+        self._dual.step()
+        return {"x": Term(loss, 8, self._log_alpha.exp().item() + past.step + self._is_odd)}
+
+
+def test_objects_within_objects_and_those_made_on_need_are_resumed(
+    short_games, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("pong_mcts.train.method._SAVE_EVERY", 1)
+    train = partial(fit, Nested, short_games, steps=8)
+    train(out=tmp_path / "whole")
+    for last in (1, 4):
+        with pytest.raises(KeyboardInterrupt):
+            train(out=tmp_path / "run", callback=stop_at(last), resume=True)
+    train(out=tmp_path / "run", resume=True)
+    whole, resumed = (load_network(tmp_path / run, method=Nested) for run in ("whole", "run"))
+    assert whole.weight.equal(resumed.weight)
+
+
+@pytest.mark.filterwarnings("ignore:Field name")
+def test_a_setting_may_have_the_name_of_a_hook_that_is_seldom_written(validated, tmp_path):
+    class Named(Plain):
+        optimiser: str = "adam"
+        agent: str = "mine"
+        batches: int = 2
+        save_interval: int = 0
+        steps_per_batch: int = 7
+        validation_batches: int = 3
+        stored: int = 1
+        lambda_: float = Field(0.9, alias="lambda")
+
+    class Child(Named):
+        pass
+
+    results = fit(Child, out=tmp_path, batches=5, stored=2, **{"lambda": 0.5}, **validated)
+    assert results["steps"] == 4 and results["validation_losses"]
+    settings = Run.open(tmp_path).identity.settings
+    assert [settings[name] for name in ("optimiser", "batches", "lambda_")] == ["adam", 5, 0.5]
+    assert load_agent(tmp_path, method=Child).temperature == 0
+
+
+def test_a_network_from_outside_the_hook_resumes_whole_and_is_no_benchmarks(small_tasks, tmp_path):
+    networks = [network := Rows(), deepcopy(network)]
+    first, second = (changed(network=lambda self, own, one=one: one) for one in networks)
+    fit(first, small_tasks, out=tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        fit(second, small_tasks, out=tmp_path / "run", callback=stop_at(2))
+    fit(second, small_tasks, out=tmp_path / "run", resume=True)
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
+    with pytest.raises(UsageError, match="gives the same weights each time"):
+        pong_mcts.run_benchmark(first, "medium", out=tmp_path / "b", source=small_tasks, workers=1)
+
+
+def test_an_unfinished_run_of_format_2_goes_on_sampling(short_games, tmp_path):
+    kind = changed(agent=lambda self, network: Plain.agent(self, network))
+    with pytest.raises(KeyboardInterrupt):
+        fit(kind, short_games, out=tmp_path, callback=stop_at(1))
+    Run.open(tmp_path).update(format_version=2, code=None)
+    fit(kind, short_games, out=tmp_path, resume=True)
+    assert load_agent(tmp_path, method=kind).temperature == 0.25
 
 
 def test_a_users_network_that_was_stopped_early_resumes_from_its_first_weights(
