@@ -65,6 +65,8 @@ class TrainingData:
         _loader_of(method)  # Refuses sizes that do not fit, before anything is read.
         if any(map(_is_by_gumbel, games)):
             method = method.for_gumbel()
+        if "behaviour_logprob" in method.needs() and _is_exploring(games):
+            method = method.for_exploring()
         method, ids = _choose(method, games)
         self.method = method.model_copy(update=kept)
         self.loader = self._training_loader(games.select(ids), device)
@@ -221,6 +223,12 @@ def _read_ahead(loader: partial[Any], device: torch.device) -> dict[str, Any]:
         return {}
     options = {"num_workers": max(1, default_workers() - 1), "pin_memory": can_pin(device)}
     return {name: value for name, value in options.items() if name not in loader.keywords}
+
+
+def _is_exploring(games: Games) -> bool:
+    """Whether the median probability of the action taken is below a half."""
+    logprobs = [game.read(["behaviour_logprob"])["behaviour_logprob"] for game in games]
+    return bool(np.median(np.concatenate(logprobs)) < np.log(0.5))
 
 
 def _is_by_gumbel(game: Game) -> bool:

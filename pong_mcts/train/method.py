@@ -138,6 +138,13 @@ class Method(Settings):
         """These settings, adapted to data from Gumbel search, whose visit counts are no policy."""
         return self
 
+    def for_exploring(self) -> Self:
+        """These settings, adapted to data in which most actions had a probability below a half.
+
+        It is called only if the method needs the column `behaviour_logprob`.
+        """
+        return self
+
     def starting_from(self, checkpoint: Checkpoint) -> Self:
         """These settings, adapted to the model that `fit`'s `init` names."""
         return self

@@ -12,6 +12,8 @@ TEMPERATURES = 0.0, 0.25
 _UPDATES = {"steps": 4_000, "batch": 192}
 _CLONING = _UPDATES | {"labels": "action"}
 _VALUES = _UPDATES | {"learning_rate": 0.004}
+_SEARCHING = {"simulations": 16, "policy_weight": 1.0, "value_weight": 10.0}
+_SEARCHING |= {"learning_rate": 0.0025, "weight_decay": 0.03}
 # What all of a method's candidates share. `pc` is not in the main table: it learns from search.
 FIXED: dict[str, dict[str, Any]] = {
     "bc": _CLONING,
@@ -40,8 +42,8 @@ CANDIDATES: dict[str, list[dict[str, Any]]] = {
     "iql": _each("beta", 1.0, 3.0, 15.0),
     "dt": _each("context", 1, 2, 4),
     "muzero": [
-        {"window": 64, "cloning": 0.5, "threshold": 0.0, "correction": 1.0},
-        {"window": 16, "cloning": 0.5, "threshold": 0.1, "correction": 0.5},
+        {"window": 64, "cloning": 0.5, "threshold": 0.0, "correction": 1.0} | _SEARCHING,
+        {"window": 16, "cloning": 0.5, "threshold": 0.1, "correction": 0.5} | _SEARCHING,
         {"window": 4, "cloning": 1.0, "threshold": 0.8, "correction": 0.5, "simulations": 8}
         | {"policy_weight": 10.0, "value_weight": 3.0, "learning_rate": 0.004, "weight_decay": 0.1},
     ],

@@ -18,7 +18,7 @@ METHODS = {
     "bc": ("bc:Cloning", "Behaviour cloning, from random weights."),
     "pc": ("pc:ProcedureCloning", "Procedure cloning: predict the search, then act."),
     "impala": ("impala:OfflineImpala", "IMPALA, on a dataset or on its own play."),
-    "filtered-bc": ("bc:FilteredCloning", "Cloning of the best tenth of the games."),
+    "filtered-bc": ("bc:FilteredCloning", "Cloning of the games with the highest returns."),
     "bcq": ("bcq:BatchConstrainedQ", "Discrete batch-constrained Q-learning."),
     "cql": ("cql:ConservativeQ", "Discrete conservative Q-learning."),
     "iql": ("iql:ImplicitQ", "Discrete implicit Q-learning."),

@@ -90,9 +90,8 @@ class FilteredCloning(Cloning):
     CROPPED = True
     CUDA_GRAPH = True
 
-    steps: Updates = 1_500
     share: float = Field(
-        0.1, gt=0, le=1, description="The share of the games to clone, rounded up."
+        0.9, gt=0, le=1, description="The share of the games to clone, rounded up."
     )
 
     def for_games(self, returns: Mapping[int, float]) -> tuple[Self, list[int]]:

@@ -57,8 +57,8 @@ class BatchConstrainedQ(ValueMethod):
     CROPPED = True
     CUDA_GRAPH = True
 
-    steps: Updates = 3_000
-    learning_rate: Rate = 2.5e-3
+    steps: Updates = 4_000
+    learning_rate: Rate = 4e-3
     weight_decay: Decay = 0.03
     discount: Discount = 0.98
     n_step: NStep = 5

@@ -37,15 +37,15 @@ class ConservativeQ(ValueMethod):
     CROPPED = True
     CUDA_GRAPH = True
 
-    steps: Updates = 3_000
-    learning_rate: Rate = 2.5e-3
+    steps: Updates = 4_000
+    learning_rate: Rate = 4e-3
     weight_decay: Decay = 0.03
     discount: Discount = 0.98
     n_step: NStep = 5
     target_rate: TargetRate = 0.03
     critic_weight: CriticWeight = 10.0
     alpha: float = Field(
-        0.02, ge=0, description="The weight of the conservative penalty, relative to the TD error."
+        1.0, ge=0, description="The weight of the conservative penalty, relative to the TD error."
     )
     temperature: Temperature = 0.0
 

@@ -167,7 +167,7 @@ class ReturnConditioned(Method):
     CUDA_GRAPH = True
     SAMPLES = True
 
-    steps: Updates = 2_000
+    steps: Updates = 4_000
     learning_rate: Rate = 4e-3
     weight_decay: Decay = 0.1
     context: int = Field(4, ge=1, le=MAX_CONTEXT, description="Steps that it attends to.")

@@ -142,7 +142,7 @@ class OfflineImpala(Impala):
 
     rollout: Rollout = 8
     entropy: Entropy = 0.0
-    cloning: CloningWeight = 0.3
+    cloning: CloningWeight = 0.1
 
     def record(self) -> dict[str, Any]:
         return super().record() | {"method": "offline impala"}

@@ -73,15 +73,15 @@ class ImplicitQ(ValueMethod):
     CUDA_GRAPH = True
     SAMPLES = True
 
-    steps: Updates = 2_000
-    learning_rate: Rate = 2.5e-3
+    steps: Updates = 4_000
+    learning_rate: Rate = 4e-3
     weight_decay: Decay = 0.03
     discount: Discount = 0.98
     n_step: NStep = 5
     target_rate: TargetRate = 0.03
     critic_weight: CriticWeight = 10.0
     expectile: float = Field(0.7, gt=0, lt=1, description="The expectile (tau) of Q that V learns.")
-    beta: float = Field(30.0, ge=0, description="The inverse temperature of the advantage weights.")
+    beta: float = Field(3.0, ge=0, description="The inverse temperature of the advantage weights.")
     shared_trunk: bool = Field(
         False,
         description="Let the policy and the critic share one encoder and MLP. Updates are faster, "

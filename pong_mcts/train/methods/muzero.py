@@ -6,7 +6,7 @@ Every target comes from searching the steps again with the current weights.
 import math
 from copy import deepcopy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -51,6 +51,21 @@ _ENCODED_AT_ONCE, _SEARCHED_AT_ONCE = 256, 128
 # Pixels in one unit of a position's target and of a speed's; and the middle of a frame.
 _POSITION, _SPEED, _MIDDLE = 20.0, 5.0, 50.0
 _TOO_FAST = 20  # Pixels in a step. Nothing moves so far: the ball was served again.
+# Offline, on data that shows what other actions lead to, search can be trusted to improve on it.
+EXPLORING_DEFAULTS: dict[str, Any] = {
+    "window": 64,
+    "cloning": 0.5,
+    "threshold": 0.0,
+    "correction": 1.0,
+    "simulations": 16,
+    "policy_weight": 1.0,
+    "value_weight": 10.0,
+    "learning_rate": 2.5e-3,
+    "weight_decay": 0.03,
+}
+
+PolicyWeight = Annotated[float, Field(ge=0, description="The weight of the policy loss.")]
+ValueWeight = Annotated[float, Field(ge=0, description="The weight of the value loss.")]
 
 
 class Targets(NamedTuple):
@@ -95,7 +110,8 @@ def reanalyse(
         np.concatenate(parts).reshape(*shape, -1) for parts in zip(*found, strict=True)
     )
     values = _values(segments, policies, action_values, planner.model.config.discount, correction)
-    arrays = policies, values, _auxiliary(segments), np.ptp(action_values, axis=2)
+    auxiliary = auxiliary_targets(segments.positions, segments.timesteps)
+    arrays = policies, values, auxiliary, np.ptp(action_values, axis=2)
     features = roots[1].unflatten(0, shape)
     return Targets(features, *(torch.from_numpy(array).float() for array in arrays))
 
@@ -122,11 +138,17 @@ def _values(
     return returns.T.clip(-1, 1)
 
 
-def _auxiliary(segments: Segments) -> np.ndarray:
-    speeds = np.diff(segments.positions, axis=1)
-    speeds[(np.abs(speeds) > _TOO_FAST) | (segments.timesteps == 0)[..., None]] = np.nan
-    positions = (segments.positions[:, 1:] - _MIDDLE) / _POSITION
-    return np.concatenate([positions, speeds / _SPEED], axis=2)
+def auxiliary_targets(positions: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
+    """Scaled positions and speeds `[B, T, 8]`, from positions that start one step earlier."""
+    speeds = np.diff(positions, axis=1)
+    speeds[(np.abs(speeds) > _TOO_FAST) | (timesteps == 0)[..., None]] = np.nan
+    return np.concatenate([(positions[:, 1:] - _MIDDLE) / _POSITION, speeds / _SPEED], axis=2)
+
+
+def auxiliary_errors(predicted: Tensor, targets: Tensor) -> Tensor:
+    """Huber's loss, averaged over the last axis. A target that is NaN adds nothing."""
+    huber = F.smooth_l1_loss(predicted, targets.nan_to_num(), beta=_HUBER_DELTA, reduction="none")
+    return (huber * ~targets.isnan()).mean(-1)
 
 
 class MuZeroLearner(nn.Module):
@@ -193,8 +215,8 @@ class MuZero(Method):
     batch: BatchSteps = 256
     learning_rate: Rate = 2.5e-3
     weight_decay: Decay = 0.03
-    policy_weight: float = Field(1.0, ge=0, description="The weight of the policy loss.")
-    value_weight: float = Field(10.0, ge=0, description="The weight of the value loss.")
+    policy_weight: PolicyWeight = 1.0
+    value_weight: ValueWeight = 10.0
     prefix_weight: float = Field(2.0, ge=0, description="The weight of the value-prefix loss.")
     consistency_weight: float = Field(2.0, ge=0, description="The weight of the consistency loss.")
     auxiliary_weight: float = Field(
@@ -238,10 +260,7 @@ class MuZero(Method):
         features, prefix = unroll(model, root, actions, prefixes)
         logits, values = model.predict(root._replace(features=features.flatten(0, 1)))
 
-        visible, auxiliary = ~wanted.auxiliary.isnan(), wanted.auxiliary.nan_to_num()
-        huber = F.smooth_l1_loss(
-            network.auxiliary_head(features), auxiliary, beta=_HUBER_DELTA, reduction="none"
-        )
+        auxiliary = auxiliary_errors(network.auxiliary_head(features), wanted.auxiliary)
         policy = F.cross_entropy(logits, wanted.policies.flatten(0, 1), reduction="none")
         weights = alive.float()
         weights[0] *= _ROOT_WEIGHT
@@ -253,7 +272,7 @@ class MuZero(Method):
             "value": _term(value, weights, self.value_weight),
             "prefix": _term(prefix, real[1:] | (prefixes != 0), self.prefix_weight),
             "consistency": _term(consistency, weights[1:], self.consistency_weight),
-            "auxiliary": _term((huber * visible).mean(2), weights, self.auxiliary_weight),
+            "auxiliary": _term(auxiliary, weights, self.auxiliary_weight),
         }
 
     def after_update(self, network: MuZeroLearner) -> None:
@@ -272,8 +291,9 @@ class OfflineMuZero(MuZero):
     """The MuZero learner, with a dataset in place of its own games.
 
     Nothing corrects an offline model about actions that the data lacks, and search is drawn to its
-    errors there. So the prior learns the data's actions beside the search's, and `threshold` can
-    keep search to the actions that the prior finds likely.
+    errors there. So by default the prior clones the data, and `threshold` keeps search to the
+    actions that the prior finds likely. On data whose player explores, the defaults are
+    `EXPLORING_DEFAULTS`: the prior also learns the search's policy, and search is free.
     """
 
     CONFIG = "mixed"
@@ -281,30 +301,38 @@ class OfflineMuZero(MuZero):
     ROUND = 25
 
     steps: Updates = 3_000
+    learning_rate: Rate = 4e-3
+    weight_decay: Decay = 0.1
+    policy_weight: PolicyWeight = 10.0
+    value_weight: ValueWeight = 3.0
     simulations: int = Field(
-        16, ge=1, le=MAX_SIMULATIONS, description="Simulations in each Reanalyse search."
+        8, ge=1, le=MAX_SIMULATIONS, description="Simulations in each Reanalyse search."
     )
     discount: Discount = 0.98
     correction: float = Field(
-        1.0, ge=0, le=1, description="1 gives Retrace(lambda) value targets, and 0 TD(lambda)."
+        0.5, ge=0, le=1, description="1 gives Retrace(lambda) value targets, and 0 TD(lambda)."
     )
     cloning: float = Field(
-        0.5, ge=0, le=1, description="The share of the data's action in a policy target."
+        1.0, ge=0, le=1, description="The share of the data's action in a policy target."
     )
     threshold: float = Field(
-        0.0,
+        0.8,
         ge=0,
         le=1,
         description="As in BCQ, search rules out an action whose prior is below this share of the "
-        "largest. Use it on data that seldom explores.",
+        "largest.",
     )
     window: int = Field(
-        64,
+        4,
         ge=4,
         le=256,
         description="Consecutive steps that are reanalysed together. Short windows make a round's "
         "samples less correlated, and long ones let value targets look further ahead.",
     )
+
+    def for_exploring(self) -> Self:
+        unset = EXPLORING_DEFAULTS.keys() - self.model_fields_set
+        return self.model_copy(update={name: EXPLORING_DEFAULTS[name] for name in unset})
 
     def loader(self) -> partial[Loader[Batch]]:
         size, rest = divmod(self.batch * _STEPS_PER_UNROLL, self.window)

@@ -130,23 +130,23 @@ class ProcedureCloning(Imitation):
         "states). If left out, search where the data has it.",
     )
     depth: int = Field(4, ge=1, lt=SEARCH_PATH_STEPS, description="Steps in the procedure.")
-    latent_weight: float = Field(1.0, ge=0, description="The weight of the hidden states' loss.")
-    pv_weight: float = Field(0.5, ge=0, description="The weight of the principal variation's loss.")
+    latent_weight: float = Field(4.0, ge=0, description="The weight of the hidden states' loss.")
+    pv_weight: float = Field(0.0, ge=0, description="The weight of the principal variation's loss.")
     width: int = Field(192, ge=1, le=4096, description="Units in the MLPs.")
 
     def adapted(self, columns: Collection[str]) -> Self:
         super().adapted(columns)
-        if "search_path" in columns:
-            return self.model_copy(update={"procedure": self.procedure or "search"})
+        if "search_path" in columns and self.procedure != "future":
+            return self.model_copy(update={"procedure": "search"})
         if self.procedure == "search":
             raise DataError("This data lacks the columns ['search_path']. Use procedure `future`.")
+        if "pv_weight" in self.model_fields_set:
+            self.refuse_changed("pv_weight", because="`future` has no principal variation")
         if self.procedure is None:
             say("This data has no `search_path`, so the procedure is the next rows' hidden states.")
         return self.model_copy(update={"procedure": "future"})
 
     def loader(self) -> partial[Loader[Batch]]:
-        if self.procedure == "future":
-            self.refuse_changed("pv_weight", because="`future` has no principal variation")
         window = 1 if self.procedure == "search" else 1 + self.depth
         return partial(
             make_loader, batch_size=self.batch, window=window, stride=1, hidden_states=True
