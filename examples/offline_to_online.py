@@ -1,6 +1,6 @@
 """Offline to online: how fast does `cql` pass its data, once it may play games of its own?
 
-    pong-mcts train cql --task medium --out runs/cql
+    pong-mcts train cql --task medium --steps 3000 --lr 0.0025 --alpha 0.02 --out runs/cql
     python examples/offline_to_online.py runs/cql runs/online
 
 Each round collects epsilon-greedy games, adds them to the offline data, and goes on training the
@@ -58,7 +58,8 @@ def main(
         new_steps += manifest["configs"]["light"]["splits"]["train"]["rows"]
         sources.insert(0, (games, "light"))
         init, run = run, out / f"round-{number}"
-        pong_mcts.fit("cql", sources, out=run, init=init, steps=updates, alpha=alpha, seed=seed)
+        settings: dict[str, Any] = {"steps": updates, "lr": 0.0025, "alpha": alpha, "seed": seed}
+        pong_mcts.fit("cql", sources, out=run, init=init, **settings)
         score(run)
 
 

@@ -1,7 +1,7 @@
 """Do `cql`'s and `iql`'s Q-values lie below the true ones, on actions in and out of the data?
 
-    pong-mcts train cql --task medium --out runs/cql
-    pong-mcts train iql --task medium --out runs/iql
+    pong-mcts train cql --task medium --steps 3000 --lr 0.0025 --alpha 0.02 --out runs/cql
+    pong-mcts train iql --task medium --steps 2000 --lr 0.0025 --beta 30 --out runs/iql
     python examples/q_values.py runs/cql runs/iql --out q_values.json
 
 The rows are drawn from the runs' training games. A true value is the return of taking the action

@@ -1,8 +1,8 @@
 """Train and score each run that the docs report and that has no score under `results/` yet.
 
-    python scripts/run_grid.py [--suite benchmark] [--method cql] [--task replay] [--seed 0]
+    python scripts/run_grid.py [--suite tuned] [--method cql] [--task replay] [--seed 0]
 
-The suites are `tuned`, `benchmark` (default settings), `search`, `hidden-states`, `harder` and
+The suites are `tuned`, `benchmark` (which has `dyna`), `defaults`, `search`, `hidden-states` and
 `baselines`. A method is tuned on a task before its first tuned run there. Training uses one core,
 so start the script once for each core, with another method or task. The runs stay in `runs/`.
 """
@@ -30,7 +30,7 @@ def make(row: Reported) -> Score:
         return outcome.scores[0]
     assert row.method is not None
     if row.settings.get("tuned"):
-        tune_once(row.method, row.task)
+        tune_once(str(row.method), row.task)
     options = {"out": row.folder, "protocol": row.protocol, "workers": 1, **row.settings}
     pong_mcts.run_benchmark(row.method, row.task, [row.seed], **options)
     run = Run.open(row.folder / f"{row.task}-{row.seed}")

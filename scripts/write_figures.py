@@ -54,8 +54,8 @@ def headlines_table() -> str:
     (early, _), (late, _) = min(played), max(played)
     gain = fmean(played[early, SIZE] - played[early, 0])
     plain, with_states = (
-        fmean(r for score in stored(name=name, task="expert-small") for r in score.returns)
-        for name in ("bc", "pc-states")
+        fmean(r for s in stored(suite=suite, name=name, task="expert-small") for r in s.returns)
+        for suite, name in (("hidden-states", "bc"), ("tuned", "pc tuned"))
     )
     rows = [
         (

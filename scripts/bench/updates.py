@@ -20,13 +20,14 @@ import typer
 from side_by_side import ROOT, copy_code
 
 from pong_mcts.runtime.files import write_json
+from pong_mcts.train.methods.muzero import EXPLORING_DEFAULTS
 
 RELEASE = "f64f5c5"
 TURN = 25  # Updates in a turn: one round of `muzero`.
 WARM_UP = 2  # Turns that are not counted, since they compile.
 TASK = "expert-small"
-# A method with settings that the release lacks. It is compared with the release's defaults.
-VARIANTS = {"iql-shared": ("iql", {"shared_trunk": True})}
+# A method with settings for today's side only. It is compared with the release's defaults.
+VARIANTS = {"iql-shared": ("iql", {"shared_trunk": True}), "muzero": ("muzero", EXPLORING_DEFAULTS)}
 # After each turn it prints the CPU time so far and its peak memory, and waits for a line.
 TRAIN = f"""
 import itertools, json, resource, sys, time, pong_mcts

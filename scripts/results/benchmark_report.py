@@ -2,7 +2,7 @@
 
 import json
 from functools import cache
-from statistics import fmean, median
+from statistics import median
 
 import numpy as np
 
@@ -12,17 +12,17 @@ from pong_mcts.benchmark.grid import describe_tasks
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.train.methods import METHODS, find_method
 from results.pages import ROOT, mean_return_text, table
-from results.plan import HARDER_PROTOCOLS, stored
+from results.plan import stored
+from results.tuning import tuned_table
 
 PAGE = ROOT / "docs/benchmark.md"
-# What a policy learns to predict, by the name of its runs.
+# What a policy learns to predict, by the suite and the name of its runs.
 LEARNED_FROM = {
-    "bc tuned": "the action taken, tuned (`bc --tuned`)",
-    "bc": "the visit counts (`bc`)",
-    "pc-states": "the visit counts and the hidden state (`pc --pv-weight 0`)",
-    "pc-line": "the visit counts and the principal variation (`pc --latent-weight 0`)",
-    "pc": "all three (`pc`)",
-    "pc tuned": "the best of three weightings (`pc --tuned`)",
+    ("tuned", "bc tuned"): "the action taken (`bc --tuned`)",
+    ("hidden-states", "bc"): "the visit counts (`bc`)",
+    ("hidden-states", "pc-random"): "the visit counts and an untrained encoder's features",
+    ("hidden-states", "pc-positions"): "the visit counts and the objects' positions and speeds",
+    ("tuned", "pc tuned"): "the visit counts and the expert's hidden state (`pc --tuned`)",
 }
 
 
@@ -53,10 +53,20 @@ def returns_table() -> str:
     return table(["Mean return", *(f"`{task}`" for task in found.tasks)], rows)
 
 
+def settings_table() -> str:
+    """The tuned settings that decide how much of its paper's idea a method keeps."""
+    chosen, rows = tuned_table(), []
+    for name, setting in ("dt", "context"), ("filtered-bc", "share"), ("muzero", "cloning"):
+        values = (f"{chosen[name][task][setting]:g}" for task in TASKS)
+        rows.append([f"`{name} --{setting}`", *values])
+    return table(["Setting", *(f"`{task}`" for task in TASKS)], rows)
+
+
 def costs_table() -> str:
     rows = []
     for name in METHODS:
-        if seconds := [score.seconds or 0 for score in stored(suite="benchmark", name=name)]:
+        scores = stored(name=f"{name} tuned") or stored(suite="benchmark", name=name)
+        if seconds := [score.seconds or 0 for score in scores]:
             usual = find_method(name).defaults()
             minutes = f"{median(seconds) / 60:.1f} (to {max(seconds) / 60:.1f})"
             rows.append([f"`{name}`", f"{usual['steps']:,}", usual["batch"], minutes])
@@ -65,8 +75,8 @@ def costs_table() -> str:
 
 def states_table() -> str:
     rows = []
-    for name, losses in LEARNED_FROM.items():
-        if returns := [score.returns for score in stored(name=name, task="expert-small")]:
+    for (suite, name), losses in LEARNED_FROM.items():
+        if returns := [s.returns for s in stored(suite=suite, name=name, task="expert-small")]:
             means = np.mean(returns, axis=1)
             interval = mean_return_text(returns)
             rows.append([losses, len(returns), interval, f"{min(means):.1f} to {max(means):.1f}"])
@@ -87,28 +97,18 @@ def search_table() -> str:
     return table(["Task", "With search", "The prior alone", "Search adds"], rows)
 
 
-def harder_table() -> str:
-    rows, protocols = [], ("sticky", *HARDER_PROTOCOLS)
-    for name in METHODS:
-        scores = stored(name=name, task="expert", seed=0)
-        if len(scores) == len(protocols):
-            rows.append([f"`{name}`", *(f"{fmean(score.returns):.1f}" for score in scores)])
-    return table(["Trained on `expert`", *(f"`{protocol}`" for protocol in protocols)], rows)
-
-
 def d3rlpy_table() -> str:
     found = json.loads((ROOT / "results/d3rlpy.json").read_bytes())
-    found["ours"]["returns"] = stored(name="cql", task="replay", seed=0)[0].returns
     rows = []
     for name in ("ours", "d3rlpy"):
-        batch, rate, returns = (found[name][k] for k in ("batch", "updates_per_second", "returns"))
-        rows.append([name, batch, rate, f"{batch * rate:,.0f}", f"{fmean(returns):.1f}"])
-    return table(["CQL", "Batch", "Updates a second", "Steps a second", "Mean return"], rows)
+        batch, rate = found[name]["batch"], found[name]["updates_per_second"]
+        rows.append([name, batch, rate, f"{batch * rate:,.0f}"])
+    return table(["CQL", "Batch", "Updates a second", "Steps a second"], rows)
 
 
 def tables() -> list[str]:
     results = normalised_table, improvement_table, returns_table, search_table
-    return [make() for make in (*results, costs_table, states_table, harder_table, d3rlpy_table)]
+    return [make() for make in (*results, settings_table, costs_table, states_table, d3rlpy_table)]
 
 
 def draw() -> None:

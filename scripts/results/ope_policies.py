@@ -26,16 +26,17 @@ class Run(NamedTuple):
     settings: dict[str, Any]
 
 
+_CQL, _IMPALA = {"alpha": 0.02, "learning_rate": 0.0025}, {"cloning": 0.3}
 RUNS = {
-    "cql-replay": Run("cql", "replay", {"steps": 1500}),
-    "impala-replay": Run("impala", "replay", {"steps": 1500}),
-    "filtered-bc-replay": Run("filtered-bc", "replay", {"steps": 800}),
-    "impala-noisy": Run("impala", "noisy", {"steps": 3000}),
-    "cql-noisy": Run("cql", "noisy", {"steps": 2000}),
+    "cql-replay": Run("cql", "replay", {"steps": 1500, **_CQL}),
+    "impala-replay": Run("impala", "replay", {"steps": 1500, **_IMPALA}),
+    "filtered-bc-replay": Run("filtered-bc", "replay", {"steps": 800, "share": 0.1}),
+    "impala-noisy": Run("impala", "noisy", {"steps": 3000, **_IMPALA}),
+    "cql-noisy": Run("cql", "noisy", {"steps": 2000, **_CQL}),
     "bc-medium": Run("bc", "medium", {"steps": 2000}),
-    "iql-medium": Run("iql", "medium", {"steps": 1000}),
+    "iql-medium": Run("iql", "medium", {"steps": 1000, "beta": 30, "learning_rate": 0.0025}),
     "bc-expert": Run("bc", "expert", {"steps": 3500}),
-    "iql-expert": Run("iql", "expert", {"steps": 1600, "beta": 3, "learning_rate": 0.004}),
+    "iql-expert": Run("iql", "expert", {"steps": 1600}),
     "bc-expert-small": Run("bc", "expert-small", {"steps": 1500}),
 }
 

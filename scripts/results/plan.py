@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 from pong_mcts.benchmark.comparison import TUNED_PRIOR
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.run.scores import NO_TASK, Score, read_score
-from pong_mcts.train.methods import METHODS
+from pong_mcts.train.method import Method
 from results.candidates import CANDIDATES
+from results.controls import ObjectPositions, RandomFeatures
 from results.pages import ROOT
 
 RESULTS, RUNS = ROOT / "results", ROOT / "runs"
 
-THREE_SEEDS = "replay", "medium", "medium-expert"
-# Procedure cloning with one of its two auxiliary losses left out.
-ABLATIONS = {"pc-states": {"pv_weight": 0}, "pc-line": {"latent_weight": 0}}
-HARDER_PROTOCOLS = "small-opponent", "small-paddle", "small-paddles", "whammy"
+# Procedure cloning with another target in place of the hidden state.
+CONTROLS = {"pc-random": RandomFeatures, "pc-positions": ObjectPositions}
+BOTH_LOSSES = {"latent_weight": 1.0, "pv_weight": 0.5}
 BASELINE_PROTOCOLS = "v4", "sticky"
 GAME_COUNTS = 1, 2, 8
 HOUR_OF_IMPALA = {
@@ -36,18 +36,18 @@ BASELINES: dict[str, tuple[str | None, dict[str, Any], int]] = {
     "random": (None, {}, 1),
     "bc": ("bc", {}, 3),
     "lstm": ("bc", {"core": "normal"}, 3),
-    "pc": ("pc", {}, 3),
+    "pc": ("pc", BOTH_LOSSES, 3),
     "bc-mixed": ("bc", {"config": "mixed", "labels": "action"}, 3),
-    "impala-offline": ("impala", {}, 3),
+    "impala-offline": ("impala", {"cloning": 0.3}, 3),
     "bc-2": ("bc", {"games": 2, "spread": False}, 1),
     **{
         f"{method}-on-{games}": (
             method,
-            {"games": games, "spread": False, "steps": 1000},
+            {"games": games, "spread": False, "steps": 1000, **losses},
             3 if games == 8 else 1,
         )
         for games in GAME_COUNTS
-        for method in ("bc", "pc")
+        for method, losses in (("bc", {}), ("pc", BOTH_LOSSES))
     },
     "impala-online": ("impala", {"online": True}, 1),
     "impala-hour": ("impala", {"online": True, "workers": 1, **HOUR_OF_IMPALA}, 1),
@@ -71,7 +71,7 @@ class Reported(NamedTuple):
 
     suite: str
     name: str
-    method: str | None
+    method: str | type[Method] | None
     settings: Mapping[str, Any]
     task: str
     seed: int
@@ -85,7 +85,7 @@ class Reported(NamedTuple):
 
     @property
     def file(self) -> str:
-        where = self.protocol if self.suite in ("baselines", "harder") else self.task
+        where = self.protocol if self.suite == "baselines" else self.task
         return f"{self.suite}/{self._stem}.{where}.{self.seed}.json"
 
     @property
@@ -101,22 +101,17 @@ def planned() -> Iterator[Reported]:
                 yield Reported("tuned", f"{name} tuned", name, tuned, task, seed)
                 if name == "muzero":
                     yield Reported("tuned", TUNED_PRIOR, name, tuned, task, seed, simulations=0)
-    for task, offered in TASKS.items():
-        for name in (name for name in METHODS if name != "bcq"):
-            if name != "pc" or "hidden_state" in offered.columns:
-                asks_about_states = task == "expert-small" and name in ("bc", "pc")
-                usual = 3 if task in THREE_SEEDS or name == "dyna" else 1
-                for seed in range(5 if asks_about_states else usual):
-                    yield Reported("benchmark", name, name, {}, task, seed)
-    for name, ablation in ABLATIONS.items():
-        for seed in range(5):
-            yield Reported("hidden-states", name, "pc", ablation, "expert-small", seed)
+            yield Reported("defaults", name, name, {}, task, 0)
+        for seed in range(3):
+            yield Reported("benchmark", "dyna", "dyna", {}, task, seed)
+    for seed in range(5):
+        yield Reported("hidden-states", "bc", "bc", {}, "expert-small", seed)
+    for name, control in CONTROLS.items():
+        for seed in range(3):  # They play greedily, as the tuned `pc` does.
+            yield Reported("hidden-states", name, control, {"temperature": 0}, "expert-small", seed)
     for seed in range(3):
         yield Reported("search", "muzero", "muzero", {}, "replay", seed)
         yield Reported("search", "muzero-prior", "muzero", {}, "replay", seed, simulations=0)
-    for name in ("bc", "pc", "cql"):
-        for protocol in HARDER_PROTOCOLS:
-            yield Reported("harder", name, name, {}, "expert", 0, protocol)
     for name, (method, settings, seeds) in BASELINES.items():
         if method and name != "impala-hour":  # They were measured without the fast paths.
             settings = settings | {"sparse_encoder": False, "newton_schulz_steps": 5}

@@ -1,7 +1,10 @@
 import json
+from collections import defaultdict
 from functools import partial
+from statistics import fmean
 
 import pytest
+from oracles import ROOT
 from tracker import Tracking
 
 import pong_mcts
@@ -38,7 +41,7 @@ def test_tuned_settings_give_the_weights_of_the_same_settings_by_hand(table, sma
 def test_a_given_setting_replaces_the_tuned_value_and_the_defaults_stay(table):
     assert Setup.of("cql", {"tuned": True, "alpha": 3}, "replay").method.alpha == 3
     assert Setup.of("cql", {"tuned": True, "seed": 2}, "replay").label == "cql tuned"
-    assert Setup.of("cql", {"tuned": False}, "replay").method.alpha == 0.02
+    assert Setup.of("cql", {"tuned": False}, "replay").method.alpha == 1.0
 
 
 def test_a_benchmark_takes_each_tasks_own_settings_under_one_name(table, small_tasks, tmp_path):
@@ -75,3 +78,24 @@ def test_a_missing_entry_is_refused_before_anything_is_built(
     with pytest.raises(UsageError, match=message):
         call(out="out", tuned=True)
     assert not (tmp_path / "out").exists() and not own_cache.exists()
+
+
+def test_the_defaults_are_the_candidates_that_tuned_best_over_all_tasks():
+    returns = defaultdict(lambda: defaultdict(list))
+    for path in ROOT.glob("results/tuning/*.json"):
+        tuning = json.loads(path.read_text())
+        for trial in tuning["trials"]:
+            settings = tuning["fixed"] | trial["settings"]
+            returns[tuning["method"]][*settings.items()] += trial["returns"]
+    assert len(returns) == 9
+    for name, trials in returns.items():
+        best = dict(max(trials, key=lambda settings: fmean(trials[settings])))
+        defaults = Setup.of(name, {}).method.record()
+        differing = {key for key, value in best.items() if defaults[key] != value}
+        assert differing <= {"temperature", "labels", "auxiliary_weight"}
+
+
+def test_muzeros_defaults_on_exploring_data_are_those_that_tuned_best_on_replay():
+    tuned = Setup.of("muzero", {"tuned": True}, "replay").method
+    adapted = Setup.of("muzero", {"auxiliary_weight": 0}).method.for_exploring()
+    assert adapted.record() == tuned.record()

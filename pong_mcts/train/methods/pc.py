@@ -114,7 +114,7 @@ class ProcedurePolicy(PolicyNetwork):
 
 
 class ProcedureCloning(Imitation):
-    """Losses on the hidden state, the search's principal variation and the action."""
+    """Losses on the hidden state, the action and, if asked, the search's principal variation."""
 
     CONFIG = "default"
     COLUMNS = ("hidden_state",)

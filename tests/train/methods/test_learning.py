@@ -18,8 +18,10 @@ SETTINGS = {
     "filtered-bc": {"steps": 15, "share": 0.3},
     "pc": {"steps": 20},
     "impala": {"steps": 30, "rollout": 1},
+    "cql": {"alpha": 0.02},
     "dt": {"steps": 150, "context": 1, "width": 32, "layers": 1},
-    "muzero": {"steps": 100, "simulations": 8, "batch": 40, "cloning": 0.1, "ema_rate": 0.5},
+    "muzero": {"steps": 100, "simulations": 8, "batch": 40, "cloning": 0.1, "ema_rate": 0.5}
+    | {"threshold": 0, "correction": 1, "policy_weight": 1, "value_weight": 10},
 }
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*scoreboard")]

@@ -26,7 +26,7 @@ from pong_mcts.train.value_method import ADVANTAGE_SCALE
 def prepared(name, data, **settings):
     """A method, its network with every weight scrambled, and a batch with a point in it."""
     torch.manual_seed(0)
-    method = find_method(name)(**settings)
+    method = find_method(name)(**settings).for_exploring()
     network = method.network(None)
     for weight in network.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
@@ -203,6 +203,16 @@ def test_muzeros_round_has_as_many_steps_whatever_the_window(all_players, window
     assert all(term.mean.isfinite() for term in method.losses(network, reanalysed, 0).values())
 
 
+@pytest.mark.parametrize(("config", "window", "cloning"), [("replay", 64, 0.5), ("medium", 4, 1)])
+def test_muzeros_defaults_follow_whether_the_data_explores(
+    all_players, tmp_path, config, window, cloning
+):
+    given = {"steps": 1, "batch": 4, "simulations": 2, "threshold": 0.8}
+    pong_mcts.fit("muzero", all_players, config=config, out=tmp_path, **given)
+    stored = Run.open(tmp_path).identity.settings
+    assert stored.items() >= (given | {"window": window, "cloning": cloning}).items()
+
+
 def test_muzeros_threshold_keeps_search_to_likely_actions_after_loading(all_players, tmp_path):
     options = {"config": "replay", "steps": 1, "batch": 4, "simulations": 2}
     pong_mcts.fit("muzero", all_players, out=tmp_path, threshold=0.3, **options)
@@ -250,10 +260,10 @@ def test_cloning_gumbel_search_learns_its_choice_and_not_its_visits(all_players,
     assert (targets.gather(2, batch.search_paths[..., :1].long()) == 1).all()
 
 
-def test_filtered_cloning_keeps_the_best_tenth():
+def test_filtered_cloning_keeps_the_best_share():
     returns = dict(enumerate([3, -5, 9, 9, 9, *[0] * 15]))
-    assert find_method("filtered-bc")().for_games(returns)[1] == [2, 3]
-    assert find_method("filtered-bc")().for_games({7: -20.0})[1] == [7]
+    assert find_method("filtered-bc")(share=0.1).for_games(returns)[1] == [2, 3]
+    assert find_method("filtered-bc")(share=0.1).for_games({7: -20.0})[1] == [7]
 
 
 @pytest.mark.parametrize("name", ["filtered-bc", "bcq", "cql", "iql", "dt", "muzero"])
@@ -261,6 +271,7 @@ def test_a_method_trains_resumes_and_plays(name, short_games, tmp_path, monkeypa
     monkeypatch.setattr("pong_mcts.train.method._SAVE_EVERY", 2)
     monkeypatch.setattr(find_method(name), "ROUND", min(find_method(name).ROUND, 3))
     options = {"config": "light", "steps": 4, "batch": 16, "games": 2}
+    options |= {"share": 0.5} if name == "filtered-bc" else {}
     whole = pong_mcts.fit(name, short_games, out=tmp_path / "whole", **options)
     assert 0 <= whole["accuracy"] <= 1 and len(whole["train_games"]) == 2 - (name == "filtered-bc")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

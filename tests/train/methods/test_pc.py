@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import pong_mcts
-from pong_mcts.errors import DataError
+from pong_mcts.errors import DataError, UsageError
+from pong_mcts.run.fit import train_run
 from pong_mcts.train.methods.pc import ProcedureCloning, ProcedureConfig, ProcedurePolicy, Thoughts
 
 
@@ -50,7 +51,7 @@ def test_the_targets_are_the_procedure_from_its_deepest_step_back(rows, procedur
 
 @pytest.mark.slow
 def test_procedure_cloning_learns_the_latent_the_pv_and_the_action(whole_games, tmp_path):
-    pong_mcts.fit("pc", whole_games, out=tmp_path, steps=100, batch=48)
+    pong_mcts.fit("pc", whole_games, out=tmp_path, steps=100, batch=48, pv_weight=0.5)
     curve = json.loads((tmp_path / "curve.json").read_text())
     for name in ("latent", "pv", "action"):
         assert np.mean([point[name] for point in curve[-10:]]) < 0.9 * curve[0][name]
@@ -68,6 +69,14 @@ def test_imported_data_trains_on_its_next_hidden_states(cli, short_games, tmp_pa
     assert not (tmp_path / "run").exists()
     assert cli("train", "pc", *options)[0] == 0
     assert pong_mcts.load_agent(tmp_path / "run").policy.config.procedure == "future"
+
+
+def test_the_future_refuses_a_pv_weight_unless_a_stored_run_has_it(short_games, tmp_path):
+    options = {"steps": 1, "batch": 4, "procedure": "future"}
+    with pytest.raises(UsageError, match="pv_weight would do nothing"):
+        pong_mcts.fit("pc", short_games, out=tmp_path, pv_weight=0.5, **options)
+    train_run("pc", short_games, tmp_path, options, stored={"pv_weight": 0.5})
+    assert json.loads((tmp_path / "run.json").read_text())["settings"]["pv_weight"] == 0.5
 
 
 def test_data_without_hidden_states_is_refused(rows, tmp_path):
