@@ -64,7 +64,8 @@ def true_action_values(
     Args:
         source: A dataset folder, a Hub id, or `None` for the bundled release, which is not built.
         episode_id, step: One row, or arrays that broadcast together.
-        policy: Anything that `load_agent` takes. One with a memory starts with an empty one.
+        policy: Anything that `load_agent` takes. One that has a memory, `reset` or `observe` is
+            first shown the game up to the row, with the recorded actions and rewards.
         actions: Roll out only these first actions: one list for all rows, or an array `[..., K]`
             with `K` actions for each row. By default, all six.
         rollouts: The number of rollouts for each action at each row.

@@ -49,9 +49,44 @@ def test_the_policy_sees_the_rows_frames_and_keeps_its_memory(sticky):
     policy, (source, _) = Still(), sticky
     found = true_action_values(source, 0, 20, policy, rollouts=1, max_steps=3)
     frames = pong_mcts.load(source, "light").with_format("numpy")[17:21]["observation"]
-    assert (policy.seen[0][0] == frames).all() and (policy.seen[1][0][:, :3] == frames[1:]).all()
-    assert [memories for _, memories in policy.seen] == [[None] * 6, [1] * 6, [2] * 6]
+    first, second, _ = seen = policy.seen[-3:]
+    assert (first[0] == frames).all() and (second[0][:, :3] == frames[1:]).all()
+    assert [memories for _, memories in seen] == [[20] * 6, [21] * 6, [22] * 6]
     assert not found.values.any() and np.isnan(found.errors).all()
+
+
+def test_a_memory_holds_the_whole_game_and_belongs_to_one_rollout(sticky):
+    class Keeps:
+        def act(self, stacks, memories):
+            self.memories = [memory or [] for memory in memories]
+            for memory, stack in zip(self.memories, stacks, strict=True):
+                memory.append(stack[-1])
+            return Decision(np.eye(6)[[0] * len(stacks)], self.memories)
+
+    source, policy = sticky[0], Keeps()
+    true_action_values(source, 0, [24, 0, 9], policy, actions=[2, 3], rollouts=1, max_steps=1)
+    frames = pong_mcts.load(source, "light").with_format("numpy")[:25]["observation"]
+    for memory, step in zip(policy.memories, [24, 24, 0, 0, 9, 9], strict=True):
+        assert np.array_equal(memory, frames[: step + 1])
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_policy_that_observes_hears_the_game_before_each_rollout(sticky, batched):
+    class Listens:
+        def reset(self):
+            heard.append([])
+
+        def __call__(self, frames):
+            return [0] * len(frames) if batched else 0
+
+        def observe(self, action, reward):
+            heard[-1].append(action)
+
+    (source, log), heard = sticky, []
+    policy = pong_mcts.load_agent(Listens(), batched=batched)
+    true_action_values(source, 0, [3, 7], policy, actions=[2, 3], rollouts=1, max_steps=2)
+    games = [game for block in heard for game in np.reshape(block, (len(block), -1)).T.tolist()]
+    assert games == [[*log.actions[:step], first, 0] for step in (3, 7) for first in (2, 3)]
 
 
 def test_all_six_actions_get_the_same_random_draws(sticky):
@@ -66,7 +101,7 @@ def test_all_six_actions_get_the_same_random_draws(sticky):
 
 def test_sticky_actions_are_drawn_anew_for_each_rollout(sticky):
     true_action_values(sticky[0], 0, 20, policy := Still(), rollouts=8, max_steps=3)
-    after_up = policy.seen[2][0][2::6]
+    after_up = policy.seen[-1][0][2::6]
     assert len({stack.tobytes() for stack in after_up}) > 1
 
 
@@ -79,7 +114,7 @@ def test_only_the_actions_that_are_asked_for_are_rolled_out(sticky):
         np.testing.assert_equal(some.returns, np.where(asked[..., None], every.returns, np.nan))
         np.testing.assert_equal(some.errors, np.where(asked, every.errors, np.nan))
     true_action_values(sticky[0], 0, [5, 9], policy := Still(), actions=2, rollouts=1, max_steps=2)
-    assert [len(stacks) for stacks, _ in policy.seen] == [2, 2]
+    assert [len(stacks) for stacks, _ in policy.seen[-3:]] == [1, 2, 2]
 
 
 def test_a_policy_that_draws_from_a_global_generator_is_seeded(sticky):
