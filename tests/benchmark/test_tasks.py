@@ -164,8 +164,10 @@ class TestTheBundledRelease:
         options = {"batch_size": 2, "window": 150, "shuffle": False, "hidden_states": True}
         (batch,) = pong_mcts.make_loader(task="short-expert", **options)
         arrays = load_file(tmp_path / "expert")
-        for name in ("search_path", "hidden_state"):
-            np.testing.assert_equal(arrays[name], batch[f"{name}s"].flatten(0, 1).numpy())
+        np.testing.assert_equal(arrays["hidden_state"], batch.hidden_states.flatten(0, 1).numpy())
+        paths = pong_mcts.load(task="short-expert").with_format("numpy")["search_path"][:]
+        assert (paths[:, 8] >= 0).any()  # Longer than in a batch.
+        np.testing.assert_equal(arrays["search_path"], paths)
 
 
 def test_a_folder_gives_only_the_tasks_games(small_tasks):

@@ -15,7 +15,7 @@ from pong_mcts.dataset.configs import CONFIGS, bundled_games, bundled_players
 from pong_mcts.dataset.env import make_env
 from pong_mcts.dataset.game import Game
 from pong_mcts.dataset.games import Games, open_games
-from pong_mcts.dataset.schema import BATCHED, COLUMNS
+from pong_mcts.dataset.schema import BATCHED, COLUMNS, path_width
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.dataset.upstream import KEYS
 from pong_mcts.dataset.write.build import epsilon_range
@@ -26,7 +26,7 @@ from pong_mcts.game.log import GameLog
 from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.runtime.files import StrPath, check_free, check_new_file, new_file, staged_folder
 from pong_mcts.runtime.progress import progress_bar
-from pong_mcts.spec import NUM_ACTIONS, SEARCH_PATH_STEPS, VERSION
+from pong_mcts.spec import NUM_ACTIONS, VERSION
 
 FORMATS = ("safetensors", "minari", "dqn-replay")
 _MINARI_ID = re.compile(r"([\w-]{2,}/)*[\w-]+-v\d+", re.ASCII)
@@ -107,10 +107,14 @@ def _write_safetensors(out: Path, games: Games) -> None:
     types = {name: np.dtype(COLUMNS[name].dtype).newbyteorder("<") for name in games.columns}
     # The widest type goes first, which keeps every array aligned.
     columns = sorted(types, key=lambda name: (-types[name].itemsize, "fuib".find(types[name].kind)))
+    shapes = {name: COLUMNS[name].shape for name in columns}
+    if "search_path" in shapes:  # Padded as in a dataset.
+        lengths = (log.search.path_lengths.max() for log in logs_of(games) if log.search)
+        shapes["search_path"] = (width := path_width(int(max(lengths))),)
     header, places, end = {}, {}, 0
     for name in columns:
         kind, size = types[name].kind, types[name].itemsize
-        shape = [games.steps, *COLUMNS[name].shape]
+        shape = [games.steps, *shapes[name]]
         places[name], end = end, end + math.prod(shape) * size
         header[KEYS[name][0] if name in KEYS else name] = {
             "dtype": "BOOL" if kind == "b" else f"{kind.upper()}{8 * size}",
@@ -123,8 +127,9 @@ def _write_safetensors(out: Path, games: Games) -> None:
         start = file.write(len(text).to_bytes(8, "little") + text)
         for game in _with_progress(games):
             for chunk in game.chunks(columns):
-                if "search_path" in chunk:  # Cut, as it is in a batch.
-                    chunk["search_path"] = chunk["search_path"][:, :SEARCH_PATH_STEPS]
+                if (paths := chunk.get("search_path")) is not None:
+                    padding = (0, 0), (0, width)
+                    chunk["search_path"] = np.pad(paths, padding, constant_values=-1)[:, :width]
                 for name, values in chunk.items():
                     file.seek(start + places[name])
                     places[name] += file.write(values.astype(types[name]).tobytes())
