@@ -68,8 +68,8 @@ def _is_unread(rows: object) -> TypeGuard[StoredRows]:
 def collate_steps(rows: Rows) -> Batch:
     """Collate single rows from any games into a batch with `T = 1`.
 
-    `scores` are the rewards. A single row shows its advantage only if it ends a rally, so the
-    others have 0.
+    `scores` are the rewards. A root value can only be compared with the rest of its rally, so rows
+    that have one give no `advantages`. For those, use `make_loader` with `window=1`.
     """
     check_not_empty(rows)
     _check_size([rows], "Use fewer rows.")
@@ -80,11 +80,11 @@ def collate_steps(rows: Rows) -> Batch:
         found = points_of_single_steps(rewards[:, 0], frames[:, 0, -1].numpy())
         if (points := points_or_rewards(found, rewards[:, 0])) is not None:
             columns["point"] = points[:, None]
-            if "root_value" in columns:
-                is_over = columns["point"] | columns.get("terminated", False)
-                columns["advantage"] = np.where(is_over, rewards - columns["root_value"], 0)
     count = len(frames)
-    return assemble(frames, columns, np.ones(count, np.int64), np.ones((count, 1), bool))
+    batch = assemble(frames, columns, np.ones(count, np.int64), np.ones((count, 1), bool))
+    if "root_value" in columns:
+        batch.labels.advantages, batch.labels.advantage_mask[:] = [], 0
+    return batch
 
 
 def collate_sequences(

@@ -30,8 +30,11 @@ def test_every_route_gives_them_whatever_the_scores_use(whole_games):
         assert batch.labels.advantages == expected
     assert collate_sequences([rows[:]], discount=0.5).labels.advantages == expected
     assert collate_records([RecordData.from_window(rows[:])]).labels.advantages == expected
-    alone = [reward and reward - value for reward, value in zip(rewards, values, strict=True)]
-    assert collate_steps(rows[:]).labels.advantages == pytest.approx(alone)
+    alone = collate_steps(rows[:])
+    assert alone.labels.advantages == [] and "advantages" not in alone["labels"]
+    assert not alone.labels.advantage_mask.any()
+    (singles,) = make_loader(rows, batch_size=300, window=1, shuffle=False)
+    assert singles.labels.advantages == expected
 
 
 def released_rows(config, index):
