@@ -64,8 +64,11 @@ def as_agent(
 
 def _batched_agent(policy: Any) -> Agent | None:
     """The agent of anything whose type says how it is called."""
-    if isinstance(policy, Agent) and not _hook_of(policy, "reset"):
-        return policy
+    if isinstance(policy, Agent):  # In a user's own subclass, the attributes may mean anything.
+        is_ours = isinstance(
+            policy, Expert | SamplingAgent | RandomAgent | FunctionAgent | ObjectAgent
+        )
+        return policy if is_ours and not _hook_of(policy, "reset") else ObjectAgent(policy)
     if isinstance(policy, WorldModel):
         return Expert(policy)
     if isinstance(policy, PolicyNetwork):
@@ -98,7 +101,8 @@ def _has_act(policy: Any) -> bool:
 def _hook_of(policy: object, name: str) -> Callable[..., Any] | None:
     """`policy`'s method `reset` or `observe`. A layer by that name is none."""
     hook = getattr(policy, name, None)
-    if not callable(hook) or isinstance(hook, nn.Module):
+    is_inherited = getattr(hook, "__func__", None) is Agent.observe  # It does nothing.
+    if not callable(hook) or isinstance(hook, nn.Module) or is_inherited:
         return None
     try:
         with suppress(ValueError):  # A built-in function may have no signature.
@@ -220,7 +224,8 @@ class ObjectAgent(Agent):
 
     def __init__(self, own: Any) -> None:
         self.own, self.name = own, type(own).__name__
-        self.network = own if isinstance(own, nn.Module) else None
+        networks = own, getattr(own, "network", None)
+        self.network = next((net for net in networks if isinstance(net, nn.Module)), None)
         self._reset, self._observe = hooks = _hooks_of(own)
         self.observes = any(hooks)
 

@@ -63,12 +63,20 @@ class Critic(NamedTuple):
     estimate: Callable[[np.ndarray], dict[str, np.ndarray]] = lambda stacks: {}
 
 
+class _NoDefault:
+    """Hides an inherited default, so that a torch module finds its own layer of that name."""
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        raise AttributeError
+
+
 class Agent:
     """A policy that plays many games at once. Any object with this `act` can serve as one.
 
     If it has `observe(actions, rewards)`, that is called after each step, with one entry for each
     game in the preceding call of `act`. If it has `reset()`, that is called before each block of
-    games. A subclass inherits these attributes, with their defaults.
+    games. The attributes and the `with_` methods are those of the package's own agents, as
+    `load_agent` gives them. A subclass of yours may use their names for anything.
 
     Attributes:
         name: What messages and pages call it.
@@ -103,6 +111,9 @@ class Agent:
         super().__init_subclass__(**options)
         if cls.observe is not Agent.observe:
             cls.observes = True
+        for name in Agent.__annotations__ if issubclass(cls, nn.Module) else ():
+            if next(base for base in cls.__mro__ if name in vars(base)) is Agent:
+                setattr(cls, name, _NoDefault())
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
         """Return the action probabilities for `B` games.

@@ -263,6 +263,33 @@ def test_an_object_with_act_is_reset_before_each_block(base):
     assert actions_of(evaluate(Steps(), 4, **SMALL)) == [[*range(6)]] * 4
 
 
+@pytest.mark.parametrize(
+    "bases",
+    [(torch.nn.Module, pong_mcts.Agent), (pong_mcts.Agent, torch.nn.Module), (pong_mcts.Agent,)],
+)
+def test_a_subclass_of_agent_may_use_its_attributes_names(bases, tmp_path):
+    class Own(*bases):
+        def __init__(self):
+            super().__init__()
+            self.network, self.critic = torch.nn.Linear(1, 6), torch.nn.Linear(1, 1)
+            self.world_model, self.batched = torch.nn.Identity(), False
+            self.temperature = torch.nn.Parameter(torch.ones(1))
+
+        def act(self, stacks, memories):
+            inputs = self.critic(self.world_model(self.temperature)).expand(len(stacks), 1)
+            prior = self.network(inputs).softmax(1).detach()
+            value = torch.zeros(len(stacks))
+            found = pong_mcts.mcts(prior, value, value, lambda s, _: (0, 1, prior, value, s))
+            return Decision(np.eye(6)[found.actions], search=found)
+
+    own = Own()
+    assert load_agent(own) is own
+    pong_mcts.collect(tmp_path, 2, agent=own, max_steps=2, workers=1)
+    labelled = pong_mcts.label(tmp_path, own)
+    assert labelled["visit_counts"][:] == pong_mcts.load(tmp_path)["visit_counts"][:]
+    assert "hidden_state" not in labelled.column_names
+
+
 def test_only_whole_games_have_a_normalised_score():
     whole = evaluate(lambda _: 0, 1, max_steps=2000)
     assert (whole.protocol, whole.cut, whole.returns) == ("sticky", 0, [-21])
