@@ -57,7 +57,7 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
         yield
     except ImportError:
         raise UsageError(
-            f"{purpose} needs its extra. In the checkout, run `pip install '.[{extra}]'`."
+            f"{purpose} needs its extra. Run `pip install 'pong-mcts[{extra}]'`."
         ) from None
 
 

@@ -213,4 +213,4 @@ for work in (lambda: build("out", ray="local"), lambda: pong_mcts.DBRecordData):
         print(error)
 """
     first, second = run_python(code, cwd=tmp_path).splitlines()
-    assert "pip install '.[ray]'" in first and "pip install '.[mongodb]'" in second
+    assert "install 'pong-mcts[ray]'" in first and "install 'pong-mcts[mongodb]'" in second

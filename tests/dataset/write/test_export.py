@@ -129,7 +129,7 @@ def test_mistakes_leave_everything_as_it_was(copy_of_short_games, tmp_path, monk
     with pytest.raises(UsageError, match=r"config 'episodes'.*default, light"):
         pong_mcts.export(data, new, config="episodes")
     monkeypatch.setitem(sys.modules, "minari", None)
-    with pytest.raises(UsageError, match=r"pip install '\.\[minari\]'"):
+    with pytest.raises(UsageError, match=r"pip install 'pong-mcts\[minari\]'"):
         pong_mcts.export(data, new, "minari")
     (data / "default/test-00000.parquet").write_bytes(b"cut")
     with pytest.raises(DataError, match=r"test-00000\.parquet is damaged"):
