@@ -73,7 +73,9 @@ def _released_discounts(steps: Columns, otherwise: float) -> np.ndarray | float:
     if log is None or log.search is None or "step" not in steps:
         return otherwise
     rows = slice(steps["step"][0], steps["step"][-1] + 1)
-    if not np.array_equal(log.search.root_values[rows], steps["root_value"]):
+    logged, values = log.search.root_values[rows], steps["root_value"]
+    # If `label` ran the same search again, floating-point error has changed a few values.
+    if logged.shape != values.shape or (logged == values).mean() < 0.5:
         return otherwise
     updates = 0 if log.created_at_steps is None else log.created_at_steps[rows]
     return np.interp(updates, _UPDATES, _DISCOUNTS)

@@ -55,6 +55,9 @@ def test_the_releases_rows_are_known_by_their_values(config, index):
     values = rows["root_value"].astype(float)
     expected = partial(literally, rows["reward"])
     assert collate_sequences([rows]).labels.advantages == expected(values, discount)
+    rounded = values + np.eye(9)[2] / 1024  # As when `label` runs the same search again.
+    again = collate_sequences([rows | {"root_value": rounded}])
+    assert again.labels.advantages == expected(rounded, discount)
     relabelled = rows | {"root_value": values / 2}
     assert collate_sequences([relabelled]).labels.advantages == expected(values / 2, 0.995)
 
