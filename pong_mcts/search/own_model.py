@@ -206,7 +206,13 @@ class NodeStates:
                     f"which has size {batch_size} in `prior`."
                 )
             shape = nodes, *leaf.shape
-            empty = leaf.new_empty(shape) if is_tensor(leaf) else np.zeros(shape, leaf.dtype)
+            try:
+                empty = leaf.new_empty(shape) if is_tensor(leaf) else np.zeros(shape, leaf.dtype)
+            except (MemoryError, RuntimeError) as error:  # Torch raises the second.
+                raise UsageError(
+                    f"Keeping {path} for {nodes:,} nodes takes {nodes * leaf.nbytes / 2**30:,.1f} "
+                    "GiB, which is not free. Use fewer roots or simulations, or a smaller state."
+                ) from error
             self._buffers[path] = empty
         self.device = next((leaf.device for leaf in leaves.values() if is_tensor(leaf)), None)
         self.store(0, root)

@@ -195,6 +195,14 @@ def test_mistakes_are_named(arguments, outputs, message):
         mcts(**given | {"recurrent_fn": lambda *_: answer} | arguments)
 
 
+@pytest.mark.parametrize(
+    "state", [np.broadcast_to(0.0, (2, 10**12)), torch.zeros(1).expand(2, 10**12)]
+)
+def test_states_that_cannot_fit_in_memory_are_refused(state):
+    with pytest.raises(UsageError, match="Keeping state for 10,001 nodes"):
+        mcts(GOOD["prior"], [0, 0], state, lambda *_: None, simulations=10_000)
+
+
 class Searcher:
     """It searches a model whose best action depends on the frames."""
 
