@@ -18,7 +18,7 @@ from pong_mcts.dataset.games import Games, Integers, logged_games, open_games
 from pong_mcts.errors import CheckpointError, DataError, UsageError, check_count
 from pong_mcts.game.agent import Agent, Followed, RecordedGame, as_array, follow
 from pong_mcts.run.load import open_agent
-from pong_mcts.runtime.cache import build_lock, cache_dir, writable
+from pong_mcts.runtime.cache import NAME_FILE, build_lock, cache_dir, writable
 from pong_mcts.runtime.files import StrPath, move, sha256_file
 from pong_mcts.runtime.processes import MAX_WORKERS, default_workers, run_jobs
 from pong_mcts.runtime.progress import progress_bar
@@ -194,6 +194,8 @@ def search_trees(
             for path, sha256, count in results:
                 hashes[path] = sha256
                 bar.update(count)
+        name = f"{len(places):,} tree(s): config {games.config}, {games[0].split}"
+        (scratch / NAME_FILE).write_text(name, encoding="utf-8")
         # Named by its content, so that a repeated call takes no more room and none finds old trees.
         folder = scratch.with_name(digest(*(hashes[path] for path, _, _ in jobs))[:32])
         with build_lock(folder):

@@ -10,6 +10,7 @@ from oracles import ROOT
 import pong_mcts
 from pong_mcts import PongError, SearchTree, search_tree, search_trees
 from pong_mcts.analysis import trees as trees_module
+from pong_mcts.runtime.cache import NAME_FILE
 
 
 def test_a_configs_trees_give_its_rows_and_read_as_traces(all_players):
@@ -45,6 +46,8 @@ def test_a_repeated_call_takes_no_room_and_changed_weights_give_new_trees(own_ca
     agent = pong_mcts.load_agent("medium", simulations=2)
     first, again = (search_trees(None, agent, rows=[40]) for _ in range(2))
     assert first.cache_files == again.cache_files
+    (named,) = {file.read_text() for file in own_cache.glob(f"trees/*/{NAME_FILE}")}
+    assert named.startswith(f"{len(first)} tree(s): config ")
     agent.world_model.value_head.bias.data += 1
     assert search_trees(None, agent, rows=[40])[0]["values"][0] > first[0]["values"][0] + 0.5
     assert not (own_cache / "release").exists() and len([*own_cache.glob("trees/*/")]) == 2
