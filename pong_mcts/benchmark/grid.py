@@ -118,7 +118,7 @@ class Folder:
         settings, label = run.identity.settings, str(run.record.get("label"))
         is_same_task = settings.get("task") == job.task
         ignored = ["seed"] if is_same_task else ["seed", "task", "task_hash"]
-        if odd := run.identity.differences(Identity(dict(job.asked), self._code), ignored):
+        if odd := run.as_asked.differences(Identity(dict(job.asked), self._code), ignored):
             return odd
         if self._overwrite and self._code.hashes and run.identity.code.hashes is None:
             return "unknown code"

@@ -43,14 +43,8 @@ from pong_mcts.runtime.torch_state import restoring_random_state, seed_everythin
 from pong_mcts.train.stage import RUN_FILE
 
 # Errors that point to a mistake in the code or to the machine, and not to the numbers in training.
-_MISTAKES: tuple[type[Exception], ...] = (
-    AttributeError,
-    ImportError,
-    KeyError,
-    NameError,
-    TypeError,
-)
-_MISTAKES += (DataError, MemoryError, NotImplementedError, OSError)
+_IN_THE_CODE = AttributeError, ImportError, KeyError, NameError, NotImplementedError, TypeError
+_MISTAKES = *_IN_THE_CODE, DataError, MemoryError, OSError
 
 
 @dataclass(frozen=True)
@@ -290,7 +284,7 @@ def _may_be_divergence(error: Exception, folder: Path) -> bool:
         return False
     if isinstance(error, OverflowError | FloatingPointError):
         return True
-    if re.search(r"\b(nan|inf)\b", str(error), re.IGNORECASE):
+    if re.search(r"\b(nan|inf|overflow)\b", str(error), re.IGNORECASE):
         return True
     run = Run.find(folder)
     return run is not None and run.has_trained and not isinstance(error, _MISTAKES)

@@ -221,7 +221,7 @@ class _Plan:
 
         def is_same_trial(run: Run) -> bool:
             """A setting that a release adds changes the folder's name, but not the label."""
-            odd = run.identity.differences(self._settings[job.folder], ["seed", "init"])
+            odd = run.as_asked.differences(self._settings[job.folder], ["seed", "init"])
             has_label = job.label in (run.record["label"], run.name)
             return run.folder == job.folder or (has_label and not odd)
 

@@ -329,6 +329,9 @@ def train_run(
     if data is not None:
         identity["data"] = data.loader.state_dict()["data"]
         facts |= {"config": data.config, "has_data": data.loader.has_data}
+    given = {k: v for k, v in setup.method.record().items() if k in setup.method.model_fields_set}
+    if unadapted := {k: value for k, value in given.items() if identity.get(k) != value}:
+        facts["unadapted"] = unadapted
     if task is not None:
         facts["label"] = setup.label + f" network={class_name(own)}" * (own is not None)
     started = Run.start(out, Identity(identity, code), resume, ranks, device=where, **facts)

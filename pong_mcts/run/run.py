@@ -168,6 +168,12 @@ class Run(Stage):
         return Identity(self.record["settings"], Code(self.record["code"]))
 
     @property
+    def as_asked(self) -> Identity:
+        """Its identity with the settings as they were given, before the method adapted them."""
+        settings = self.record["settings"] | self.record.get("unadapted", {})
+        return Identity(settings, self.identity.code)
+
+    @property
     def results(self) -> dict[str, Any] | None:
         """What the run returned, or `None` if it has not finished."""
         results = self.record.get("results")

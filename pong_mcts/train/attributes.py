@@ -31,10 +31,14 @@ _INITIAL: Entry = "initial", None
 
 
 def attributes_of(method: Method) -> dict[str, Any]:
-    """Everything on `method` but its settings."""
+    """Everything on `method` that a hook can change, which includes a list among its settings."""
     every = vars(method) | (method.__pydantic_private__ or {})
-    declared = {*type(method).model_fields, *method.__class_vars__}
-    return {name: value for name, value in every.items() if name not in declared}
+    fixed = method.__class_vars__ | {
+        name
+        for name, field in type(method).model_fields.items()
+        if field.exclude or not isinstance(every.get(name), list | dict | set | deque)
+    }
+    return {name: value for name, value in every.items() if name not in fixed}
 
 
 def _set(method: Method, name: str, value: object) -> None:
@@ -58,7 +62,8 @@ def saved_attributes(method: Method) -> dict[str, Entry]:
     """An entry for each attribute. What the class makes by itself, such as a password, has none."""
     if not attributes_of(method):
         return {}
-    initial = {name: data for name, _, data in _entries(_unused(method))}
+    settings = type(method).model_fields
+    initial = {name: data for name, _, data in _entries(_unused(method)) if name not in settings}
     return {
         name: _INITIAL if data == initial.get(name) else entry
         for name, entry, data in _entries(method)

@@ -57,7 +57,7 @@ class TrainingData:
         kept: Mapping[str, Any],
         is_own: bool,
     ) -> None:
-        self._ranks, self._task, self.config = ranks, games.task, games.config
+        self._ranks, self.task, self.config = ranks, games.task, games.config
         self._games, self._validation, self._is_own = games, validation, is_own
         if method.games is not None and "spread" not in method.model_fields_set:
             method = method.model_copy(update={"spread": True})
@@ -72,13 +72,13 @@ class TrainingData:
         self.loader = self._training_loader(games.select(ids), device)
 
     def check_games(self, games: Games) -> None:
-        """On a task, refuse any but its training games: the run will carry the task's hash."""
+        """Refuse any but the task's training games, because the run will carry its hash."""
         ids = set(self._games.ids)
-        for game in games if self._task is not None else ():
-            if (game.task, game.split) != (self._task, self._games[0].split) or game.id not in ids:
+        for game in games:
+            if (game.task, game.split) != (self.task, self._games[0].split) or game.id not in ids:
                 raise UsageError(
                     f"{type(self.method).__name__} reads the game {game.id}, which is not one of "
-                    f"the training games of the task {self._task}. Read only those, or give a "
+                    f"the training games of the task {self.task}. Read only those, or give a "
                     "dataset in place of the task."
                 )
 
@@ -104,7 +104,7 @@ class TrainingData:
         self, network: nn.Module, step: int, batches: int | None = None
     ) -> dict[str, float]:
         """The mean of each loss term on a task's validation games, after `step` updates."""
-        if self._task is None or not self._validation:
+        if self.task is None or not self._validation:
             return {}
         sums: dict[str, float] = defaultdict(float)
         sizes: dict[str, float] = defaultdict(float)
@@ -128,9 +128,9 @@ class TrainingData:
         results: dict[str, Any] = {
             "accuracy": self._accuracy(network),
             "train_games": self.loader.episode_ids,
-            "held_out_games": ids if self._task is None else [],
+            "held_out_games": ids if self.task is None else [],
         }
-        if self._task is not None:
+        if self.task is not None:
             losses = partial(self.validation_losses, network, self.method.steps)
             results["validation_games"] = ids
             results["validation_losses"] = self._ranks.first_does(losses)
@@ -140,7 +140,7 @@ class TrainingData:
         """The share of held-out steps at which the player's most likely action is the target's."""
         keywords = _loader_of(self.method).keywords
         frames, burn_in = keywords.get("frame_stack", FRAME_STACK), keywords.get("burn_in", 0)
-        if self._task is not None or not self._validation:
+        if self.task is not None or not self._validation:
             return None
         sizes = {"batch_size": 32, "window": 8, "burn_in": burn_in, "frame_stack": frames}
         loader = make_loader(self._validation, shuffle=False, rank=0, world_size=1, **sizes)
@@ -195,7 +195,7 @@ class TrainingData:
 @contextmanager
 def reading_only(data: TrainingData | None) -> Iterator[None]:
     """Inside the block, a loader that is read is refused if its games are not the task's."""
-    token = CHECK_GAMES.set(data.check_games if data else None)
+    token = CHECK_GAMES.set(data.check_games if data and data.task else None)
     try:
         yield
     finally:

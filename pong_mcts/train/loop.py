@@ -92,7 +92,7 @@ def train(
     _restore(method, training, size)
     step = training.step = run.step
     kinds = _kinds_of_attributes(method)
-    masked = non_finite(network)  # A user's network may have a use for some, as in a mask.
+    masked = non_finite(method, network)  # A user may have a use for some, as in a mask.
     has_callback = any(ranks.gather(monitoring.callback is not None))
 
     @contextmanager
@@ -129,7 +129,9 @@ def train(
             *earlier, (_, numbers) = backlog.read()
             for logged in earlier:
                 run.log(*logged)
-            for name, kind in non_finite(network) - masked if is_evaluated or folders else ():
+            for name, kind in (
+                non_finite(method, network) - masked if is_evaluated or folders else ()
+            ):
                 raise TrainingError(
                     f"Training stopped at step {step}: some of {name} is {kind}. "
                     "The last good checkpoint is kept."

@@ -130,13 +130,16 @@ def plays_with_player(method: Method, network: nn.Module) -> bool:
         return played_part(*copies) is not None
 
 
-def non_finite(network: nn.Module) -> Counter[tuple[str, str]]:
-    """The number of NaNs in each of its tensors, and of infinities in each of its weights."""
+def non_finite(method: Method, network: nn.Module) -> Counter[tuple[str, str]]:
+    """The number of NaNs in each tensor of their modules, and of infinities in each weight."""
     found: Counter[tuple[str, str]] = Counter()
-    for name, tensor in [*network.named_parameters(), *network.named_buffers()]:
-        if not tensor.isfinite().all():
-            found[name, "NaN"] = int(tensor.isnan().sum())
-            found[name, "infinite"] = int(tensor.isinf().sum()) * isinstance(tensor, nn.Parameter)
+    kept = {k: value for k, value in attributes_of(method).items() if isinstance(value, nn.Module)}
+    for prefix, module in {"": network, **kept}.items():
+        for name, tensor in [*module.named_parameters(prefix), *module.named_buffers(prefix)]:
+            if not tensor.isfinite().all():
+                is_weight = isinstance(tensor, nn.Parameter)
+                found[name, "NaN"] = int(tensor.isnan().sum())
+                found[name, "infinite"] = int(tensor.isinf().sum()) * is_weight
     return found
 
 

@@ -65,6 +65,7 @@ class Settings(BaseModel):
             messages = {
                 "value_error": str(facts.get("error")),
                 "literal_error": f"Unknown {name} {error['input']!r}. Use {facts.get('expected')}.",
+                "missing": f"The setting {name} has no default. Give it a value.",
                 "extra_forbidden": f"Unknown setting {name!r}. Choose from: {known}.",
             }
             other = (
@@ -81,6 +82,15 @@ class Settings(BaseModel):
             raise UsageError(f"learning_rate must be greater than 0, got {self.learning_rate}.")
         if self.newton_schulz_steps not in (3, 5):
             raise UsageError(f"newton_schulz_steps must be 3 or 5, got {self.newton_schulz_steps}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        try:
+            super().__setattr__(name, value)
+        except ValidationError:
+            raise UsageError(
+                f"`self.{name}` cannot be set, because settings are frozen. Keep state in a name "
+                f"that begins with an underscore, such as `self._{name}`."
+            ) from None
 
     def __iter__(self) -> Any:
         """Each setting's name and value. Pydantic would add cached properties."""

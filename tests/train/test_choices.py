@@ -103,6 +103,8 @@ def scheduled(self, network):
             lambda: type("Sub", (find_method("online impala"),), {"losses": Plain.losses}),
             "`Sub.losses` would do nothing",
         ),
+        (lambda: changed(after_update=lambda self, _: setattr(self, "n", 1)), "such as `self._n`"),
+        (lambda: changed(__annotations__={"gamma": float}), "gamma has no default"),
         (lambda: with_field("steps", 0), "steps must be"),
         (lambda: with_field("learning_rate", 0.0), "learning_rate must be greater than 0"),
         (
@@ -287,6 +289,7 @@ Stored = namedtuple("Stored", "batch step")
 class Nested(Plain):
     """It keeps objects within objects, weights with their optimiser, and objects made on need."""
 
+    counts: list[int] = Field([0])
     _normaliser = PrivateAttr(default_factory=Normaliser)
     _buffer: list = PrivateAttr(default_factory=list)
     _target = None
@@ -304,11 +307,15 @@ class Nested(Plain):
     def losses(self, network, batch, step):
         self._buffer.append(Stored(batch, step))
         self._is_odd = not self._is_odd
+        self.counts[0] += 1
         if self._target is None:
             self._target = deepcopy(network).requires_grad_(False)
         past = self._buffer[step // 2]
         loss = self._normaliser(super().losses(network, past.batch, step)["nll"].mean)
-        loss = loss + (network.bias - self._target.bias).square().sum() * self.noise.rand()
+        loss = (
+            loss
+            + (network.bias - self._target.bias).square().sum() * self.noise.rand() * self.counts[0]
+        )
         self._dual.zero_grad()
         (self._log_alpha * loss.item()).backward()
         self._dual.step()
@@ -407,6 +414,26 @@ def test_weights_that_the_last_update_ruins_do_not_finish_the_run(short_games, t
     with pytest.raises(TrainingError, match="step 1: some of bias is NaN"):
         fit(ruining, short_games, out=tmp_path, steps=1)
     assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_nor_do_ruined_weights_on_the_method(short_games, tmp_path):
+    class Ruining(Remembering):
+        def after_update(self, network):
+            self._average.bias.data.fill_(math.nan)
+
+    with pytest.raises(TrainingError, match=r"some of _average\.bias is NaN"):
+        fit(Ruining, short_games, out=tmp_path, steps=1)
+
+
+def test_a_benchmark_goes_on_with_a_setting_that_its_method_adapts(small_tasks, tmp_path):
+    halving = changed(adapted=lambda self, _: self.model_copy(update={"clip": self.clip / 2}))
+    small = {"source": small_tasks, "episodes": 1, "max_steps": 2, "workers": 1}
+    run = partial(pong_mcts.run_benchmark, halving, "medium", out=tmp_path, **small)
+    run(1, clip=4)
+    (row,) = run(2, clip=4).methods.values()
+    assert row.cells["medium"].seeds == 2
+    with pytest.raises(UsageError, match="was made with clip=4"):
+        run(2, clip=2)
 
 
 def test_the_default_agent_is_greedy_unless_it_samples_or_its_file_is_old(short_games, tmp_path):
