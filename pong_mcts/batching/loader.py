@@ -6,7 +6,6 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -21,7 +20,7 @@ from pong_mcts.batching.batch import Batch, check_batch_bytes, is_mps, step_byte
 from pong_mcts.batching.frame_store import FrameStore, usual_columns
 from pong_mcts.batching.labels import DISCOUNT, Returns
 from pong_mcts.batching.windows import MAX_WINDOW, WindowIndex, WindowReader, returns_of
-from pong_mcts.dataset.games import Games, Sources, open_games
+from pong_mcts.dataset.games import CHECK_GAMES, Games, Sources, open_games
 from pong_mcts.dataset.load import check_build_workers, describe_files
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import (
@@ -37,9 +36,6 @@ from pong_mcts.spec import FORMAT_VERSIONS
 
 Made = TypeVar("Made", covariant=True)
 Read = Callable[[np.ndarray], Any]
-
-# While a method trains on a task, this is called with the games of each loader that is read.
-CHECK_GAMES: ContextVar[Callable[[Games], None] | None] = ContextVar("check_games", default=None)
 
 
 class Reader(Protocol[Made]):

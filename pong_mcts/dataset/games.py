@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
 from operator import add
@@ -188,6 +189,10 @@ def _as_ranges(ids: list[int]) -> str:
     runs = np.split(sorted(ids), np.flatnonzero(np.diff(sorted(ids)) > 1) + 1) if ids else []
     texts = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     return ", ".join(texts[:10]) + (" and more" if len(texts) > 10 else "") or "none"
+
+
+# While a method trains on a task, this is called with the games of each loader and each `load`.
+CHECK_GAMES: ContextVar[Callable[[Games], None] | None] = ContextVar("check_games", default=None)
 
 
 class Part(NamedTuple):

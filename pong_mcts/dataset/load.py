@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets.exceptions import DatasetGenerationError
 
-from pong_mcts.dataset.games import Games, Part, find_parts
+from pong_mcts.dataset.games import CHECK_GAMES, Games, Part, find_parts
 from pong_mcts.dataset.schema import DETAILED
 from pong_mcts.dataset.source import Manifest, Source, damaged, find_source, is_imported
 from pong_mcts.dataset.tables import LoadedRows, StoredGame
@@ -127,6 +127,8 @@ def load(
     check_build_workers(build_workers)
     asked = None if task is not None and config == "default" else config
     parts, shards = find_parts(source, asked, split, task, revision), []
+    if check := CHECK_GAMES.get():
+        check(Games(game for part in parts for game in part.games()))
     columns = None if task is None else list(TASKS[task].columns)
     for part in parts:
         name = part.config_to_read("hidden_state" in columns) if columns else part.config

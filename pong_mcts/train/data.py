@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from pong_mcts.batching.loader import CHECK_GAMES, Loader, make_loader
+from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.batching.transitions import make_transitions
 from pong_mcts.dataset.game import Game
-from pong_mcts.dataset.games import Games
+from pong_mcts.dataset.games import CHECK_GAMES, Games
 from pong_mcts.errors import ShapeError, UsageError, check_count
 from pong_mcts.nets.modules import can_pin, device_of
 from pong_mcts.runtime.processes import default_workers
@@ -194,7 +194,7 @@ class TrainingData:
 
 @contextmanager
 def reading_only(data: TrainingData | None) -> Iterator[None]:
-    """Inside the block, a loader that is read is refused if its games are not the task's."""
+    """Inside the block, `load` and any loader refuse games that are not the task's."""
     token = CHECK_GAMES.set(data.check_games if data and data.task else None)
     try:
         yield

@@ -176,7 +176,7 @@ def failing(make_error, at_step):
 @pytest.mark.parametrize(
     ("diverge", "step", "kind"),
     [
-        (lambda: torch.distributions.Categorical(logits=torch.zeros(2) / 0), 0, ValueError),
+        (lambda: torch.distributions.Categorical(torch.zeros(2) / 0, None, True), 0, ValueError),
         (lambda: torch.linalg.cholesky(-torch.eye(2)), 1, RuntimeError),
         (lambda: 10.0**400, 0, OverflowError),
     ],

@@ -195,6 +195,17 @@ def test_a_task_is_refused_to_a_method_that_reads_other_games(small_tasks, tmp_p
     assert list(tmp_path.iterdir()) == []
 
 
+def test_on_a_task_a_hook_can_load_only_its_games(small_tasks, tmp_path):
+    def train(**data):
+        kind = changed(calibrate=lambda *_: pong_mcts.load(small_tasks, **data))
+        return fit(kind, small_tasks, task="medium", out=tmp_path)
+
+    for config in ("light", "episodes"):
+        with pytest.raises(UsageError, match="not one of the training games"):
+            train(config=config)
+    assert train(task="medium")["task"] == "medium"
+
+
 @pytest.fixture
 def validated(small_tasks):
     """The arguments of `fit` for a task that has validation games."""
