@@ -54,8 +54,8 @@ RUNS = {
     "bc": {"method": "bc", "config": "medium"},
     "pc": {"method": "pc", "task": "expert-small", "line_weight": 0.2},
     "impala": {"method": "impala", "task": "noisy", "trace": 0.5},
-    "cql": {"method": "cql", "task": "replay", "conservatism": 1},
-    "iql": {"method": "iql", "config": "replay", "sharpness": 3},
+    "cql": {"method": "cql", "task": "replay", "conservatism": 2},
+    "iql": {"method": "iql", "config": "replay", "sharpness": 5},
     "dt": {"method": "dt", "task": "medium", "context": 2, "temperature": 1},
     "muzero": {"method": "muzero", "task": "replay", "simulations": 2},
     "weighted": {"method": WeightedCloning, "sharpness": 1},
@@ -71,7 +71,7 @@ for name, settings in RUNS.items():
     pong_mcts.fit(source="data", out=name, **settings, **SIZES)
 pong_mcts.fit("expert", out="self-taught-run", **SELF_TAUGHT)
 pong_mcts.fit("impala", out="online", online=True, tables=2, steps=64, workers=1)
-table = pong_mcts.run_benchmark("cql", "replay", 2, out="grid", conservatism=1, **GAMES, **SIZES)
+table = pong_mcts.run_benchmark("cql", "replay", 2, out="grid", conservatism=2, **GAMES, **SIZES)
 Path("table.json").write_text(json.dumps(table.to_dict()))
 if hasattr(pong_mcts, "tune"):
     pong_mcts.tune("bc", "replay", {"lr": [0.001, 0.002]}, out="tuning", **GAMES, **SIZES)

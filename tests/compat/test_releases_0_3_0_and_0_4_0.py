@@ -84,7 +84,7 @@ def test_its_benchmark_opens_and_goes_on(released, small_tasks, tmp_path):
     assert now.cells["replay"].mean_return.value == row["cells"]["replay"]["mean_return"]["value"]
     for folder in ("grid", "grid-stopped"):
         out = shutil.copytree(folder, tmp_path / folder)
-        pong_mcts.run_benchmark("cql", "replay", 3, out=out, alpha=1, **SMALL)
+        pong_mcts.run_benchmark("cql", "replay", 3, out=out, alpha=2, **SMALL)
         (found,) = pong_mcts.compare(out).methods.values()
         assert found.cells["replay"].seeds == 3
         assert_same_weights(out / "replay-0", "grid/replay-0", ROUNDING)
