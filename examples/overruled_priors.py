@@ -39,6 +39,7 @@ def overruled_rows(data: str | None, agent: str, rows: int) -> Columns:
 def paired_returns(data: str | None, agent: str, rows: Columns, seed: int) -> np.ndarray:
     """`[rows, 2]`: the returns of the two actions, with the discount of the agent's Q-values."""
     prior = pong_mcts.load_agent(agent, simulations=0)
+    assert prior.world_model is not None
     found = pong_mcts.true_action_values(
         data,
         rows["episode_id"],

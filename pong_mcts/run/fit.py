@@ -46,7 +46,7 @@ from pong_mcts.train.model import (
     warm_start,
     write_model,
 )
-from pong_mcts.train.settings import ALIASES, Settings
+from pong_mcts.train.settings import ALIASES, Settings, shown
 from pong_mcts.train.stage import RUN_FILE, STATE_FILE
 
 Data: TypeAlias = "Sources | datasets.DatasetDict"
@@ -163,14 +163,12 @@ class Setup(NamedTuple):
         stored, chosen = stored or {}, _tuned_settings(kind, task) if tuned else {}
         chosen = {k: value for k, value in chosen.items() if tuned_first or k not in stored}
         configured = kind.restored(stored, **chosen | given)
-        defaults, record = kind.defaults(), configured.record()
-        shown = [
-            f"{k}={record[k] if isinstance(value, set | frozenset) else value}"
-            for k, value in configured
-            if k in record.keys() - {"seed"} and (k in given if tuned else value != defaults[k])
-        ]
-        label = [name, *["tuned"] * tuned, *shown, *[f"init={init}"] * (init is not None)]
-        return cls(name, configured, " ".join(label), init, Monitoring(**options))
+        if tuned:
+            label = " ".join([name, "tuned", *shown(configured, given)])
+        else:
+            label = kind.label(configured, name)
+        label += f" init={init}" * (init is not None)
+        return cls(name, configured, label, init, Monitoring(**options))
 
     @property
     def start(self) -> str:

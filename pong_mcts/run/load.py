@@ -2,10 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 from torch import nn
 
+from pong_mcts.agents.expert import Expert
 from pong_mcts.agents.policy import AnyPolicy, ObjectAgent, RandomAgent, as_agent
 from pong_mcts.errors import UsageError
 from pong_mcts.game.agent import Agent
@@ -17,6 +18,11 @@ from pong_mcts.train.method import Method
 from pong_mcts.train.model import trained_critic, trained_network, trained_policy
 
 
+@overload
+def load_agent(
+    source: Literal["expert", "self-taught", "medium"] = ..., *, simulations: int | None = ...
+) -> Expert: ...
+@overload
 def load_agent(
     source: AnyPolicy = "expert",
     *,
@@ -27,7 +33,18 @@ def load_agent(
     batched: bool = False,
     revision: str | None = None,
     method: type | None = None,
-) -> Any:
+) -> Agent: ...
+def load_agent(
+    source: AnyPolicy = "expert",
+    *,
+    simulations: int | None = None,
+    temperature: float | None = None,
+    network: nn.Module | None = None,
+    frame_stack: int | None = None,
+    batched: bool = False,
+    revision: str | None = None,
+    method: type | None = None,
+) -> Agent:
     """Make an agent from a name, a run, a checkpoint, a Hub id, a function or a module.
 
     The names are `expert`, `self-taught`, `medium`, `random` and those of `POLICIES`.

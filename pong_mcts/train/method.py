@@ -26,7 +26,7 @@ from pong_mcts.ops.losses import Term, search_targets
 from pong_mcts.runtime.ranks import Ranks
 from pong_mcts.train.cuda_graph import CapturedStep, Check, Step, is_capturable
 from pong_mcts.train.device import Backlog
-from pong_mcts.train.settings import Settings
+from pong_mcts.train.settings import Settings, shown
 from pong_mcts.train.stage import Stage
 
 _SAVE_EVERY = 500  # Batches between the checkpoints that a run resumes from.
@@ -121,6 +121,11 @@ class Method(Settings):
                     if field := getattr(base, "model_fields", {}).get(name):
                         cls.model_fields[name] = field
                 cls.model_rebuild(force=True)
+
+    def label(self, name: str) -> str:
+        """Its name in tables: `name`, followed by the settings that are not the defaults."""
+        defaults = self.defaults()
+        return " ".join([name, *shown(self, [k for k, value in self if value != defaults[k]])])
 
     def needs(self) -> tuple[str, ...]:
         """`COLUMNS`, and any further columns that these settings need."""
@@ -328,7 +333,7 @@ def check_logged_names(names: Collection[Any]) -> None:
 
 # Hooks that are called only through `hook_of`, so that a setting may have the same name.
 SHARED_NAMES = {"agent", "batches", "optimiser", "save_interval", "starting_from"}
-SHARED_NAMES |= {"steps_per_batch", "updater", "validation_batches"}
+SHARED_NAMES |= {"label", "steps_per_batch", "updater", "validation_batches"}
 HOOKS = [
     name
     for name, value in (vars(Settings) | vars(Method)).items()

@@ -1,6 +1,6 @@
 """The base of every run's settings. Their fields are also the options of its command."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -144,3 +144,13 @@ class Settings(BaseModel):
             if isinstance(value, set | frozenset):  # Its order differs from process to process.
                 record[name].sort(key=repr)
         return record
+
+
+def shown(settings: Settings, names: Collection[str]) -> list[str]:
+    """Those of `names` that tell methods apart in a table, each as `name=value`."""
+    record = settings.record()
+    return [
+        f"{name}={record[name] if isinstance(value, set | frozenset) else value}"
+        for name, value in settings
+        if name in names and name in record.keys() - {"seed"}
+    ]

@@ -2,6 +2,7 @@ import json
 
 import datasets
 import numpy as np
+import pytest
 import torch
 from oracles import raw_game
 
@@ -32,12 +33,14 @@ def test_medium_was_played_by_the_bundled_agent_and_the_package_is_small():
     assert info()["configs"]["episodes"]["splits"]["train"]["games"] == 180
 
 
-def test_a_bundled_name_yields_to_a_run_of_that_name(tmp_path, monkeypatch):
+def test_a_run_with_a_bundled_agents_name_must_be_named_by_its_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "medium").mkdir()  # As in a dataset's folder.
     assert pong_mcts.load_agent("medium").sha256 == sha256_file(AGENTS["medium"])
     (tmp_path / "medium/model.safetensors").write_bytes(AGENTS["expert"].read_bytes())
-    assert pong_mcts.load_agent("medium").sha256 == sha256_file(AGENTS["expert"])
+    assert pong_mcts.load_agent("./medium").sha256 == sha256_file(AGENTS["expert"])
+    with pytest.raises(pong_mcts.UsageError, match="names both"):
+        pong_mcts.load_agent("medium")
 
 
 def test_the_rows_are_the_emulators_and_the_players(all_players):

@@ -4,6 +4,7 @@ import ast
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from inspect import isabstract
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -51,7 +52,9 @@ def declared_settings(name: str) -> "type[Settings]":
     """
     if name == "expert":
         return _declared("pong_mcts.train.expert.pipeline", "ExpertSettings")
-    return _declared(*f"{__name__}.{_CLASSES[name]}".split(":"))
+    declared = _declared(*f"{__name__}.{_CLASSES[name]}".split(":"))
+    # A file that takes `Method` from the package's top has imported the real class, and torch.
+    return find_method(name) if isabstract(declared) else declared
 
 
 @cache

@@ -2,6 +2,7 @@ import json
 import math
 import pickle
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -36,7 +37,11 @@ def test_orthogonalising_keeps_the_singular_vectors(shape):
 
 @pytest.mark.slow
 def test_cloning_learns_what_carries_over_to_a_held_out_game(whole_games, tmp_path):
-    results = pong_mcts.fit("bc", whole_games, out=tmp_path, steps=150, batch=64)
+    rows = pong_mcts.load(whole_games, "light")
+    first = rows["episode_id"][:].count(0)
+    parts = {"train": range(first), "validation": range(first, len(rows))}
+    splits = datasets.DatasetDict({name: rows.select(part) for name, part in parts.items()})
+    results = pong_mcts.fit("bc", splits, out=tmp_path, steps=150, batch=64)
     assert (results["train_games"], results["held_out_games"]) == ([0], [1])
 
     agent, right, labels = pong_mcts.load_agent(tmp_path, temperature=0), [], []
