@@ -1,6 +1,6 @@
 """The time of an update on a GPU, with and without its CUDA graph, beside one core of the CPU.
 
-    python scripts/bench/cuda.py bc iql dt
+    python scripts/bench/gpu_update.py bc iql dt
 
 Each method trains with its default settings on `expert-small`, so loading and logging count.
 """
