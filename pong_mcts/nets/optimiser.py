@@ -85,10 +85,7 @@ class Muon(torch.optim.Optimizer):
                 square = state.setdefault("square", weight.grad.square())
                 square.lerp_(weight.grad.square(), 1 - _SECOND_MOMENTUM)
                 change = 0.5 * momentum / (square.sqrt() + 1e-8)
-            if isinstance(group["lr"], Tensor):  # In a CUDA graph.
-                weight.addcmul_(change, group["lr"], value=-1)
-            else:
-                weight.sub_(change, alpha=group["lr"])
+            weight.sub_(change, alpha=group["lr"])
 
 
 @torch.no_grad()

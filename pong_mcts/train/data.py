@@ -17,7 +17,6 @@ from pong_mcts.dataset.game import Game
 from pong_mcts.dataset.games import CHECK_GAMES, Games
 from pong_mcts.errors import ShapeError, UsageError, check_count
 from pong_mcts.nets.modules import can_pin, device_of
-from pong_mcts.runtime.processes import default_workers
 from pong_mcts.runtime.ranks import Ranks
 from pong_mcts.runtime.torch_state import seeded
 from pong_mcts.search.gumbel import halving_schedule
@@ -221,7 +220,7 @@ def _read_ahead(loader: partial[Any], device: torch.device) -> dict[str, Any]:
     """Loader options that keep an accelerator fed. The method's own choices come first."""
     if device.type == "cpu" or loader.func not in (make_loader, make_transitions):
         return {}
-    options = {"num_workers": max(1, default_workers() - 1), "pin_memory": can_pin(device)}
+    options = {"num_workers": 1, "pin_memory": can_pin(device)}
     return {name: value for name, value in options.items() if name not in loader.keywords}
 
 

@@ -44,10 +44,6 @@ def running_on(device: torch.device) -> Iterator[None]:
         # A confident policy's tiny gradients are denormal floats, which CPUs multiply very slowly.
         torch.set_flush_denormal(True)
         stack.callback(torch.set_flush_denormal, False)
-        # Some of cuDNN's kernels add in a varying order, so a seed would not give one result.
-        cudnn = torch.backends.cudnn
-        stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
-        cudnn.deterministic = True
         yield
 
 

@@ -24,7 +24,6 @@ from pong_mcts.nets.policy import CustomPolicy, PolicyConfig, PolicyNetwork, new
 from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.ops.losses import Term, search_targets
 from pong_mcts.runtime.ranks import Ranks
-from pong_mcts.train.cuda_graph import CapturedStep, Check, Step, is_capturable
 from pong_mcts.train.device import Backlog
 from pong_mcts.train.settings import Settings, shown
 from pong_mcts.train.stage import Stage
@@ -76,9 +75,6 @@ class Method(Settings):
         CROPPED: Whether its batches hold cropped frames (see `make_loader`), which load faster.
             A subclass with code of its own gets whole frames unless it sets this again, and so
             does a network that is passed to `fit`.
-        CUDA_GRAPH: Whether `losses` and `after_update` launch the same kernels for every batch of
-            one shape, whatever the step, so that a GPU may replay them without calling them.
-            Like `CROPPED`, it is not inherited by a subclass with code of its own.
         SAMPLES: Whether its player gives logits, which are sampled at temperature 0.25. If not,
             it plays the highest score. The setting `temperature` comes before either.
         ROUND: The number of updates on each batch of the loader.
@@ -90,7 +86,6 @@ class Method(Settings):
     COLUMNS: ClassVar[tuple[str, ...]] = ()
     TAKES_NETWORK: ClassVar[bool] = True
     CROPPED: ClassVar[bool] = False
-    CUDA_GRAPH: ClassVar[bool] = False
     SAMPLES: ClassVar[bool] = False
     ROUND: ClassVar[int] = 1
     UNIT: ClassVar[str] = "update"
@@ -108,9 +103,8 @@ class Method(Settings):
         own = vars(cls)
         has_code = any(isroutine(v) for name, v in own.items() if not name.startswith("_"))
         has_mixin = not all(issubclass(base, Method) for base in cls.__bases__)
-        for promise in ("CROPPED", "CUDA_GRAPH"):
-            if promise not in own and (has_code or has_mixin):
-                setattr(cls, promise, False)
+        if "CROPPED" not in own and (has_code or has_mixin):
+            cls.CROPPED = False
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
@@ -224,23 +218,21 @@ class Method(Settings):
 
     def updater(self, training: Training) -> Update:
         """The function that learns from each of `batches`: one gradient step on `losses`."""
-        network, ranks, optimiser = training.network, training.ranks, training.optimiser
+        network, ranks, check = training.network, training.ranks, training.backlog.check
         losses = ranks.joint(self.losses, network, unused=True)
 
-        def learn(batch: Any, step: int, rate: float, check: Check) -> Mapping[str, Tensor]:
+        def update(batch: Any, step: int) -> Mapping[str, Tensor]:
             loss, terms = weighted_sum(checked_terms(losses(batch, step)), ranks)
             if not loss.requires_grad:
                 raise UsageError(
                     f"None of the terms of `losses` ({', '.join(terms)}) has a gradient. Compute "
                     "them from `network`, without `detach` or `no_grad`."
                 )
-            descend(optimiser, loss, rate, self.max_grad_norm, check)
+            descend(training.optimiser, loss, self.rate(step), self.max_grad_norm, check)
             self.after_update(network)
             return terms
 
-        is_captured = self.CUDA_GRAPH and ranks.size == 1 and is_capturable(network, optimiser)
-        update: Step = CapturedStep(learn, optimiser) if is_captured else learn
-        return lambda batch, step: update(batch, step, self.rate(step), training.backlog.check)
+        return update
 
     @abstractmethod
     def losses(self, network: Any, batch: Any, step: int) -> dict[str, Term]:

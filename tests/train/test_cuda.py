@@ -9,7 +9,7 @@ from running import started, torchrun
 
 import pong_mcts
 from pong_mcts.nets.policy import CORES, Policy, PolicyConfig
-from pong_mcts.train.methods import METHODS, find_method
+from pong_mcts.train.methods import METHODS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
 
@@ -37,22 +37,6 @@ def test_a_method_trains_resumes_and_plays_as_on_the_cpu(comparable, waits, shor
     first, second = devices.check_method(method, short_games, "cuda", waits.copy)
     assert len(waits) > len(second)  # Saving the checkpoint waits, so waits are noticed.
     assert [f"{wait.filename}:{wait.lineno}" for wait in second[len(first) :]] == []
-
-
-@pytest.mark.parametrize("method", [name for name in METHODS if find_method(name).CUDA_GRAPH])
-def test_a_captured_update_gives_the_plain_ones_weights(
-    comparable, short_games, monkeypatch, method
-):
-    """A game of 130 steps ends each epoch with a smaller batch, which is not captured."""
-    options = {"steps": 24, "learning_rate": 2e-4, "device": "cuda"}
-    calls = devices.fit(method, short_games, "captured", **options)
-    devices.fit(method, short_games, "again", **options)
-    monkeypatch.setattr(find_method(method), "CUDA_GRAPH", False)
-    assert len(calls) < 8 and len(devices.fit(method, short_games, "plain", **options)) == 24
-    assert_same_weights("captured", "again")
-    assert_same_weights("captured", "plain", devices.ROUNDING)
-    found, wanted = map(devices.curve_of, ("captured", "plain"))
-    torch.testing.assert_close(found, wanted, rtol=1e-2, atol=1e-4)
 
 
 def test_dropout_resumes_exactly(comparable, short_games):

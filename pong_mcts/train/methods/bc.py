@@ -54,7 +54,6 @@ class Cloning(Imitation):
     """Cross-entropy against the search's visit counts, or against the action that was taken."""
 
     CROPPED = True
-    CUDA_GRAPH = True
 
     steps: Updates = 4_000
     learning_rate: Rate = 4e-3
@@ -88,7 +87,6 @@ class FilteredCloning(Cloning):
     CONFIG = "mixed"
     COLUMNS = ("reward",)
     CROPPED = True
-    CUDA_GRAPH = True
 
     share: float = Field(
         0.9, gt=0, le=1, description="The share of the games to clone, rounded up."

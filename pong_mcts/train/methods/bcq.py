@@ -55,7 +55,6 @@ class BatchConstrainedQ(ValueMethod):
 
     TAKES_NETWORK = False
     CROPPED = True
-    CUDA_GRAPH = True
 
     steps: Updates = 4_000
     learning_rate: Rate = 4e-3

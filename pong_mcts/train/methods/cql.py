@@ -35,7 +35,6 @@ class ConservativeQ(ValueMethod):
     """The TD error, plus a penalty that lowers the values of actions that the data did not take."""
 
     CROPPED = True
-    CUDA_GRAPH = True
 
     steps: Updates = 4_000
     learning_rate: Rate = 4e-3

@@ -164,7 +164,6 @@ class ReturnConditioned(Method):
     COLUMNS = ("reward",)
     TAKES_NETWORK = False
     CROPPED = True
-    CUDA_GRAPH = True
     SAMPLES = True
 
     steps: Updates = 4_000

@@ -70,7 +70,6 @@ class ImplicitQ(ValueMethod):
     """V is an upper expectile of the data's Q, and the policy is advantage-weighted cloning."""
 
     CROPPED = True
-    CUDA_GRAPH = True
     SAMPLES = True
 
     steps: Updates = 4_000

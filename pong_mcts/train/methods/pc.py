@@ -119,7 +119,6 @@ class ProcedureCloning(Imitation):
     CONFIG = "default"
     COLUMNS = ("hidden_state",)
     CROPPED = True
-    CUDA_GRAPH = True
 
     steps: Updates = 4_000
     learning_rate: Rate = 4e-3
