@@ -194,13 +194,18 @@ class Curve:
     def _write(self) -> None:
         """Append the last point, by one write over the list's end. The first replaces the file."""
         if self._is_written:
+            point = b",\n" + json.dumps(self.points[-1]).encode() + _END
             with self._path.open("r+b", buffering=0) as file:
-                file.seek(-len(_END), os.SEEK_END)
-                file.write(b",\n" + json.dumps(self.points[-1]).encode() + _END)
-        else:
-            lines = ",\n".join(map(json.dumps, self.points))
-            write_atomically(self._path, b"[\n" + lines.encode() + _END)
-            self._is_written = True
+                end = file.seek(-len(_END), os.SEEK_END)
+                if file.write(point) == len(point):
+                    return
+                # The disk is full. Close the list again; writing it whole raises the error.
+                file.seek(end)
+                file.write(_END)
+                file.truncate()
+        lines = ",\n".join(map(json.dumps, self.points))
+        write_atomically(self._path, b"[\n" + lines.encode() + _END)
+        self._is_written = True
 
     def close(self) -> None:
         self._events.close()
