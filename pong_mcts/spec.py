@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Final
 
-VERSION: Final = "0.4.0"
+VERSION: Final = "0.5.0"
 
 FRAME_SHAPE: Final = (96, 96, 3)
 # The "court" is the cropped frame that our networks read: the rows between the walls, which hides
