@@ -11,7 +11,7 @@ import datasets
 import torch
 from torch import nn
 
-from pong_mcts.dataset.games import Games, Sources, open_training_games
+from pong_mcts.dataset.games import Games, Sources, open_games, open_training_games
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import DataError, UsageError, check_choice
 from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint, class_name, weights_path
@@ -86,9 +86,11 @@ def fit(
     Args:
         method: A name that `pong-mcts train` takes, such as `bc`, or a subclass of `Method`.
         source: A dataset folder, a Hub id, what `datasets.load_dataset` gave, or `None` for the
-            bundled release.
+            bundled release. A list joins several of those, or pairs `(source, config)`.
         out: A new or empty folder; with `resume`, the run's.
         task: A benchmark task's name. The method then reads only that task's games and columns.
+            If `source` is a list, its games are added to the task's, and the run does not count as
+            one on the task.
         network: Your own, which is trained in place. It maps uint8 `[N, 4, 96, 96, 3]` to logits
             `[N, 6]`; for `impala` it may add values `[N]`, and for `pc` it gives any features.
         seed: 0 if left out.
@@ -285,6 +287,8 @@ def train_run(
     if start := _start(setup, out, stored, ranks):
         method = returned(method, "starting_from", Method, start).model_copy(update=kept)
     if method.CONFIG is not None:
+        if task is not None and isinstance(source, list) and source and not is_one_of_many:
+            source, task = [(open_games(task=task, columns=method.needs()), None), *source], None
         games, validation = _open_games(setup, source, config, task)
         make = partial(TrainingData, ranks=ranks, device=where, kept=kept, is_own=own is not None)
         with seeded(method.seed):

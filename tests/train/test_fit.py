@@ -96,6 +96,14 @@ def test_it_takes_a_loaded_split_and_a_list_of_sources(short_games, tmp_path):
         fit("bc", rows, out=tmp_path / "c", config="mixed")
 
 
+def test_a_list_of_sources_is_added_to_a_task(small_tasks, short_games, tmp_path):
+    train = partial(fit, "cql", [(short_games, "light")], task="medium", out=tmp_path, steps=1)
+    own = [1_000_000 + number for number in range(8)]
+    assert train(batch=8)["train_games"] == pong_mcts.TASKS["medium"].games + own
+    assert "task" not in train(resume=True)
+    assert "task" not in json.loads((tmp_path / "run.json").read_text())["settings"]
+
+
 def test_another_config_with_the_same_games_is_recorded(short_games, tmp_path):
     fit("impala", short_games, out=tmp_path, steps=1)
     assert json.loads((tmp_path / "run.json").read_text())["config"] == "default"
