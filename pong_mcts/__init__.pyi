@@ -8,11 +8,11 @@ from .batching.batch import Batch as Batch
 from .batching.batch import DataLabels as DataLabels
 from .batching.collate import collate_sequences as collate_sequences
 from .batching.collate import collate_steps as collate_steps
+from .batching.collate import windows as windows
 from .batching.loader import Loader as Loader
 from .batching.loader import make_loader as make_loader
 from .batching.transitions import Transitions as Transitions
 from .batching.transitions import make_transitions as make_transitions
-from .batching.windows import windows as windows
 from .benchmark.compare import compare as compare
 from .benchmark.comparison import Cell as Cell
 from .benchmark.comparison import Comparison as Comparison
@@ -63,10 +63,10 @@ from .ops.masks import is_sequence as is_sequence
 from .ops.masks import sequence_mask as sequence_mask
 from .ops.returns import vtrace as vtrace
 from .ops.schedule import Scheduler as Scheduler
+from .records import RecordData as RecordData
+from .records import collate_records as collate_records
 from .records.queue import DBRecordData as DBRecordData
 from .records.queue import RecordQueue as RecordQueue
-from .records.record import RecordData as RecordData
-from .records.record import collate_records as collate_records
 from .report.view import view as view
 from .run.collect import collect as collect
 from .run.fit import fit as fit

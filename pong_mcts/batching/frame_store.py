@@ -2,28 +2,33 @@
 
 A store is a folder of flat arrays for the frames and the small columns, and one more for each extra
 column. A folder is named by its content, built once, checked on opening and rebuilt if damaged.
+
+A frame is stored as the 8-byte words in which it differs from a shared background. For Pong's
+frames, that is a few percent of them. A frame that differs everywhere is still exact, at 1.25 times
+its raw size.
+
+Workers that replay games import this module, so it imports neither torch nor `datasets`.
 """
 
 import hashlib
 import json
+import math
 import mmap
 import sys
-from collections.abc import Generator, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from pong_mcts.batching import frame_codec
-from pong_mcts.batching.labels import END_FLAGS, check_one_game, points_or_rewards
 from pong_mcts.dataset.game import CHUNK_ROWS, Chunk, Game, ReplayedGame
-from pong_mcts.dataset.games import Games
-from pong_mcts.dataset.schema import BATCHED, COLUMNS
+from pong_mcts.dataset.schema import BATCHED, COLUMNS, END_FLAGS, OF_NETWORKS, check_one_game
 from pong_mcts.errors import DataError, check_choice
-from pong_mcts.game.points import BOARD_ROWS, find_points
+from pong_mcts.game.points import BOARD_ROWS, find_points, is_unshaped, read_scoreboards
 from pong_mcts.runtime.cache import (
     NAME_FILE,
     STORE_FORMAT,
@@ -35,7 +40,10 @@ from pong_mcts.runtime.cache import (
 from pong_mcts.runtime.files import delete_unless_open, staged_folder, write_json
 from pong_mcts.runtime.processes import default_workers, run_jobs
 from pong_mcts.runtime.progress import progress_bar, say, say_if_slow
-from pong_mcts.spec import SEARCH_PATH_STEPS
+from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_SHAPE, SEARCH_PATH_STEPS
+
+if TYPE_CHECKING:
+    from pong_mcts.dataset.games import Games
 
 _STORES = f"frames-{STORE_FORMAT}"
 _INDEX = "index.json"
@@ -43,8 +51,130 @@ _FRAMES = "observation"  # Among the extra columns' names, it stands for the fol
 _BACKGROUND_FRAMES = 65
 _SCORES = 21
 
+WORDS = math.prod(FRAME_SHAPE) // 8
+_MANY_FRAMES = 50_000
+_REPLAYED_AT_ONCE = 32  # Few enough frames to stay in the processor's cache.
+# The byte of a frame that each court pixel is; and each word's first court pixel, then their count.
+_COURT_BYTES = np.arange(WORDS * 8).reshape(FRAME_SHAPE)[COURT].ravel()
+_FIRST_PIXELS = _COURT_BYTES.searchsorted(np.arange(WORDS + 1) * 8)
 
-def usual_columns(games: Games) -> list[str]:
+# Encoded frames are these arrays. Frame `i` is `background` with `words[j]` at `places[j]`, for
+# each `j` from `ends[i - 1]` to before `ends[i]`.
+CODE = {"background": np.uint64, "ends": np.int64, "places": np.uint16, "words": np.uint64}
+Code = tuple[np.ndarray, ...]
+
+
+def as_words(frames: np.ndarray) -> np.ndarray:
+    """Contiguous uint8 `[..., 96, 96, 3]` seen as uint64 `[frames, WORDS]`."""
+    return frames.reshape(-1, WORDS * 8).view(np.uint64)
+
+
+def background_of(frames: np.ndarray) -> np.ndarray:
+    """`[WORDS]`: each byte's median over `frames`."""
+    return as_words(np.sort(frames, axis=0)[len(frames) // 2])[0]
+
+
+def encode(frames: np.ndarray, background: np.ndarray) -> Chunk:
+    """The frames' `places` and `words`, end to end, and the `counts` of those in each frame."""
+    words = as_words(frames)
+    differs = words != background
+    spots = np.flatnonzero(differs)
+    places = (spots % WORDS).astype(np.uint16)
+    return {"counts": differs.sum(axis=1), "places": places, "words": words.ravel()[spots]}
+
+
+class GameEncoder:
+    """Reads `columns` of games, and encodes their frames against `background`."""
+
+    def __init__(self, columns: Sequence[str], background: np.ndarray) -> None:
+        self._columns, self._background = columns, background
+
+    def chunks(self, game: Game) -> Iterator[tuple[Chunk, Chunk]]:
+        """For some rows at a time: their frames' code and scoreboards, and their other columns."""
+        # A network's rounding depends on its batch, which must be that of a dataset's files.
+        is_free = isinstance(game, ReplayedGame) and {*self._columns}.isdisjoint(OF_NETWORKS)
+        for columns in game.chunks(self._columns, _REPLAYED_AT_ONCE if is_free else CHUNK_ROWS):
+            code = {}
+            if (frames := columns.pop("observation", None)) is not None:
+                code = encode(frames, self._background) | {"scoreboards": read_scoreboards(frames)}
+            yield code, columns
+
+    def __call__(self, game: Game) -> tuple[int, list[tuple[Chunk, Chunk]]]:
+        """A worker's job: the game's id and all of its chunks."""
+        return game.id, list(self.chunks(game))
+
+
+class Decoder:
+    """Decodes with NumPy at first, and with a compiled loop once it has been asked for many frames.
+
+    The loop is faster, but Numba takes seconds and 100 MB to load and compile it. A negative row
+    gives a frame of zeros.
+    """
+
+    def __init__(self, code: Code) -> None:
+        self._code, self._decoded = code, 0
+
+    def frames(self, rows: np.ndarray) -> np.ndarray:
+        """uint8 `[n, 96, 96, 3]`, for `rows` `[n]`."""
+        out = np.empty((len(rows), *FRAME_SHAPE), np.uint8)
+        self._decoded += len(rows)
+        decode = _compiled(_frame_loop) if self._decoded > _MANY_FRAMES else _with_numpy
+        decode(rows, self._code, as_words(out))
+        return out
+
+    def courts(self, rows: np.ndarray) -> np.ndarray:
+        """uint8 `[n, 72, 96]`: the `COURT` of those frames."""
+        background, ends, places, words = self._code
+        blank = background.view(np.uint8).reshape(FRAME_SHAPE)[COURT].ravel()
+        out = np.empty((len(rows), len(blank)), np.uint8)
+        _compiled(_court_loop)(rows, (blank, ends, places, words.view(np.uint8)), out)
+        return out.reshape(-1, *COURT_SHAPE)
+
+
+@cache
+def _compiled(loop: Callable[..., None]) -> Callable[..., None]:
+    from pong_mcts.kernels.compiled import compiled
+
+    return compiled(loop)
+
+
+def _with_numpy(rows: np.ndarray, code: Code, out: np.ndarray) -> None:
+    background, ends, places, words = code
+    firsts = np.where(rows > 0, ends[rows.clip(1) - 1], 0)
+    counts = np.where(rows < 0, 0, ends[rows] - firsts)
+    entries = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
+    out[:], out[rows < 0] = background, 0
+    out[np.arange(len(rows)).repeat(counts), places[entries]] = words[entries]
+
+
+def _frame_loop(rows: np.ndarray, code: Code, out: np.ndarray) -> None:
+    background, ends, places, words = code
+    for i, row in enumerate(rows):
+        frame = out[i]
+        if row < 0:
+            frame[:] = 0
+            continue
+        for place in range(WORDS):
+            frame[place] = background[place]
+        for entry in range(ends[row - 1] if row else 0, ends[row]):
+            frame[places[entry]] = words[entry]
+
+
+def _court_loop(rows: np.ndarray, code: Code, out: np.ndarray) -> None:
+    blank, ends, places, word_bytes = code
+    for i, row in enumerate(rows):
+        court = out[i]
+        if row < 0:
+            court[:] = 0
+            continue
+        for pixel in range(len(blank)):
+            court[pixel] = blank[pixel]
+        for entry in range(ends[row - 1] if row else 0, ends[row]):
+            for pixel in range(_FIRST_PIXELS[places[entry]], _FIRST_PIXELS[places[entry] + 1]):
+                court[pixel] = word_bytes[8 * entry + (_COURT_BYTES[pixel] & 7)]
+
+
+def usual_columns(games: "Games") -> list[str]:
     """The columns that every store of `games` has. Hidden states are six times all of these."""
     return [name for name in BATCHED if name in games.columns and name != "hidden_state"]
 
@@ -67,7 +197,7 @@ class FrameStore:
 
     def __init__(
         self,
-        games: Games,
+        games: "Games",
         hidden_states: bool = False,
         further: Sequence[str] = (),
         workers: int | None = None,
@@ -102,10 +232,8 @@ class FrameStore:
         return _map_arrays(self._folders[_FRAMES])
 
     @cached_property
-    def _decoder(self) -> frame_codec.Decoder:
-        return frame_codec.Decoder(
-            tuple(self._bytes[name].view(dtype) for name, dtype in frame_codec.CODE.items())
-        )
+    def _decoder(self) -> Decoder:
+        return Decoder(tuple(self._bytes[name].view(dtype) for name, dtype in CODE.items()))
 
     @cached_property
     def columns(self) -> dict[str, np.ndarray]:
@@ -170,7 +298,31 @@ class FrameStore:
         return {name: value for name, value in vars(self).items() if name not in mapped}
 
 
-def _is_cheap(games: Games, contents: Mapping[str, list[str]]) -> bool:
+def points_or_rewards(
+    found: np.ndarray | None, rewards: np.ndarray, stop_at_points: bool = False
+) -> np.ndarray | None:
+    """The points that were `found` in the frames; failing that, the steps with an unshaped reward.
+
+    Args:
+        stop_at_points: The caller's sums depend on the answer. So it is warned if the rewards had
+            to be trusted, and refused if there is no answer.
+    """
+    if found is not None:
+        return found
+    problem = "`stop_at_points` reads points from Pong's scoreboard, which these frames do not show"
+    if is_unshaped(rewards):
+        if stop_at_points:
+            warnings.warn(f"{problem}. Every reward of 1 or -1 counts as a point.", stacklevel=1)
+        return rewards != 0
+    if stop_at_points:
+        raise DataError(
+            f"{problem}, and the rewards are not just -1, 0 and 1. Keep the original frames and "
+            "transform the batches instead, or pass stop_at_points=False."
+        )
+    return None
+
+
+def _is_cheap(games: "Games", contents: Mapping[str, list[str]]) -> bool:
     """Whether a store of all the games that `games` were chosen from needs no further replay."""
     whole = games.whole
     if len(whole) == len(games) or not any(isinstance(game, ReplayedGame) for game in whole):
@@ -179,7 +331,7 @@ def _is_cheap(games: Games, contents: Mapping[str, list[str]]) -> bool:
 
 
 def _ensure_folders(
-    games: Games, contents: Mapping[str, list[str]], workers: int
+    games: "Games", contents: Mapping[str, list[str]], workers: int
 ) -> dict[str, Path]:
     """A folder for each of `contents`. Those that are missing are filled in one pass."""
     folders, writers = {}, {}
@@ -195,7 +347,7 @@ def _ensure_folders(
     return {name: folders[name] for name in contents}
 
 
-def _in_words(games: Games) -> str:
+def _in_words(games: "Games") -> str:
     """What `pong-mcts cache` calls them."""
 
     def origin(game: Game) -> str:
@@ -256,7 +408,7 @@ class _Writer:
         write_json(self._folder / _INDEX, hashes)
 
 
-def _fill(writers: Mapping[str, _Writer], games: Games, columns: list[str], workers: int) -> None:
+def _fill(writers: Mapping[str, _Writer], games: "Games", columns: list[str], workers: int) -> None:
     frames, background, words = writers.get(_FRAMES), np.empty(0, np.uint64), 0
     if frames:
         frames.append({"background": (background := _background(games))})
@@ -282,19 +434,19 @@ def _fill(writers: Mapping[str, _Writer], games: Games, columns: list[str], work
 
 
 def _encode(
-    games: Games, settings: tuple[list[str], np.ndarray], workers: int
+    games: "Games", settings: tuple[list[str], np.ndarray], workers: int
 ) -> Generator[tuple[Game, Iterable[tuple[Chunk, Chunk]]], None, None]:
     """Each game in order, with its chunks. Replays run ahead, a game on each worker."""
     replayed = [game for game in games if isinstance(game, ReplayedGame)]
-    encoder, finished = frame_codec.GameEncoder(*settings), dict[int, Any]()
-    with closing(run_jobs(frame_codec.GameEncoder, settings, replayed, workers)) as results:
+    encoder, finished = GameEncoder(*settings), dict[int, Any]()
+    with closing(run_jobs(GameEncoder, settings, replayed, workers)) as results:
         for game in games:
             while isinstance(game, ReplayedGame) and game.id not in finished:
                 finished.update([next(results)])
             yield game, finished.pop(game.id, None) or encoder.chunks(game)
 
 
-def _background(games: Games) -> np.ndarray:
+def _background(games: "Games") -> np.ndarray:
     """Any background gives the same frames back. A typical one only makes the store smaller."""
     if stored := [game for game in games if not isinstance(game, ReplayedGame)]:
         # Frames from far enough apart that the score has changed between them.
@@ -303,13 +455,13 @@ def _background(games: Games) -> np.ndarray:
             for game in stored
             for chunk in game.chunks([_FRAMES], steps=np.arange(0, game.length, CHUNK_ROWS))
         )
-        return frame_codec.background_of(np.concatenate([*islice(chunks, _BACKGROUND_FRAMES)]))
+        return background_of(np.concatenate([*islice(chunks, _BACKGROUND_FRAMES)]))
     # Imported late: reading a finished folder does not need the emulator.
     from pong_mcts.game.emulator import scoreboard_frames
 
     frames = np.stack([game.final_frame for game in games[:_BACKGROUND_FRAMES]])
     frames[:, BOARD_ROWS] = np.median(scoreboard_frames(_SCORES)[:, BOARD_ROWS], axis=0)
-    return frame_codec.background_of(frames)
+    return background_of(frames)
 
 
 def _map_arrays(folder: Path) -> dict[str, np.ndarray]:

@@ -3,8 +3,8 @@
 import math
 import pickle
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,12 +16,20 @@ import numpy as np
 import torch
 import torch.utils.data
 
-from pong_mcts.batching.batch import Batch, check_batch_bytes, is_mps, step_bytes
+from pong_mcts.batching.batch import (
+    DISCOUNT,
+    Batch,
+    Returns,
+    assemble,
+    check_batch_bytes,
+    is_mps,
+    player_discount,
+    step_bytes,
+)
 from pong_mcts.batching.frame_store import FrameStore, usual_columns
-from pong_mcts.batching.labels import DISCOUNT, Returns
-from pong_mcts.batching.windows import MAX_WINDOW, WindowIndex, WindowReader, returns_of
 from pong_mcts.dataset.games import CHECK_GAMES, Games, Sources, open_games
 from pong_mcts.dataset.load import check_build_workers, describe_files
+from pong_mcts.dataset.schema import END_FLAGS
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import (
     UsageError,
@@ -30,9 +38,98 @@ from pong_mcts.errors import (
     check_format_version,
 )
 from pong_mcts.migrations import cannot_be_compared, is_earlier_hash_of
+from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.runtime.processes import MAX_WORKERS
 from pong_mcts.runtime.progress import say
 from pong_mcts.spec import FORMAT_VERSIONS
+
+MAX_WINDOW = 100_000
+
+
+class WindowIndex:
+    """Numbers the windows of games of some `lengths`, without listing them."""
+
+    def __init__(self, lengths: Sequence[int] | np.ndarray, window: int, stride: int) -> None:
+        self._lengths = lengths = np.asarray(lengths)
+        self.window, self._stride = int(window), int(stride)
+        # A game's windows stop with the first that reaches its end.
+        to_reach_end = 1 + -(-np.maximum(lengths - window, 0) // stride)
+        counts = np.minimum(to_reach_end, -(-lengths // stride))
+        self._firsts = np.concatenate([[0], counts.cumsum()])
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def locate(self, numbers: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For windows `numbers`: the game's index, the first step, and the step after the last."""
+        games = self._firsts.searchsorted(numbers, side="right") - 1
+        firsts = (numbers - self._firsts[games]) * self._stride
+        return games, firsts, np.minimum(firsts + self.window, self._lengths[games])
+
+
+def returns_of(games: Games, store: FrameStore, returns: Returns) -> dict[str, np.ndarray]:
+    """The columns that follow from the rewards of whole games, for each row of their store."""
+    if "reward" not in store.columns:
+        return {}
+    points = store.all_points(returns.stop_at_points)
+    known = {} if points is None else {"point": points}
+    columns = store.columns | known
+    sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(columns["reward"]), np.float32))
+    sources = {game.offset: game.source for game in games}  # One for each that was joined.
+    has_values = "root_value" in columns
+    discounts = {at: player_discount(one if has_values else None) for at, one in sources.items()}
+    for game, (first, end) in zip(games, store.bounds.tolist(), strict=True):
+        steps = {name: column[first:end] for name, column in columns.items()}
+        sums["return_to_go"][first:end] = steps["reward"][::-1].cumsum()[::-1]
+        for name, values in returns.of(steps, discounts[game.offset]).items():
+            sums[name][first:end] = values
+    if {*END_FLAGS} <= columns.keys() and not store.ended.all():
+        say(f"{(~store.ended).sum()} game(s) stop short of their end, so returns are partial.")
+    return {**known, **sums}
+
+
+@dataclass
+class WindowReader:
+    """Reads numbered windows of a store's games. Most fields are `make_loader`'s arguments.
+
+    Attributes:
+        derived: Columns to give beside the store's own.
+    """
+
+    store: FrameStore
+    index: WindowIndex
+    derived: dict[str, np.ndarray]
+    burn_in: int
+    frame_stack: int
+    cropped: bool
+    share_frames: bool
+
+    def __call__(self, numbers: np.ndarray) -> Batch:
+        games, firsts, ends = (part[:, None] for part in self.index.locate(numbers))
+        begins = np.maximum(firsts - self.burn_in, 0)
+        steps = begins + np.arange(self.burn_in + self.index.window)
+        rows, padding = self.store.bounds[games, 0] + steps, steps >= ends
+        if self.share_frames and not padding.any():  # A padded step's stack is all zeros.
+            # All of a window's stacks are views of the one long stack at its last step.
+            shown = stack_rows(rows[:, -1], steps[:, -1], rows.shape[1] + self.frame_stack - 1)
+            frames = torch.from_numpy(self.store.frames(shown, self.cropped))
+            stacks = frames.unfold(1, self.frame_stack, 1).movedim(-1, 2)
+        else:
+            shown = np.where(padding[..., None], -1, stack_rows(rows, steps, self.frame_stack))
+            stacks = torch.from_numpy(self.store.frames(shown, self.cropped))
+
+        def take(sources: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+            taken = {name: column.take(rows, 0, mode="clip") for name, column in sources.items()}
+            for column in taken.values():
+                column[padding] = 0
+            return taken
+
+        columns, further = take(self.store.columns | self.derived), take(self.store.further)
+        columns.setdefault("step", np.where(padding, 0, steps))
+        self.store.release_memory()
+        labelled = (steps >= firsts) & ~padding
+        return assemble(stacks, columns, (ends - begins)[:, 0], labelled, further)
+
 
 Made = TypeVar("Made", covariant=True)
 Read = Callable[[np.ndarray], Any]

@@ -10,11 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pong_mcts.batching.batch import TensorMapping, also_from_mapping, check_batch_bytes, step_bytes
+from pong_mcts.batching.batch import (
+    DISCOUNT,
+    TensorMapping,
+    also_from_mapping,
+    check_batch_bytes,
+    step_bytes,
+)
 from pong_mcts.batching.frame_store import FrameStore
-from pong_mcts.batching.labels import DISCOUNT
-from pong_mcts.batching.loader import Loader, Sampling, Workers, as_names
-from pong_mcts.batching.windows import WindowIndex
+from pong_mcts.batching.loader import Loader, Sampling, WindowIndex, Workers, as_names
 from pong_mcts.dataset.games import Games, Sources, open_games
 from pong_mcts.dataset.load import check_build_workers
 from pong_mcts.dataset.schema import from_arrow, to_column, to_frame

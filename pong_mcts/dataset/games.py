@@ -22,8 +22,17 @@ from pong_mcts.dataset.configs import (
 )
 from pong_mcts.dataset.game import Game, ReplayedGame, digest
 from pong_mcts.dataset.schema import columns_of
-from pong_mcts.dataset.source import LOGS_FILE, Source, find_source, is_imported, refuse_revision
-from pong_mcts.dataset.tables import LoadedRows, check_has_games, find_games, stored_games
+from pong_mcts.dataset.source import (
+    LOGS_FILE,
+    LoadedRows,
+    Source,
+    check_has_games,
+    find_games,
+    find_source,
+    is_imported,
+    refuse_revision,
+    stored_games,
+)
 from pong_mcts.dataset.tasks import TASKS, find_task
 from pong_mcts.errors import DataError, UsageError, check_choice, check_count
 from pong_mcts.game.log import GameLog

@@ -16,8 +16,15 @@ from datasets.exceptions import DatasetGenerationError
 
 from pong_mcts.dataset.games import CHECK_GAMES, Games, Part, find_parts
 from pong_mcts.dataset.schema import DETAILED
-from pong_mcts.dataset.source import Manifest, Source, damaged, find_source, is_imported
-from pong_mcts.dataset.tables import LoadedRows, StoredGame
+from pong_mcts.dataset.source import (
+    LoadedRows,
+    Manifest,
+    Source,
+    StoredGame,
+    damaged,
+    find_source,
+    is_imported,
+)
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import DataError, check_count
 from pong_mcts.runtime.cache import remembered_sha256, writable

@@ -80,6 +80,8 @@ _OF_GAMES = {
     "epsilon": "float64",
     "checksum": "string",
 }
+END_FLAGS = "terminated", "truncated"
+SAME_ID = "Two games may have the same id: to join datasets, give `make_loader` a list of them."
 _PATH_WIDTH = 64  # No path is longer than its search's simulations, which are usually 50.
 _CHANNELS_FIRST = (FRAME_SHAPE[2], *FRAME_SHAPE[:2])
 
@@ -157,6 +159,23 @@ def to_column(name: str, values: Any) -> np.ndarray:
     if name == "action" and len(wrong := column[(column < 0) | (column >= NUM_ACTIONS)]):
         raise DataError(f"An action must be from 0 to {NUM_ACTIONS - 1}, got {wrong[0]}.")
     return column
+
+
+def check_one_game(columns: Mapping[str, np.ndarray], what: str) -> None:
+    """Refuse rows that are not consecutive steps of one game, as far as their columns can tell."""
+    if "episode_id" in columns and len(games := np.unique(columns["episode_id"])) > 1:
+        raise DataError(
+            f"{what} mixes the games (episode ids) {games[:5].tolist()}. "
+            "`pong_mcts.windows` cuts a dataset into sequences that stay inside a game."
+        )
+    if "step" in columns and len(gaps := np.flatnonzero(np.diff(columns["step"]) != 1)):
+        before, after = columns["step"][gaps[0] : gaps[0] + 2]
+        if after == 0:
+            raise DataError(f"{what} starts again after step {before}. {SAME_ID}")
+        raise DataError(f"{what} jumps from step {before} to {after}; steps must be consecutive.")
+    for flag in END_FLAGS:
+        if flag in columns and columns[flag][:-1].any():
+            raise DataError(f"{what} mixes games: it goes on after a row that is {flag}.")
 
 
 def to_frame(value: Any, name: str = "observation") -> np.ndarray:

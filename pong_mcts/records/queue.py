@@ -20,7 +20,7 @@ from pong_mcts.errors import (
     needs_extra,
     summary,
 )
-from pong_mcts.records.record import RecordData
+from pong_mcts.records import RecordData
 from pong_mcts.spec import FORMAT_VERSIONS
 
 with needs_extra("mongodb", "The record queue"):

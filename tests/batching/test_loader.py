@@ -13,7 +13,7 @@ from oracles import noise_dataset, run_python
 
 import pong_mcts
 from pong_mcts import collate_sequences, make_loader
-from pong_mcts.batching import frame_codec
+from pong_mcts.batching import frame_store
 from pong_mcts.errors import DataError, UsageError
 
 LENGTHS = [1, 13, 4, 8, 21]
@@ -137,10 +137,10 @@ def test_the_frame_code_is_lossless(seed, density):
     rng = np.random.default_rng(seed)
     frames = rng.integers(256, size=(5, 96, 96, 3), dtype=np.uint8)
     frames[rng.random(frames.shape) >= density] = 9
-    background = frame_codec.background_of(frames)
-    counts, places, words = frame_codec.encode(frames, background).values()
+    background = frame_store.background_of(frames)
+    counts, places, words = frame_store.encode(frames, background).values()
     order = rng.permutation(6) - 1
-    decoder = frame_codec.Decoder((background, counts.cumsum(), places, words))
+    decoder = frame_store.Decoder((background, counts.cumsum(), places, words))
     for decoder._decoded in (0, 10**9):  # With NumPy, and compiled.
         out = decoder.frames(order)
         assert np.array_equal(out, frames[order] * (order >= 0)[:, None, None, None])

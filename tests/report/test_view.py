@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 import pong_mcts
 from pong_mcts.dataset.games import Games, open_games
-from pong_mcts.dataset.tables import LoadedRows
+from pong_mcts.dataset.source import LoadedRows
 from pong_mcts.dataset.write.card import hidden_state_picture
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.report import view as view_module

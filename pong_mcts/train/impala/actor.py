@@ -14,7 +14,7 @@ from pong_mcts.game.protocols import Start
 from pong_mcts.nets.checkpoint import Weights, load_weights
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.ops.png import decode_png
-from pong_mcts.records.record import RecordData, frame_message, png_of
+from pong_mcts.records import RecordData, frame_message, png_of
 from pong_mcts.runtime.processes import Remote, default_workers
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ray_cluster import RayCluster
