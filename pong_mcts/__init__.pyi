@@ -1,9 +1,9 @@
 from .analysis.action_values import ActionValues as ActionValues
 from .analysis.action_values import true_action_values as true_action_values
-from .analysis.label import label as label
-from .analysis.trees import SearchTree as SearchTree
-from .analysis.trees import search_tree as search_tree
-from .analysis.trees import search_trees as search_trees
+from .analysis.searches import SearchTree as SearchTree
+from .analysis.searches import label as label
+from .analysis.searches import search_tree as search_tree
+from .analysis.searches import search_trees as search_trees
 from .batching.batch import Batch as Batch
 from .batching.batch import DataLabels as DataLabels
 from .batching.collate import collate_sequences as collate_sequences
@@ -59,8 +59,8 @@ from .ope.scores import EstimatorScore as EstimatorScore
 from .ope.scores import score_estimator as score_estimator
 from .ops.intervals import Interval as Interval
 from .ops.losses import Term as Term
-from .ops.masks import is_sequence as is_sequence
-from .ops.masks import sequence_mask as sequence_mask
+from .ops.losses import is_sequence as is_sequence
+from .ops.losses import sequence_mask as sequence_mask
 from .ops.returns import vtrace as vtrace
 from .ops.schedule import Scheduler as Scheduler
 from .records import RecordData as RecordData

@@ -26,9 +26,9 @@ from pong_mcts.nets.world_model import (
     to_hidden_states,
 )
 from pong_mcts.runtime.torch_state import threads_for
-from pong_mcts.search.gumbel import GumbelSettings
 from pong_mcts.search.mcts import (
     Expansion,
+    GumbelSettings,
     Model,
     SearchResult,
     SearchSettings,

@@ -9,8 +9,8 @@ from pong_mcts.agents.policy import AnyPolicy
 from pong_mcts.dataset.games import Integers, logged_games
 from pong_mcts.errors import UsageError, check_count, check_fraction
 from pong_mcts.game.agent import as_array
+from pong_mcts.game.play import Branch, RolloutPlayer
 from pong_mcts.game.replay import Trajectory
-from pong_mcts.game.rollouts import Branch, RolloutPlayer
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.processes import MAX_WORKERS, run_jobs

@@ -24,7 +24,7 @@ from pong_mcts.dataset.load import check_build_workers
 from pong_mcts.dataset.schema import from_arrow, to_column, to_frame
 from pong_mcts.dataset.source import find_source
 from pong_mcts.errors import DataError, UsageError, check_count, check_fraction
-from pong_mcts.ops.masks import is_sequence
+from pong_mcts.ops.losses import is_sequence
 from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import say

@@ -180,7 +180,7 @@ def evaluate(
 
     If it is a run that was trained on a task, the score is also saved in its folder.
     """
-    from pong_mcts.report.gif import check_gif_path, write_gif
+    from pong_mcts.game.replay import check_gif_path, write_gif
     from pong_mcts.run.load import evaluate, open_agent
     from pong_mcts.run.run import Run
     from pong_mcts.run.scores import AS_TRAINED, Trial

@@ -7,7 +7,7 @@ import datasets
 
 from pong_mcts.dataset.write.build import build
 from pong_mcts.errors import check_count
-from pong_mcts.report.gif import write_gif
+from pong_mcts.game.replay import write_gif
 from pong_mcts.run.fit import fit
 from pong_mcts.run.load import evaluate
 from pong_mcts.runtime.cache import writable

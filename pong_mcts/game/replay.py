@@ -1,20 +1,30 @@
-"""Replaying a logged game in the emulator: all of it, or up to any step."""
+"""Replaying a logged game in the emulator: all of it, up to any step, or as an animated GIF."""
 
 import atexit
+import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from pong_mcts.errors import DataError
-from pong_mcts.game.emulator import Outcome, Pong, Snapshot, emulator_identity
+from pong_mcts.errors import DataError, UsageError
+from pong_mcts.game.emulator import (
+    PONG_TILES,
+    SCREEN_SHAPE,
+    Outcome,
+    Pong,
+    Snapshot,
+    emulator_identity,
+)
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.protocols import Start
-from pong_mcts.game.screen import PONG_TILES, SCREEN_SHAPE
 from pong_mcts.ops.png import decode_png
+from pong_mcts.runtime.files import check_new_file, new_file
 
 _SNAPSHOT_EVERY = 20  # Steps. A snapshot takes 8 KB, so a typical game's take under 1 MB.
 _GAMES_KEPT = 128
@@ -139,3 +149,28 @@ def replay_error(episode_id: int, steps: int, length: int, what: str) -> DataErr
         f"{what} differs from the log's. The log is damaged, or was made with an emulator other "
         f"than {emulator_identity()}."
     )
+
+
+MAX_FRAMES = 4_500  # Five minutes of play. Pillow holds every frame in memory.
+_FRAME_MILLISECONDS = 60  # A step lasts 67, but GIF delays are multiples of 10 ms.
+
+
+def check_gif_path(path: Path) -> None:
+    if path.suffix.lower() != ".gif":
+        raise UsageError(f"Videos are written as GIF, so {path} must end in .gif.")
+    check_new_file(path)
+
+
+def write_gif(path: Path, log: GameLog, max_frames: int = MAX_FRAMES) -> None:
+    """Write the game's first `max_frames` steps, at the console's own resolution."""
+    check_gif_path(path)
+    first, *rest = (
+        Image.fromarray(screen).quantize(16, dither=Image.Dither.NONE)
+        for screen, _ in islice(replay(log, Pong.screen), max_frames)
+    )
+    buffer = io.BytesIO()
+    first.save(
+        buffer, "GIF", save_all=True, append_images=rest, duration=_FRAME_MILLISECONDS, loop=0
+    )
+    with new_file(path) as file:
+        file.write(buffer.getvalue())

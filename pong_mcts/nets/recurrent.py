@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from pong_mcts.errors import ShapeError, UsageError, check_choice, check_count, check_fraction
 from pong_mcts.kernels.fast_paths import has_hooks, is_eager_on_cpu, is_full_precision
 from pong_mcts.kernels.lstm import FusedLayer, plain_layer
-from pong_mcts.ops.masks import as_lengths, is_sequence
+from pong_mcts.ops.losses import as_lengths, is_sequence
 
 State = dict[str, Tensor] | list[dict[str, Tensor]]
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from pong_mcts.errors import ShapeError, UsageError, check_fraction
-from pong_mcts.ops.masks import as_tensor
+from pong_mcts.ops.losses import as_tensor
 
 
 def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:

@@ -7,12 +7,18 @@ from typing import Any
 import numpy as np
 
 from pong_mcts.agents.policy import AnyPolicy
-from pong_mcts.analysis.trees import tree_size
+from pong_mcts.analysis.searches import tree_size
 from pong_mcts.dataset.games import open_games
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.agent import Agent
-from pong_mcts.report.view_game import SHEET, ShownGame, hidden_states
-from pong_mcts.report.view_opinion import Opinion, RecordedSearch, opinion_of
+from pong_mcts.report.view_contents import (
+    SHEET,
+    Opinion,
+    RecordedSearch,
+    ShownGame,
+    hidden_states,
+    opinion_of,
+)
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath, check_new_file, new_file
 from pong_mcts.spec import ACTION_NAMES, ASSETS, MAX_STEPS

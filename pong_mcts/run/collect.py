@@ -21,7 +21,7 @@ from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ray_cluster import open_workers
-from pong_mcts.search.gumbel import GumbelSettings
+from pong_mcts.search.mcts import GumbelSettings
 from pong_mcts.spec import MAX_STEPS
 
 EPSILON = 0.01

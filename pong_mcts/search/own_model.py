@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from pong_mcts.errors import ShapeError, UsageError, check_choice, summary
-from pong_mcts.search.gumbel import GumbelSettings
-from pong_mcts.search.mcts import Expansion, SearchResult, SearchSettings, search
+from pong_mcts.search.mcts import Expansion, GumbelSettings, SearchResult, SearchSettings, search
 
 RULES = {"puct": SearchSettings, "gumbel": GumbelSettings}
 MAX_EDGES = 100_000_000  # In all trees of one call. They take 1.6 GB.

@@ -19,8 +19,7 @@ from pong_mcts.errors import ShapeError, UsageError, check_count
 from pong_mcts.nets.modules import can_pin, device_of
 from pong_mcts.runtime.ranks import Ranks
 from pong_mcts.runtime.torch_state import seeded
-from pong_mcts.search.gumbel import halving_schedule
-from pong_mcts.search.mcts import MAX_SIMULATIONS
+from pong_mcts.search.mcts import MAX_SIMULATIONS, halving_schedule
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
 from pong_mcts.train.attributes import scratch
 from pong_mcts.train.method import Method, checked_terms, hook_of, returned

@@ -9,7 +9,7 @@ from oracles import ROOT
 
 import pong_mcts
 from pong_mcts import PongError, SearchTree, search_tree, search_trees
-from pong_mcts.analysis import trees as trees_module
+from pong_mcts.analysis import searches
 from pong_mcts.runtime.cache import NAME_FILE
 
 
@@ -32,7 +32,7 @@ def test_a_configs_trees_give_its_rows_and_read_as_traces(all_players):
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_chosen_rows_hold_the_trees_of_search_tree(short_games, workers, monkeypatch):
-    monkeypatch.setattr(trees_module, "_NODES_PER_JOB", 6)  # Less than a tree.
+    monkeypatch.setattr(searches, "_NODES_PER_JOB", 6)  # Less than a tree.
     rows = [300, 60, 130, 61, 60]
     trees = search_trees(short_games, rows=rows, hidden_states=True, workers=workers)
     assert {*trees.column_names} == {field.name for field in fields(SearchTree)}

@@ -17,10 +17,9 @@ import pong_mcts
 from pong_mcts import make_env
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game import emulator
-from pong_mcts.game.emulator import Pong
+from pong_mcts.game.emulator import Pong, resize_screen
 from pong_mcts.game.log import read_logs, write_logs
 from pong_mcts.game.protocols import Start
-from pong_mcts.game.screen import resize_screen
 from pong_mcts.ops.png import decode_png
 from pong_mcts.spec import ASSETS
 

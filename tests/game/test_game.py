@@ -14,12 +14,11 @@ from oracles import raw_game
 from pong_mcts import evaluate, load_agent
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.agent import Agent, Decision
-from pong_mcts.game.emulator import Pong
+from pong_mcts.game.emulator import Pong, Screens, Tiles, resize_screen
 from pong_mcts.game.log import Plan, read_logs, write_logs
 from pong_mcts.game.play import BlockPlayer, draw_starts
 from pong_mcts.game.protocols import Start
 from pong_mcts.game.replay import replay, replay_in_chunks
-from pong_mcts.game.screen import Screens, Tiles, resize_screen
 
 
 @pytest.fixture(scope="module")

@@ -15,10 +15,9 @@ from pong_mcts.dataset.source import LoadedRows
 from pong_mcts.dataset.write.card import hidden_state_picture
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.report import view as view_module
-from pong_mcts.report import view_game
-from pong_mcts.report.view_opinion import _q_when_halved
-from pong_mcts.search.gumbel import GumbelSettings
-from pong_mcts.search.mcts import Expansion, root_visits
+from pong_mcts.report import view_contents
+from pong_mcts.report.view_contents import _q_when_halved
+from pong_mcts.search.mcts import Expansion, GumbelSettings, root_visits
 from pong_mcts.spec import ACTION_NAMES
 
 NODES = """box => {
@@ -194,8 +193,8 @@ def test_a_long_game(show, noisy_game, noisy_rows, monkeypatch):
 def test_a_game_too_long_for_the_page_keeps_what_matters(show, noisy_game, noisy_rows, monkeypatch):
     """The limits are lowered, so that a short game meets them."""
     lost = np.flatnonzero(noisy_rows["reward"][:250] < 0)
-    monkeypatch.setattr(view_game, "MAX_STEPS", 250)
-    monkeypatch.setattr(view_game, "MAX_HIDDEN_STATES", 125)
+    monkeypatch.setattr(view_contents, "MAX_STEPS", 250)
+    monkeypatch.setattr(view_contents, "MAX_HIDDEN_STATES", 125)
     monkeypatch.setattr(view_module, "MAX_BYTES", 230_000)
     page = show(noisy_game, agent="expert", simulations=12)
     assert "first 250 of 260 steps" in page.inner_text("#note")

@@ -14,7 +14,7 @@ from pages import data_of, go, marked, step_of, table
 import pong_mcts
 from pong_mcts.errors import CheckpointError, UsageError
 from pong_mcts.report import view as view_module
-from pong_mcts.report.view_opinion import choose_steps
+from pong_mcts.report.view_contents import choose_steps
 from pong_mcts.spec import ACTION_NAMES
 
 MOVES = np.array([0, 0, 1, -1, 1, -1])

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from worlds import ACTIONS, World, roots_of
 
-from pong_mcts.search.gumbel import GumbelSettings, halving_schedule
-from pong_mcts.search.mcts import result_of, search
+from pong_mcts.search.mcts import GumbelSettings, halving_schedule, result_of, search
 
 seeds = st.integers(0, 2**31)
 

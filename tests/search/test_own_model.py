@@ -11,8 +11,7 @@ from worlds import World, roots_of
 import pong_mcts
 from pong_mcts import Decision, mcts
 from pong_mcts.errors import UsageError
-from pong_mcts.search.gumbel import GumbelSettings
-from pong_mcts.search.mcts import SearchSettings, search
+from pong_mcts.search.mcts import GumbelSettings, SearchSettings, search
 
 RULES = {"puct": SearchSettings, "gumbel": GumbelSettings}
 Pair = namedtuple("Pair", "path depth")

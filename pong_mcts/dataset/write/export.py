@@ -23,11 +23,10 @@ from pong_mcts.dataset.upstream import KEYS
 from pong_mcts.dataset.write.build import epsilon_range
 from pong_mcts.dataset.write.shards import logs_of
 from pong_mcts.errors import DataError, UsageError, check_choice, needs_extra
-from pong_mcts.game.emulator import Pong
+from pong_mcts.game.emulator import PONG_TILES, SCREEN_SHAPE, Pong
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.game.replay import replay_error
-from pong_mcts.game.screen import PONG_TILES, SCREEN_SHAPE
 from pong_mcts.runtime.files import StrPath, check_free, check_new_file, new_file, staged_folder
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS, VERSION

@@ -16,8 +16,7 @@ from torch.optim import Optimizer
 from pong_mcts.batching.batch import TensorFields
 from pong_mcts.errors import ShapeError, UsageError, check_choice, check_count, check_fraction
 from pong_mcts.nets.optimiser import descend, joined_loss
-from pong_mcts.ops.losses import Term, floored
-from pong_mcts.ops.masks import as_tensor, is_sequence
+from pong_mcts.ops.losses import Term, as_tensor, floored, is_sequence
 from pong_mcts.ops.returns import vtrace
 from pong_mcts.ops.schedule import Schedule, Scheduler
 from pong_mcts.runtime.ranks import ALONE, Ranks

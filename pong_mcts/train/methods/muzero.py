@@ -32,8 +32,7 @@ from pong_mcts.nets.world_model import (
 from pong_mcts.ops.losses import Term
 from pong_mcts.ops.returns import retrace
 from pong_mcts.ops.stacks import stack_rows
-from pong_mcts.search.gumbel import GumbelSettings
-from pong_mcts.search.mcts import MAX_SIMULATIONS, Tree
+from pong_mcts.search.mcts import MAX_SIMULATIONS, GumbelSettings, Tree
 from pong_mcts.spec import COURT, NUM_ACTIONS
 from pong_mcts.train.actor import EARLIER, Segments
 from pong_mcts.train.method import Method

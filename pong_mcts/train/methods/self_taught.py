@@ -30,8 +30,7 @@ from pong_mcts.nets.checkpoint import MODEL_FILE, read_tensors, write_tensors
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.runtime.files import write_atomically
 from pong_mcts.runtime.torch_state import at_most_threads
-from pong_mcts.search.gumbel import GumbelSettings
-from pong_mcts.search.mcts import MAX_SIMULATIONS, result_of
+from pong_mcts.search.mcts import MAX_SIMULATIONS, GumbelSettings, result_of
 from pong_mcts.spec import COURT_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
 from pong_mcts.train.actor import (
     DATA_HOOKS,

@@ -11,7 +11,7 @@ from pong_mcts.errors import UsageError
 from pong_mcts.game.objects import object_positions
 from pong_mcts.nets.frames import court
 from pong_mcts.run.run import Run
-from pong_mcts.search.gumbel import GumbelSettings
+from pong_mcts.search.mcts import GumbelSettings
 from pong_mcts.train.methods import find_method
 from pong_mcts.train.methods.muzero import (
     PRIOR_EXPONENT,

@@ -14,7 +14,7 @@ from pong_mcts.game import emulator
 from pong_mcts.game.log import read_logs
 from pong_mcts.game.replay import replay
 from pong_mcts.ops.returns import retrace
-from pong_mcts.search.gumbel import GumbelSettings
+from pong_mcts.search.mcts import GumbelSettings
 from pong_mcts.spec import COURT
 from pong_mcts.train.methods import self_taught
 from pong_mcts.train.methods.muzero import PRIOR_EXPONENT, MuZeroLearner, reanalyse
