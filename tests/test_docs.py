@@ -17,7 +17,6 @@ from pong_mcts.agents.expert import SEARCHES
 from pong_mcts.agents.policy import TEMPERATURE
 from pong_mcts.cli.main import app
 from pong_mcts.cli.train import command_of, parse_settings
-from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.run.fit import TABLE, Setup
 from pong_mcts.run.scores import Trial, read_score
@@ -82,7 +81,7 @@ def test_links_lead_somewhere(page, short_games):
 
 def test_the_card_explains_every_column_and_config(short_games):
     card = (short_games / "README.md").read_text()
-    names = {name for config in CONFIGS for name in (config, *schema.columns_of(config))}
+    names = {name for config in CONFIGS for name in (config, *CONFIGS[config].columns)}
     assert {name for name in names if f"`{name}`" not in card} == set()
     assert "{{" not in card and "{%" not in card
 

@@ -16,7 +16,7 @@ from datasets.arrow_writer import ArrowWriter, TypedSequence
 
 from pong_mcts.agents.policy import AnyPolicy
 from pong_mcts.dataset import schema
-from pong_mcts.dataset.configs import without_hidden_states
+from pong_mcts.dataset.configs import CONFIGS, without_hidden_states
 from pong_mcts.dataset.game import Game, digest
 from pong_mcts.dataset.games import Games, Integers, logged_games, open_games
 from pong_mcts.dataset.load import load
@@ -377,7 +377,7 @@ def label(
     games = open_games(renumbered, config=config, split=split)
     wanted = row_indices(games, rows)
     # A config has a place for hidden states even where its own player had none.
-    columns = games.columns if games.config is None else schema.columns_of(games.config)
+    columns = games.columns if games.config is None else CONFIGS[games.config].columns
     model = searcher.world_model if "hidden_state" in columns else None
     if model is not None and len(wanted) > MAX_HIDDEN_STATES:
         raise UsageError(
@@ -461,6 +461,6 @@ def _labels(found: Followed, model: WorldModel | None) -> pa.Table:
         cells = model.represent(found.stacks).cells
         columns["hidden_state"] = to_hidden_states(cells).numpy()
     # `Dataset.from_dict` would take as long as the search, most of it to make a fingerprint.
-    features = schema.features_of("default", columns)
+    features = schema.features_of(columns)
     arrays = [pa.array(TypedSequence(columns[name], type=kind)) for name, kind in features.items()]
     return pa.table(arrays, features.arrow_schema)

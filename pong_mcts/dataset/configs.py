@@ -4,11 +4,16 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from pong_mcts.dataset.schema import BATCHED, DETAILED, OF_GAMES, features_of
 from pong_mcts.errors import DataError, check_count
 from pong_mcts.game.log import GameLog, read_logs
 from pong_mcts.runtime.files import sha256_file
 from pong_mcts.spec import AGENTS, ASSETS, RELEASE_LOGS
+
+if TYPE_CHECKING:
+    from datasets import Features
 
 EPISODES = "episodes"
 REPLAY = "replay"
@@ -24,11 +29,9 @@ class Config:
     Attributes:
         holds: Its line in the card.
         games: The `config` in the plans of its games; `None` for a row a game, of all games.
-        without: The columns of a step that it leaves out.
-        only: Its columns, if it has only these.
+        columns: Those that it has if its player can give them all.
         first: It holds only this many games, the first of `train`.
         png: False keeps frames as arrays.
-        also: Columns that only it has.
         logs: The bundled file of its games.
         player: Its line in the card, if the dataset's own player did not play it.
         on_request: `build` makes it only when asked to.
@@ -36,35 +39,39 @@ class Config:
 
     holds: str
     games: str | None
-    without: tuple[str, ...] = ()
-    only: tuple[str, ...] | None = None
+    columns: tuple[str, ...]
     first: int | None = None
     png: bool = True
-    also: tuple[str, ...] = ()
     logs: Path = RELEASE_LOGS
     player: str | None = None
     on_request: bool = False
 
+    def features(self, among: Collection[str]) -> "Features":
+        """Those of its columns that are `among` these, with their types."""
+        return features_of([name for name in self.columns if name in among], self.png)
 
-_LIGHT = ("hidden_state",)
+
+_FULL = tuple(name for name in BATCHED if name != "created_at_step")
+_LIGHT = tuple(name for name in _FULL if name != "hidden_state")
 CONFIGS = {
-    "default": Config("the first player's games, with every column", "default"),
+    "default": Config("the first player's games, with every column", "default", _FULL),
     "light": Config("the same rows without `hidden_state`", "default", _LIGHT),
     "mixed": Config(
         "games from near-perfect to near-random, for offline RL; no `hidden_state`", "mixed", _LIGHT
     ),
-    EPISODES: Config("a row for each game of the other configs", None),
+    EPISODES: Config("a row for each game of the other configs", None, tuple(OF_GAMES)),
     "Pong-v4-expert-MCTS": Config(
         "the first 8 training games of `default` in OpenDILab's layout: `observation` as a uint8 "
         "array, `action`, `hidden_state`",
         "default",
-        only=("observation", "action", "hidden_state"),
+        ("observation", "action", "hidden_state"),
         first=8,
         png=False,
     ),
     "medium": Config(
         "games of an agent that wins about half of its points, with every column",
         "medium",
+        _FULL,
         logs=ASSETS / "medium.parquet",
         player="the bundled agent `medium`, an early checkpoint of the self-taught agent",
         on_request=True,
@@ -73,8 +80,7 @@ CONFIGS = {
         "every game that the self-taught agent played while it learned, in order, until it was "
         "winning; it has `created_at_step`, and no `hidden_state`",
         REPLAY,
-        _LIGHT,
-        also=("created_at_step",),
+        (*_LIGHT, "created_at_step"),
         logs=ASSETS / "replay.parquet",
         player="the self-taught agent, with the weights that it had at each step",
         on_request=True,
@@ -83,10 +89,7 @@ CONFIGS = {
         "for each row of `light`: the console's RAM, the positions and scores read from it, and "
         "the search's prior and Q-values; no frames",
         "default",
-        only=(
-            *("episode_id", "step", "ram", "ball_x", "ball_y", "player_y", "enemy_y"),
-            *("player_score", "enemy_score", "ball_off_court", "prior", "action_values"),
-        ),
+        ("episode_id", "step", *DETAILED),
         on_request=True,
     ),
 }

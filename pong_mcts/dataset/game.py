@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import xxhash
 
-from pong_mcts.dataset.configs import DETAILED_CONFIGS, bundled_players
-from pong_mcts.dataset.schema import COLUMNS, DETAILED, absent_from, columns_of, made_by, pad_paths
+from pong_mcts.dataset.configs import CONFIGS, DETAILED_CONFIGS, bundled_players
+from pong_mcts.dataset.schema import COLUMNS, DETAILED, absent_from, made_by, pad_paths, padded_to
 from pong_mcts.errors import CheckpointError, DataError
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.objects import read_ram
@@ -139,7 +139,7 @@ def _join(arrays: list[np.ndarray]) -> np.ndarray:
     """End to end. Only search paths differ in width, and they are padded with -1."""
     if arrays[0].ndim == 2:
         width = max(array.shape[1] for array in arrays)
-        arrays = [np.pad(a, [(0, 0), (0, width - a.shape[1])], constant_values=-1) for a in arrays]
+        arrays = [a if a.shape[1] == width else padded_to(a, width) for a in arrays]
     return np.concatenate(arrays)
 
 
@@ -191,7 +191,7 @@ class ReplayedGame(Game):
 
     def with_columns(self, names: Sequence[str]) -> Self:
         config = self.config or self.log.plan.config
-        offered = {*columns_of(config), *(DETAILED if config in DETAILED_CONFIGS else ())}
+        offered = {*CONFIGS[config].columns, *(DETAILED if config in DETAILED_CONFIGS else ())}
         found = [name for name in names if name in offered - absent_from(self.log)]
         return replace(self, columns=(*self.columns, *found))
 

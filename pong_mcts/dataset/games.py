@@ -21,7 +21,6 @@ from pong_mcts.dataset.configs import (
     without_hidden_states,
 )
 from pong_mcts.dataset.game import Game, ReplayedGame, digest
-from pong_mcts.dataset.schema import columns_of
 from pong_mcts.dataset.source import (
     LOGS_FILE,
     LoadedRows,
@@ -236,7 +235,9 @@ class Part(NamedTuple):
         source, config, split, task, logs = self
         if source is None:
             logs = logs or games_of(config, bundled_games([config]))[split]
-            names = TASKS[task].columns if task else (*columns_of(config), "episode_id", "step")
+            names = (
+                TASKS[task].columns if task else (*CONFIGS[config].columns, "episode_id", "step")
+            )
             game = partial(ReplayedGame.of, columns=dict.fromkeys(names), config=config, task=task)
             return list(map(game, logs))
         if task is None:

@@ -1,21 +1,20 @@
-"""The one table of the columns, and reading their values from whatever holds them.
+"""The one table of the columns, and converting their values from and to whatever holds them.
 
 Workers that replay games import this module, so it imports `datasets` only to make `Features`.
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from pong_mcts.dataset.configs import CONFIGS
-from pong_mcts.errors import DataError, check_choice
+from pong_mcts.errors import DataError
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.objects import RAM_FACTS
-from pong_mcts.ops.png import decode_png, decode_pngs, image_to_frame
+from pong_mcts.ops.png import decode_png, decode_pngs, encode_pngs, image_to_frame
 from pong_mcts.spec import ACTION_NAMES, FRAME_SHAPE, HIDDEN_SHAPE, NUM_ACTIONS, SEARCH_PATH_STEPS
 
 if TYPE_CHECKING:
@@ -67,8 +66,8 @@ def made_by(*makers: str) -> tuple[str, ...]:
 
 DETAILED = tuple(name for name in COLUMNS if name not in BATCHED)  # Only `details` stores them.
 OF_NETWORKS = made_by("network")
-# The config `episodes` has a row for each game, with these columns and `final_frame`.
-_OF_GAMES = {
+# The config `episodes` has a row for each game, with columns of these types.
+OF_GAMES = {
     "episode_id": "int64",
     "config": "string",
     "split": "string",
@@ -79,25 +78,12 @@ _OF_GAMES = {
     "protocol": "string",
     "epsilon": "float64",
     "checksum": "string",
+    "final_frame": "image",
 }
 END_FLAGS = "terminated", "truncated"
 SAME_ID = "Two games may have the same id: to join datasets, give `make_loader` a list of them."
 _PATH_WIDTH = 64  # No path is longer than its search's simulations, which are usually 50.
 _CHANNELS_FIRST = (FRAME_SHAPE[2], *FRAME_SHAPE[:2])
-
-
-def columns_of(name: str, logs: Sequence[GameLog] = ()) -> tuple[str, ...]:
-    """A config's columns, less those that the player of `logs` could not give."""
-    check_choice("config", name, CONFIGS)
-    config = CONFIGS[name]
-    if config.games is None:
-        return (*_OF_GAMES, "final_frame")
-    logs = [log for log in logs if log.plan.config == config.games]
-    if len({log.search is None for log in logs}) > 1:
-        raise DataError("The logs mix games with and without search. Build them apart.")
-    absent = {*config.without, *(column for log in logs for column in absent_from(log))}
-    usual = [column for column in BATCHED if column != "created_at_step"]
-    return tuple(c for c in config.only or (*usual, *config.also) if c not in absent)
 
 
 def absent_from(log: GameLog) -> set[str]:
@@ -112,24 +98,19 @@ def absent_from(log: GameLog) -> set[str]:
     return absent
 
 
-def only(config: str, columns: Collection[str]) -> "Features":
-    """The types of those of a config's columns that are among `columns`."""
-    return features_of(config, [name for name in columns_of(config) if name in columns])
-
-
-def features_of(config: str, names: Iterable[str]) -> "Features":
-    """The types that `datasets` gives to any columns, if `config` holds them."""
+def features_of(names: Iterable[str], png: bool = True) -> "Features":
+    """The types that `datasets` gives to these columns. Without `png`, frames are arrays."""
     import datasets
 
     def feature(name: str) -> Any:
-        if name == "final_frame" or (name == "observation" and CONFIGS[config].png):
+        if name == "final_frame" or (name == "observation" and png):
             return datasets.Image()
         if name == "action":
             return datasets.ClassLabel(names=list(ACTION_NAMES))
         if name not in COLUMNS:
-            return datasets.Value(_OF_GAMES[name])
+            return datasets.Value(OF_GAMES[name])
         dtype, shape = np.dtype(COLUMNS[name].dtype).name, COLUMNS[name].shape
-        if len(shape) == 1:
+        if len(shape) == 1:  # `datasets` could not concatenate paths of two fixed lengths.
             return datasets.List(datasets.Value(dtype), -1 if name == "search_path" else shape[0])
         return datasets.Array3D(shape, dtype) if shape else datasets.Value(dtype)
 
@@ -224,23 +205,38 @@ def path_width(longest: int) -> int:
     return _PATH_WIDTH * max(1, math.ceil(longest / _PATH_WIDTH))
 
 
-def stored_paths(paths: np.ndarray, width: int | None) -> pa.ListArray:
-    """Padded paths `[rows, n]` as lists of `width` entries, or without their padding for `None`.
+def padded_to(paths: np.ndarray, width: int) -> np.ndarray:
+    """Search paths `[rows, n]` as `[rows, width]`. No path may be longer than that."""
+    return np.pad(paths, [(0, 0), (0, width)], constant_values=-1)[:, :width]
 
-    The type has no fixed length, because `datasets` concatenates only columns of one type.
+
+def to_arrow(values: np.ndarray, field: pa.Field, width: int | None = None) -> pa.Array:
+    """A column `[rows, ...]` as Arrow. It never becomes Python lists, which are far slower.
+
+    Args:
+        width: For `search_path`, from `path_width`. With `None`, the paths are not padded.
     """
-    if width is None:
-        ends, values = np.cumsum([0, *(paths >= 0).sum(axis=1)]), paths[paths >= 0]
-    else:
-        ends = np.arange(len(paths) + 1) * width
-        values = np.pad(paths, [(0, 0), (0, width - paths.shape[1])], constant_values=-1).ravel()
-    return pa.ListArray.from_arrays(ends.astype(np.int32), values)
+    kind = field.type
+    if pa.types.is_struct(kind):
+        pngs, paths = pa.array(encode_pngs(values), pa.binary()), pa.nulls(len(values), pa.string())
+        return pa.StructArray.from_arrays([pngs, paths], ["bytes", "path"])
+    if field.name == "search_path":
+        if width is None:
+            ends = np.cumsum([0, *(values >= 0).sum(axis=1)], dtype=np.int32)
+            return pa.ListArray.from_arrays(ends, values[values >= 0]).cast(kind)
+        values = padded_to(values, width)
+    array = pa.array(values.ravel())
+    if pa.types.is_fixed_size_list(kind):
+        return pa.FixedSizeListArray.from_arrays(array, values.shape[1]).cast(kind)
+    for size in reversed(values.shape[1:]):  # The nested lists that `Array3D` stores.
+        array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
+    return kind.wrap_array(array) if isinstance(kind, pa.ExtensionType) else array.cast(kind)
 
 
 def with_stored_paths(table: pa.Table) -> pa.Table:
     """`table` with its search paths padded as a dataset's are."""
     paths = to_column(name := "search_path", table[name])
-    column = stored_paths(paths, path_width(paths.shape[1])).cast(table[name].type)
+    column = to_arrow(paths, table.field(name), path_width(paths.shape[1]))
     return table.set_column(table.column_names.index(name), table.field(name), column)
 
 

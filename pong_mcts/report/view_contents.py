@@ -139,7 +139,7 @@ def _why_no_hidden_states(game: Game) -> str:
         return "This game has no hidden states, because the dataset does not keep its player."
     games = "default" if log is None else log.plan.config
     missing = f"The config {game.config} leaves out the hidden states"
-    if games in CONFIGS and games != game.config and "hidden_state" not in CONFIGS[games].without:
+    if games in CONFIGS and games != game.config and "hidden_state" in CONFIGS[games].columns:
         return f"{missing}. The config {games} has them: view it with --config {games}."
     return f"{missing}, to stay small."
 

@@ -19,7 +19,6 @@ import numpy as np
 from pong_mcts.dataset.configs import ALL, CONFIGS, EPISODES, bundled_games, games_of, logs_files
 from pong_mcts.dataset.game import Game, ReplayedGame
 from pong_mcts.dataset.games import Games
-from pong_mcts.dataset.schema import columns_of
 from pong_mcts.dataset.source import (
     LOGS_FILE,
     MANIFEST_FILE,
@@ -271,7 +270,7 @@ def describe(games: Games, configs: Sequence[str]) -> Manifest:
         columns = list(features_for(config, games))
         entry: dict[str, Any] = {"columns": columns}
         if log is None:
-            entry["absent"] = [name for name in columns_of(config) if name not in columns]
+            entry["absent"] = [name for name in CONFIGS[config].columns if name not in columns]
         entry["splits"] = {s: _describe_split(config, splits[s]) for s in SPLITS if s in splits}
         described[config] = entry
     for shard in plan_shards(games, configs):

@@ -13,7 +13,6 @@ from PIL import Image
 
 from pong_mcts.dataset.configs import CONFIGS, default_config
 from pong_mcts.dataset.game import Game
-from pong_mcts.dataset.schema import only
 from pong_mcts.dataset.source import Manifest, is_imported
 from pong_mcts.runtime.files import sha256_file
 from pong_mcts.spec import AGENTS, ASSETS, EXPERT_WEIGHTS, FRAME_SHAPE
@@ -81,7 +80,7 @@ def card_metadata(manifest: Manifest) -> DatasetCardData:
             {"config_name": name, "data_files": files, "description": f"Contents {digest}"}
             | ({"default": True} if name == default_config(manifest["configs"]) else {})
         )
-        infos[name] = DatasetInfo(features=only(name, config["columns"]))
+        infos[name] = DatasetInfo(features=CONFIGS[name].features(config["columns"]))
         most_rows = max(most_rows, sum(split["rows"] for split in splits.values()))
     size = min(max(len(str(most_rows)) - 3, 0), len(_SIZE_CATEGORIES) - 1)
     imported = is_imported(manifest)

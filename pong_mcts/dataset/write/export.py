@@ -17,7 +17,7 @@ from pong_mcts.dataset.configs import CONFIGS, bundled_games, bundled_players
 from pong_mcts.dataset.env import make_env
 from pong_mcts.dataset.game import Game
 from pong_mcts.dataset.games import Games, open_games
-from pong_mcts.dataset.schema import BATCHED, COLUMNS, path_width
+from pong_mcts.dataset.schema import BATCHED, COLUMNS, padded_to, path_width
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.dataset.upstream import KEYS
 from pong_mcts.dataset.write.build import epsilon_range
@@ -133,9 +133,8 @@ def _write_safetensors(out: Path, games: Games) -> None:
         start = file.write(len(text).to_bytes(8, "little") + text)
         for game in _with_progress(games):
             for chunk in game.chunks(columns):
-                if (paths := chunk.get("search_path")) is not None:
-                    padding = (0, 0), (0, width)
-                    chunk["search_path"] = np.pad(paths, padding, constant_values=-1)[:, :width]
+                if "search_path" in chunk:
+                    chunk["search_path"] = padded_to(chunk["search_path"], width)
                 for name, values in chunk.items():
                     file.seek(start + places[name])
                     places[name] += file.write(values.astype(types[name]).tobytes())

@@ -16,9 +16,9 @@ from datasets import ClassLabel, Features, Value
 from pong_mcts.dataset.configs import CONFIGS, EPISODES, games_of
 from pong_mcts.dataset.game import CHUNK_ROWS, Game, ReplayedGame
 from pong_mcts.dataset.games import Games
-from pong_mcts.dataset.schema import OF_NETWORKS, columns_of, features_of, path_width, stored_paths
+from pong_mcts.dataset.schema import OF_NETWORKS, path_width, to_arrow
+from pong_mcts.errors import DataError
 from pong_mcts.game.log import GameLog
-from pong_mcts.ops.png import encode_pngs
 from pong_mcts.spec import FORMAT_VERSIONS
 
 SHARD_ROWS = 8_000
@@ -44,8 +44,11 @@ def splits_of(config: str, games: Games) -> dict[str, list[Game]]:
 def features_for(config: str, games: Games) -> Features:
     """Those of a config's columns that all of its games can give, with their types."""
     held = Games(game for split in splits_of(config, games).values() for game in split)
-    offered = _episode_row(games[0]) if config == EPISODES else held.columns
-    return features_of(config, [c for c in columns_of(config, logs_of(games)) if c in offered])
+    if config == EPISODES:
+        return CONFIGS[config].features(_episode_row(games[0]))
+    if len({log.search is None for log in logs_of(held)}) > 1:
+        raise DataError("The logs mix games with and without search. Build them apart.")
+    return CONFIGS[config].features(held.columns)
 
 
 def episodes_table(games: Sequence[Game], features: Features) -> pa.Table:
@@ -78,28 +81,11 @@ def step_tables(
         width: From `path_width_of`.
     """
     schemas = [features.arrow_schema for features in kinds]
-    types = {field.name: field.type for schema in schemas for field in schema}
-    for chunk in game.chunks({"observation": None} | types):
-        arrays = {name: _to_arrow(chunk[name], kind, width) for name, kind in types.items()}
-        yield (
-            chunk["observation"],
-            [pa.table([arrays[n] for n in s.names], schema=s) for s in schemas],
-        )
-
-
-def _to_arrow(values: np.ndarray, kind: pa.DataType, width: int | None) -> pa.Array:
-    """A column `[rows, ...]` as Arrow. It never becomes Python lists, which are far slower."""
-    if pa.types.is_struct(kind):
-        pngs, paths = pa.array(encode_pngs(values), pa.binary()), pa.nulls(len(values), pa.string())
-        return pa.StructArray.from_arrays([pngs, paths], ["bytes", "path"])
-    if pa.types.is_list(kind):
-        return stored_paths(values, width).cast(kind)
-    array = pa.array(values.ravel())
-    if pa.types.is_fixed_size_list(kind):
-        return pa.FixedSizeListArray.from_arrays(array, values.shape[1]).cast(kind)
-    for size in reversed(values.shape[1:]):  # The nested lists that `Array3D` stores.
-        array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
-    return kind.wrap_array(array) if isinstance(kind, pa.ExtensionType) else array.cast(kind)
+    fields = {field.name: field for schema in schemas for field in schema}
+    for chunk in game.chunks({"observation": None} | fields):
+        arrays = {name: to_arrow(chunk[name], field, width) for name, field in fields.items()}
+        tables = [pa.table([arrays[name] for name in s.names], schema=s) for s in schemas]
+        yield chunk["observation"], tables
 
 
 @dataclass(frozen=True)
