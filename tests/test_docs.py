@@ -18,9 +18,11 @@ from pong_mcts.agents.policy import TEMPERATURE
 from pong_mcts.cli.main import app
 from pong_mcts.cli.train import command_of, parse_settings
 from pong_mcts.dataset.configs import CONFIGS
+from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.run.fit import TABLE, Setup
 from pong_mcts.run.scores import Trial, read_score
 from pong_mcts.train.expert.pipeline import UPDATES
+from pong_mcts.train.methods import METHODS
 from pong_mcts.train.methods.self_taught import SelfTaught
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -31,9 +33,15 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def tutorials_file():
+    """The `mine.py` that a reader has at the end of the second tutorial."""
+    return "\n".join(blocks(ROOT / "docs/score-it.md", "python"))
+
+
 def anchors(page):
     """As GitHub makes them from the headings."""
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
@@ -57,7 +65,9 @@ def test_the_python_examples_run(page, short_games, tmp_path, monkeypatch):
 
 
 @each_page
-def test_the_commands_parse(page):
+def test_the_commands_parse(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(tutorials_file())
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         line = re.sub(r"^torchrun .* -m pong_mcts", "pong-mcts", line)
         program, *words = shlex.split(line, comments=True) or [""]
@@ -65,7 +75,7 @@ def test_the_commands_parse(page):
             command, arguments = command_named(words)
             context = command.make_context(program, arguments)
             assert not context.args or parse_settings(context.params["method"], context.args)
-        for script in re.findall(r"scripts/[\w./]+", line):
+        for script in re.findall(r"(?:scripts|examples)/[\w./]+", line):
             assert (ROOT / script).is_file()
 
 
@@ -75,8 +85,23 @@ def test_links_lead_somewhere(page, short_games):
     without_code = re.sub(r"(`+).*?\1", "", page.read_text(), flags=re.DOTALL)
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", without_code):
         path = base / target if target else page
-        assert path.exists()
-        assert not anchor or anchor in anchors(path)
+        assert path.exists(), target
+        assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
+
+
+def test_the_docs_name_every_example():
+    named = set(re.findall(r"[`/](\w+\.(?:py|ipynb))", "".join(p.read_text() for p in PAGES)))
+    assert {path.name for path in (ROOT / "examples").glob("*.*")} <= named
+
+
+def test_the_guides_name_every_method_config_task_and_protocol():
+    for page, names in {
+        "methods.md": METHODS,
+        "data.md": [*CONFIGS, *pong_mcts.TASKS],
+        "training.md": PROTOCOLS,
+    }.items():
+        text = (ROOT / "docs" / page).read_text()
+        assert [name for name in names if f"`{name}`" not in text] == []
 
 
 def test_the_card_explains_every_column_and_config(short_games):
@@ -154,35 +179,34 @@ def test_the_tuned_settings_are_the_winners_among_the_declared_candidates(monkey
 @pytest.mark.slow
 def test_a_method_joins_the_package_as_one_file_and_one_line(short_games, tmp_path):
     methods = shutil.copytree(ROOT / "pong_mcts", tmp_path / "pong_mcts") / "train/methods"
-    code = blocks(ROOT / "docs/method-class.md", "python")[0]
-    (methods / "q.py").write_text(code[: code.index("pong_mcts.fit")])
+    hook = "\n    def agent(self, network):\n        return network\n"
+    (methods / "mine.py").write_text(tutorials_file() + hook)
     table = (methods / "__init__.py").read_text()
-    (methods / "__init__.py").write_text(table.replace("= {\n", '= {"q": ("q:QLearning", ""),\n'))
+    line = '"q": ("mine:WeightedCloning", ""),'
+    (methods / "__init__.py").write_text(table.replace("= {\n", f"= {{{line}\n"))
     program = (
         "import atexit, pong_mcts; atexit.register(lambda: print(pong_mcts.load_agent('run')))"
     )
-    command = "train", "q", short_games, "--out", "run", "--steps", 2, "--tau", 0.5, "--batch", 8
+    command = "train", "q", short_games, "--out", "run", "--steps", 2, "--beta", 0.5, "--batch", 8
     said = run_python(f"{program}; import pong_mcts.__main__", *command, cwd=tmp_path)
     settings = json.loads((tmp_path / "run/run.json").read_text())["settings"]
-    assert (settings["method"], settings["tau"], settings["batch"]) == ("q", 0.5, 8)
+    assert (settings["method"], settings["beta"], settings["batch"]) == ("q", 0.5, 8)
     assert "ModuleAgent" in said
 
 
-def test_the_page_for_a_new_method_gives_a_row(small_tasks, tmp_path, monkeypatch):
+def test_the_tutorials_function_and_class_each_give_a_row(small_tasks, tmp_path):
     names = {}
-    exec(blocks(ROOT / "docs/score-it.md", "python")[0], names)
-    small = partial(pong_mcts.make_transitions, small_tasks)
-    monkeypatch.setattr(pong_mcts, "make_transitions", small)
-    method = partial(names["weighted_cloning"], updates=2)
-    found = pong_mcts.run_benchmark(
-        method, "replay", 1, out=tmp_path, name="mine", episodes=1, max_steps=70
-    )
-    assert found.methods["mine"].cells["replay"].mean_return.value < 0
-
-
-def test_the_api_reference_lists_every_export():
-    listed = re.findall(r":: pong_mcts\.(\w+)", (ROOT / "docs/api.md").read_text())
-    assert sorted(listed) == sorted({*dir(pong_mcts)} - {"__version__"})
+    exec(tutorials_file(), names)
+    games = {"episodes": 1, "max_steps": 70}
+    method = names["WeightedCloning"]
+    settings = {"source": small_tasks, "steps": 2, "beta": 2}
+    pong_mcts.run_benchmark(method, "replay", 1, out=tmp_path / "method", **settings, **games)
+    names["transitions"] = partial(names["transitions"], small_tasks)
+    function = partial(names["weighted_cloning"], updates=2)
+    pong_mcts.run_benchmark(function, "replay", 1, out=tmp_path / "function", name="mine", **games)
+    rows = pong_mcts.compare(tmp_path).methods
+    assert rows.keys() == {"mine", "WeightedCloning steps=2 beta=2.0"}
+    assert all(row.cells["replay"].mean_return.value < 0 for row in rows.values())
 
 
 def test_the_citation_names_this_version():
@@ -190,7 +214,9 @@ def test_the_citation_names_this_version():
 
 
 @pytest.mark.slow
-def test_the_site_builds_without_warnings(tmp_path):
+def test_the_site_builds_without_warnings_and_lists_the_exports(tmp_path):
     options = "--quiet", "--fail-on-warning", "--conf-dir", "docs"
     subprocess.run([sys.executable, "-m", "sphinx", *options, ".", tmp_path], cwd=ROOT, check=True)
-    assert 'id="pong_mcts.make_loader"' in (tmp_path / "docs/api.html").read_text()
+    entries = re.findall(r'id="pong_mcts\.([\w.]+)"', (tmp_path / "docs/api.html").read_text())
+    assert {entry.partition(".")[0] for entry in entries} == {*dir(pong_mcts)} - {"__version__"}
+    assert {"Method.losses", "Rallies.starts"} <= {*entries}

@@ -81,8 +81,8 @@ def test_a_function_gets_its_row_beside_ours_and_a_plot(tmp_path):
 
 
 def test_the_pages_estimator_gets_a_row(small_tasks, monkeypatch):
-    page, names = (ROOT / "docs/off-policy-evaluation.md").read_text(), {}
-    exec(page.partition("```python")[2].partition("```")[0], names)
+    page, names = (ROOT / "docs/training.md").read_text(), {"pong_mcts": pong_mcts}
+    exec(page.rpartition("```python")[2].partition("```")[0], names)
     monkeypatch.setattr(pong_mcts, "load_rallies", partial(load_rallies, source=small_tasks))
     score = score_estimator(names["weighted_outcomes"], "replay", split="development")
     assert score.estimates.keys() == POLICIES.keys() - TEST
