@@ -1,13 +1,16 @@
-"""Every migration: pure functions from what an earlier release stored to today's form.
+"""Every migration: functions from what an earlier release stored to today's form.
 
 Each is applied on reading, and no other module knows of an earlier format.
 """
 
 import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from pong_mcts.spec import FORMAT_VERSIONS
+from pong_mcts.spec import FORMAT_VERSIONS, RUN_FILE
 
 # Runs and scores.
 
@@ -35,6 +38,8 @@ _UNRECORDED_SETTINGS: dict[str, dict[str, Any]] = {
     "self-taught": _MUZERO_WEIGHTS,
     "expert": {"batch": 256, "learning_rate": 0.003, "weight_decay": 0.03},
 }
+_OUR_METHODS = *_UNRECORDED_SETTINGS, "bcq"  # Up to format 2.
+_SAMPLING = {"SAMPLES": True}  # Up to format 2 the default agent sampled, whatever the class said.
 
 
 def run_record(record: dict[str, Any]) -> dict[str, Any]:
@@ -49,11 +54,20 @@ def run_record(record: dict[str, Any]) -> dict[str, Any]:
     is_impala = settings.get("method") in ("offline impala", "online impala")
     if is_impala and settings.get("init") and settings.get("core") is None:
         settings.pop("core", None)  # Formats 1 and 2 left it to the weights in `init`.
-    is_users = settings.get("method") not in (*_UNRECORDED_SETTINGS, "bcq")
-    if record["format_version"] < 3 and is_users:
-        settings["SAMPLES"] = True  # The default agent sampled, whatever the class said.
+    if record["format_version"] < 3:
+        if "data" in settings and "task" not in settings:
+            record["holds_out_a_game"] = True
+        if settings.get("method") not in _OUR_METHODS:
+            settings |= _SAMPLING
     code = None if record.get("code") is None else dict(record["code"])
     return record | {"format_version": FORMAT_VERSIONS["run"], "code": code}
+
+
+def training_games(record: Mapping[str, Any], games: Any, validation: Any) -> tuple[Any, Any]:
+    """A run's `Games`. Up to format 2, the last game stood in for a missing validation split."""
+    if record.get("holds_out_a_game") and validation is None and len(games) > 1:
+        return games.select(games.ids[:-1]), games.select(games.ids[-1:])
+    return games, validation
 
 
 def score_fields(fields: dict[str, Any]) -> dict[str, Any]:
@@ -148,12 +162,26 @@ def model_header(header: dict[str, Any]) -> dict[str, Any]:
         "kind": "model",
         "method": header.get("builtin_method" if is_builtin else "method"),
         "is_builtin": is_builtin,
-        "settings": settings,
+        "settings": settings | _SAMPLING,
         "network": own if takes_network else None,
         "is_whole": bool(header.get("whole_network")),
         "player": player,
         "temperature": header.get("temperature"),
     }
+
+
+def unnamed_method(path: Path, architecture: str | None, config: dict[str, Any]) -> dict[str, Any]:
+    """The header's entries for a method that the model file `path` leaves out, as format 1 did.
+
+    They come from the run beside it, or else from its player's `architecture` and `config`.
+    """
+    settings = config | {"method": architecture} if architecture in ("pc", "dt") else {}
+    with suppress(AttributeError, KeyError, OSError, TypeError, ValueError):
+        settings = run_record(json.loads(path.with_name(RUN_FILE).read_bytes()))["settings"]
+    if (name := settings.get("method")) in (None, "expert", "self-taught", "online impala"):
+        return {}
+    method = {"method": str(name).removeprefix("offline "), "is_builtin": name in _OUR_METHODS}
+    return method | {"settings": settings | _SAMPLING}
 
 
 # Training states, and the self-taught agent's replay buffer.

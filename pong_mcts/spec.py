@@ -37,6 +37,11 @@ FORMAT_VERSIONS: Final = {
     "loader state": 2,
 }
 
+# In a run's folder.
+RUN_FILE: Final = "run.json"
+MODEL_FILE: Final = "model.safetensors"
+STATE_FILE: Final = "state.safetensors"
+
 ASSETS: Final = Path(__file__).parent / "assets"
 EXPERT_WEIGHTS: Final = ASSETS / "expert.safetensors"
 RELEASE_LOGS: Final = ASSETS / "games.parquet"

@@ -27,9 +27,8 @@ from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.runtime.files import StrPath, write_atomically
 from pong_mcts.runtime.hub import could_be_hub_id, download
 from pong_mcts.runtime.torch_state import keeping_random_state
-from pong_mcts.spec import AGENTS, FORMAT_VERSIONS, POLICY_FILES
+from pong_mcts.spec import AGENTS, FORMAT_VERSIONS, MODEL_FILE, POLICY_FILES
 
-MODEL_FILE = "model.safetensors"
 ATTRIBUTES = ".attributes"  # In a state, a method's own. No weight's name begins with a dot.
 MAX_WEIGHT_BYTES = 2**30
 _MAX_FILE_BYTES = 5 * MAX_WEIGHT_BYTES  # A training state also holds the optimiser's moments.
@@ -195,7 +194,6 @@ class Checkpoint(BaseModel):
             `None` for a network that was saved by itself.
         network: The class of the module that was passed to `fit`, if any.
         is_whole: Whether `state` is that of the method's whole network, and not only its player's.
-        samples: The method's `SAMPLES`.
         attributes: What the method itself had learned, in attributes that are no settings.
     """
 
@@ -211,7 +209,6 @@ class Checkpoint(BaseModel):
     is_whole: bool = False
     player: Player | None = None
     temperature: float | None = None
-    samples: bool = True
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -320,9 +317,9 @@ def checkpoint_of(path: Path, model: nn.Module, **changes: Any) -> Checkpoint:
     )
 
 
-def save_model(path: Path, model: nn.Module, **changes: Any) -> None:
-    checkpoint_of(path, model, **changes).write()
+def save_model(path: Path, model: nn.Module) -> None:
+    checkpoint_of(path, model).write()
 
 
-def load_model(path: Path, own: nn.Module | None = None) -> Any:
-    return Checkpoint.read(path).model(own)
+def load_model(path: Path) -> Any:
+    return Checkpoint.read(path).model()

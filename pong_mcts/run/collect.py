@@ -16,13 +16,13 @@ from pong_mcts.errors import check_count, check_fraction
 from pong_mcts.game.agent import Agent
 from pong_mcts.game.log import GameLog, Plan
 from pong_mcts.game.play import blocks_for, draw_starts, play
-from pong_mcts.nets.checkpoint import MODEL_FILE, load_model, save_model, weights_path
+from pong_mcts.nets.checkpoint import load_model, save_model, weights_path
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ray_cluster import open_workers
 from pong_mcts.search.mcts import GumbelSettings
-from pong_mcts.spec import MAX_STEPS
+from pong_mcts.spec import MAX_STEPS, MODEL_FILE
 
 EPSILON = 0.01
 _CONFIGS = "default", "light", EPISODES

@@ -3,40 +3,31 @@
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-import datasets
 import torch
 from torch import nn
 
-from pong_mcts.dataset.games import Games, Sources, open_games, open_training_games
 from pong_mcts.dataset.tasks import find_task
-from pong_mcts.errors import DataError, UsageError, check_choice
-from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint, class_name, weights_path
+from pong_mcts.errors import UsageError, check_choice
+from pong_mcts.nets.checkpoint import Checkpoint, class_name, weights_path
 from pong_mcts.nets.modules import device_of
 from pong_mcts.nets.optimiser import Muon
 from pong_mcts.run.code import Code, code_of
-from pong_mcts.run.run import Identity, Run
+from pong_mcts.run.run import Identity, Run, started_otherwise
 from pong_mcts.runtime.files import StrPath, sha256_file
 from pong_mcts.runtime.ranks import Ranks, join_ranks
 from pong_mcts.runtime.torch_state import seeded
-from pong_mcts.spec import ASSETS
+from pong_mcts.spec import ASSETS, MODEL_FILE, STATE_FILE
 from pong_mcts.train.attributes import saved_attributes
-from pong_mcts.train.data import TrainingData, reading_only
+from pong_mcts.train.data import Data, Splits, TrainingData, open_splits, reading_only
 from pong_mcts.train.device import pick_device, running_on
 from pong_mcts.train.loop import MONITORING_OPTIONS, Monitoring, train
-from pong_mcts.train.method import (
-    HOOKS,
-    SHARED_NAMES,
-    Method,
-    Training,
-    check_hooks,
-    returned,
-    sampling,
-)
-from pong_mcts.train.methods import METHODS, builtin_name, find_method
+from pong_mcts.train.method import HOOKS, SHARED_NAMES, Method, Training, check_hooks, returned
+from pong_mcts.train.methods import METHODS, builtin_name, find_method, names_of
 from pong_mcts.train.model import (
     check_before_training,
     check_loading,
@@ -47,9 +38,6 @@ from pong_mcts.train.model import (
     write_model,
 )
 from pong_mcts.train.settings import ALIASES, Settings, shown
-from pong_mcts.train.stage import RUN_FILE, STATE_FILE
-
-Data: TypeAlias = "Sources | datasets.DatasetDict"
 
 # What `tune` chose, by method and then by task. `scripts/run_grid.py` writes it.
 TABLE = ASSETS / "tuned.json"
@@ -250,101 +238,186 @@ def train_run(
         is_one_of_many: Whether other runs must be independent of it, as a benchmark's seeds must.
         facts: Further entries of `run.json`.
     """
-    settings = _without_unset(settings)
+    out, settings = out.expanduser(), _without_unset(settings)
     if device is None:
         device = str(device_of(network) if isinstance(network, nn.Module) else "cpu")
-    out, where, own = out.expanduser(), pick_device(device), network
-    ranks = join_ranks(where)
+    ranks = join_ranks(where := pick_device(device))
     Run.check_folder(out, resume, ranks)
-    record = ranks.first_does(lambda: Run.open(out).record if (out / RUN_FILE).is_file() else {})
+    record = ranks.first_does(lambda: run.record if (run := Run.find(out)) else {})
     stored = record.get("settings", stored or {})
+    fitting = _Fitting(out, resume, where, ranks, network, stored, is_one_of_many, facts)
 
-    # The settings.
-    kind = _variant(kind, settings, record, stored, out)
-    for_data = {"DATA": source, "--config": config, "--task": task, "network": own} | settings
+    kind = _variant(kind, settings, stored.get("method"), out if record else None)
+    for_data = {"DATA": source, "--config": config, "--task": task, "network": network} | settings
     if kind == "expert":
         _refuse_data(for_data)
-        return _fit_expert(out, settings, stored, where, resume, **facts)
+        return fitting.train_expert(settings)
+
     task = stored.get("task") if task is None else task
-    if config is None and isinstance(record.get("config"), str) and not isinstance(source, tuple):
-        config = record["config"]
     # A run that began without the tuned settings cannot take them up halfway.
     tuned_first = bool(record) and "tuned" not in str(record.get("label")).split()
     setup = Setup.of(kind, settings, task, stored, tuned_first)
-    method, data = setup.method, None
-    as_started = {"SAMPLES": True} if stored.get("SAMPLES") else {}
-    method = sampling(method) if as_started else method
-    if method.CONFIG is None:
+    if task is not None:
+        facts["label"] = setup.label + f" network={class_name(network)}" * (network is not None)
+    if setup.method.CONFIG is None:
         _refuse_data(for_data)
-    if own is not None and not method.TAKES_NETWORK:
+    if network is not None and not setup.method.TAKES_NETWORK:
         raise UsageError(
             f"The method {setup.name} has a network of its own kind. Leave out `network`."
         )
-    code = code_of(type(method), network=own) if code is None else code
+    code = code_of(type(setup.method), network=network) if code is None else code
+    start, splits = fitting.start(setup), None
+    if setup.method.CONFIG is not None:
+        if is_one_of_many and task is not None and isinstance(source, list):
+            raise UsageError("A benchmark trains on a task's games alone. Give one source or none.")
+        splits = open_splits(setup.method, setup.name, source, config, task, record)
+    return fitting.train(setup, code, start, splits)
 
-    # The data. Settings that a resumed run has stored are not adapted a second time.
-    kept = {k: value for k, value in method if k in stored and k not in method.model_fields_set}
-    if start := _start(setup, out, stored, ranks):
-        method = returned(method, "starting_from", Method, start).model_copy(update=kept)
-    if method.CONFIG is not None:
-        if task is not None and isinstance(source, list) and source and not is_one_of_many:
-            source, task = [(open_games(task=task, columns=method.needs()), None), *source], None
-        games, validation = _open_games(setup, source, config, task)
-        make = partial(TrainingData, ranks=ranks, device=where, kept=kept, is_own=own is not None)
-        with seeded(method.seed):
-            data = make(method, games, validation)
-        could_hold_out = record and task is None and validation is None and len(games) > 1
-        if could_hold_out and not data.loader.has_data(stored.get("data")):
-            # A run that an earlier release began has held out the last game.
-            data = make(method, games.select(games.ids[:-1]), games.select(games.ids[-1:]))
-        method = data.method
 
-    # The network and its optimiser.
-    with seeded(method.seed, where):
-        with reading_only(data):
-            network = new_network(method, own)
-            if own is not None and not own.training:  # Otherwise its parts keep their modes.
-                own.train()
-            check_before_training(method, network, own)
-            if data is not None:
-                method.calibrate(network, ranks.gather(next(iter(data.loader))))
+def _variant(method: Any, settings: dict[str, Any], started_as: Any, resumed: Path | None) -> Any:
+    """The method that a name and its switch select. The switch is taken out of `settings`."""
+    if isinstance(method, str):
+        check_choice("method", method, [*METHODS, "expert"])
+    if method == "expert":
+        teacher = settings.pop("teacher", "none" if started_as == "self-taught" else "ram")
+        check_choice("teacher", "none" if teacher is None else teacher, ("ram", "none"))
+        method = method if teacher == "ram" else "self-taught"
+    elif method == "impala" and settings.pop("online", started_as == "online impala"):
+        method = "online impala"
+    elif method == "impala" and (odd := [name for name in _ACTOR_OPTIONS if name in settings]):
+        raise UsageError(f"--{odd[0]} needs --online: an offline run has no actors.")
+    names = names_of(method) if isinstance(method, type) else [method]
+    if resumed and started_as and started_as.removeprefix("offline ") not in names:
+        raise started_otherwise(resumed, f"method={started_as!r}")
+    return method
+
+
+def _refuse_data(arguments: Mapping[str, Any]) -> None:
+    """Refuse what only a method that reads a dataset can use."""
+    if arguments.get("tuned"):
+        raise UsageError("Only offline methods on a task have tuned settings. Drop `tuned`.")
+    for name in ("DATA", "--config", "--task", "network", "games", "spread"):
+        if arguments.get(name) is not None and arguments[name] is not False:
+            raise UsageError(f"This run plays its own games, with our network: drop {name}.")
+
+
+@dataclass
+class _Fitting:
+    """Makes a run, once `train_run` has resolved the arguments that it shares with this class.
+
+    Attributes:
+        own: The network that was passed to `fit`, if any.
+    """
+
+    out: Path
+    resume: bool
+    device: torch.device
+    ranks: Ranks
+    own: nn.Module | None
+    stored: Mapping[str, Any]
+    is_one_of_many: bool
+    facts: dict[str, Any]
+
+    def start(self, setup: Setup) -> Checkpoint | None:
+        """The model that `init` names. A resumed run needs it only until it has one of its own."""
+        if setup.init is not None:
+            return Checkpoint.read(weights_path(setup.init))
+        if not self.stored.get("init"):
+            return None
+        model, state = self.out / MODEL_FILE, self.out / STATE_FILE
+        if not self.ranks.first_does(lambda: model.exists() and state.exists()):
+            raise UsageError(
+                f"The run in {self.out} has no checkpoint yet, so it needs the weights that it "
+                "starts from. Give the same `init` again."
+            )
+        return self.ranks.first_does(partial(Checkpoint.read, model))
+
+    def train(
+        self, setup: Setup, code: Code, start: Checkpoint | None, splits: Splits | None
+    ) -> dict[str, Any]:
+        """Train a method, from `start` and on `splits` if there are any, and return the results."""
+        method, data = self._adapted(setup.method, start, splits)
+        network, optimiser = self._network_and_optimiser(method, start, data)
+        is_reused = self.own is not None or reuses_weights(method, optimiser)
+        if is_reused and self.is_one_of_many:
+            raise UsageError(
+                f"`{setup.name}.network` gives the same weights each time, so every run would go "
+                "on training them. Make the modules inside it, or return a `deepcopy` of them."
+            )
+
+        settings = {"method": setup.name, **method.record(), "network": class_name(self.own)}
+        settings["init"] = setup.start or self.stored.get("init")
+        if not isinstance(optimiser, Muon):
+            settings["optimiser_class"] = type(optimiser).__qualname__
+        if data is not None:
+            settings |= data.of_task | {"data": data.loader.state_dict()["data"]}
+            self.facts |= {"config": data.config, "has_data": data.loader.has_data}
+        asked, given = setup.method.record(), setup.method.model_fields_set
+        if unadapted := {k: v for k, v in asked.items() if k in given and settings.get(k) != v}:
+            self.facts["unadapted"] = unadapted
+
+        with self._running(Identity(settings, code)) as run:
+            loader = data.loader if data else None
+            training = Training(network, optimiser, run, self.ranks, self.device, loader)
+            save = partial(write_model, method=method, network=network, own=self.own)
+            check = partial(check_loading, method, network, self.own)
+            with _keeping_start(training, method) if is_reused else nullcontext():
+                train(method, training, setup.name, save, setup.monitoring, data, check)
+            results = training.results | (data.results(network) if data else {})
+            return run.finish(results | {"evaluations": run.evaluations()})
+
+    def train_expert(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Train the expert with a teacher, whose run is four methods in a row."""
+        from pong_mcts.train.expert.pipeline import ExpertSettings, train_expert
+
+        if self.ranks.size > 1:
+            raise UsageError("The expert trains in one process. Start it without `torchrun`.")
+        if odd := [name for name in MONITORING_OPTIONS if name in given]:
+            raise UsageError(f"The expert trains in four stages, with a curve each. Drop {odd[0]}.")
+        given.pop("tuned", None)
+        settings = ExpertSettings.restored(self.stored, **unaliased(given)).for_device(self.device)
+        with self._running(Identity({"method": "expert", **settings.record()})) as run:
+            return run.finish(train_expert(settings, run, self.device))
+
+    def _adapted(
+        self, method: Method, start: Checkpoint | None, splits: Splits | None
+    ) -> tuple[Method, TrainingData | None]:
+        """`method`, adapted to `start` and to its data. Stored settings are not adapted again."""
+        kept = {k: v for k, v in method if k in self.stored and k not in method.model_fields_set}
         if start:
-            warm_start(method, network, start)
-        check_loading(method, network, own)
-        optimiser = new_optimiser(method, network.to(where))
-        is_reused = own is not None or reuses_weights(method, optimiser)
-    if is_reused and is_one_of_many:
-        raise UsageError(
-            f"`{setup.name}.network` gives the same weights each time, so every run would go on "
-            "training them. Make the modules inside it, or return a `deepcopy` of them."
-        )
-    if data is not None:
-        data.check(network)
+            method = returned(method, "starting_from", Method, start).model_copy(update=kept)
+        if splits is None:
+            return method, None
+        with seeded(method.seed):
+            is_own = self.own is not None
+            data = TrainingData(method, splits, self.ranks, self.device, kept=kept, is_own=is_own)
+        return data.method, data
 
-    # The run.
-    of_task = {} if task is None else {"task": task, "task_hash": find_task(task).hash}
-    identity = {"method": setup.name, **method.record(), "network": class_name(own), **of_task}
-    identity |= as_started
-    identity["init"] = setup.start or stored.get("init")
-    if not isinstance(optimiser, Muon):
-        identity["optimiser_class"] = type(optimiser).__qualname__
-    if data is not None:
-        identity["data"] = data.loader.state_dict()["data"]
-        facts |= {"config": data.config, "has_data": data.loader.has_data}
-    given = {k: v for k, v in setup.method.record().items() if k in setup.method.model_fields_set}
-    if unadapted := {k: value for k, value in given.items() if identity.get(k) != value}:
-        facts["unadapted"] = unadapted
-    if task is not None:
-        facts["label"] = setup.label + f" network={class_name(own)}" * (own is not None)
-    started = Run.start(out, Identity(identity, code), resume, ranks, device=where, **facts)
-    with started as run, running_on(where):
-        training = Training(network, optimiser, run, ranks, where, data.loader if data else None)
-        save = partial(write_model, method=method, network=network, own=own)
-        check = partial(check_loading, method, network, own)
-        with _keeping_start(training, method) if is_reused else nullcontext():
-            train(method, training, setup.name, save, setup.monitoring, data, check)
-        results = of_task | training.results | (data.results(network) if data else {})
-        return run.finish(results | {"evaluations": run.evaluations()})
+    def _network_and_optimiser(
+        self, method: Method, start: Checkpoint | None, data: TrainingData | None
+    ) -> tuple[nn.Module, torch.optim.Optimizer]:
+        """Both as the run begins with them, once they have passed every check."""
+        with seeded(method.seed, self.device):
+            with reading_only(data):
+                network = new_network(method, self.own)
+                if self.own is not None and not self.own.training:  # Or its parts keep their modes.
+                    self.own.train()
+                check_before_training(method, network, self.own)
+                if data is not None:
+                    method.calibrate(network, self.ranks.gather(next(iter(data.loader))))
+            if start:
+                warm_start(method, network, start)
+            check_loading(method, network, self.own)
+            optimiser = new_optimiser(method, network.to(self.device))
+        if data is not None:
+            data.check(network)
+        return network, optimiser
+
+    @contextmanager
+    def _running(self, identity: Identity) -> Iterator[Run]:
+        place = self.out, identity, self.resume, self.ranks
+        with Run.start(*place, device=self.device, **self.facts) as run, running_on(self.device):
+            yield run
 
 
 @contextmanager
@@ -360,97 +433,3 @@ def _keeping_start(training: Training, method: Method) -> Iterator[None]:
         if is_new and not run.step:  # A run that fails at once leaves nothing.
             run.state_file.unlink()
         raise
-
-
-def _variant(
-    method: Any,
-    settings: dict[str, Any],
-    record: Mapping[str, Any],
-    stored: Mapping[str, Any],
-    out: Path,
-) -> Any:
-    """The method that a name and its switch select. The switch is taken out of `settings`."""
-    started_as = stored.get("method")
-    if isinstance(method, str):
-        check_choice("method", method, [*METHODS, "expert"])
-    if method == "expert":
-        teacher = settings.pop("teacher", "none" if started_as == "self-taught" else "ram")
-        check_choice("teacher", "none" if teacher is None else teacher, ("ram", "none"))
-        method = method if teacher == "ram" else "self-taught"
-    elif method == "impala" and settings.pop("online", started_as == "online impala"):
-        method = "online impala"
-    elif method == "impala" and (odd := [name for name in _ACTOR_OPTIONS if name in settings]):
-        raise UsageError(f"--{odd[0]} needs --online: an offline run has no actors.")
-    name = getattr(method, "__name__", method)
-    if record and started_as not in (None, name, f"offline {name}"):
-        raise UsageError(
-            f"The run in {out} was started with method={started_as!r}. Resume it as it was "
-            "started, or train again in a new folder."
-        )
-    return method
-
-
-def _refuse_data(arguments: Mapping[str, Any]) -> None:
-    """Refuse what only a method that reads a dataset can use."""
-    if arguments.get("tuned"):
-        raise UsageError("Only offline methods on a task have tuned settings. Drop `tuned`.")
-    for name in ("DATA", "--config", "--task", "network", "games", "spread"):
-        if arguments.get(name) is not None and arguments[name] is not False:
-            raise UsageError(f"This run plays its own games, with our network: drop {name}.")
-
-
-def _start(setup: Setup, out: Path, stored: Mapping[str, Any], ranks: Ranks) -> Checkpoint | None:
-    """The model that `init` names. A resumed run needs it only until it has one of its own."""
-    if setup.init is not None:
-        return Checkpoint.read(weights_path(setup.init))
-    if not stored.get("init"):
-        return None
-    if not ranks.first_does(lambda: all((out / f).exists() for f in (MODEL_FILE, STATE_FILE))):
-        raise UsageError(
-            f"The run in {out} has no checkpoint yet, so it needs the weights that it starts from. "
-            "Give the same `init` again."
-        )
-    return ranks.first_does(partial(Checkpoint.read, out / MODEL_FILE))
-
-
-def _open_games(
-    setup: Setup, source: Data, config: str | None, task: str | None
-) -> tuple[Games, Games | None]:
-    """The games to train on and to validate on, with the columns that the method needs."""
-    method, name = setup.method, setup.name
-    assert method.CONFIG is not None
-    if task is not None:
-        find_task(task, method.needs(), f"The method {name}")
-        method.refuse_changed("games", "spread", because="a task's games are fixed")
-    games, validation = open_training_games(
-        source, config=config, task=task, prefer=method.CONFIG, columns=method.COLUMNS
-    )
-    if missing := [column for column in method.COLUMNS if column not in games.columns]:
-        where = f"the config {games.config!r} of this data" if games.config else "this data"
-        raise DataError(
-            f"The method {name} needs the columns {missing}, which {where} lacks. "
-            "Use another config, or `train bc`."
-        )
-    return games, validation
-
-
-def _fit_expert(
-    out: Path,
-    given: dict[str, Any],
-    stored: Mapping[str, Any],
-    device: torch.device,
-    resume: bool,
-    **facts: Any,
-) -> dict[str, Any]:
-    """The expert with a teacher, whose run is four methods in a row."""
-    from pong_mcts.train.expert.pipeline import ExpertSettings, train_expert
-
-    if join_ranks(device).size > 1:
-        raise UsageError("The expert trains in one process. Start it without `torchrun`.")
-    if odd := [name for name in MONITORING_OPTIONS if name in given]:
-        raise UsageError(f"The expert trains in four stages, with a curve each. Drop {odd[0]}.")
-    given.pop("tuned", None)
-    settings = ExpertSettings.restored(stored, **unaliased(given)).for_device(device)
-    identity = Identity({"method": "expert", **settings.record()})
-    with Run.start(out, identity, resume, device=device, **facts) as run, running_on(device):
-        return run.finish(train_expert(settings, run, device))

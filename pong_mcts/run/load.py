@@ -11,9 +11,10 @@ from pong_mcts.agents.policy import AnyPolicy, ObjectAgent, RandomAgent, as_agen
 from pong_mcts.errors import UsageError
 from pong_mcts.game.agent import Agent
 from pong_mcts.game.evaluate import Evaluation, evaluate_agent
-from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint, weights_path
+from pong_mcts.nets.checkpoint import Checkpoint, weights_path
 from pong_mcts.runtime.files import StrPath, sha256_file
-from pong_mcts.spec import MAX_NOOPS, MAX_STEPS
+from pong_mcts.spec import MAX_NOOPS, MAX_STEPS, MODEL_FILE
+from pong_mcts.train.device import pick_device
 from pong_mcts.train.method import Method
 from pong_mcts.train.model import trained_critic, trained_network, trained_policy
 
@@ -33,6 +34,7 @@ def load_agent(
     batched: bool = False,
     revision: str | None = None,
     method: type | None = None,
+    device: str | None = None,
 ) -> Agent: ...
 def load_agent(
     source: AnyPolicy = "expert",
@@ -44,6 +46,7 @@ def load_agent(
     batched: bool = False,
     revision: str | None = None,
     method: type | None = None,
+    device: str | None = None,
 ) -> Agent:
     """Make an agent from a name, a run, a checkpoint, a Hub id, a function or a module.
 
@@ -65,6 +68,8 @@ def load_agent(
         batched: Call a function with a batch of observations, one for each game.
         revision: A branch, tag or commit of a Hub id.
         method: For a run of your own `Method`: its class, which makes the network and the agent.
+        device: Where its network plays, such as `cuda`. If left out, a run plays on the CPU and a
+            module where it is.
     """
     agent = open_agent(
         source,
@@ -75,6 +80,7 @@ def load_agent(
         batched=batched,
         revision=revision,
         method=method,
+        device=device,
     )
     return agent.own if isinstance(agent, ObjectAgent) else agent
 
@@ -85,6 +91,7 @@ def open_agent(
     network: nn.Module | None = None,
     revision: str | None = None,
     method: type | None = None,
+    device: str | None = None,
     critic: bool = False,
     **options: Any,
 ) -> Agent:
@@ -94,9 +101,10 @@ def open_agent(
         critic: Also load a run's Q-function, where that is not what it plays with.
         options: As for `as_agent`.
     """
+    where = None if device is None else pick_device(device)
     if isinstance(source, str | os.PathLike) and not _is_random(source):
         checkpoint = Checkpoint.read(weights_path(source, revision))
-        agent = as_agent(trained_policy(checkpoint, method, network), **options)
+        agent = as_agent(trained_policy(checkpoint, method, network, where), **options)
         agent.name, agent.sha256 = _name_of(Path(source)), sha256_file(checkpoint.path)
         if critic:
             agent.critic = trained_critic(checkpoint, method, network)
@@ -105,6 +113,8 @@ def open_agent(
     for name, value in {"network": network, "method": method, "revision": revision}.items():
         if value is not None:
             raise UsageError(f"{agent.name} is not a run or a Hub id. Leave out `{name}`.")
+    if where is not None and agent.network is not None:
+        agent.network.to(where)
     return agent
 
 
@@ -145,6 +155,7 @@ def evaluate(
     max_steps: int = MAX_STEPS,
     workers: int = 1,
     block_size: int | None = None,
+    device: str | None = None,
 ) -> Evaluation:
     """Play whole games and return their scores. The same arguments give the same games.
 
@@ -158,9 +169,10 @@ def evaluate(
         workers: The number of processes. A function or a module always plays in this process.
         block_size: The number of games that a worker plays at once. By default it is at most 32,
             with at least two blocks. It affects floating-point error, so it can change the games.
+        device: As for `load_agent`.
     """
     return evaluate_agent(
-        open_agent(agent, frame_stack=frame_stack),
+        open_agent(agent, frame_stack=frame_stack, device=device),
         episodes,
         protocol,
         seed,

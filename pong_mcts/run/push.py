@@ -12,13 +12,13 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, EvalResult, ModelCard, ModelCardData
 
 from pong_mcts.errors import CheckpointError, DataError, HubError, UsageError
-from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint
+from pong_mcts.nets.checkpoint import Checkpoint
 from pong_mcts.run.run import Run
 from pong_mcts.run.scores import SCORES, Score, score_files
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.hub import MODEL_CONFIG, check_repo_id, open_repo, upload_token, writing_to
 from pong_mcts.runtime.progress import say
-from pong_mcts.train.stage import RUN_FILE
+from pong_mcts.spec import MODEL_FILE, RUN_FILE
 
 _LIBRARY, _PIPELINE = "pong-mcts", "reinforcement-learning"
 _CARD = """---

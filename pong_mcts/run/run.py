@@ -17,7 +17,7 @@ from pong_mcts.errors import CheckpointError, DataError, UsageError, check_forma
 from pong_mcts.game.agent import Agent
 from pong_mcts.game.evaluate import Evaluation, evaluate_agent
 from pong_mcts.migrations import run_record
-from pong_mcts.nets.checkpoint import MODEL_FILE
+from pong_mcts.nets.checkpoint import Checkpoint
 from pong_mcts.run.code import Code, code_of
 from pong_mcts.run.load import open_agent
 from pong_mcts.run.scores import (
@@ -41,10 +41,17 @@ from pong_mcts.runtime.files import (
 )
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ranks import ALONE, Ranks
-from pong_mcts.spec import FORMAT_VERSIONS, VERSION
-from pong_mcts.train.stage import RUN_FILE, Stage
+from pong_mcts.spec import FORMAT_VERSIONS, MODEL_FILE, RUN_FILE, VERSION
+from pong_mcts.train.stage import Stage
 
 _CPU = torch.device("cpu")
+
+
+def started_otherwise(folder: Path, differences: str) -> UsageError:
+    return UsageError(
+        f"The run in {folder} was started with {differences}. Resume it as it was started, or "
+        "train again in a new folder."
+    )
 
 
 class Run(Stage):
@@ -138,10 +145,7 @@ class Run(Stage):
             data = earlier.identity.settings.get("data")
             same_data = data == identity.settings.get("data") or has_data(data)
             if odd := earlier.identity.differences(identity, ["data"] * same_data):
-                raise UsageError(
-                    f"The run in {folder} was started with {odd}. Resume it as it was started, "
-                    "or train again in a new folder."
-                )
+                raise started_otherwise(folder, odd)
             earlier.adopt(identity.code)
             return record | earlier.record
 
@@ -227,7 +231,9 @@ class Run(Stage):
         if method is None:
             return AS_TRAINED
         code, trained = code_of(method), self.identity
-        is_same_name = method.__name__ == trained.settings.get("method") or not code.hashes
+        # The settings of a subclass of IMPALA have our name, and its model file has its own.
+        name = self.weights and Checkpoint.read(self.folder / MODEL_FILE).method
+        is_same_name = method.__name__ in (name, trained.settings.get("method")) or not code.hashes
         if is_same_name and code.is_part_of(trained.code):
             return AS_TRAINED
         return Player(method=f"{method.__name__}#{code.key}")
@@ -259,15 +265,18 @@ class Run(Stage):
         player: Player = AS_TRAINED,
         method: type | None = None,
         workers: int = 1,
+        device: str | None = None,
     ) -> Score:
         """The score on the games of `trial`: stored, or else played and stored.
 
         Args:
             method: The class that `player` stands for, if the run needs one to play.
+            workers, device: As for `evaluate`.
         """
         if stored := self.stored_score(trial, player):
             return stored
-        agent = self.agent(method, temperature=player.temperature, simulations=player.simulations)
+        changes = player.model_dump(include={"temperature", "simulations"})
+        agent = self.agent(method, device=device, **changes)
         games = trial.episodes, trial.protocol, trial.seed
         played = evaluate_agent(agent, *games, max_steps=trial.max_steps, workers=workers)
         return self.keep(trial, played, player)

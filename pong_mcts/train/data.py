@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
+import datasets
 import numpy as np
 import torch
 from torch import nn
@@ -14,8 +15,10 @@ from torch import nn
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.batching.transitions import make_transitions
 from pong_mcts.dataset.game import Game
-from pong_mcts.dataset.games import CHECK_GAMES, Games
-from pong_mcts.errors import ShapeError, UsageError, check_count
+from pong_mcts.dataset.games import CHECK_GAMES, Games, Sources, open_games, open_training_games
+from pong_mcts.dataset.tasks import TASKS, find_task
+from pong_mcts.errors import DataError, ShapeError, UsageError, check_count
+from pong_mcts.migrations import training_games
 from pong_mcts.nets.modules import can_pin, device_of
 from pong_mcts.runtime.ranks import Ranks
 from pong_mcts.runtime.torch_state import seeded
@@ -29,9 +32,45 @@ from pong_mcts.train.model import played_part, plays_with_player
 # Arguments of a loader that say which games it reads, or which share of them.
 _CHOSEN_BY_FIT = "source", "config", "split", "task", "episodes", "revision", "rank", "world_size"
 
+Data: TypeAlias = "Sources | datasets.DatasetDict"
+Splits: TypeAlias = tuple[Games, Games | None]  # To train on, and to validate on.
+
+
+def open_splits(
+    method: Method,
+    name: str,
+    source: Data,
+    config: str | None,
+    task: str | None,
+    record: Mapping[str, Any],
+) -> Splits:
+    """The games that `fit`'s arguments name, with the columns that the method `name` needs.
+
+    Args:
+        record: The `run.json` of the run that is resumed, or else nothing.
+    """
+    assert method.CONFIG is not None
+    if config is None and isinstance(record.get("config"), str) and not isinstance(source, tuple):
+        config = record["config"]
+    if task is not None:
+        find_task(task, method.needs(), f"The method {name}")
+        method.refuse_changed("games", "spread", because="a task's games are fixed")
+        if isinstance(source, list) and source:
+            source, task = [(open_games(task=task, columns=method.needs()), None), *source], None
+    games, validation = open_training_games(
+        source, config=config, task=task, prefer=method.CONFIG, columns=method.COLUMNS
+    )
+    if missing := [column for column in method.COLUMNS if column not in games.columns]:
+        where = f"the config {games.config!r} of this data" if games.config else "this data"
+        raise DataError(
+            f"The method {name} needs the columns {missing}, which {where} lacks. "
+            "Use another config, or `train bc`."
+        )
+    return training_games(record, games, validation)
+
 
 class TrainingData:
-    """A method's loaders on the games to train on, and on the `validation` games, if any.
+    """A method's loaders on the games to train on, and on the validation games, if any.
 
     A task reports the losses on its validation games, and any other data the accuracy.
 
@@ -42,21 +81,23 @@ class TrainingData:
     Attributes:
         method: With the settings that depend on the games filled in.
         loader: This rank's part of its batches.
+        of_task: What a run on a task records of it.
     """
 
     def __init__(
         self,
         method: Method,
-        games: Games,
-        validation: Games | None,
+        splits: Splits,
         ranks: Ranks,
         device: torch.device,
         *,
         kept: Mapping[str, Any],
         is_own: bool,
     ) -> None:
-        self._ranks, self.task, self.config = ranks, games.task, games.config
-        self._games, self._validation, self._is_own = games, validation, is_own
+        games, self._validation = splits
+        self._games, self._ranks, self._is_own = games, ranks, is_own
+        self.task, self.config = games.task, games.config
+        self.of_task = {"task": self.task, "task_hash": TASKS[self.task].hash} if self.task else {}
         if method.games is not None and "spread" not in method.model_fields_set:
             method = method.model_copy(update={"spread": True})
         method = returned(method, "adapted", Method, games.columns).model_copy(update=kept)
@@ -123,7 +164,7 @@ class TrainingData:
     def results(self, network: nn.Module) -> dict[str, Any]:
         """The games that were used, and how the trained network does on the others."""
         ids = self._validation.ids if self._validation else []
-        results: dict[str, Any] = {
+        results: dict[str, Any] = self.of_task | {
             "accuracy": self._accuracy(network),
             "train_games": self.loader.episode_ids,
             "held_out_games": ids if self.task is None else [],

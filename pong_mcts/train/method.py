@@ -269,11 +269,6 @@ def with_temperature(method: Method, policy: nn.Module) -> nn.Module:
     return policy
 
 
-def sampling(method: Method) -> Method:
-    """`method` as if its class set `SAMPLES`, for a run that was trained to sample."""
-    return method.model_copy(update={"SAMPLES": True})
-
-
 def hook_of(method: Method, name: str) -> Any:
     """The hook of this name, even if the method has a setting of that name too."""
     return getattr_static(type(method), name).__get__(method, type(method))

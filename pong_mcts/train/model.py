@@ -1,8 +1,6 @@
 """A method's network: making and checking it, saving it, and making it again from a run's files."""
 
-import json
 from collections import Counter
-from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, cast
@@ -14,10 +12,9 @@ from torch import nn
 from pong_mcts.agents.policy import as_agent
 from pong_mcts.errors import CheckpointError, UsageError, summary
 from pong_mcts.game.agent import Critic
-from pong_mcts.migrations import run_record, training_state
+from pong_mcts.migrations import training_state, unnamed_method
 from pong_mcts.nets.checkpoint import (
     MAX_WEIGHT_BYTES,
-    MODEL_FILE,
     PLAIN_PLAYERS,
     Checkpoint,
     checkpoint_of,
@@ -37,7 +34,7 @@ from pong_mcts.nets.policy import PolicyNetwork
 from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.torch_state import seeded
-from pong_mcts.spec import FRAME_SHAPE, FRAME_STACK
+from pong_mcts.spec import FRAME_SHAPE, FRAME_STACK, MODEL_FILE, STATE_FILE
 from pong_mcts.train.attributes import (
     attributes_of,
     mark_unmade,
@@ -45,16 +42,9 @@ from pong_mcts.train.attributes import (
     saved_attributes,
     scratch,
 )
-from pong_mcts.train.method import (
-    Method,
-    hook_of,
-    policy_network,
-    returned,
-    sampling,
-    with_temperature,
-)
-from pong_mcts.train.methods import METHODS, builtin_name, find_method
-from pong_mcts.train.stage import RUN_FILE, STATE_FILE, part_of
+from pong_mcts.train.method import Method, hook_of, policy_network, returned, with_temperature
+from pong_mcts.train.methods import builtin_name, find_method, names_of
+from pong_mcts.train.stage import part_of
 from pong_mcts.train.value_method import ValueMethod
 
 
@@ -202,7 +192,6 @@ def _checkpoint_of(
         "is_builtin": name is not None,
         "settings": method.record(),
         "network": class_name(own),
-        "samples": method.SAMPLES,
         "attributes": saved_attributes(method),
     }
     if (player := played_part(method, network)) is not None:
@@ -231,26 +220,28 @@ def _trained_method(checkpoint: Checkpoint, kind: type[Method] | None = None) ->
     if kind is None and not checkpoint.is_builtin:
         raise checkpoint.needs_code()
     kind = kind or find_method(str(name))
-    if name and not any(name in (base.__name__, builtin_name(base)) for base in kind.__mro__):
+    if name and name not in names_of(kind):
         raise CheckpointError(f"{path} was trained by the method {name}, not by {kind.__name__}.")
     return kind.restored(checkpoint.settings)
 
 
 def trained_policy(
-    checkpoint: Checkpoint, kind: type[Method] | None = None, own: nn.Module | None = None
+    checkpoint: Checkpoint,
+    kind: type[Method] | None = None,
+    own: nn.Module | None = None,
+    device: torch.device | None = None,
 ) -> Any:
     """What the method that wrote `checkpoint` plays with, for `as_agent`."""
     if kind is None and checkpoint.architecture in PLAIN_PLAYERS:
-        return checkpoint.model(own)
+        return checkpoint.model(own).to(device=device)
     if kind is None and checkpoint.method is None and checkpoint.is_whole and checkpoint.network:
         checkpoint.check_network(own, needed=True)
-        return checkpoint.load_into(cast(nn.Module, own))
+        return checkpoint.load_into(cast(nn.Module, own)).to(device=device)
     if kind is None and checkpoint.player is not None and not checkpoint.is_builtin:
         method = find_method(checkpoint.player.architecture).restored(checkpoint.player.config)
     else:
         method = _trained_method(checkpoint, kind)
-    method = sampling(method) if checkpoint.samples else method
-    network = _blank_network(checkpoint, method, own)
+    network = _blank_network(checkpoint, method, own).to(device=device)
     if not checkpoint.is_whole and plays_with_player(method, network):
         player = with_temperature(method, policy_network(method, network))
         return checkpoint.load_into(player)
@@ -345,17 +336,8 @@ def _blank_network(checkpoint: Checkpoint, method: Method, own: nn.Module | None
 
 
 def _with_method(checkpoint: Checkpoint) -> Checkpoint:
-    """A file that names no method has that of the run beside it, if there is one."""
     if checkpoint.method is not None:
         return checkpoint
-    name, settings = None, {}
-    if (path := checkpoint.path.with_name(RUN_FILE)).is_file():
-        with suppress(AttributeError, KeyError, TypeError, ValueError):
-            settings = run_record(json.loads(path.read_bytes()))["settings"]
-            name = settings["method"].removeprefix("offline ")
-    elif checkpoint.player is not None and checkpoint.architecture in METHODS:
-        name, settings = checkpoint.architecture, checkpoint.player.config
-    if name in (None, "expert", "self-taught", "online impala"):
-        return checkpoint
-    facts = {"method": name, "is_builtin": name in METHODS, "settings": settings}
+    config = checkpoint.player.config if checkpoint.player else {}
+    facts = unnamed_method(checkpoint.path, checkpoint.architecture, config)
     return checkpoint.model_copy(update=facts)

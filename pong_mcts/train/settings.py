@@ -98,7 +98,10 @@ class Settings(BaseModel):
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any], /, **given: Any) -> Self:
-        """The settings among `stored`, with `given` in their place. Only those count as set."""
+        """The settings among `stored`, with `given` in their place. Only those count as set.
+
+        A class attribute among `stored` comes before the class's own, and is recorded again.
+        """
         changed = {
             name: stored[name]
             for name, field in cls.model_fields.items()
@@ -108,6 +111,7 @@ class Settings(BaseModel):
         }
         settings = cls(**changed | given)
         settings.model_fields_set.intersection_update(given)
+        vars(settings).update({name: stored[name] for name in cls.__class_vars__ & stored.keys()})
         return settings
 
     def windows_in_batch(self, window: int) -> int:
@@ -130,7 +134,7 @@ class Settings(BaseModel):
 
     def record(self) -> dict[str, Any]:
         """What a run's files keep, as it is read back: tuples as lists, paths as text."""
-        record = {}
+        record = {name: value for name, value in vars(self).items() if name in self.__class_vars__}
         for name, field in type(self).model_fields.items():
             if field.exclude:
                 continue

@@ -20,8 +20,8 @@ from pong_mcts.nets.modules import load_state, state_of
 from pong_mcts.runtime.files import staged_file, write_atomically, write_json
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.runtime.ranks import ALONE, Ranks
+from pong_mcts.spec import RUN_FILE, STATE_FILE
 
-RUN_FILE, STATE_FILE = "run.json", "state.safetensors"
 _POINTS = 100
 _END = b"\n]\n"  # Of a curve's file.
 

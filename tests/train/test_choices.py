@@ -469,9 +469,10 @@ def test_a_run_that_held_out_its_last_game_resumes_without_it(short_games, tmp_p
     games = open_games(rows := pong_mcts.load(short_games, "light", "train"))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            "pong_mcts.run.fit._open_games", lambda *_: (games.select(games.ids[:-1]), None)
+            "pong_mcts.run.fit.open_splits", lambda *_: (games.select(games.ids[:-1]), None)
         )
         fit(Plain, rows, out=tmp_path, callback=stop_at(1))
+    Run.open(tmp_path).update(format_version=2, code=None)
     assert fit(Plain, rows, out=tmp_path, resume=True)["held_out_games"] == games.ids[-1:]
 
 

@@ -14,6 +14,7 @@ from pong_mcts import fit
 from pong_mcts.cli.train import parse_settings, parse_values
 from pong_mcts.errors import CheckpointError, UsageError
 from pong_mcts.nets.checkpoint import Checkpoint, write_tensors
+from pong_mcts.run.run import Run
 from pong_mcts.train.methods import find_method
 
 SMALL = {"steps": 4, "batch": 8}
@@ -91,6 +92,20 @@ def test_a_subclass_that_changes_nothing_acts_as_its_parent(short_games, tmp_pat
         found.append((results["accuracy"], type(agent), agent.temperature))
         assert_same_weights(out, tmp_path / "0")
     assert len(set(found)) == 1 and "temperature" not in capsys.readouterr().err
+
+
+def test_a_subclass_of_impala_resumes_and_is_its_runs_own_player(short_games, tmp_path):
+    class Mine(find_method("impala")):
+        cloning: float = 0.5
+
+    class Child(Mine):
+        pass
+
+    with pytest.raises(ZeroDivisionError):
+        fit(Child, short_games, out=tmp_path, callback=stop_at(1), **SMALL)
+    assert fit(Child, short_games, out=tmp_path, resume=True)["steps"] == 4
+    run = Run.open(tmp_path)
+    assert not run.player(Child).changes and run.player(Mine).changes
 
 
 def test_a_resumed_run_takes_its_stored_settings(cli, small_tasks, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pong_mcts.nets.checkpoint import MODEL_FILE, save_model, weights_of
+from pong_mcts.nets.checkpoint import save_model, weights_of
 from pong_mcts.nets.modules import device_of
 from pong_mcts.nets.optimiser import has_fast_bfloat16
 from pong_mcts.nets.world_model import Latent, WorldModel, WorldModelConfig
@@ -17,7 +17,7 @@ from pong_mcts.ops.losses import Term
 from pong_mcts.runtime.processes import Remote
 from pong_mcts.runtime.ranks import ALONE
 from pong_mcts.runtime.torch_state import at_most_threads, seeded
-from pong_mcts.spec import FRAME_STACK, MAX_SEED
+from pong_mcts.spec import FRAME_STACK, MAX_SEED, MODEL_FILE
 from pong_mcts.train.expert.play import DaggerActor, ReplayBuffer, SelfPlayer, Unrolls
 from pong_mcts.train.expert.teacher import DISCOUNT, FEATURES, Teacher, TeacherDrills, TeacherGames
 from pong_mcts.train.loop import train

@@ -44,6 +44,11 @@ def builtin_name(kind: type) -> str | None:
     return next((name for name, at in _CLASSES.items() if path == f"{__name__}.{at}"), None)
 
 
+def names_of(kind: type) -> set[str | None]:
+    """The names that a class and its bases have in runs and model files."""
+    return {name for base in kind.__mro__ for name in (base.__name__, builtin_name(base))}
+
+
 def declared_settings(name: str) -> "type[Settings]":
     """A class with only the fields and constants of a method, or of `expert`.
 
