@@ -78,10 +78,10 @@ from .runtime.ranks import Ranks as Ranks
 from .runtime.ranks import join_ranks as join_ranks
 from .search.mcts import SearchResult as SearchResult
 from .search.own_model import mcts as mcts
-from .train.impala.learner import ImpalaLearner as ImpalaLearner
-from .train.impala.learner import ImpalaLearnerHyperparameters as ImpalaLearnerHyperparameters
-from .train.impala.learner import Rollouts as Rollouts
-from .train.impala.learner import reduce_impala_results as reduce_impala_results
+from .train.impala_learner import ImpalaLearner as ImpalaLearner
+from .train.impala_learner import ImpalaLearnerHyperparameters as ImpalaLearnerHyperparameters
+from .train.impala_learner import Rollouts as Rollouts
+from .train.impala_learner import reduce_impala_results as reduce_impala_results
 from .train.method import Method as Method
 from .train.method import Training as Training
 

@@ -21,7 +21,7 @@ from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.run.fit import TABLE, Setup
 from pong_mcts.run.scores import Trial, read_score
-from pong_mcts.train.expert.pipeline import UPDATES
+from pong_mcts.train.expert import UPDATES
 from pong_mcts.train.methods import METHODS
 from pong_mcts.train.methods.self_taught import SelfTaught
 

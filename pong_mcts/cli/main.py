@@ -239,7 +239,7 @@ def act(
     ] = None,
 ) -> Result:
     """Run actors for an IMPALA learner that uses --store."""
-    from pong_mcts.train.impala.mongo import act
+    from pong_mcts.train.impala_actors import act
 
     return act(store, steps=steps, num_envs=num_envs, workers=workers, ray=ray, seed=seed)
 

@@ -368,7 +368,7 @@ class _Fitting:
 
     def train_expert(self, given: dict[str, Any]) -> dict[str, Any]:
         """Train the expert with a teacher, whose run is four methods in a row."""
-        from pong_mcts.train.expert.pipeline import ExpertSettings, train_expert
+        from pong_mcts.train.expert import ExpertSettings, train_expert
 
         if self.ranks.size > 1:
             raise UsageError("The expert trains in one process. Start it without `torchrun`.")

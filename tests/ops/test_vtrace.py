@@ -9,7 +9,7 @@ from oracles import reference_cases, reference_path
 
 from pong_mcts import ImpalaLearner, ImpalaLearnerHyperparameters, Rollouts, Scheduler, vtrace
 from pong_mcts.errors import ShapeError, UsageError
-from pong_mcts.train.impala.learner import impala_terms
+from pong_mcts.train.impala_learner import impala_terms
 
 CAPS = st.sampled_from([None, 0.5, 1.0, 2.5])
 

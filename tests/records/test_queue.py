@@ -22,7 +22,7 @@ import pong_mcts
 from pong_mcts import DBRecordData, RecordData, RecordQueue
 from pong_mcts.errors import ClusterError, DataError, UsageError
 from pong_mcts.nets.checkpoint import weights_of
-from pong_mcts.train.impala.actor import PolicyActor, fragment_of, record_of
+from pong_mcts.train.impala_actors import PolicyActor, fragment_of, record_of
 
 pytestmark = pytest.mark.slow
 

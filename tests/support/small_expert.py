@@ -3,7 +3,7 @@
 import pickle
 from contextlib import nullcontext
 
-from pong_mcts.train.expert import pipeline, play, teacher
+from pong_mcts.train import expert, teacher
 
 
 def sent(value):
@@ -21,9 +21,9 @@ class InThisProcess(nullcontext):
 
 
 def shrink_the_expert(patch):
-    for module in (pipeline, teacher):
+    for module in (expert, teacher):
         patch(module, "Remote", InThisProcess)
     for name, value in {"GAMES_PER_WORKER": 1, "ROLLOUT": 4}.items():
         patch(teacher, name, value)
-    for name, value in {"GAMES": 1, "FRAGMENT": 10, "_EPSILONS": play._EPSILONS[:1]}.items():
-        patch(play, name, value)
+    for name, value in {"GAMES": 1, "FRAGMENT": 10, "_EPSILONS": expert._EPSILONS[:1]}.items():
+        patch(expert, name, value)

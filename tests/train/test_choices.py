@@ -25,7 +25,7 @@ from pong_mcts.dataset.games import open_games
 from pong_mcts.errors import CheckpointError, PongError, TrainingError, UsageError
 from pong_mcts.nets.checkpoint import read_tensors, write_tensors
 from pong_mcts.run.run import Run
-from pong_mcts.train.expert.pipeline import ExpertSettings
+from pong_mcts.train.expert import ExpertSettings
 from pong_mcts.train.methods import METHODS, declared_settings, find_method
 
 STACKS = np.random.default_rng(0).integers(256, size=(2, 4, 96, 96, 3), dtype=np.uint8)

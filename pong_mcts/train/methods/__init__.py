@@ -56,7 +56,7 @@ def declared_settings(name: str) -> "type[Settings]":
     this to show its help or refuse a value. So they are read from the module's source.
     """
     if name == "expert":
-        return _declared("pong_mcts.train.expert.pipeline", "ExpertSettings")
+        return _declared("pong_mcts.train.expert", "ExpertSettings")
     declared = _declared(*f"{__name__}.{_CLASSES[name]}".split(":"))
     # A file that takes `Method` from the package's top has imported the real class, and torch.
     return find_method(name) if isabstract(declared) else declared

@@ -26,8 +26,8 @@ from pong_mcts.ops.losses import Term
 from pong_mcts.ops.schedule import Schedule, Scheduler
 from pong_mcts.runtime.processes import MAX_WORKERS
 from pong_mcts.train.actor import DATA_HOOKS, MAX_PARALLEL_GAMES, Round, Segments, over_rounds
-from pong_mcts.train.impala.actor import ActorPool, Fragment, PolicyActor
-from pong_mcts.train.impala.learner import (
+from pong_mcts.train.impala_actors import ActorPool, Fragment, PolicyActor, QueuedFragments
+from pong_mcts.train.impala_learner import (
     DEFAULT_MODULE,
     ImpalaLearner,
     ImpalaLearnerHyperparameters,
@@ -293,9 +293,8 @@ class OnlineImpala(Impala):
         queue, pool = None, None
         with ExitStack() as stack:
             if self.store is not None:
-                # These need an extra.
+                # It needs an extra.
                 from pong_mcts.records.queue import RecordQueue
-                from pong_mcts.train.impala.mongo import QueuedFragments
 
                 records = stack.enter_context(RecordQueue(self.store))
                 settings = config, self.rollout, self.protocol, self.num_envs

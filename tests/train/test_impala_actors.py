@@ -10,7 +10,7 @@ import pong_mcts
 from pong_mcts.errors import WorkerDied
 from pong_mcts.nets.checkpoint import save_model, weights_of
 from pong_mcts.nets.policy import CORES, ActorCritic
-from pong_mcts.train.impala import actor
+from pong_mcts.train import impala_actors as actor
 from pong_mcts.train.methods.impala import OfflineImpala, rollouts_of
 
 CPU = torch.device("cpu")

@@ -1,29 +1,54 @@
-"""IMPALA's actors, the fragments of play that they return, and the pool that runs them."""
+"""IMPALA's actors, the fragments of play that they return, and two ways to reach the learner.
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+A pool hands fragments over directly. Through MongoDB, records go one way and weights the other.
+"""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
 
-from pong_mcts.errors import DataError, WorkerDied
+from pong_mcts.errors import DataError, UsageError, WorkerDied, check_count, check_format_version
 from pong_mcts.game.emulator import Pong
 from pong_mcts.game.protocols import Start
 from pong_mcts.nets.checkpoint import Weights, load_weights
 from pong_mcts.nets.policy import Policy, PolicyConfig
 from pong_mcts.ops.png import decode_png
 from pong_mcts.records import RecordData, frame_message, png_of
-from pong_mcts.runtime.processes import Remote, default_workers
-from pong_mcts.runtime.progress import say
+from pong_mcts.runtime.processes import MAX_WORKERS, Remote, default_workers
+from pong_mcts.runtime.progress import progress_bar, say
+from pong_mcts.runtime.ranks import Ranks
 from pong_mcts.runtime.ray_cluster import RayCluster
-from pong_mcts.spec import ACTION_NAMES, COURT, FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
-from pong_mcts.train.actor import EARLIER, Segments, SegmentWriter
+from pong_mcts.spec import (
+    ACTION_NAMES,
+    COURT,
+    FORMAT_VERSIONS,
+    FRAME_STACK,
+    MAX_NOOPS,
+    MAX_SEED,
+    MAX_STEPS,
+)
+from pong_mcts.train.actor import EARLIER, MAX_PARALLEL_GAMES, Segments, SegmentWriter
+
+if TYPE_CHECKING:  # It needs an extra.
+    from pong_mcts.records.queue import Claim, RecordQueue
 
 _STREAM = 3  # Apart from the streams that `collect` and `eval` draw their games from.
 _DEATHS_IN_A_ROW = 3
 _NO_ACTION = 0, 1.0, 0.0  # The action, probability and reward after a game's final observation.
+_ROUNDS_AHEAD = 2  # Actors rest while this many rounds wait, so that records stay fresh.
+_PAUSE = 0.05
+_POST = {"_id": "run"}  # The one document in which a learner posts its settings and its weights.
+_OWN_STREAM = MAX_SEED + 1  # No run has this seed, so `act` repeats no game of a learner's actors.
 
 Seeds = Sequence[Sequence[int]]
 
@@ -270,3 +295,151 @@ class ActorPool:
             for slot in self._slots:
                 if slot.remote is not None:
                     slot.remote.close()
+
+
+def _read_post(queue: "RecordQueue", *, weights: bool = False) -> dict[str, Any]:
+    """The learner's post, which is empty until a learner has started."""
+    with queue.collection("learner") as posts:
+        post = posts.find_one(_POST, None if weights else {"weights": 0}) or {}
+    if post:
+        check_format_version("record", post.get("format_version"), queue.name)
+    return post
+
+
+class QueuedFragments:
+    """The learner's end of the queue. Records stay there until it has learned from them.
+
+    Args:
+        run_id: A store serves one run.
+        config, rollout, protocol, num_envs: The policy and the settings, which `act` reads.
+    """
+
+    def __init__(
+        self,
+        queue: "RecordQueue",
+        run_id: str,
+        ranks: Ranks,
+        config: PolicyConfig,
+        rollout: int,
+        protocol: str,
+        num_envs: int,
+    ) -> None:
+        self._queue, self._run_id, self._ranks, self._rollout = queue, run_id, ranks, rollout
+        self._settings = {
+            "format_version": FORMAT_VERSIONS["record"],
+            "settings": {"rollout": rollout, "protocol": protocol, "tables": num_envs},
+            "config": asdict(config),
+        }
+        self._claims: dict[object, Claim] = {}
+        self.name = queue.name  # The URL without its secrets.
+        if _read_post(queue).get("run", run_id) != run_id:
+            raise UsageError(
+                f"{self.name} belongs to another run. End the URL with another database's name."
+            )
+
+    def take(
+        self, count: int, weights: Weights, version: int, own: ActorPool | None
+    ) -> list[Fragment]:
+        """As `ActorPool.take`. Asking for a round acknowledges the one before.
+
+        Args:
+            own: The learner's own actors, which fill the queue when it is empty.
+        """
+        from pong_mcts.records.queue import MAX_BYTES
+
+        data = save({name: value.copy() for name, value in weights.items()})
+        if len(data) > MAX_BYTES - 2**16:
+            raise UsageError("This policy's weights are past MongoDB's limit of 16 MiB.")
+        self._end_round(weights=data, version=version, finished=False)
+        complain_at = time.monotonic() + 10
+        while len(self._claims) < count:
+            if claim := self._queue.claim():
+                # By id: in a long wait a lease runs out, and its record comes again.
+                self._claims[claim.id] = claim
+            elif own:
+                self._queue.put(own.take(count, weights, version))
+            else:
+                if time.monotonic() > complain_at:
+                    say(f"Waiting for actors on {self.name}. The command `act` starts them.")
+                    complain_at += 600
+                time.sleep(_PAUSE)
+        return [fragment_of(c.to_record_data(), self._rollout) for c in self._claims.values()]
+
+    def finish(self) -> None:
+        """Tell the actors to stop."""
+        self._end_round(finished=True)
+
+    def _end_round(self, **news: Any) -> None:
+        """Acknowledge the records, and post `news`. That fails if another run has posted."""
+        while self._claims:
+            self._queue.acknowledge(self._claims.popitem()[1])
+        if self._ranks.first:
+            mine = _POST | {"run": self._run_id}
+            with self._queue.collection("learner") as posts:
+                posts.update_one(mine, {"$set": self._settings | news}, upsert=True)
+
+
+def act(
+    store: str,
+    *,
+    steps: int | None = None,
+    num_envs: int = 32,
+    workers: int | None = None,
+    ray: str | None = None,
+    seed: int | None = None,
+) -> dict[str, Any]:
+    """Play for the learner that uses the MongoDB URL `store`, until its run has finished.
+
+    Args:
+        steps: Stop sooner, once this many game steps are in the queue.
+        num_envs: Games that are played side by side.
+        workers, ray: As for `build`.
+        seed: Random if left out, so that each call plays other games.
+    """
+    from pong_mcts.records.queue import RecordQueue
+
+    seed = secrets.randbelow(MAX_SEED) if seed is None else seed
+    check_count("seed", seed, 0, MAX_SEED)
+    check_count("num_envs", num_envs, 1, MAX_PARALLEL_GAMES)
+    check_count("steps", 1 if steps is None else steps)
+    check_count("workers", 1 if workers is None else workers, 1, min(num_envs, MAX_WORKERS))
+
+    with RecordQueue(store) as queue:
+        name, played = queue.name, 0
+        if not _read_post(queue):
+            say(f"Waiting for a learner to start on {name}.")
+        while not (post := _read_post(queue)):
+            time.sleep(10 * _PAUSE)
+        with _naming_damage(name):
+            rollout, protocol, round_size = itemgetter("rollout", "protocol", "tables")(
+                post["settings"]
+            )
+            config = PolicyConfig(**post["config"])
+        make_actor = partial(PolicyActor, config, steps=rollout, protocol=protocol, as_records=True)
+        seeds = [(_OWN_STREAM, seed, env) for env in range(num_envs)]
+        with (
+            ActorPool(make_actor, seeds, workers, ray) as pool,
+            progress_bar("Acting", steps, "step") as bar,
+        ):
+            while (steps is None or played < steps) and (post := _read_post(queue)):
+                if post["finished"]:
+                    say(f"The run on {name} has finished.")
+                    break
+                if queue.count(fetched=False) >= _ROUNDS_AHEAD * round_size:
+                    time.sleep(4 * _PAUSE)
+                    continue
+                with _naming_damage(name):
+                    post = _read_post(queue, weights=True)
+                    weights, version = load(post["weights"]), post["version"]
+                queue.put(pool.take(num_envs, weights, version))
+                played += num_envs * rollout
+                bar.update(num_envs * rollout)
+    return {"steps": played, "seed": seed, "store": name, "actors_replaced": pool.replaced}
+
+
+@contextmanager
+def _naming_damage(store: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, SafetensorError, TypeError) as error:
+        raise DataError(f"What the learner posted in {store} is damaged ({error!r}).") from None

@@ -15,17 +15,17 @@ from pong_mcts.nets.frames import court
 from pong_mcts.nets.world_model import to_hidden_states
 from pong_mcts.ops.returns import generalised_advantages
 from pong_mcts.spec import EXPERT_WEIGHTS, RELEASE_LOGS
-from pong_mcts.train.expert import play
-from pong_mcts.train.expert.pipeline import Distillation, WorldModelLearner
-from pong_mcts.train.expert.play import (
+from pong_mcts.train.expert import (
     LAMBDA,
+    Distillation,
     ReplayBuffer,
     SelfPlayer,
     Steps,
     Unrolls,
+    WorldModelLearner,
     value_targets,
 )
-from pong_mcts.train.expert.teacher import Teacher
+from pong_mcts.train.teacher import Teacher
 
 
 @pytest.fixture(scope="module")
@@ -209,7 +209,7 @@ def test_self_play_values_match_the_recursive_definition(seed):
 
 @pytest.mark.slow
 def test_reanalysis_with_the_same_weights_finds_the_same_targets(monkeypatch):
-    monkeypatch.setattr(play, "FRAGMENT", 12)
+    monkeypatch.setattr("pong_mcts.train.expert.FRAGMENT", 12)
     model = load_agent("expert").model
     player = SelfPlayer(weights_of(Teacher()), model.config, [0])
     played, _ = player(weights_of(model), 0, None)
