@@ -1,6 +1,6 @@
 """The searching agent: pUCT or Gumbel search in a world model's latent space."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
@@ -41,6 +41,7 @@ from pong_mcts.spec import HIDDEN_SHAPE, NUM_ACTIONS
 SEARCH = SearchSettings(simulations=50, min_value_range=0.03)
 # By the name in a network's config.
 SEARCHES = {"puct": SEARCH, "gumbel": GumbelSettings(simulations=16, min_value_range=0.15)}
+_TREES_IN_CACHE = 8  # Trees whose hidden states fit in the processor's cache together.
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -123,10 +124,15 @@ class CompiledRollout:
         """A node's state is the root's plus each step's residual, so it is linear in the sums."""
         last: Any = model.transition_out[-1]
         weight = torch.cat([last.weight, last.bias[:, None]], 1).unflatten(0, (PATTERNS, -1))
-        sums = torch.from_numpy(self._sums).transpose(0, 1).flatten(0, 1)
-        changes = F.linear(sums, weight.transpose(0, 1).flatten(0, 1)).view(-1, PATTERNS)
-        states = (changes @ model.write_patterns.T).view(len(courts), -1, *HIDDEN_SHAPE)
-        return states.add_(to_hidden_states(model.encoder(courts))[:, None]).numpy()
+        weight, patterns = weight.transpose(0, 1).flatten(0, 1), model.write_patterns.T
+        states = weight.new_empty(len(courts), len(self._sums), *HIDDEN_SHAPE)
+        roots = to_hidden_states(model.encoder(courts))[:, None]
+        parts = states, roots, torch.from_numpy(self._sums).transpose(0, 1)
+        for out, root, sums in zip(*(part.split(_TREES_IN_CACHE) for part in parts), strict=True):
+            changes = F.linear(sums.flatten(0, 1), weight).view(-1, PATTERNS)
+            torch.mm(changes, patterns, out=out.view(len(changes), -1))
+            out += root
+        return states.numpy()
 
 
 @torch.no_grad()
@@ -168,7 +174,7 @@ class Planner:
     @torch.no_grad()
     def __init__(self, model: WorldModel, fast: bool = True) -> None:
         self.model: WorldModel | FoldedModel = model
-        self._device = device_of(model)
+        self.network, self._device = model, device_of(model)
         self.new_rollout: partial[Any] = partial(ModelRollout, model)
         if fast and _can_compile(model):
             self.model = FoldedModel(model)
@@ -229,11 +235,13 @@ class Expert(Agent):
         """The trees from uint8 `[B, 4, 72, 96]`, and the action chosen in each."""
         return self._search(courts)[:2]
 
-    def _search(self, courts: Tensor) -> tuple[Tree, np.ndarray, ModelRollout | CompiledRollout]:
+    def _search(self, courts: Tensor) -> tuple[Tree, np.ndarray, Callable[[], np.ndarray]]:
+        """As `grow`, and a function that gives the nodes' hidden states."""
         with threads_for([self.model], len(courts)):
             planner, settings = self._planner(), self.search_settings
             rollout = planner.new_rollout(root := planner.represent(courts), settings.simulations)
-            return *planner.grow(root, settings, rollout), rollout
+            hidden_states = partial(rollout.hidden_states, planner.network, courts)
+            return *planner.grow(root, settings, rollout), hidden_states
 
     def _planner(self) -> Planner:
         model = self.model
@@ -255,12 +263,12 @@ class Expert(Agent):
         return result_of(*self.grow(courts))
 
     def act(self, stacks: np.ndarray, memories: Sequence[Any]) -> Decision:
-        tree, actions, rollout = self._search(courts := court(stacks))
+        tree, actions, hidden_states = self._search(court(stacks))
         search = result_of(tree, actions)
         return Decision(
             np.eye(NUM_ACTIONS)[actions],
             search=search,
             q_values=np.where(search.visit_counts > 0, root_action_values(tree), np.nan),
             tree=tree,
-            hidden_states=partial(rollout.hidden_states, self.model, courts),
+            hidden_states=hidden_states,
         )

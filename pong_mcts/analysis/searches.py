@@ -12,16 +12,15 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import torch
-from datasets.arrow_writer import ArrowWriter, TypedSequence
 
 from pong_mcts.agents.policy import AnyPolicy
 from pong_mcts.dataset import schema
 from pong_mcts.dataset.configs import CONFIGS, without_hidden_states
-from pong_mcts.dataset.game import Game, digest
+from pong_mcts.dataset.game import Chunk, Game, digest
 from pong_mcts.dataset.games import Games, Integers, logged_games, open_games
 from pong_mcts.dataset.load import load
 from pong_mcts.errors import CheckpointError, DataError, UsageError, check_count
-from pong_mcts.game.agent import Agent, Followed, RecordedGame, as_array, decide, follow
+from pong_mcts.game.agent import Agent, Followed, as_array, decide, follow, tree_size
 from pong_mcts.nets.world_model import WorldModel, to_hidden_states
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.cache import NAME_FILE, build_lock, cache_dir, writable
@@ -32,7 +31,7 @@ from pong_mcts.search.mcts import edges, root_action_values, root_visits
 from pong_mcts.spec import FRAME_SHAPE, FRAME_STACK, HIDDEN_SHAPE, NUM_ACTIONS
 
 MAX_NODES = 200_000  # In one call of `search_tree`. Their hidden states take 1.8 GB.
-_STEPS_AT_ONCE, _NODES_AT_ONCE = 128, 8_000
+MAX_HIDDEN_STATES = 250_000  # In one call of `label`. They take 2.3 GB.
 _NODES_PER_JOB = 100_000  # A few seconds of search, which is about what a worker takes to start.
 _WAY_OUT = "To search from its rows with another agent, pass `agent`, such as 'expert'."
 
@@ -177,7 +176,7 @@ def search_trees(
     if workers is not None:
         check_count("workers", workers, 1, MAX_WORKERS)
     games = open_games(source, config=config, split=split)
-    steps, places = steps_by_game(games, row_indices(games, rows))
+    steps, places = _steps_by_game(games, _row_indices(games, rows))
     searchers = _searchers(steps, agent, simulations)
     pieces, nodes = [], 0
     for game, own in steps.items():
@@ -231,17 +230,17 @@ class _TreeWriter:
     def __call__(self, job: tuple[Path, Game, np.ndarray]) -> tuple[Path, str, int]:
         """The file's path, its hash and its number of rows."""
         path, game, steps = job
-        features = datasets.Features(_FEATURES)
-        if not self._hidden_states:
-            del features["hidden_states"]
-        with ArrowWriter(features=features, path=str(path)) as writer:
+        names = [name for name in _FEATURES if self._hidden_states or name != "hidden_states"]
+        fields = datasets.Features({name: _FEATURES[name] for name in names}).arrow_schema
+        with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, fields) as writer:
             for batch in _trees(self._searchers[game.id], game, steps, self._hidden_states):
-                writer.write_batch(batch)
-            writer.finalize()
+                batch["priors"] = batch["priors"].astype(np.float32)
+                arrays = [schema.to_arrow(np.asarray(batch[each.name]), each) for each in fields]
+                writer.write_table(pa.table(arrays, schema=fields))
         return path, sha256_file(path), len(steps)
 
 
-def row_indices(games: Games, rows: Sequence[int] | np.ndarray | None) -> np.ndarray:
+def _row_indices(games: Games, rows: Sequence[int] | np.ndarray | None) -> np.ndarray:
     """`rows` as indices into all the games' steps; every index for `None`."""
     if rows is None:
         return np.arange(games.steps)
@@ -253,7 +252,7 @@ def row_indices(games: Games, rows: Sequence[int] | np.ndarray | None) -> np.nda
     return as_array(rows).astype(np.int64)
 
 
-def steps_by_game(games: Games, indices: np.ndarray) -> tuple[dict[Game, np.ndarray], np.ndarray]:
+def _steps_by_game(games: Games, indices: np.ndarray) -> tuple[dict[Game, np.ndarray], np.ndarray]:
     """Each game's distinct steps among `indices` in order, and each index's place among those."""
     distinct, places = np.unique(indices, return_inverse=True)
     firsts = np.cumsum([0, *(game.length for game in games[:-1])])
@@ -302,25 +301,11 @@ def why_no_weights(game: Game) -> str:
     return f"the weights that played it {'changed as it learned' if learned else 'were not kept'}"
 
 
-def tree_size(agent: Agent) -> int:
-    """The nodes in each of its trees, the root included."""
-    return 1 + (agent.search_settings.simulations if agent.search_settings else 0)
-
-
-def searches(
-    agent: Agent, game: RecordedGame, steps: np.ndarray | None = None
-) -> Iterator[Followed]:
-    """`follow`, in batches whose trees take little memory."""
-    return follow(
-        agent, game, steps, max(1, min(_STEPS_AT_ONCE, _NODES_AT_ONCE // tree_size(agent)))
-    )
-
-
 def _trees(
     agent: Agent, game: Game, steps: np.ndarray, hidden_states: bool
 ) -> Iterator[dict[str, Any]]:
     """The fields of `SearchTree` at the sorted `steps`, for a batch of steps at a time."""
-    for found, _, decision in searches(agent, game, steps):
+    for found, _, decision in follow(agent, game, steps):
         tree = decision.tree
         assert tree is not None and decision.hidden_states is not None
         parents, actions = edges(tree)
@@ -341,9 +326,6 @@ def _trees(
         if hidden_states:
             batch["hidden_states"] = decision.hidden_states()
         yield batch
-
-
-MAX_HIDDEN_STATES = 250_000  # In one call. They take 2.3 GB.
 
 
 def label(
@@ -375,7 +357,7 @@ def label(
     _check_searches(searcher)
     renumbered = _renumbered(source) if isinstance(source, datasets.Dataset) else source
     games = open_games(renumbered, config=config, split=split)
-    wanted = row_indices(games, rows)
+    wanted = _row_indices(games, rows)
     # A config has a place for hidden states even where its own player had none.
     columns = games.columns if games.config is None else CONFIGS[games.config].columns
     model = searcher.world_model if "hidden_state" in columns else None
@@ -390,15 +372,13 @@ def label(
         stored = without_hidden_states(games.config) if source is None else games.config
         dataset = load(source, stored, games[0].split)
 
-    (steps, places), parts = steps_by_game(games, wanted), []
+    (steps, places), parts = _steps_by_game(games, wanted), []
     with progress_bar("Labelling", sum(map(len, steps.values())), "row") as bar:
         for game in steps:
             for found in follow(searcher, game, steps[game]):
                 parts.append(_labels(found, model))
                 bar.update(len(found.steps))
-    table = schema.with_stored_paths(pa.concat_tables(parts))
-    # Without a fingerprint, `datasets` would hash the whole table to make one.
-    labels = datasets.Dataset(table, fingerprint=uuid.uuid4().hex)
+    labels = _as_dataset(parts)
     replaced = {*labels.column_names, *schema.OF_NETWORKS}
     kept = dataset.select_columns([name for name in dataset.column_names if name not in replaced])
     if rows is not None:
@@ -443,24 +423,32 @@ def _renumbered(dataset: datasets.Dataset) -> datasets.Dataset:
 
 
 @torch.no_grad()
-def _labels(found: Followed, model: WorldModel | None) -> pa.Table:
+def _labels(found: Followed, model: WorldModel | None) -> Chunk:
     """A batch's new columns, with the types and the precision of a collected dataset's."""
     if (search := found.decision.search) is None:
         raise UsageError(
             "The agent searched at some steps and not at others. It must search at every step."
         )
-    columns: dict[str, Any] = {
-        "visit_counts": search.visit_counts.tolist(),
-        "root_value": search.root_values.astype(np.float16).tolist(),
-        "search_path": search.lines,
+    columns = {
+        "visit_counts": search.visit_counts,
+        "root_value": search.root_values.astype(np.float16),
+        "search_path": schema.to_column("search_path", search.lines),
+        "prior": search.prior,  # A hand-made result may lack this and the next.
+        "action_values": search.action_values,
     }
-    for name in "prior", "action_values":
-        if (values := getattr(search, name)) is not None:  # A hand-made result may lack them.
-            columns[name] = values.tolist()
     if model is not None:
-        cells = model.represent(found.stacks).cells
-        columns["hidden_state"] = to_hidden_states(cells).numpy()
-    # `Dataset.from_dict` would take as long as the search, most of it to make a fingerprint.
-    features = schema.features_of(columns)
-    arrays = [pa.array(TypedSequence(columns[name], type=kind)) for name, kind in features.items()]
-    return pa.table(arrays, features.arrow_schema)
+        columns["hidden_state"] = to_hidden_states(model.represent(found.stacks).cells).numpy()
+    return {
+        name: values.astype(schema.COLUMNS[name].dtype, copy=False)
+        for name, values in columns.items()
+        if values is not None
+    }
+
+
+def _as_dataset(parts: list[Chunk]) -> datasets.Dataset:
+    fields = schema.features_of(parts[0]).arrow_schema
+    width = schema.path_width(max(part["search_path"].shape[1] for part in parts))
+    columns = [[schema.to_arrow(part[each.name], each, width) for part in parts] for each in fields]
+    table = pa.table([*map(pa.chunked_array, columns)], schema=fields)
+    # Without a fingerprint, `datasets` would hash the whole table to make one.
+    return datasets.Dataset(table, fingerprint=uuid.uuid4().hex)

@@ -233,13 +233,6 @@ def to_arrow(values: np.ndarray, field: pa.Field, width: int | None = None) -> p
     return kind.wrap_array(array) if isinstance(kind, pa.ExtensionType) else array.cast(kind)
 
 
-def with_stored_paths(table: pa.Table) -> pa.Table:
-    """`table` with its search paths padded as a dataset's are."""
-    paths = to_column(name := "search_path", table[name])
-    column = to_arrow(paths, table.field(name), path_width(paths.shape[1]))
-    return table.set_column(table.column_names.index(name), table.field(name), column)
-
-
 def _search_paths(values: Any) -> np.ndarray:
     paths = [_to_array("search_path", value) for value in values]
     for path in paths:

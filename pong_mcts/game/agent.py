@@ -16,6 +16,8 @@ from pong_mcts.runtime.torch_state import seeded, threads_for
 from pong_mcts.search.mcts import SearchResult, SearchSettings, Tree
 from pong_mcts.spec import COURT, FRAME_STACK, NUM_ACTIONS
 
+_NODES_AT_ONCE = 8_000  # In the search trees of one batch of recorded steps.
+
 
 class Decision(NamedTuple):
     """An agent's output for `B` games. The game loop samples the actions from it.
@@ -142,6 +144,11 @@ class Agent:
         )
 
 
+def tree_size(agent: Agent) -> int:
+    """The nodes in each of its search trees, the root included."""
+    return 1 + (agent.search_settings.simulations if agent.search_settings else 0)
+
+
 def decide(agent: Agent, stacks: np.ndarray, memories: Sequence[Any] | None = None) -> Decision:
     """`agent.act`, with its answer checked and copied, since an agent may reuse its arrays.
 
@@ -252,8 +259,9 @@ def follow(
 ) -> Iterator[Followed]:
     """The agent's decisions when its history is the recorded game, and not its own choices.
 
-    An agent without a memory is asked about `batch_size` steps at once. Any other is shown every
-    step from the first, and observes the recorded actions and rewards.
+    An agent without a memory is asked about `batch_size` steps at once, or fewer if its trees are
+    large. Any other is shown every step from the first, and observes the recorded actions and
+    rewards. With a `batch_size` of 1, every agent is.
 
     Args:
         steps: The steps to report on, sorted and distinct; by default, all.
@@ -261,7 +269,8 @@ def follow(
     steps = np.arange(game.length) if steps is None else steps
     crop = agent.takes_cropped and agent.critic is None  # That leaves a quarter of the bytes.
     if agent.batched and not agent.observes and batch_size > 1:
-        for batch, stacks in _stacks_at(game, steps, batch_size, crop):
+        size = max(1, min(batch_size, _NODES_AT_ONCE // tree_size(agent)))
+        for batch, stacks in _stacks_at(game, steps, size, crop):
             decision = _ask(agent, stacks, None, batch[0])
             if decision.has_memories():  # Only an answer tells. Show it the game from its start.
                 break

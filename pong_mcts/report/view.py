@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from pong_mcts.agents.policy import AnyPolicy
-from pong_mcts.analysis.searches import tree_size
 from pong_mcts.dataset.games import open_games
 from pong_mcts.errors import DataError, UsageError
-from pong_mcts.game.agent import Agent
+from pong_mcts.game.agent import Agent, tree_size
 from pong_mcts.report.view_contents import (
     SHEET,
     Opinion,

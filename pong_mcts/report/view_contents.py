@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pong_mcts.analysis.searches import player_of, searches, tree_size, why_no_weights
+from pong_mcts.analysis.searches import player_of, why_no_weights
 from pong_mcts.dataset.configs import CONFIGS
 from pong_mcts.dataset.game import Game, ReplayedGame
 from pong_mcts.dataset.write.card import hidden_state_picture
 from pong_mcts.errors import DataError
-from pong_mcts.game.agent import Agent, Decision, RecordedFrames, follow
+from pong_mcts.game.agent import Agent, Decision, RecordedFrames, follow, tree_size
 from pong_mcts.runtime.files import sha256_file
 from pong_mcts.runtime.progress import PATIENCE, progress_bar
 from pong_mcts.search.mcts import Tree, edges, root_visits
@@ -236,7 +236,7 @@ def opinion_of(agent: Agent, game: ShownGame, wanted: np.ndarray | None = None) 
     """What the agent would have done at the `wanted` steps, with the game as its history."""
     wanted = np.arange(game.length) if wanted is None else wanted
     if agent.world_model is not None:
-        rule, decisions = agent.world_model.config.search, searches(agent, game.cropped, wanted)
+        rule, decisions = agent.world_model.config.search, follow(agent, game.cropped, wanted)
     else:
         rule, decisions = None, follow(agent, game.whole, wanted, batch_size=1)
     shape = game.length, NUM_ACTIONS

@@ -69,6 +69,14 @@ def test_mistakes_are_named_before_any_search(own_cache, options, message):
     assert not [*own_cache.glob("trees/*")]
 
 
+def test_a_large_tree_is_grown_only_from_the_row_that_was_asked_for(monkeypatch):
+    agent, batches = pong_mcts.load_agent("medium", simulations=4), []
+    monkeypatch.setattr("pong_mcts.game.agent._NODES_AT_ONCE", 3)  # Less than a tree.
+    agent.world_model.value_head.register_forward_hook(lambda *call: batches.append(len(call[2])))
+    assert [tree.step for tree in search_tree(None, 0, [30, 20], agent=agent)] == [30, 20]
+    assert batches == [1] * 2 * 5
+
+
 def test_too_many_rows_are_refused_before_they_are_made():
     with pytest.raises(PongError, match="Ask for fewer"):
         search_tree(None, np.zeros((10**5, 1), int), np.zeros(10**5, int))
