@@ -136,3 +136,17 @@ def add_product(_: Any, total: Any, matrix: Any, row: Any, column: Any, lanes: A
         return builder.fadd(values[0], product, flags=["contract"])
 
     return total(total, matrix, row, column, lanes), emit
+
+
+@intrinsic
+def dot(_: Any, left: Any, right: Any) -> Any:
+    """The sum of the products of two sets of lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        total, index = builder.fmul(*values), ir.IntType(32)
+        while half := total.type.count // 2:
+            parts = [ir.VectorType(index, half)([*range(i, i + half)]) for i in (0, half)]
+            total = builder.fadd(*(builder.shuffle_vector(total, total, part) for part in parts))
+        return builder.extract_element(total, index(0))
+
+    return left.dtype(left, right), emit

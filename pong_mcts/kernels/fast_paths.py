@@ -6,6 +6,7 @@ A fast path gives the plain path's answer, up to floating-point error, or it is 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
@@ -47,6 +48,11 @@ def contents(weights: Iterable[Tensor]) -> list[bytes]:
     Torch's version counters do not serve: they miss `.data.copy_` and fused optimisers.
     """
     return [xxhash.xxh3_128_digest(weight.detach().contiguous().numpy().data) for weight in weights]
+
+
+def as_arrays(*tensors: Tensor) -> list[np.ndarray]:
+    """Contiguous arrays for a kernel. Those of contiguous tensors share their memory."""
+    return [tensor.contiguous().numpy(force=True) for tensor in tensors]
 
 
 def needs_autograd(*grad_outputs: Tensor) -> bool:

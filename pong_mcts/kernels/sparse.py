@@ -27,7 +27,7 @@ from pong_mcts.kernels.compiled import (
     load,
     zeros,
 )
-from pong_mcts.kernels.fast_paths import autograd_backward, needs_autograd
+from pong_mcts.kernels.fast_paths import as_arrays, autograd_backward, needs_autograd
 
 SIDE = 24  # Patches along each side of a court. Each convolution halves it.
 PATCH_ROWS, PATCH_COLUMNS = 3, 4
@@ -58,6 +58,20 @@ def changed_patches(courts: Tensor, background: int) -> tuple[np.ndarray, Tensor
             memory, starts, courts.stride(-2), courts.stride(-1), background, indices, pixels
         )
     return None if found < 0 else (indices[:found], torch.from_numpy(pixels[:found]).flatten(1))
+
+
+class Scan(NamedTuple):
+    """Where `count` stacks differ from the background. It does not depend on any weights."""
+
+    count: int  # type: ignore[assignment]
+    indices: np.ndarray
+    pixels: Tensor
+    wirings: dict[object, Any]  # What `wire` gave, by the numbers of taps in the layers so far.
+
+
+def scan_courts(courts: Tensor, background: int) -> Scan | None:
+    changed = changed_patches(courts, background)
+    return changed and Scan(courts.shape[:-3].numel(), *changed, {})
 
 
 class Layer(NamedTuple):
@@ -118,19 +132,16 @@ def prepare(background: Tensor, convolutions: Sequence[nn.Conv2d]) -> list[Layer
     return layers
 
 
-def convolve(
-    count: int, indices: np.ndarray, changes: Tensor, layers: Sequence[Layer]
-) -> SparseMaps:
-    """From the first layer's `changes` at the patches `indices` of `count` stacks."""
-    stacks, cells = np.divmod(indices, SIDE**2)
+def convolve(scan: Scan, changes: Tensor, layers: Sequence[Layer]) -> SparseMaps:
+    """From the first layer's `changes` at the patches of `scan`."""
+    stacks, cells = np.divmod(scan.indices, SIDE**2)
+    taps: tuple[int, ...] = ()
     for weights, background, reach, side in layers:
-        *pairs, stacks, cells = wire(stacks, cells, reach, side)
+        if (taps := (*taps, len(reach))) not in scan.wirings:
+            scan.wirings[taps] = wire(stacks, cells, reach, side)
+        *pairs, stacks, cells = scan.wirings[taps]
         changes = _Convolve.apply(pairs, cells, changes, weights, background)
-    return SparseMaps(count, background.relu(), stacks, cells, changes)
-
-
-def _arrays(*tensors: Tensor) -> list[np.ndarray]:
-    return [tensor.detach().contiguous().numpy() for tensor in tensors]
+    return SparseMaps(scan.count, background.relu(), stacks, cells, changes)
 
 
 def _convolve_plain(
@@ -167,28 +178,31 @@ class _Convolve(torch.autograd.Function):
         weights: Tensor,
         background: Tensor,
     ) -> Tensor:
-        before = background.index_select(0, torch.from_numpy(cells))
-        sums = before.clone()
-        spread(*pairs, *_arrays(changes, weights, sums))
+        sums = background.index_select(0, torch.from_numpy(cells))
+        out = torch.empty_like(sums)
+        spread(*pairs, *as_arrays(changes, weights, sums))
+        activate(cells, *as_arrays(background, sums, out))
         ctx.pairs, ctx.cells = pairs, cells
-        ctx.save_for_backward(changes, weights, background, sums.relu_())
-        return torch.sub(sums, before.relu_(), out=before)
+        ctx.save_for_backward(changes, weights, background, sums)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        changes, weights, background, active = ctx.saved_tensors
+        changes, weights, background, sums = ctx.saved_tensors
         if needs_autograd(grad_out):
             formula = partial(_convolve_plain, ctx.pairs, ctx.cells)
             return None, None, *autograd_backward(formula, (changes, weights, background), grad_out)
         sources, targets, starts = ctx.pairs
-        grad_sums = torch.ops.aten.threshold_backward(grad_out, active, 0)
+        grad_sums = torch.empty_like(sums)
         grad_weights = weights.new_zeros(weights.shape)
         grad_background = background.new_zeros(background.shape)
-        correlate(sources, targets, starts, *_arrays(changes, grad_sums, grad_weights))
-        background_gradient(ctx.cells, *_arrays(background, grad_sums, grad_out, grad_background))
+        activate_backward(
+            ctx.cells, *as_arrays(background, sums, grad_out, grad_sums, grad_background)
+        )
+        correlate(sources, targets, starts, *as_arrays(changes, grad_sums, grad_weights))
         back = F.pad(weights.mT, (0, -changes.shape[1] % LANES))
         grad_changes = changes.new_zeros(len(changes), back.shape[2])
-        spread(targets, sources, starts, *_arrays(grad_sums, back, grad_changes))
+        spread(targets, sources, starts, *as_arrays(grad_sums, back, grad_changes))
         return None, None, grad_changes[:, : changes.shape[1]], grad_weights, grad_background
 
 
@@ -199,7 +213,7 @@ class _Pool(torch.autograd.Function):
     def forward(ctx: Any, maps: SparseMaps, changes: Tensor, patterns: Tensor) -> Tensor:
         sums = changes.new_zeros(maps.count, patterns.shape[1], changes.shape[1])
         ctx.places = maps.stacks, maps.cells
-        pool(*ctx.places, *_arrays(changes, patterns, sums.flatten(0, 1)))
+        pool(*ctx.places, *as_arrays(changes, patterns, sums.flatten(0, 1)))
         ctx.save_for_backward(changes, patterns)
         return sums
 
@@ -209,7 +223,7 @@ class _Pool(torch.autograd.Function):
             formula = partial(_pool_plain, grad_sums.shape[0], *ctx.places)
             return None, *autograd_backward(formula, ctx.saved_tensors, grad_sums)
         gradients = [tensor.new_zeros(tensor.shape) for tensor in ctx.saved_tensors]
-        unpool(*ctx.places, *_arrays(*ctx.saved_tensors, grad_sums.flatten(0, 1), *gradients))
+        unpool(*ctx.places, *as_arrays(*ctx.saved_tensors, grad_sums.flatten(0, 1), *gradients))
         return None, *gradients
 
 
@@ -424,18 +438,30 @@ def unpool(
 
 
 @compiled
-def background_gradient(
-    cells: np.ndarray,
-    background: np.ndarray,
-    grad_sums: np.ndarray,
-    grad_changes: np.ndarray,
-    grad_background: np.ndarray,
-) -> None:
-    """A change is `relu(background + sum) - relu(background)`; both give `background` a grad."""
+def activate(cells: np.ndarray, background: np.ndarray, sums: np.ndarray, out: np.ndarray) -> None:
+    """A change is `relu(sums) - relu(background)`, where `sums` includes the background."""
+    zero = sums.dtype.type(0)
     for n in range(len(cells)):
         cell = np.uint64(cells[n])
         for c in range(background.shape[1]):
-            grad = grad_changes[n, c]
-            grad_background[cell, c] += grad_sums[n, c] - (
-                grad if background[cell, c] > 0 else np.float32(0)
-            )
+            after, before = sums[n, c], background[cell, c]
+            out[n, c] = (zero if after <= 0 else after) - (zero if before <= 0 else before)
+
+
+@compiled
+def activate_backward(
+    cells: np.ndarray,
+    background: np.ndarray,
+    sums: np.ndarray,
+    grad_out: np.ndarray,
+    grad_sums: np.ndarray,
+    grad_background: np.ndarray,
+) -> None:
+    """Fill the gradient of `activate`'s sums, and add what both ReLUs give the background."""
+    zero = sums.dtype.type(0)
+    for n in range(len(cells)):
+        cell = np.uint64(cells[n])
+        for c in range(background.shape[1]):
+            grad = grad_out[n, c]
+            grad_sums[n, c] = passed = zero if sums[n, c] <= 0 else grad
+            grad_background[cell, c] += passed - (grad if background[cell, c] > 0 else zero)

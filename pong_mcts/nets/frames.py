@@ -1,5 +1,8 @@
 """The convolutional encoder of frames, and the MLP that reads its 6x6 map of 64 features."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,10 +11,11 @@ from torch import Tensor, nn
 
 from pong_mcts.errors import ShapeError
 from pong_mcts.kernels.fast_paths import contents, has_hooks, is_eager_on_cpu, is_full_precision
+from pong_mcts.kernels.layers import through
 from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_SHAPE, FRAME_STACK, HIDDEN_SHAPE
 
 if TYPE_CHECKING:
-    from pong_mcts.kernels.sparse import SparseMaps
+    from pong_mcts.kernels.sparse import Scan, SparseMaps
 
 _BACKGROUND = 72  # The green value of the empty court.
 _PIXEL_SCALE = 16  # Pixels, less the background, are divided by this.
@@ -19,6 +23,8 @@ _CHUNK = 64  # Stacks whose float pixels fit in the processor's cache together.
 
 CHANNELS = HIDDEN_SHAPE[0]
 PATTERNS = 8
+
+_SCANS: ContextVar[dict[object, Any] | None] = ContextVar("scans", default=None)
 
 
 def court(frames: Tensor | np.ndarray) -> Tensor:
@@ -32,6 +38,30 @@ def court(frames: Tensor | np.ndarray) -> Tensor:
     if frames.shape[-3:] != FRAME_SHAPE:
         raise ShapeError(f"Frames must have the shape [..., 96, 96, 3], got {list(frames.shape)}.")
     return frames[COURT]
+
+
+@contextmanager
+def sharing_scans() -> Iterator[None]:
+    """Inside the block, encoders that get the same frames look for the changed patches only once.
+
+    The frames must not be written to meanwhile.
+    """
+    token = _SCANS.set({})
+    try:
+        yield
+    finally:
+        _SCANS.reset(token)
+
+
+def _scan(courts: Tensor) -> "Scan | None":
+    from pong_mcts.kernels.sparse import scan_courts
+
+    if (scans := _SCANS.get()) is None:
+        return scan_courts(courts, _BACKGROUND)
+    if (key := (courts.data_ptr(), courts.shape, courts.stride())) not in scans:
+        # The frames are kept, so that no others can take their address.
+        scans[key] = courts, scan_courts(courts, _BACKGROUND)
+    return scans[key][1]
 
 
 class FrameEncoder(nn.Module):
@@ -106,7 +136,7 @@ class FrameEncoder(nn.Module):
 
         if not is_full_precision(self.patches.weight):
             return None
-        if (changed := sparse.changed_patches(courts, _BACKGROUND)) is None:
+        if (scan := _scan(courts)) is None:
             return None
         background, convolutions = self.patches.bias.relu(), (self.middle, self.last)
         if torch.is_grad_enabled():
@@ -116,9 +146,7 @@ class FrameEncoder(nn.Module):
             if self._cached_layers[0] != key:
                 self._cached_layers = key, sparse.prepare(background, convolutions)
             layers = self._cached_layers[1]
-        indices, pixels = changed
-        changes = self._first_layer(pixels) - background
-        return sparse.convolve(courts.shape[:-3].numel(), indices, changes, layers)
+        return sparse.convolve(scan, self._first_layer(scan.pixels) - background, layers)
 
     def _first_layer(self, patches: Tensor) -> Tensor:
         weight, bias = self.patches.weight, self.patches.bias
@@ -167,4 +195,4 @@ def read_features(encoder: FrameEncoder, readout: Readout, courts: Tensor) -> Te
     stock = type(encoder) is FrameEncoder and type(readout) is Readout
     if not (stock and is_eager_on_cpu(courts)) or has_hooks(encoder, readout):
         return readout(encoder(courts))
-    return readout.mlp(encoder(courts, readout.patterns).flatten(1))
+    return through(readout.mlp, encoder(courts, readout.patterns).flatten(1))

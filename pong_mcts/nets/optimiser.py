@@ -10,10 +10,13 @@ from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pong_mcts.errors import TrainingError, UsageError
+from pong_mcts.kernels.fast_paths import is_eager_on_cpu, is_full_precision
+from pong_mcts.kernels.layers import product
 from pong_mcts.ops.losses import Term
 from pong_mcts.runtime.ranks import Ranks
 
@@ -24,34 +27,46 @@ _NEWTON_SCHULZ = {
     3: ((7.9424, -22.2873, 15.8239), (3.6316, -2.6919, 0.5248), (2.672, -1.9698, 0.445)),
     5: ((3.4445, -4.7750, 2.0315),) * 5,
 }
-_WIDE = 1.9  # Past this ratio of its sides, iterating on a matrix's Gram matrix is cheaper.
+_SMALL = 256  # Up to this side, compiled steps on a Gram matrix are faster than torch's.
 _UPDATE_RMS = 0.2  # Of a matrix's update, so that it matches AdamW's (arXiv 2502.16982).
 _THIN = 8  # Matrices with a side this short, such as heads, gain nothing from orthogonal steps.
 
 
-def orthogonalise(matrix: Tensor, steps: int = 5) -> Tensor:
-    """Keep the singular vectors and bring the singular values near one."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T, steps).T
-    x = matrix / (matrix.norm() + 1e-12)
-    # Five steps would magnify the Gram matrix's floating-point error too much.
-    if steps == 3 and x.shape[1] > _WIDE * x.shape[0]:
-        return _inverse_square_root(x @ x.T, steps) @ x
-    for a, b, c in _NEWTON_SCHULZ[steps]:
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+def orthogonalise(matrix: Tensor, steps: int = 5, gain: float = 1.0) -> Tensor:
+    """Keep the singular vectors and bring the singular values near `gain`."""
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if is_tall else matrix
+    if steps == 3:  # Five steps would magnify the Gram matrix's floating-point error too much.
+        root = _inverse_square_root(product(x, x.T), gain)
+        return product(matrix, root.T) if is_tall else product(root, matrix)
+    x = x / (x.norm() + 1e-12)
+    for coefficients in _NEWTON_SCHULZ[steps]:
+        x = product(_polynomial(product(x, x.T), *coefficients), x)
+    return gain * (x.T if is_tall else x)
 
 
-def _inverse_square_root(gram: Tensor, steps: int) -> Tensor:
-    """The matrix that the same Newton-Schulz steps multiply `x` by, from `x @ x.T` alone."""
+def _polynomial(gram: Tensor, a: float, b: float, c: float) -> Tensor:
+    """`a * I + b * gram + c * gram @ gram`."""
+    total = product(gram, gram).mul_(c).add_(gram, alpha=b)
+    total.diagonal().add_(a)
+    return total
+
+
+def _inverse_square_root(gram: Tensor, gain: float) -> Tensor:
+    """The matrix that three Newton-Schulz steps multiply `x` by, from `x @ x.T` alone."""
+    if is_eager_on_cpu(gram) and is_full_precision(gram) and len(gram) <= _SMALL:
+        from pong_mcts.kernels.dense import inverse_square_root  # Numba takes a while to import.
+
+        polynomials = np.array(_NEWTON_SCHULZ[3])
+        return torch.from_numpy(inverse_square_root(gram.detach().numpy(), polynomials, gain))
+    norm = gram.diagonal().sum().sqrt() + 1e-12
+    gram = gram / norm / norm
     factors: list[Tensor] = []
-    for a, b, c in _NEWTON_SCHULZ[steps]:
+    for coefficients in _NEWTON_SCHULZ[3]:
         if factors:
-            gram = factors[-1] @ gram @ factors[-1]
-        factors.append(torch.addmm(gram, gram, gram, beta=b, alpha=c))
-        factors[-1].diagonal().add_(a)
-    return reduce(torch.mm, reversed(factors))
+            gram = product(product(factors[-1], gram), factors[-1])
+        factors.append(_polynomial(gram, *coefficients))
+    return reduce(product, reversed(factors)) * (gain / norm)
 
 
 class Muon(torch.optim.Optimizer):
@@ -69,30 +84,55 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         (group,) = self.param_groups
-        for weight in group["params"]:
-            if weight.grad is None:
-                continue
-            state = self.state[weight]
-            if "momentum" not in state:
-                state["momentum"] = torch.zeros_like(weight)
-            momentum = state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
-            if weight.ndim > 1 and len(weight) > _THIN and weight[0].numel() > _THIN:
-                nesterov = weight.grad.lerp(momentum, _MOMENTUM).flatten(1)
-                change = orthogonalise(nesterov, self._steps).reshape(weight.shape)
-                change.mul_(_UPDATE_RMS).mul_(max(nesterov.shape) ** 0.5)
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-            else:
-                square = state.setdefault("square", weight.grad.square())
-                square.lerp_(weight.grad.square(), 1 - _SECOND_MOMENTUM)
-                change = 0.5 * momentum / (square.sqrt() + 1e-8)
-            weight.sub_(change, alpha=group["lr"])
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        if matrices := [weight for weight in weights if _is_matrix(weight)]:
+            self._orthogonal_step(matrices, group["lr"], group["weight_decay"])
+        if others := [weight for weight in weights if not _is_matrix(weight)]:
+            self._adam_step(others, group["lr"])
+
+    def _momenta(self, weights: list[Tensor], grads: list[Any]) -> list[Tensor]:
+        """The weights' momenta, once they have taken in `grads`."""
+        for weight in weights:
+            if "momentum" not in self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        torch._foreach_lerp_(momenta, grads, 1 - _MOMENTUM)
+        return momenta
+
+    def _orthogonal_step(self, weights: list[Tensor], rate: float, decay: float) -> None:
+        grads: list[Any] = [weight.grad for weight in weights]
+        nesterov = torch._foreach_lerp(grads, self._momenta(weights, grads), _MOMENTUM)
+        matrices = [matrix.flatten(1) for matrix in nesterov]
+        changes = [
+            orthogonalise(x, self._steps, _UPDATE_RMS * max(x.shape) ** 0.5) for x in matrices
+        ]
+        changes = [x.reshape_as(weight) for x, weight in zip(changes, weights, strict=True)]
+        torch._foreach_mul_(weights, 1 - rate * decay)
+        torch._foreach_sub_(weights, changes, alpha=rate)
+
+    def _adam_step(self, weights: list[Tensor], rate: float) -> None:
+        grads: list[Any] = [weight.grad for weight in weights]
+        latest = torch._foreach_mul(grads, grads)
+        squares = [
+            self.state[weight].setdefault("square", square)
+            for weight, square in zip(weights, latest, strict=True)
+        ]
+        torch._foreach_lerp_(squares, latest, 1 - _SECOND_MOMENTUM)
+        scales = torch._foreach_sqrt(squares)
+        torch._foreach_add_(scales, 1e-8)
+        torch._foreach_addcdiv_(weights, self._momenta(weights, grads), scales, -0.5 * rate)
+
+
+def _is_matrix(weight: Tensor) -> bool:
+    return weight.ndim > 1 and _THIN < weight.shape[0] < weight.numel() / _THIN
 
 
 @torch.no_grad()
 def soft_update(target: nn.Module, online: nn.Module, rate: float) -> None:
     """Polyak averaging: `target += rate * (online - target)`. Buffers are copied."""
-    for target_weight, weight in zip(target.parameters(), online.parameters(), strict=True):
-        target_weight.lerp_(weight.to(target_weight.device), rate)
+    if targets := [*target.parameters()]:
+        pairs = zip(targets, online.parameters(), strict=True)
+        torch._foreach_lerp_(targets, [weight.to(kept.device) for kept, weight in pairs], rate)
     for target_buffer, buffer in zip(target.buffers(), online.buffers(), strict=True):
         target_buffer.copy_(buffer)
 

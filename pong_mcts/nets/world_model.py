@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pong_mcts.errors import check_choice, check_count, check_fraction
 from pong_mcts.kernels.fast_paths import has_hooks, layer_types
+from pong_mcts.kernels.layers import linear, through
 from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, court, smooth_patterns
 from pong_mcts.spec import FRAME_STACK, HIDDEN_SHAPE, NUM_ACTIONS
 
@@ -104,6 +105,19 @@ class WorldModel(nn.Module):
         """`[B, 2 * prefix_width]`: the value-prefix LSTM's state after a reset."""
         return latent.features.new_zeros(len(latent.features), 2 * self.config.prefix_width)
 
+    def unroll(self, root: Latent, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Apply the dynamics to `root` along `actions` `[K, B]`.
+
+        Returns:
+            The features `[K + 1, B, width]` from the root on, and prefix logits `[K * B, 3]`.
+        """
+        latents, memory, prefix_logits = [root], self.blank_memory(root), []
+        for action in actions:
+            latents.append(self.dynamics(latents[-1], action))
+            logits, memory = self.value_prefix(latents[-1], memory)
+            prefix_logits.append(logits)
+        return torch.stack([latent.features for latent in latents]), torch.cat(prefix_logits)
+
     def from_hidden_states(self, hidden_states: Tensor) -> Latent:
         """Convert the dataset's `hidden_state`, `[B, 64, 6, 6]`, to a latent state."""
         cells = hidden_states.flatten(2).transpose(1, 2)
@@ -125,23 +139,36 @@ class FoldedModel:
         self._rest, self._inner = [*model.readout.mlp][1:], model.transition_out[1]
         overlap = model.readout.patterns @ model.write_patterns
         weight: Any = self._first.weight
-        through = (overlap.T @ weight.unflatten(1, (PATTERNS, CHANNELS))).flatten(1)
-        self.weight, self.bias = through @ last.weight, through @ last.bias
+        mixed = (overlap.T @ weight.unflatten(1, (PATTERNS, CHANNELS))).flatten(1)
+        self.weight, self.bias = mixed @ last.weight, mixed @ last.bias
 
     def represent(self, courts: Tensor) -> Latent:
         pooled = self.model.encoder(courts, self.model.readout.patterns)
-        return self._latent(self._first(pooled.flatten(1)))
+        return self._latent(through(self._first, pooled.flatten(1)))
 
     def dynamics(self, latent: Latent, actions: Tensor) -> Latent:
-        model = self.model
-        mixed = model.transition_in(latent.features) + model.action_embedding(actions)
-        inner = self._inner(mixed.relu_()).relu_()
-        return self._latent(torch.addmm(latent.cells + self.bias, inner, self.weight.T))
+        embedded = self.model.action_embedding(actions) + self.model.transition_in.bias
+        return self._after(latent, embedded)
+
+    def unroll(self, root: Latent, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """As `WorldModel.unroll`. The embedding and the head serve all steps in one call."""
+        model, latents, outputs, memory = self.model, [root], [], None
+        for embedded in model.action_embedding(actions) + model.transition_in.bias:
+            latents.append(self._after(latents[-1], embedded))
+            memory = model.prefix_lstm(latents[-1].features, memory)
+            outputs.append(memory[0])
+        features = torch.stack([latent.features for latent in latents])
+        return features, model.prefix_head(torch.cat(outputs))
+
+    def _after(self, latent: Latent, embedded: Tensor) -> Latent:
+        mixed = linear(latent.features, self.model.transition_in.weight) + embedded
+        inner = linear(mixed.relu_(), self._inner.weight, self._inner.bias).relu_()
+        return self._latent(latent.cells + linear(inner, self.weight, self.bias))
 
     def _latent(self, first: Tensor) -> Latent:
         features = first
         for layer in self._rest:
-            features = layer(features)
+            features = through(layer, features)
         return Latent(first, features)
 
 

@@ -46,7 +46,7 @@ def test_muon_takes_the_orthogonalised_nesterov_step(steps):
     np.testing.assert_allclose(layer.weight.detach().flatten(1), weight, atol=1e-10)
 
 
-@pytest.mark.parametrize("shape", [(192, 512), (384, 128), (128, 128)])
+@pytest.mark.parametrize("shape", [(192, 512), (384, 128), (128, 128), (24, 48), (260, 260)])
 def test_three_steps_in_float32_are_the_polynomials_of_the_singular_values(shape):
     rng = np.random.default_rng(0)
     u, s, vt = np.linalg.svd(rng.normal(size=shape), full_matrices=False)

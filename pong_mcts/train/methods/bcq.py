@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from pong_mcts.batching.transitions import Transitions
 from pong_mcts.game.agent import Critic
+from pong_mcts.nets.frames import sharing_scans
 from pong_mcts.nets.policy import Policy, PolicyConfig, PolicyNetwork
 from pong_mcts.ops.losses import Term
 from pong_mcts.spec import NUM_ACTIONS
@@ -79,6 +80,7 @@ class BatchConstrainedQ(ValueMethod):
     def player(self, network: WithTarget) -> BCQNetwork:
         return network.online
 
+    @sharing_scans()
     def losses(self, network: WithTarget, batch: Transitions, step: int) -> dict[str, Term]:
         with torch.no_grad():
             next_actions = network.online(batch.next_observations).argmax(1)

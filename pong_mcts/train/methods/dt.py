@@ -15,6 +15,7 @@ from pong_mcts.agents.policy import PolicyAgent
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.game.agent import Decision
+from pong_mcts.kernels.layers import causal_attention, linear, through
 from pong_mcts.nets.frames import FrameEncoder, Readout, court, read_features
 from pong_mcts.nets.modules import device_of
 from pong_mcts.nets.policy import PolicyNetwork
@@ -96,20 +97,14 @@ class CausalBlock(nn.TransformerEncoderLayer):
     def forward(self, tokens: Tensor, queries: slice) -> Tensor:  # type: ignore[override]
         """What torch's layer gives under a causal mask at `[:, queries]`, from `[B, L, width]`."""
         x = tokens[:, queries] + self._attend(self.norm1(tokens), queries)
-        return x + self.linear2(F.gelu(self.linear1(self.norm2(x))))
+        return x + through(self.linear2, F.gelu(through(self.linear1, self.norm2(x))))
 
     def _attend(self, x: Tensor, queries: slice) -> Tensor:
-        attention, (_, length, width) = self.self_attn, x.shape
-        weights, biases = attention.in_proj_weight.split(width), attention.in_proj_bias.split(width)
-        q, k, v = (  # Each is [B, heads, tokens, width / heads].
-            F.linear(inputs, weight, bias).unflatten(2, (_HEADS, -1)).transpose(1, 2)
-            for inputs, weight, bias in zip(
-                (x[:, queries].contiguous(), x, x), weights, biases, strict=True
-            )
-        )
-        mask = x.new_full((length, length), -torch.inf).triu(1)[queries]
-        attended = F.scaled_dot_product_attention(q, k, v, mask)
-        return attention.out_proj(attended.transpose(1, 2).flatten(2))
+        attention, sizes = self.self_attn, [x.shape[2], 2 * x.shape[2]]
+        weights, biases = attention.in_proj_weight.split(sizes), attention.in_proj_bias.split(sizes)
+        asked = linear(x[:, queries].contiguous(), weights[0], biases[0])
+        memory = linear(x, weights[1], biases[1])
+        return through(attention.out_proj, causal_attention(asked, memory, queries, _HEADS))
 
 
 class DecisionTransformer(PolicyNetwork):

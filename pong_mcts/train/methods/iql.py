@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from pong_mcts.batching.transitions import Transitions
 from pong_mcts.game.agent import Critic
+from pong_mcts.nets.frames import sharing_scans
 from pong_mcts.nets.policy import ActorCritic, Policy, PolicyConfig, PolicyNetwork, new_policy
 from pong_mcts.ops.losses import Term
 from pong_mcts.train.settings import Decay, Discount, Rate, Updates
@@ -97,6 +98,7 @@ class ImplicitQ(ValueMethod):
     def player(self, network: IQLNetworks) -> PolicyNetwork:
         return network.policy
 
+    @sharing_scans()
     def losses(self, network: IQLNetworks, batch: Transitions, step: int) -> dict[str, Term]:
         with torch.no_grad():
             target_q, _ = network.target(batch.observations)

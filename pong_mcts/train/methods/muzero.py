@@ -177,14 +177,8 @@ def unroll(
         The features `[K + 1, B, width]` from the root on, and the cross-entropy `[K * B]` of each
         predicted value prefix against `prefixes` `[K, B]`, which are -1, 0 or 1.
     """
-    latents, memory, prefix_logits = [root], model.blank_memory(root), []
-    for action in actions:
-        latents.append(model.dynamics(latents[-1], action))
-        logits, memory = model.value_prefix(latents[-1], memory)
-        prefix_logits.append(logits)
-    classes = prefixes.flatten().long() + 1
-    errors = F.cross_entropy(torch.cat(prefix_logits), classes, reduction="none")
-    return torch.stack([latent.features for latent in latents]), errors
+    features, logits = model.unroll(root, actions)
+    return features, F.cross_entropy(logits, prefixes.flatten().long() + 1, reduction="none")
 
 
 def _term(errors: Tensor, weights: Tensor, weight: float) -> Term:

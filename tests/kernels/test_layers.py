@@ -1,0 +1,37 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+from pong_mcts.kernels.layers import causal_attention, linear
+
+
+def with_gradients(function, *inputs):
+    out = function(*inputs)
+    weights = torch.randn(out.shape, generator=torch.Generator().manual_seed(0), dtype=out.dtype)
+    return out, *torch.autograd.grad(out, inputs, weights)
+
+
+@pytest.mark.parametrize("rows", [(3,), (200,), (20, 11)])
+def test_a_linear_layer_is_torchs(rows):
+    torch.manual_seed(0)
+    shapes = (*rows, 130), (150, 130), (150,)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    found, wanted = with_gradients(linear, *inputs), with_gradients(F.linear, *inputs)
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("places", [slice(None), slice(1, None, 3)])
+@pytest.mark.parametrize("size", [8, 32])
+def test_attention_is_the_softmax_over_earlier_tokens(places, size):
+    def literal(queries, memory):
+        keys, values = (part.unflatten(2, (2, size)) for part in memory.chunk(2, 2))
+        scores = torch.einsum("bqhd,bthd->bhqt", queries.unflatten(2, (2, size)), keys) / size**0.5
+        later = torch.arange(8) > torch.arange(8)[places, None]
+        shares = scores.masked_fill(later, -torch.inf).softmax(3)
+        return torch.einsum("bhqt,bthd->bqhd", shares, values).flatten(2)
+
+    torch.manual_seed(0)
+    queries = torch.randn(3, 8, 2 * size, requires_grad=True)[:, places]
+    memory = torch.randn(3, 8, 4 * size, requires_grad=True)
+    found = with_gradients(lambda *both: causal_attention(*both, places, 2), queries, memory)
+    torch.testing.assert_close(found, with_gradients(literal, queries, memory))
