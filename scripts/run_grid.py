@@ -2,39 +2,37 @@
 
     python scripts/run_grid.py [--suite tuned] [--method cql] [--task replay] [--seed 0]
 
-The suites are `tuned`, `benchmark` (which has `dyna`), `defaults`, `search`, `hidden-states` and
-`baselines`. A method is tuned on a task before its first tuned run there. Training uses one core,
-so start the script once for each core, with another method or task. The runs stay in `runs/`.
+The suites are `tuned` and `benchmark`, which are the two groups of the benchmark's table,
+`defaults`, `controls` and `agents`. A method is tuned on a task before its first tuned run there.
+Training uses one core, so start the script once for each core, with another method or task. The
+runs stay in `runs/`.
 """
 
 import torch
 import typer
 
 import pong_mcts
-from pong_mcts.benchmark.jobs import Job, Runner
-from pong_mcts.run.code import Code
 from pong_mcts.run.run import Run
-from pong_mcts.run.scores import NO_TASK, Player, Score, Trial
+from pong_mcts.run.scores import NO_TASK, Score, Trial
 from results.plan import RESULTS, Reported, planned
 from results.tuning import tune_once
 
 
 def make(row: Reported) -> Score:
-    trial = Trial(row.protocol)
-    if row.task == NO_TASK:  # `run_benchmark` takes only tasks, so this job goes to its runner.
-        job = Job(row.folder, row.name, None, row.seed, settings=row.settings)
-        method = row.method or (lambda task, seed: row.name)
-        (outcome,) = Runner(method, Code(), trial).run_all([job], workers=1, ray=None)
-        if outcome.error:
-            raise SystemExit(outcome.error)
-        return outcome.scores[0]
-    assert row.method is not None
+    if row.task == NO_TASK:
+        return play_bundled(row)
     if row.settings.get("tuned"):
         tune_once(str(row.method), row.task)
-    options = {"out": row.folder, "protocol": row.protocol, "workers": 1, **row.settings}
+    options = {"out": row.folder, "workers": 1, **row.settings}
     pong_mcts.run_benchmark(row.method, row.task, [row.seed], **options)
-    run = Run.open(row.folder / f"{row.task}-{row.seed}")
-    return run.score(trial, Player(simulations=row.simulations))
+    return Run.open(row.folder / f"{row.task}-{row.seed}").score(Trial())
+
+
+def play_bundled(row: Reported) -> Score:
+    trial, agent = Trial(), pong_mcts.load_agent(row.method, **row.settings)
+    returns = pong_mcts.evaluate(agent, **trial._asdict(), workers=1).returns
+    run = {"method": row.name, "task": NO_TASK, "task_hash": NO_TASK, "seed": row.seed}
+    return Score(**run, trial=trial, returns=returns, version=pong_mcts.__version__)
 
 
 def main(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from pong_mcts.ops.intervals import mean_of_runs
+from pong_mcts.ops.intervals import Interval, mean_of_runs
 from pong_mcts.run.scores import MAX_RETURN
 from pong_mcts.runtime.files import write_atomically
 
@@ -17,10 +17,14 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[object]], texts: int =
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in (heading, rule, *rows))
 
 
+def interval_text(interval: Interval, digits: int = 1) -> str:
+    value, low, high = (f"{number:z.{digits}f}" for number in interval)
+    return f"{value} ({low} to {high})" if interval.has_bounds else value
+
+
 def mean_return_text(returns: Sequence[Sequence[float]]) -> str:
     """The mean over runs and games, and its interval within the possible returns."""
-    mean = mean_of_runs(returns).clipped(-MAX_RETURN, MAX_RETURN)
-    return "{:.1f} ({:.1f} to {:.1f})".format(*mean)
+    return interval_text(mean_of_runs(returns).clipped(-MAX_RETURN, MAX_RETURN))
 
 
 def put_table(page: Path, new: str) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pong_mcts.benchmark.comparison import TUNED_PRIOR
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.run.scores import NO_TASK, Score, read_score
 from pong_mcts.train.method import Method
@@ -13,111 +12,64 @@ from results.controls import ObjectPositions, RandomFeatures
 from results.pages import ROOT
 
 RESULTS, RUNS = ROOT / "results", ROOT / "runs"
-
+SEEDS = range(3)
+# The first group of the table learns from pixels and actions alone, with tuned settings.
+TUNED = [name for name in CANDIDATES if name != "pc"]
+# The second group has default settings, and uses more. Only two tasks offer the search's columns.
+USES_MORE = {
+    "bc": ("expert", "expert-small"),
+    "pc": ("expert", "expert-small"),
+    "muzero": tuple(TASKS),
+    "dyna": tuple(TASKS),
+}
 # Procedure cloning with another target in place of the hidden state.
 CONTROLS = {"pc-random": RandomFeatures, "pc-positions": ObjectPositions}
-BOTH_LOSSES = {"latent_weight": 1.0, "pv_weight": 0.5}
-BASELINE_PROTOCOLS = "v4", "sticky"
-GAME_COUNTS = 1, 2, 8
-HOUR_OF_IMPALA = {
-    "steps": 3_600_000,
-    "late_discount": 0.995,
-    "entropy": [[0, 0.005], [700_000, 0.005], [2_300_000, 0.001], [3_600_000, 0.0002]],
-    "num_envs": 64,
-    "batch": 512,
-    "passes": 3,
-    "learning_rate": 0.0015,
-    "weight_decay": 0.03,
-    "newton_schulz_steps": 3,
-}
-# For docs/baselines.md: the method, its settings and the number of seeds, by the row's name.
-BASELINES: dict[str, tuple[str | None, dict[str, Any], int]] = {
-    "expert": (None, {}, 1),
-    "random": (None, {}, 1),
-    "bc": ("bc", {}, 3),
-    "lstm": ("bc", {"core": "normal"}, 3),
-    "pc": ("pc", BOTH_LOSSES, 3),
-    "bc-mixed": ("bc", {"config": "mixed", "labels": "action"}, 3),
-    "impala-offline": ("impala", {"cloning": 0.3}, 3),
-    "bc-2": ("bc", {"games": 2, "spread": False}, 1),
-    **{
-        f"{method}-on-{games}": (
-            method,
-            {"games": games, "spread": False, "steps": 1000, **losses},
-            3 if games == 8 else 1,
-        )
-        for games in GAME_COUNTS
-        for method, losses in (("bc", {}), ("pc", BOTH_LOSSES))
-    },
-    "impala-online": ("impala", {"online": True}, 1),
-    "impala-hour": ("impala", {"online": True, "workers": 1, **HOUR_OF_IMPALA}, 1),
-    "impala-tuned": (
-        "impala",
-        {"online": True, "init": str(RUNS / f"bc-2.{NO_TASK}.0"), "steps": 1_000_000},
-        1,
-    ),
-}
+SEARCHING_AGENTS = "expert", "self-taught", "medium"
 
 
 class Reported(NamedTuple):
-    """One score to make.
+    """One score to make, on the benchmark's games.
 
     Attributes:
         suite: Its folder under `results/`.
         name: Its row in a table.
-        method: For `fit`. With `None`, nothing is trained, and `name` is a bundled agent.
-        simulations: For a method that searches. With 0, its prior plays alone.
+        method: For `fit`, or the name of a bundled agent if the task is `NO_TASK`.
+        settings: For `fit`, or for `load_agent`.
     """
 
     suite: str
     name: str
-    method: str | type[Method] | None
+    method: str | type[Method]
     settings: Mapping[str, Any]
-    task: str
-    seed: int
-    protocol: str = "sticky"
-    simulations: int | None = None
+    task: str = NO_TASK
+    seed: int = 0
 
     @property
     def folder(self) -> Path:
-        """Where it is trained. A run and its prior share their weights."""
-        return RUNS / f"{self._stem.removesuffix('-prior')}.{self.task}.{self.seed}"
+        """Where it is trained."""
+        return RUNS / f"{self.name.replace(' ', '-')}.{self.task}.{self.seed}"
 
     @property
     def file(self) -> str:
-        where = self.protocol if self.suite == "baselines" else self.task
-        return f"{self.suite}/{self._stem}.{where}.{self.seed}.json"
-
-    @property
-    def _stem(self) -> str:
-        return self.name.replace(" ", "-")
+        return f"{self.suite}/{self.folder.name}.json"
 
 
 def planned() -> Iterator[Reported]:
-    tuned = {"tuned": True}
     for task in TASKS:
-        for name in (name for name in CANDIDATES if name != "pc" or task == "expert-small"):
-            for seed in range(5 if task == "expert-small" and name in ("bc", "pc") else 3):
-                yield Reported("tuned", f"{name} tuned", name, tuned, task, seed)
-                if name == "muzero":
-                    yield Reported("tuned", TUNED_PRIOR, name, tuned, task, seed, simulations=0)
-            yield Reported("defaults", name, name, {}, task, 0)
-        for seed in range(3):
-            yield Reported("benchmark", "dyna", "dyna", {}, task, seed)
-    for seed in range(5):
-        yield Reported("hidden-states", "bc", "bc", {}, "expert-small", seed)
+        for name in TUNED:
+            for seed in range(5) if (name, task) == ("bc", "expert-small") else SEEDS:
+                yield Reported("tuned", f"{name} tuned", name, {"tuned": True}, task, seed)
+            if task not in USES_MORE.get(name, ()):
+                yield Reported("defaults", name, name, {}, task)
+    for name, tasks in USES_MORE.items():
+        for task in tasks:
+            yield from (Reported("benchmark", name, name, {}, task, seed) for seed in SEEDS)
     for name, control in CONTROLS.items():
-        for seed in range(3):  # They play greedily, as the tuned `pc` does.
-            yield Reported("hidden-states", name, control, {"temperature": 0}, "expert-small", seed)
-    for seed in range(3):
-        yield Reported("search", "muzero", "muzero", {}, "replay", seed)
-        yield Reported("search", "muzero-prior", "muzero", {}, "replay", seed, simulations=0)
-    for name, (method, settings, seeds) in BASELINES.items():
-        if method and name != "impala-hour":  # They were measured without the fast paths.
-            settings = settings | {"sparse_encoder": False, "newton_schulz_steps": 5}
-        for seed in range(seeds):
-            for protocol in BASELINE_PROTOCOLS:
-                yield Reported("baselines", name, method, settings, NO_TASK, seed, protocol)
+        yield from (Reported("controls", name, control, {}, "expert-small", seed) for seed in SEEDS)
+    yield Reported("agents", "random", "random", {})
+    for name in SEARCHING_AGENTS:
+        yield Reported("agents", name, name, {})
+        yield Reported("agents", f"{name} prior", name, {"simulations": 0})
 
 
 def stored(**wanted: object) -> list[Score]:

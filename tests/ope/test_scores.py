@@ -44,7 +44,7 @@ def test_a_policy_plays_its_recorded_game_again():
 
 def test_the_packages_copies_are_those_that_the_result_files_give(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    from results.ope_report import assets
+    from results.ope_tables import assets
 
     for path, content in assets().items():
         assert json.loads(path.read_text()) == content

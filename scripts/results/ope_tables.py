@@ -1,4 +1,4 @@
-"""What results/ope/ gives: the package's copy of it, and the tables and plot of its page."""
+"""What results/ope/ gives: the package's copy of it, and its tables."""
 
 import json
 from pathlib import Path
@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from pong_mcts.ope.policies import POLICIES, TRUTH_FILE, BundledPolicy
-from pong_mcts.ope.scores import ESTIMATES_FILE, HEADING, scatter_plots, stored_scores
+from pong_mcts.ope.scores import ESTIMATES_FILE, HEADING, stored_scores
 from pong_mcts.runtime.files import write_json
 from results.ope_policies import NAMED, RUNS
 from results.ope_scores import FOLDER, REPORTED_TASKS
-from results.pages import ROOT, table
-
-PAGE = ROOT / "docs/off-policy-evaluation.md"
+from results.pages import table
 
 
 def read(name: str) -> dict[str, Any]:
@@ -60,12 +58,10 @@ def scores_table() -> str:
     return table(["Task", *HEADING], rows, texts=2)
 
 
-def costs_table() -> str:
-    found = [read(task)["estimators"] for task in REPORTED_TASKS]
-    rows = [
-        [f"`{name}`", *(f"{of[name]['cpu_seconds'] / 60:.1f}" for of in found)] for name in found[0]
-    ]
-    return table(["Core-minutes", *(f"`{task}`" for task in REPORTED_TASKS)], rows)
+def correlations_table() -> str:
+    found = [stored_scores(task) for task in REPORTED_TASKS]
+    rows = ([f"`{name}`", *(scores[name].row()[1] for scores in found)] for name in found[0])
+    return table(["Rank correlation", *(f"`{task}`" for task in REPORTED_TASKS)], rows)
 
 
 def policies_table() -> str:
@@ -81,12 +77,3 @@ def policies_table() -> str:
         value = f"{policy.point_value:.3f} ± {policy.point_value_error:.3f}"
         rows.append([f"`{name}`", policy.split, origin, mean, value])
     return table(["Policy", "Split", "Origin", "Mean return", "Point value"], rows, texts=3)
-
-
-def tables() -> list[str]:
-    return [scores_table(), costs_table(), policies_table()]
-
-
-def draw() -> None:
-    figure = scatter_plots([[*stored_scores(task).values()] for task in REPORTED_TASKS])
-    figure.savefig(PAGE.with_suffix(".png"), dpi=90)
