@@ -87,15 +87,20 @@ def test_the_defaults_are_the_candidates_that_tuned_best_over_all_tasks():
         for trial in tuning["trials"]:
             settings = tuning["fixed"] | trial["settings"]
             returns[tuning["method"]][*settings.items()] += trial["returns"]
-    assert len(returns) == 9
+    del returns["muzero"]
+    assert len(returns) == 8
     for name, trials in returns.items():
         best = dict(max(trials, key=lambda settings: fmean(trials[settings])))
         defaults = Setup.of(name, {}).method.record()
         differing = {key for key, value in best.items() if defaults[key] != value}
-        assert differing <= {"temperature", "labels", "auxiliary_weight"}
+        assert differing <= {"temperature", "labels"}
 
 
-def test_muzeros_defaults_on_exploring_data_are_those_that_tuned_best_on_replay():
-    tuned = Setup.of("muzero", {"tuned": True}, "replay").method
-    adapted = Setup.of("muzero", {"auxiliary_weight": 0}).method.for_exploring()
-    assert adapted.record() == tuned.record()
+@pytest.mark.parametrize(
+    ("task", "mean_return"), [("replay", -14.7), ("medium-expert", -0.4), ("expert", 20.1)]
+)
+def test_muzeros_defaults_are_those_that_tuned_best_on_each_kind_of_data(task, mean_return):
+    method = Setup.of("muzero", {"auxiliary_weight": 0}).method
+    method = method.for_exploring() if task == "replay" else method
+    adapted, _ = method.for_games({0: mean_return})
+    assert adapted.record() == Setup.of("muzero", {"tuned": True}, task).method.record()

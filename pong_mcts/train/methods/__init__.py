@@ -24,7 +24,7 @@ METHODS = {
     "cql": ("cql:ConservativeQ", "Discrete conservative Q-learning."),
     "iql": ("iql:ImplicitQ", "Discrete implicit Q-learning."),
     "dt": ("dt:ReturnConditioned", "The Decision Transformer."),
-    "muzero": ("muzero:OfflineMuZero", "Offline MuZero. Its defaults change if the data explores."),
+    "muzero": ("muzero:OfflineMuZero", "Offline MuZero. Its defaults follow the kind of data."),
     "dyna": ("dyna:Dyna", "PPO inside a model of the ball and the paddles."),
 }
 # Methods that play their own games. `impala --online` and `expert --teacher none` select them.

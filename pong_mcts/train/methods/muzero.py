@@ -4,9 +4,11 @@ Every target comes from searching the steps again with the current weights.
 """
 
 import math
+from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
-from typing import Annotated, Any, NamedTuple, Self
+from statistics import fmean
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -51,20 +53,19 @@ _ENCODED_AT_ONCE, _SEARCHED_AT_ONCE = 256, 128
 _POSITION, _SPEED, _MIDDLE = 20.0, 5.0, 50.0
 _TOO_FAST = 20  # Pixels in a step. Nothing moves so far: the ball was served again.
 # Offline, on data that shows what other actions lead to, search can be trusted to improve on it.
-EXPLORING_DEFAULTS: dict[str, Any] = {
-    "window": 64,
-    "cloning": 0.5,
-    "threshold": 0.0,
-    "correction": 1.0,
-    "simulations": 16,
-    "policy_weight": 1.0,
-    "value_weight": 10.0,
-    "learning_rate": 2.5e-3,
-    "weight_decay": 0.03,
+EXPLORING_DEFAULTS: dict[str, Any] = {"window": 64, "threshold": 0.0, "correction": 1.0}
+# Games with a mean return above this have too few lost points to learn values from.
+_EXPERT_RETURN = 15
+EXPERT_DEFAULTS: dict[str, Any] = {
+    "window": 4,
+    "cloning": 1.0,
+    "threshold": 0.8,
+    "simulations": 8,
+    "policy_weight": 10.0,
+    "value_weight": 3.0,
+    "learning_rate": 4e-3,
+    "weight_decay": 0.1,
 }
-
-PolicyWeight = Annotated[float, Field(ge=0, description="The weight of the policy loss.")]
-ValueWeight = Annotated[float, Field(ge=0, description="The weight of the value loss.")]
 
 
 class Targets(NamedTuple):
@@ -208,8 +209,8 @@ class MuZero(Method):
     batch: BatchSteps = 256
     learning_rate: Rate = 2.5e-3
     weight_decay: Decay = 0.03
-    policy_weight: PolicyWeight = 1.0
-    value_weight: ValueWeight = 10.0
+    policy_weight: float = Field(1.0, ge=0, description="The weight of the policy loss.")
+    value_weight: float = Field(10.0, ge=0, description="The weight of the value loss.")
     prefix_weight: float = Field(2.0, ge=0, description="The weight of the value-prefix loss.")
     consistency_weight: float = Field(2.0, ge=0, description="The weight of the consistency loss.")
     auxiliary_weight: float = Field(
@@ -284,9 +285,10 @@ class OfflineMuZero(MuZero):
     """The MuZero learner, with a dataset in place of its own games.
 
     Nothing corrects an offline model about actions that the data lacks, and search is drawn to its
-    errors there. So by default the prior clones the data, and `threshold` keeps search to the
-    actions that the prior finds likely. On data whose player explores, the defaults are
-    `EXPLORING_DEFAULTS`: the prior also learns the search's policy, and search is free.
+    errors there. So the prior partly clones the data, and `threshold` keeps search to the actions
+    that the prior finds likely. The defaults follow the data. If its player explores, search is
+    free (`EXPLORING_DEFAULTS`). If its player hardly loses a point, the prior only clones, and
+    search stays close to it (`EXPERT_DEFAULTS`).
     """
 
     CONFIG = "mixed"
@@ -294,29 +296,25 @@ class OfflineMuZero(MuZero):
     ROUND = 25
 
     steps: Updates = 3_000
-    learning_rate: Rate = 4e-3
-    weight_decay: Decay = 0.1
-    policy_weight: PolicyWeight = 10.0
-    value_weight: ValueWeight = 3.0
     simulations: int = Field(
-        8, ge=1, le=MAX_SIMULATIONS, description="Simulations in each Reanalyse search."
+        16, ge=1, le=MAX_SIMULATIONS, description="Simulations in each Reanalyse search."
     )
     discount: Discount = 0.98
     correction: float = Field(
         0.5, ge=0, le=1, description="1 gives Retrace(lambda) value targets, and 0 TD(lambda)."
     )
     cloning: float = Field(
-        1.0, ge=0, le=1, description="The share of the data's action in a policy target."
+        0.5, ge=0, le=1, description="The share of the data's action in a policy target."
     )
     threshold: float = Field(
-        0.8,
+        0.1,
         ge=0,
         le=1,
         description="As in BCQ, search rules out an action whose prior is below this share of the "
         "largest.",
     )
     window: int = Field(
-        4,
+        16,
         ge=4,
         le=256,
         description="Consecutive steps that are reanalysed together. Short windows make a round's "
@@ -324,8 +322,15 @@ class OfflineMuZero(MuZero):
     )
 
     def for_exploring(self) -> Self:
-        unset = EXPLORING_DEFAULTS.keys() - self.model_fields_set
-        return self.model_copy(update={name: EXPLORING_DEFAULTS[name] for name in unset})
+        return self._with_defaults(EXPLORING_DEFAULTS)
+
+    def for_games(self, returns: Mapping[int, float]) -> tuple[Self, list[int]]:
+        is_expert = fmean(returns.values()) > _EXPERT_RETURN
+        return self._with_defaults(EXPERT_DEFAULTS if is_expert else {}), list(returns)
+
+    def _with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        unset = defaults.keys() - self.model_fields_set
+        return self.model_copy(update={name: defaults[name] for name in unset})
 
     def loader(self) -> partial[Loader[Batch]]:
         size, rest = divmod(self.batch * _STEPS_PER_UNROLL, self.window)

@@ -203,14 +203,12 @@ def test_muzeros_round_has_as_many_steps_whatever_the_window(all_players, window
     assert all(term.mean.isfinite() for term in method.losses(network, reanalysed, 0).values())
 
 
-@pytest.mark.parametrize(("config", "window", "cloning"), [("replay", 64, 0.5), ("medium", 4, 1)])
-def test_muzeros_defaults_follow_whether_the_data_explores(
-    all_players, tmp_path, config, window, cloning
-):
+@pytest.mark.parametrize(("config", "window"), [("replay", 64), ("medium", 16)])
+def test_muzeros_defaults_follow_whether_the_data_explores(all_players, tmp_path, config, window):
     given = {"steps": 1, "batch": 4, "simulations": 2, "threshold": 0.8}
     pong_mcts.fit("muzero", all_players, config=config, out=tmp_path, **given)
     stored = Run.open(tmp_path).identity.settings
-    assert stored.items() >= (given | {"window": window, "cloning": cloning}).items()
+    assert stored.items() >= (given | {"window": window}).items()
 
 
 def test_muzeros_threshold_keeps_search_to_likely_actions_after_loading(all_players, tmp_path):
