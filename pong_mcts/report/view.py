@@ -52,13 +52,16 @@ def view(
 
     The result has the `page`'s path, its size in `bytes` and the `episode_id`. With an agent, it
     also has the number of `steps`, the number of `disagreements` (steps at which the agent would
-    have moved the paddle differently), and an entry for each of the `lost_points`.
+    have moved the paddle differently), and an entry for each of the `lost_points`. Hidden
+    states and trees are thinned to keep the page under 15 MB.
 
     Args:
         episode: The game's id. By default, the config's first game.
         config: By default, the dataset's default config.
-        agent: Anything that `evaluate` takes. It is shown the recorded game, and the page puts its
-            probabilities, Q-values or search beside each recorded action.
+        agent: Anything that `evaluate` takes. It never takes over: it is shown the recorded frames,
+            actions and rewards, and the page puts its probabilities, Q-values or search beside each
+            recorded action. For the Q-values of `cql` or `iql`, give the run's folder, and not its
+            model file.
         method, simulations, temperature, frame_stack: For `agent`, as in `load_agent`.
     """
     options: dict[str, Any] = {"method": method, "simulations": simulations}

@@ -40,6 +40,7 @@ def mcts(
             prior is 0 is never taken, at any depth.
         value: `[B]` value estimates of the roots.
         state: The model's states at the roots: an array `[B, ...]`, or a tuple or dict of them.
+            Each node has its own copy, so `recurrent_fn` may change it.
         recurrent_fn: `recurrent_fn(state, action)` returns `(reward, discount, prior, value,
             next_state)`, and is called once per simulation. `action` is int64 `[B]`, and is a
             tensor on the state's device if the state has tensors. `reward` and `discount` are the
@@ -47,7 +48,8 @@ def mcts(
             `next_state`, which has the shapes of `state`. A discount of 0 ends the episode: that
             row's prior and value are ignored, and its next state is never passed back.
         simulations: The number of nodes added to each tree, from 0 to 10,000.
-        rule: `puct` is MuZero's search, and `gumbel` is Gumbel MuZero's without the noise.
+        rule: `puct` is MuZero's search, and `gumbel` is Gumbel MuZero's without the noise. That
+            considers the 16 most probable actions at the root.
     """
     check_choice("rule", rule, RULES)
     settings = RULES[rule](simulations)
