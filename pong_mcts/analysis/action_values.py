@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -9,8 +10,8 @@ from pong_mcts.agents.policy import AnyPolicy
 from pong_mcts.dataset.games import Integers, logged_games
 from pong_mcts.errors import UsageError, check_count, check_fraction
 from pong_mcts.game.agent import as_array
+from pong_mcts.game.log import GameLog
 from pong_mcts.game.play import Branch, RolloutPlayer
-from pong_mcts.game.replay import Trajectory
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.processes import MAX_WORKERS, run_jobs
@@ -88,10 +89,9 @@ def true_action_values(
 
     # In the order of the games, so that a worker replays each game once.
     order = np.argsort([row.game.id for row in rows], kind="stable")
-    trajectories = {game: Trajectory.of(game.log) for game, _ in set(rows) if game.log is not None}
     firsts = [np.flatnonzero(mask).tolist() for mask in asked]
     branches = [
-        Branch(trajectories[rows[i].game], rows[i].step, number, firsts[i])
+        Branch(cast(GameLog, rows[i].game.log), rows[i].step, firsts[i], number)
         for i in order
         for number in range(rollouts)
     ]

@@ -14,7 +14,7 @@ from pong_mcts.game.emulator import Pong
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.objects import read_ram
 from pong_mcts.game.protocols import PROTOCOLS, Start
-from pong_mcts.game.replay import Trajectory, seek
+from pong_mcts.game.replay import seek
 from pong_mcts.spec import FRAME_SHAPE, FRAME_SKIP, MAX_NOOPS, MAX_SEED, MAX_STEPS, NUM_ACTIONS
 
 Info = dict[str, Any]
@@ -95,7 +95,7 @@ class PongEnv(gymnasium.Env[np.ndarray, Any]):
                 "and use `gymnasium.wrappers.TimeLimit`."
             )
         game = Pong(log.plan.start, max_steps=self.max_steps)
-        self._frames.extend(seek(game, Trajectory.of(log), step, self._stack_size))
+        self._frames.extend(seek(game, log, step, self._stack_size))
         if seed is not None:
             game.rewind(game.snapshot(), seed)
         self._game, self._episode_id = game, log.plan.episode_id

@@ -79,22 +79,22 @@ class GameLog:
         return len(self.actions)
 
 
-_ARRAYS = {"actions": "uint8", "behaviour_logprobs": "float32"}
-_LEARNER_ARRAYS = {"created_at_steps": "int32"}  # A file has this column only if a game does.
-_SEARCH_ARRAYS = {
-    "visit_counts": "uint16",
-    "root_values": "float16",
-    "path_lengths": "uint16",
-    "path_actions": "uint8",
+# Little-endian bytes compress to far less than Parquet's own lists do.
+_ARRAYS = {
+    "actions": "u1",
+    "behaviour_logprobs": "<f4",
+    "visit_counts": "<u2",
+    "root_values": "<f2",
+    "path_lengths": "<u2",
+    "path_actions": "u1",
+    "created_at_steps": "<i4",
 }
 _SCHEMA = pa.schema(
     {
         **dict.fromkeys(("episode_id", "seed", "noops"), pa.int64()),
         **dict.fromkeys(("config", "split", "protocol", "checksum", "agent"), pa.string()),
         **dict.fromkeys(("epsilon", "score"), pa.float64()),
-        "final_frame": pa.binary(),
-        # Little-endian bytes compress to far less than Parquet's own lists do.
-        **dict.fromkeys(_ARRAYS | _SEARCH_ARRAYS, pa.binary()),
+        **dict.fromkeys(("final_frame", *_ARRAYS), pa.binary()),
     },
     metadata={"pong_mcts_game_log": str(FORMAT_VERSIONS["game log"])},
 )
@@ -102,11 +102,9 @@ _SCHEMA = pa.schema(
 
 def write_logs(path: Path, logs: Iterable[GameLog], level: int = 15) -> None:
     """Write one Parquet file with one row per game. `level` is the Zstandard compression level."""
-    rows, schema = [_to_row(log) for log in logs], _SCHEMA
-    for name in _LEARNER_ARRAYS:
-        if any(row[name] is not None for row in rows):
-            schema = schema.append(pa.field(name, pa.binary()))
-    table = pa.Table.from_pylist(rows, schema)
+    table = pa.Table.from_pylist([*map(_to_row, logs)], _SCHEMA)
+    if table["created_at_steps"].null_count == len(table):  # Only a learner's games have it.
+        table = table.drop_columns("created_at_steps")
     sink = pa.BufferOutputStream()
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     pq.write_table(table, sink, compression="zstd", compression_level=level, **options)
@@ -136,29 +134,20 @@ def read_logs(path: Path) -> list[GameLog]:
 def _to_row(log: GameLog) -> dict[str, Any]:
     row = vars(log) | vars(log.plan) | vars(log.plan.start)
     row |= vars(log.search) if log.search else {}
-    for name, dtype in (_ARRAYS | _SEARCH_ARRAYS | _LEARNER_ARRAYS).items():
-        if row.get(name) is not None:
-            row[name] = np.asarray(row[name], np.dtype(dtype).newbyteorder("<")).tobytes()
-    return row
+    given = {name: dtype for name, dtype in _ARRAYS.items() if row.get(name) is not None}
+    return row | {name: np.asarray(row[name], dtype).tobytes() for name, dtype in given.items()}
 
 
 def _from_row(row: dict[str, Any]) -> GameLog:
-    def arrays(dtypes: dict[str, str]) -> dict[str, Any]:
-        return {
-            name: np.frombuffer(row[name], np.dtype(dtype).newbyteorder("<"))
-            for name, dtype in dtypes.items()
-        }
+    stored = {name: data for name in _ARRAYS if (data := row.pop(name, None)) is not None}
+    row["created_at_steps"] = None
+    row |= {name: np.frombuffer(data, _ARRAYS[name]) for name, data in stored.items()}
+
+    def build(kind: Any, **parts: Any) -> Any:
+        """A dataclass, with the row's column for each field that is not among `parts`."""
+        return kind(**{name: row[name] for name in kind.__annotations__.keys() - parts}, **parts)
 
     search = None
-    if row["visit_counts"] is not None:
-        found = arrays(_SEARCH_ARRAYS)
-        found["visit_counts"] = found["visit_counts"].reshape(-1, NUM_ACTIONS)
-        search = SearchRecord(**found)
-    start = Start(row["seed"], row["noops"], row["protocol"])
-    return GameLog(
-        plan=Plan(row["episode_id"], start, row["epsilon"], row["config"], row["split"]),
-        search=search,
-        **arrays(_ARRAYS),
-        **arrays({name: kind for name, kind in _LEARNER_ARRAYS.items() if row.get(name)}),
-        **{name: row[name] for name in ("score", "checksum", "final_frame", "agent")},
-    )
+    if "visit_counts" in row:
+        search = build(SearchRecord, visit_counts=row["visit_counts"].reshape(-1, NUM_ACTIONS))
+    return build(GameLog, plan=build(Plan, start=build(Start)), search=search)

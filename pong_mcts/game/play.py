@@ -17,7 +17,7 @@ from pong_mcts.game.agent import Agent, decide, playing
 from pong_mcts.game.emulator import Pong, Snapshot
 from pong_mcts.game.log import GameLog, Plan, SearchRecord, read_logs, write_logs
 from pong_mcts.game.protocols import Start
-from pong_mcts.game.replay import Trajectory, seek
+from pong_mcts.game.replay import seek
 from pong_mcts.ops.png import encode_png
 from pong_mcts.runtime.processes import Cluster, run_jobs
 from pong_mcts.runtime.progress import progress_bar
@@ -106,22 +106,24 @@ class BlockPlayer:
         recorders = [Recorder(plan, self._max_steps) for plan in plans]
         with playing(self._agent, len(plans), hash(tuple(plan.start.seed for plan in plans))):
             while live := [recorder for recorder in recorders if not recorder.game.over]:
-                self._step(live)
+                _step_together(self._agent, live)
         return [recorder.log(self._agent.sha256) for recorder in recorders]
 
-    def _step(self, live: Sequence["Recorder"]) -> None:
-        stacks = np.array([recorder.frames for recorder in live])
-        decision, steps = decide(self._agent, stacks, [recorder.memory for recorder in live]), []
-        for row, recorder in enumerate(live):
-            policy = decision.probabilities[row]
-            steps.append(recorder.advance(policy, decision.search, row, decision.stated))
-            if decision.memories is not None:
-                recorder.memory = decision.memories[row]
-        if self._agent.observes:
-            self._agent.observe(*map(np.array, zip(*steps, strict=True)))
+
+def _step_together(agent: Agent, games: Sequence["Recorder | _Rollout"]) -> None:
+    """Take one step in each of `games`, with one call of the agent."""
+    stacks = np.array([game.frames for game in games])
+    decision, steps = decide(agent, stacks, [game.memory for game in games]), []
+    for row, game in enumerate(games):
+        policy = decision.probabilities[row]
+        steps.append(game.advance(policy, decision.search, row, decision.stated))
+        if decision.memories is not None:
+            game.memory = decision.memories[row]
+    if agent.observes:
+        agent.observe(*map(np.array, zip(*steps, strict=True)))
 
 
-def sample_action(probabilities: np.ndarray, rng: np.random.Generator) -> int:
+def _sample_action(probabilities: np.ndarray, rng: np.random.Generator) -> int:
     """Sample from `[A]` probabilities. It takes exactly one number from `rng`."""
     cumulative = probabilities.cumsum(dtype=np.float64)
     return int(cumulative.searchsorted(rng.random() * cumulative[-1], side="right"))
@@ -174,7 +176,7 @@ class Recorder:
         """
         epsilon, policy = self.plan.epsilon, policy.astype(np.float64)
         probabilities = (1 - epsilon) * policy / policy.sum() + epsilon / NUM_ACTIONS
-        action = sample_action(probabilities, self._rng)
+        action = _sample_action(probabilities, self._rng)
         self.behaviour_probs.append(probabilities[action] if stated else np.nan)
         if search is not None:
             found = search.visit_counts[row], search.root_values[row], search.lines[row]
@@ -213,30 +215,42 @@ class Recorder:
 class Branch(NamedTuple):
     """A step of a game, from which each of `actions` is rolled out with the same random draws."""
 
-    trajectory: Trajectory
+    log: GameLog
     step: int
-    number: int  # Which of that step's rollouts it is.
     actions: list[int]
+    number: int  # Which of that step's rollouts it is.
 
 
 @dataclass
 class _Rollout:
-    """One rollout in progress."""
+    """One rollout in progress. Its block takes turns on the one emulator `game`, by snapshots."""
 
     branch: Branch
     first_action: int
+    game: Pong
     state: Snapshot
     frames: list[np.ndarray]
     rng: np.random.Generator
     memory: Any = None
-    discounted_return: float = 0.0
+    steps: int = 0
+    reward: float = 0.0  # Of its last step.
+
+    def advance(self, policy: np.ndarray, *_: object) -> tuple[int, float]:
+        """As a `Recorder`'s. The agent sees the forced first step too, for its memory's sake."""
+        sampled = _sample_action(policy, self.rng)
+        action = sampled if self.steps else self.first_action
+        self.game.rewind(self.state)
+        self.steps, self.reward = self.steps + 1, self.game.step(action).reward
+        self.state = self.game.snapshot(pixels=False)
+        self.frames = [*self.frames[1:], self.game.observation()]
+        return action, self.reward
 
 
 class _History:
     """Shows an agent a logged game from its start, in each of `copies` rows of a batch."""
 
-    def __init__(self, agent: Agent, trajectory: Trajectory, copies: int) -> None:
-        self.trajectory, self.game, self._agent = trajectory, Pong(trajectory.start), agent
+    def __init__(self, agent: Agent, log: GameLog, copies: int) -> None:
+        self.log, self.game, self._agent = log, Pong(log.plan.start), agent
         self._frames = [self.game.observation()] * FRAME_STACK
         self._memories: Sequence[Any] = [None] * copies
 
@@ -244,7 +258,7 @@ class _History:
     def memories_at(self, step: int) -> Sequence[Any]:
         """What the agent remembers when it comes to `step`, which must not have passed."""
         agent, game, copies = self._agent, self.game, len(self._memories)
-        for action in self.trajectory.actions[game.steps : step]:
+        for action in self.log.actions[game.steps : step].tolist():
             with playing(agent, copies, game.steps):
                 decision = decide(agent, np.array([self._frames] * copies), self._memories)
                 agent.observe(np.full(copies, action), np.full(copies, game.step(action).reward))
@@ -254,7 +268,7 @@ class _History:
 
 
 class RolloutPlayer:
-    """Plays rollouts side by side. They take turns on one emulator, by its snapshots.
+    """Plays rollouts side by side, each up to the next point.
 
     An agent that has a memory, or that observes, is first shown the game up to the branch.
 
@@ -271,23 +285,23 @@ class RolloutPlayer:
     def __call__(self, job: tuple[int, Sequence[Branch]]) -> tuple[int, list[list[float]]]:
         """From a job's id and its branches, the id and the return of each action of each branch."""
         job_id, branches = job
-        game = Pong(branches[0].trajectory.start, max_steps=2 * MAX_STEPS)
-        rollouts, place = [], None
-        for branch in branches:
-            trajectory, step, number, actions = branch
-            if place != (trajectory, step):
-                place, frames = (trajectory, step), seek(game, trajectory, step, FRAME_STACK)
-                root = game.snapshot(pixels=False)
-            for action in actions:
-                # Common random numbers: the stream does not depend on the first action.
-                rng = np.random.default_rng([self._seed, trajectory.episode_id, step, number])
-                game.rewind(root, seed=int(rng.integers(MAX_SEED)))
-                rollouts.append(_Rollout(branch, action, game.snapshot(pixels=False), frames, rng))
+        game, rollouts = Pong(branches[0].log.plan.start, max_steps=2 * MAX_STEPS), []
+        for (log, step), same_step in groupby(branches, lambda branch: branch[:2]):
+            frames, root = seek(game, log, step, FRAME_STACK), game.snapshot(pixels=False)
+            for branch in same_step:
+                for action in branch.actions:
+                    # Common random numbers: the stream does not depend on the first action.
+                    stream = self._seed, log.plan.episode_id, step, branch.number
+                    rng = np.random.default_rng(stream)
+                    game.rewind(root, seed=int(rng.integers(MAX_SEED)))
+                    state = game.snapshot(pixels=False)
+                    rollouts.append(_Rollout(branch, action, game, state, frames, rng))
         for block in self._blocks(rollouts):
             self._recall(block)
             with playing(self._agent, len(block), block[0].state.sticky.seed):
-                self._play(game, block)
-        returns = (rollout.discounted_return for rollout in rollouts)
+                while block := [r for r in block if not r.reward and r.steps < self._max_steps]:
+                    _step_together(self._agent, block)
+        returns = (self._discount ** (rollout.steps - 1) * rollout.reward for rollout in rollouts)
         return job_id, [[next(returns) for _ in branch.actions] for branch in branches]
 
     def _blocks(self, rollouts: list[_Rollout]) -> list[list[_Rollout]]:
@@ -302,8 +316,8 @@ class RolloutPlayer:
         """Give each rollout the memory that the agent has at its branch."""
         agent = self._agent
         if agent.observes:  # It may keep its state in itself, so no copy would hold all of it.
-            trajectory, step = block[0].branch[:2]
-            memories = _History(agent, trajectory, len(block)).memories_at(step)
+            log, step = block[0].branch[:2]
+            memories = _History(agent, log, len(block)).memories_at(step)
             for rollout, memory in zip(block, memories, strict=True):
                 rollout.memory = memory
             return
@@ -311,28 +325,7 @@ class RolloutPlayer:
             with playing(agent, 1, 0):
                 self._has_memory = decide(agent, np.array([block[0].frames])).has_memories()
         for rollout in block if self._has_memory else ():
-            (trajectory, step), shown = rollout.branch[:2], self._history
-            if shown is None or shown.trajectory != trajectory or shown.game.steps > step:
-                shown = self._history = _History(agent, trajectory, 1)
+            (log, step), shown = rollout.branch[:2], self._history
+            if shown is None or shown.log.plan != log.plan or shown.game.steps > step:
+                shown = self._history = _History(agent, log, 1)
             rollout.memory = deepcopy(shown.memories_at(step)[0])
-
-    def _play(self, game: Pong, live: Sequence[_Rollout]) -> None:
-        for t in range(self._max_steps):
-            # The agent also sees the first step, whose action is forced, for its memory's sake.
-            stacks = np.array([rollout.frames for rollout in live])
-            decision = decide(self._agent, stacks, [rollout.memory for rollout in live])
-            actions, rewards = np.zeros(len(live), int), np.zeros(len(live))
-            for row, rollout in enumerate(live):
-                sampled = sample_action(decision.probabilities[row], rollout.rng)
-                actions[row] = action = sampled if t else rollout.first_action
-                game.rewind(rollout.state)
-                rewards[row] = game.step(action).reward
-                rollout.discounted_return += self._discount**t * rewards[row]
-                rollout.state = game.snapshot(pixels=False)
-                rollout.frames = [*rollout.frames[1:], game.observation()]
-                if decision.memories is not None:
-                    rollout.memory = decision.memories[row]
-            self._agent.observe(actions, rewards)
-            live = [rollout for row, rollout in enumerate(live) if not rewards[row]]
-            if not live:
-                return

@@ -3,7 +3,7 @@
 import atexit
 import io
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -28,6 +28,33 @@ from pong_mcts.runtime.files import check_new_file, new_file
 
 _SNAPSHOT_EVERY = 20  # Steps. A snapshot takes 8 KB, so a typical game's take under 1 MB.
 _GAMES_KEPT = 128
+MAX_GIF_FRAMES = 4_500  # Five minutes of play. Pillow holds every frame in memory.
+_FRAME_MILLISECONDS = 60  # A step lasts 67, but GIF delays are multiples of 10 ms.
+
+
+class Replay(Pong):
+    """A game that takes the actions of `log`. At its end it is checked against the log."""
+
+    def __init__(self, log: GameLog, *, pixels: bool = True) -> None:
+        super().__init__(log.plan.start, pixels=pixels, max_steps=len(log))
+        self.log, self._logged, self._score = log, log.actions.tolist(), 0.0
+
+    def advance(self, screens: np.ndarray | None = None) -> Outcome:
+        """`step`, with the log's next action."""
+        outcome = self.step(self._logged[self.steps], screens)
+        self._score += outcome.reward
+        if self.over:
+            length, checksum = len(self.log), self.log.checksum
+            self._check("checksum", self.steps == length and self.checksum == checksum)
+            self._check("score", self._score == self.log.score)
+        return outcome
+
+    def check_final_frame(self, frame: np.ndarray) -> None:
+        self._check("final frame", np.array_equal(frame, decode_png(self.log.final_frame)))
+
+    def _check(self, what: str, agrees: bool) -> None:
+        if not agrees:
+            raise replay_error(self.log.plan.episode_id, self.steps, len(self.log), what)
 
 
 def replay(
@@ -38,13 +65,11 @@ def replay(
     Raises:
         DataError: At the last step, if the replay differs from the log.
     """
-    game, score = Pong(log.plan.start, max_steps=len(log)), 0.0
-    for action in log.actions.tolist():
-        seen = look(game)
-        outcome = game.step(action)
-        score += outcome.reward
+    game = Replay(log)
+    while not game.over:
+        seen, outcome = look(game), game.advance()
         if game.over:
-            _check_ending(log, game, score, game.observation())
+            game.check_final_frame(game.observation())
         yield seen, outcome
 
 
@@ -58,20 +83,17 @@ class Steps(NamedTuple):
 
 def replay_in_chunks(log: GameLog, size: int) -> Iterator[Steps]:
     """As `replay`, but `size` steps at a time. Resizing their screens together is faster."""
-    game, score = Pong(log.plan.start, pixels=False, max_steps=len(log)), 0.0
-    frame, screens = game.observation(), np.empty((size, 2, *SCREEN_SHAPE[:2]), np.uint8)
-    for first in range(0, len(log), size):
-        ram, outcomes = [], []
-        for action, pair in zip(log.actions[first : first + size].tolist(), screens, strict=False):
+    game, screens = Replay(log, pixels=False), np.empty((size, 2, *SCREEN_SHAPE[:2]), np.uint8)
+    frame = game.observation()
+    while not game.over:
+        first, ram, outcomes = game.steps, [], []
+        for pair in screens[: len(log) - first]:
             ram.append(game.ram)
-            outcomes.append(game.step(action, pair))
-            if game.over:
-                break
+            outcomes.append(game.advance(pair))
         if (after := PONG_TILES.observations(screens[: len(outcomes)])) is None:
             after = _observations_after(log, first, game.steps)
-        score += sum(outcome.reward for outcome in outcomes)
         if game.over:
-            _check_ending(log, game, score, after[-1])
+            game.check_final_frame(after[-1])
         frames, frame = np.concatenate([frame[None], after[:-1]]), after[-1]
         yield Steps(frames, np.stack(ram), outcomes)
 
@@ -83,63 +105,45 @@ def _observations_after(log: GameLog, first: int, end: int) -> np.ndarray:
     return np.stack(list(islice(frames, first, None)))
 
 
-@dataclass(frozen=True)
-class Trajectory:
-    """The part of a game's log that determines its states. It is hashable, and small to send."""
+def seek(game: Pong, log: GameLog, step: int, frame_stack: int) -> list[np.ndarray]:
+    """Put `game` at `step` of `log`, and return the last observations, oldest first.
 
-    episode_id: int
-    start: Start
-    actions: bytes
-    checksum: str
-
-    @classmethod
-    def of(cls, log: GameLog) -> "Trajectory":
-        actions = log.actions.astype(np.uint8).tobytes()
-        return cls(log.plan.episode_id, log.plan.start, actions, log.checksum)
-
-
-def seek(game: Pong, trajectory: Trajectory, step: int, frame_stack: int) -> list[np.ndarray]:
-    """Put `game` at `step` of `trajectory`, and return the last observations, oldest first.
-
-    The first call for a trajectory replays all of it. Later calls start from a nearby snapshot.
+    The first call for a game replays all of it. Later calls start from a nearby snapshot.
     """
     first = max(step + 1 - frame_stack, 0)
+    snapshots = _snapshots(_SameGame(log.plan.start, log.actions.tobytes(), log.checksum, log))
     # Only the snapshot of step 0 has a screen, so at least one step follows any other.
-    game.rewind(_snapshots(trajectory)[max(first - 1, 0) // _SNAPSHOT_EVERY])
+    game.rewind(snapshots[max(first - 1, 0) // _SNAPSHOT_EVERY])
     frames = [game.observation()] if first == 0 else []
-    for action in trajectory.actions[game.steps : step]:
+    for action in log.actions[game.steps : step].tolist():
         game.step(action)
         if game.steps >= first:
             frames.append(game.observation())
     return frames[:1] * (frame_stack - len(frames)) + frames
 
 
+@dataclass(frozen=True)
+class _SameGame:
+    """A log as a cache's key, which equals that of any copy, such as a worker gets with a job."""
+
+    start: Start
+    actions: bytes
+    checksum: str
+    log: GameLog = field(compare=False)
+
+
 @lru_cache(maxsize=_GAMES_KEPT)
-def _snapshots(trajectory: Trajectory) -> list[Snapshot]:
+def _snapshots(key: _SameGame) -> list[Snapshot]:
     """Replay the whole game, which is the only way to check it against its checksum."""
-    length = len(trajectory.actions)
-    game = Pong(trajectory.start, pixels=False, max_steps=length)
-    snapshots = [Pong(trajectory.start).snapshot()]
+    game, snapshots = Replay(key.log, pixels=False), [Pong(key.start).snapshot()]
     while not game.over:
-        game.step(trajectory.actions[game.steps])
+        game.advance()
         if game.steps % _SNAPSHOT_EVERY == 0:
             snapshots.append(game.snapshot())
-    if game.steps != length or game.checksum != trajectory.checksum:
-        raise replay_error(trajectory.episode_id, game.steps, length, "checksum")
     return snapshots
 
 
 atexit.register(_snapshots.cache_clear)  # Or ale-py may list their states as leaks.
-
-
-def _check_ending(log: GameLog, game: Pong, score: float, final_frame: np.ndarray) -> None:
-    agrees = {
-        "checksum": game.checksum == log.checksum,
-        "score": score == log.score,
-        "final frame": np.array_equal(final_frame, decode_png(log.final_frame)),
-    }
-    if differing := [name for name, same in agrees.items() if not same]:
-        raise replay_error(log.plan.episode_id, game.steps, len(log), differing[0])
 
 
 def replay_error(episode_id: int, steps: int, length: int, what: str) -> DataError:
@@ -151,22 +155,18 @@ def replay_error(episode_id: int, steps: int, length: int, what: str) -> DataErr
     )
 
 
-MAX_FRAMES = 4_500  # Five minutes of play. Pillow holds every frame in memory.
-_FRAME_MILLISECONDS = 60  # A step lasts 67, but GIF delays are multiples of 10 ms.
-
-
 def check_gif_path(path: Path) -> None:
     if path.suffix.lower() != ".gif":
         raise UsageError(f"Videos are written as GIF, so {path} must end in .gif.")
     check_new_file(path)
 
 
-def write_gif(path: Path, log: GameLog, max_frames: int = MAX_FRAMES) -> None:
-    """Write the game's first `max_frames` steps, at the console's own resolution."""
+def write_gif(path: Path, log: GameLog) -> None:
+    """Write the game's first five minutes, at the console's own resolution."""
     check_gif_path(path)
     first, *rest = (
         Image.fromarray(screen).quantize(16, dither=Image.Dither.NONE)
-        for screen, _ in islice(replay(log, Pong.screen), max_frames)
+        for screen, _ in islice(replay(log, Pong.screen), MAX_GIF_FRAMES)
     )
     buffer = io.BytesIO()
     first.save(
