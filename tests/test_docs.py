@@ -179,8 +179,7 @@ def test_the_tuned_settings_are_the_winners_among_the_declared_candidates(monkey
 @pytest.mark.slow
 def test_a_method_joins_the_package_as_one_file_and_one_line(short_games, tmp_path):
     methods = shutil.copytree(ROOT / "pong_mcts", tmp_path / "pong_mcts") / "train/methods"
-    hook = "\n    def agent(self, network):\n        return network\n"
-    (methods / "mine.py").write_text(tutorials_file() + hook)
+    (methods / "mine.py").write_text(tutorials_file())
     table = (methods / "__init__.py").read_text()
     line = '"q": ("mine:WeightedCloning", ""),'
     (methods / "__init__.py").write_text(table.replace("= {\n", f"= {{{line}\n"))
@@ -191,7 +190,7 @@ def test_a_method_joins_the_package_as_one_file_and_one_line(short_games, tmp_pa
     said = run_python(f"{program}; import pong_mcts.__main__", *command, cwd=tmp_path)
     settings = json.loads((tmp_path / "run/run.json").read_text())["settings"]
     assert (settings["method"], settings["beta"], settings["batch"]) == ("q", 0.5, 8)
-    assert "ModuleAgent" in said
+    assert "PolicyAgent" in said
 
 
 def test_the_tutorials_function_and_class_each_give_a_row(small_tasks, tmp_path):

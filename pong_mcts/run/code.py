@@ -25,7 +25,6 @@ from types import (
     CodeType,
     FunctionType,
     MappingProxyType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -58,7 +57,12 @@ _FILE, _PYTHON = "the file ", "the version of Python"
 _NO_STATE = "no state"
 _HEAP_TYPE = 1 << 9  # The flag of a class that is not built into Python.
 _ABSENT: Any = object()
-_SAME_OPERATIONS = {"LOAD_METHOD": "LOAD_ATTR", "LOAD_SMALL_INT": "LOAD_CONST"}
+_SAME_OPERATIONS = {
+    "LOAD_METHOD": "LOAD_ATTR",
+    "LOAD_SMALL_INT": "LOAD_CONST",
+    "LOAD_CLASSDEREF": "LOAD_DEREF",  # A class's body reads a variable of the function around it.
+    "LOAD_FROM_DICT_OR_DEREF": "LOAD_DEREF",
+}
 
 
 class _Change(NamedTuple):
@@ -243,11 +247,8 @@ class _Walk:
             return dict.fromkeys(owner)
         if not self._is_open(owner):
             return {"pickle": _Pickler.digest(owner, self._in_pickle)}
-        members = (item for kind in type(owner).__mro__ for item in vars(kind).items())
-        slots = [k for k, v in members if isinstance(v, MemberDescriptorType) and k[:2] != "__"]
-        if isinstance(owner, BaseModel):
-            slots += ["__pydantic_private__", "__pydantic_extra__"]
-        return {name: getattr(owner, name, None) for name in slots}
+        state = object.__getstate__(owner)  # Its `__dict__`, paired with its slots if it has any.
+        return state[1] if isinstance(state, tuple) else {}
 
     def _in_pickle(self, value: object) -> str | None:
         """The digest that stands for `value` inside a library's object, if it needs one."""

@@ -81,6 +81,7 @@ def fit(
             one on the task.
         network: Your own, which is trained in place. It maps uint8 `[N, 4, 96, 96, 3]` to logits
             `[N, 6]`; for `impala` it may add values `[N]`, and for `pc` it gives any features.
+            `bcq`, `dt`, `muzero`, `dyna`, online IMPALA and the expert train only our networks.
         seed: 0 if left out.
         config: If left out, the method's, or else the dataset's first.
         device: If left out, `network`'s, or else the CPU.
@@ -100,7 +101,8 @@ def fit(
             `None` is a value, and a setting that cannot be `None` refuses it.
 
     A method that plays its own games counts `steps`, `eval_every` and `checkpoint_every` in steps
-    of play, and calls `callback` after each round of play.
+    of play, and calls `callback` after each round of play. Evaluations and callbacks do not affect
+    the weights. On a task, the results also have the losses on its validation games.
     """
     settings |= {"seed": seed, "init": init, "callback": callback, "eval_every": eval_every}
     settings |= {"eval_episodes": eval_episodes, "eval_max_steps": eval_max_steps}

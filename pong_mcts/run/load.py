@@ -55,8 +55,8 @@ def load_agent(
     A function maps one observation, uint8 `[96, 96, 3]`, to an action or to six probabilities. It
     plays one game at a time, so it may keep state. Its `reset()` is called before each game and
     its `observe(action, reward)` after each step, if it has them. A module maps a uint8 tensor
-    `[B, 4, 96, 96, 3]` to scores `[B, 6]`, such as logits or action values. An `Agent` is returned
-    as it is.
+    `[B, 4, 96, 96, 3]` to scores `[B, 6]`, such as logits or action values, or to actions
+    `[B]`. One that cannot read stacks is given single frames. An `Agent` is returned as it is.
 
     Args:
         simulations: For an agent that searches; 0 plays its prior alone. If left out, 50 for
@@ -65,7 +65,8 @@ def load_agent(
             that it was trained for, or else 0.25.
         network: For a run that trained a network of your own: an instance to load the weights into.
         frame_stack: Give a function or a module the last 1 to 4 frames, oldest first.
-        batched: Call a function with a batch of observations, one for each game.
+        batched: Call a function with a batch of observations, one for each game. Finished games
+            drop out of the batch, unless the function has `reset` or `observe`.
         revision: A branch, tag or commit of a Hub id.
         method: For a run of your own `Method`: its class, which makes the network and the agent.
         device: Where its network plays, such as `cuda`. If left out, a run plays on the CPU and a
@@ -108,11 +109,11 @@ def open_agent(
         agent.name, agent.sha256 = _name_of(Path(source)), sha256_file(checkpoint.path)
         if critic:
             agent.critic = trained_critic(checkpoint, method, network)
-        return agent
-    agent = as_agent(RandomAgent() if isinstance(source, str) else source, **options)
-    for name, value in {"network": network, "method": method, "revision": revision}.items():
-        if value is not None:
-            raise UsageError(f"{agent.name} is not a run or a Hub id. Leave out `{name}`.")
+    else:
+        agent = as_agent(RandomAgent() if isinstance(source, str) else source, **options)
+        for name, value in {"network": network, "method": method, "revision": revision}.items():
+            if value is not None:
+                raise UsageError(f"{agent.name} is not a run or a Hub id. Leave out `{name}`.")
     if where is not None and agent.network is not None:
         agent.network.to(where)
     return agent
@@ -124,7 +125,9 @@ def load_network(
     """Everything that an offline run trained, with its critics and targets, in eval mode.
 
     Called on uint8 `[B, 4, 96, 96, 3]`, that of a feed-forward method gives the scores `[B, 6]`
-    that it plays by.
+    that it plays by. They are logits, except that `cql` gives Q-values, and `bcq` gives scaled
+    Q-values with -10,000 for an action that it rules out. A recurrent policy and `dt` depend on
+    earlier steps, so play those with `load_agent`.
 
     Args:
         run: A run's folder, or one of the folders in its `checkpoints`.
@@ -158,6 +161,9 @@ def evaluate(
     device: str | None = None,
 ) -> Evaluation:
     """Play whole games and return their scores. The same arguments give the same games.
+
+    The global random generators of Python, NumPy and torch are seeded while the policy plays, and
+    are put back afterwards.
 
     Args:
         agent, frame_stack: Anything that `load_agent` takes: a name, a run, a Hub id, a function,

@@ -198,10 +198,9 @@ def _is_plain(value: Any) -> bool:
 
 
 def _fields(value: object) -> dict[str, Any]:
-    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
-    held = {name: getattr(value, name) for name in slots if hasattr(value, name)}
-    own = getattr(value, "__dict__", None)
-    return {k: v for k, v in (held | (own if type(own) is dict else {})).items() if k[:2] != "__"}
+    own, state = getattr(value, "__dict__", None), object.__getstate__(value)
+    held = (state[1] if isinstance(state, tuple) else {}) | (own if type(own) is dict else {})
+    return {name: field for name, field in held.items() if not name.startswith("__")}
 
 
 def _refill(container: Any, items: Any) -> None:

@@ -222,7 +222,8 @@ class ImpalaLearner:
     """Trains modules on rollouts, each with its own optimiser, settings and schedules.
 
     A module is called as `module(observations, state, resets)`, with those fields of `Rollouts`,
-    and returns logits `[T + 1, B, A]` and values `[T + 1, B]`.
+    and returns logits `[T + 1, B, A]` and values `[T + 1, B]`. A logit of -inf rules an action out.
+    Unlike RLlib's learner, it applies `entropy_coeff_schedule`.
 
     Args:
         module: One module, or a dict of them by id.

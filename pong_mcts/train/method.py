@@ -68,6 +68,10 @@ class Method(Settings):
 
     Only `losses` is required. The other defaults train a feed-forward policy on single steps.
 
+    A hook may keep state on `self`, in names that begin with an underscore. A checkpoint holds its
+    numbers, tensors, random generators and `state_dict`s, but no classes and no object's text, so
+    make any object that `agent` uses in `network`. Evaluations run on a copy of the method.
+
     Attributes:
         CONFIG: The dataset config that it reads by default, or `None` if it plays its own games.
         COLUMNS: The columns that it needs, besides frames and actions.
@@ -157,7 +161,10 @@ class Method(Settings):
         return new_policy(PolicyConfig(sparse_encoder=self.sparse_encoder), own)
 
     def optimiser(self, network: Any) -> torch.optim.Optimizer:
-        """Any torch optimiser. Its learning rate is the peak of the schedule in `rate`."""
+        """Any torch optimiser. Its learning rate is the peak of the schedule in `rate`.
+
+        Parameter groups keep the ratios of their rates, and a group whose rate is 0 stays frozen.
+        """
         return Muon(network, self.weight_decay, self.newton_schulz_steps, self.learning_rate)
 
     def player(self, network: Any) -> nn.Module:
@@ -192,7 +199,8 @@ class Method(Settings):
         """What `losses` gets in each update, from `training.step` until `steps`.
 
         By default they come from `loader`, through `to_device` and `prepare`, and each is used
-        `ROUND` times. A method that plays its own games yields those here.
+        `ROUND` times. A method that plays its own games yields those here. A checkpoint does not
+        hold a generator's variables, so write what must last into `training.run.folder`.
         """
         assert training.loader is not None
         training.loader.seek(training.step // self.ROUND)

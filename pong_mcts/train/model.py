@@ -232,7 +232,9 @@ def trained_policy(
     device: torch.device | None = None,
 ) -> Any:
     """What the method that wrote `checkpoint` plays with, for `as_agent`."""
-    if kind is None and checkpoint.architecture in PLAIN_PLAYERS:
+    # One of our methods can make its module itself, where a user's would need the user's code.
+    makes_module = checkpoint.is_builtin and checkpoint.architecture == "custom" and own is None
+    if kind is None and checkpoint.architecture in PLAIN_PLAYERS and not makes_module:
         return checkpoint.model(own).to(device=device)
     if kind is None and checkpoint.method is None and checkpoint.is_whole and checkpoint.network:
         checkpoint.check_network(own, needed=True)

@@ -275,6 +275,10 @@ def notebook(*cells, names=None):
         "import collections as c\ntable = c.defaultdict(lambda: {})\nmethod = lambda: table[0]",
         "import functools\nmethod = functools.singledispatch(lambda x: 0)\n"
         "method.register(int, lambda x: {})",
+        "def make(rate):\n    def train():\n        class Mine:\n            lr = rate\n"
+        "    return train\nmethod = make({})",
+        "import pydantic\nclass Mine(pydantic.BaseModel):\n    _rate: int = 0\n"
+        "mine = Mine()\nmine._rate = {}\nmethod = lambda: mine",
         "options = dict(a={})\nmethod = lambda: options.get('a')",
     ],
 )
