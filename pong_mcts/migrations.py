@@ -142,17 +142,16 @@ def model_header(header: dict[str, Any]) -> dict[str, Any]:
         return header
     if header.get("plays_sparsely"):
         config = {**config, "sparse_encoder": True}
-    player, own = None, header.get("own")
-    takes_network = header.get("takes_network")
+    architecture, own, takes_network = None, header.get("own"), header.get("takes_network")
     if kind in ("policy", "world model"):
-        player = {"architecture": kind, "config": config}
+        architecture = kind
     elif kind == "custom policy":
-        player = {"architecture": "custom", "config": {"network": own}}
+        architecture, config = "custom", {"network": own}
     elif kind in _FORMAT_1_METHODS:
-        config, takes_network = {"sparse_encoder": False, **config}, own is not None
-        player = {"architecture": _FORMAT_1_METHODS[kind], "config": config}
+        architecture, config = _FORMAT_1_METHODS[kind], {"sparse_encoder": False, **config}
+        takes_network = own is not None
     elif "method" in header and "builtin_method" in header:  # A user's subclass of `pc` or `dt`.
-        player = {"architecture": header["builtin_method"], "config": header["builtin_settings"]}
+        architecture, config = header["builtin_method"], header["builtin_settings"]
     is_builtin = "method" not in header and "builtin_method" in header
     settings = header.get("builtin_settings" if is_builtin else "settings", {})
     if header.get("builtin_method") == "impala" and kind == "policy":  # It came from `init`.
@@ -165,7 +164,8 @@ def model_header(header: dict[str, Any]) -> dict[str, Any]:
         "settings": settings | _SAMPLING,
         "network": own if takes_network else None,
         "is_whole": bool(header.get("whole_network")),
-        "player": player,
+        "architecture": architecture,
+        "config": config,
         "temperature": header.get("temperature"),
     }
 

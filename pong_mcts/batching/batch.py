@@ -363,7 +363,7 @@ def player_discount(source: Source | None) -> float:
             safe_open(source.path(EXPERT_FILE), "np") as file,
         ):
             header = model_header(json.loads(file.metadata()["pong_mcts"]))
-            return float(header["player"]["config"]["discount"])
+            return float(header["config"]["discount"])
     return EXPERT_DISCOUNT
 
 

@@ -43,7 +43,7 @@ _ARCHITECTURES: dict[str, tuple[Any, Any]] = {
     "policy": (Policy, PolicyConfig),
     "world model": (WorldModel, WorldModelConfig),
 }
-PLAIN_PLAYERS = (*_ARCHITECTURES, "custom")  # Those that `Checkpoint.model` makes.
+PLAIN_PLAYERS = (*_ARCHITECTURES, "custom", "module")  # Those that `Checkpoint.model` makes.
 
 
 def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
@@ -172,20 +172,6 @@ def load_weights(module: nn.Module, weights: Weights) -> None:
     module.load_state_dict({name: torch.from_numpy(value) for name, value in weights.items()})
 
 
-class Player(BaseModel):
-    """How to make the network that plays, where the method's own code may not be at hand.
-
-    The bundled agents have no method, and a user's method may train a network of ours.
-
-    Attributes:
-        architecture: `policy`, `world model`, `custom` for a user's module, or the name of the
-            method whose settings `config` holds.
-    """
-
-    architecture: str
-    config: dict[str, Any]
-
-
 class Checkpoint(BaseModel):
     """A model file's contents.
 
@@ -194,6 +180,11 @@ class Checkpoint(BaseModel):
             `None` for a network that was saved by itself.
         network: The class of the module that was passed to `fit`, if any.
         is_whole: Whether `state` is that of the method's whole network, and not only its player's.
+        architecture: What rebuilds the player without the method, if anything does. The bundled
+            agents have no method, and a user's method may train a network of ours. It is `policy`,
+            `world model`, `custom` for a user's module in a `CustomPolicy`, `module` for one by
+            itself, or the name of one of our methods.
+        config: The architecture's settings. For `custom`, the module's class is its `network`.
         attributes: What the method itself had learned, in attributes that are no settings.
     """
 
@@ -207,7 +198,8 @@ class Checkpoint(BaseModel):
     settings: dict[str, Any] = {}
     network: str | None = None
     is_whole: bool = False
-    player: Player | None = None
+    architecture: str | None = None
+    config: dict[str, Any] = {}
     temperature: float | None = None
 
     @classmethod
@@ -228,25 +220,21 @@ class Checkpoint(BaseModel):
         state = self.state | ({ATTRIBUTES: self.attributes} if self.attributes else {})
         write_tensors(self.path, state, {"kind": "model", **self.model_dump()})
 
-    @property
-    def architecture(self) -> str | None:
-        return None if self.player is None else self.player.architecture
-
     def model(self, own: nn.Module | None = None) -> Any:
         """The network that plays, in eval mode. Ours come on the CPU.
 
         Args:
             own: If a user's network was trained, one like it. It is given the weights.
         """
-        if self.player is None or self.architecture not in PLAIN_PLAYERS:
+        if self.architecture not in PLAIN_PLAYERS:
             raise CheckpointError(f"{self.path} holds neither a plain policy nor a world model.")
-        self.check_network(own, needed=self.architecture == "custom")
+        self.check_network(own, needed=self.architecture not in _ARCHITECTURES)
         if own is not None:
-            return self.load_into(CustomPolicy(own))
-        network, config = _ARCHITECTURES[self.player.architecture]
+            return self.load_into(CustomPolicy(own) if self.architecture == "custom" else own)
+        network, config = _ARCHITECTURES[self.architecture]
         try:
             with keeping_random_state():
-                model = network(config(**self.player.config))
+                model = network(config(**self.config))
         except (KeyError, TypeError, ValueError) as error:
             raise self._misfit(error) from None
         return self.load_into(model)
@@ -258,7 +246,7 @@ class Checkpoint(BaseModel):
         except RuntimeError as error:
             raise self._misfit(error) from None
         # A user's network may have a use for infinite weights, as in a mask.
-        is_ours = (self.is_builtin or self.player is not None) and self._own_class is None
+        is_ours = (self.is_builtin or self.architecture) and self._own_class is None
         if is_ours and not all(weight.isfinite().all() for weight in model.parameters()):
             raise CheckpointError(f"{self.path} is damaged: some weights are not finite.")
         if self.temperature is not None:
@@ -287,7 +275,7 @@ class Checkpoint(BaseModel):
 
     @property
     def _own_class(self) -> str | None:
-        return self.network or (self.player.config.get("network") if self.player else None)
+        return self.network or self.config.get("network")
 
     def _misfit(self, error: Exception) -> CheckpointError:
         reason = " ".join(str(error).split())[:300]
@@ -306,15 +294,13 @@ def checkpoint_of(path: Path, model: nn.Module, **changes: Any) -> Checkpoint:
         with keeping_random_state():  # One whose layers were replaced no longer fits its config.
             if type(inner) is kind and layer_types(inner) == layer_types(kind(inner.config)):
                 architecture = name
-    player = None
     if isinstance(inner, CustomPolicy):
-        player, network = Player(architecture="custom", config={"network": network}), None
-    elif architecture is not None:
-        player = Player(architecture=architecture, config=asdict(inner.config) | changes)
+        facts: dict[str, Any] = {"architecture": "custom", "config": {"network": network}}
+    else:
+        config = asdict(inner.config) | changes if architecture else {}
+        facts = {"architecture": architecture, "config": config, "network": network}
     temperature = getattr(inner, "temperature", None)
-    return Checkpoint(
-        path=path, state=state_of(model), network=network, player=player, temperature=temperature
-    )
+    return Checkpoint(path=path, state=state_of(model), temperature=temperature, **facts)
 
 
 def save_model(path: Path, model: nn.Module) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -206,7 +206,8 @@ def write_model(folder: Path, method: Method, network: nn.Module, own: nn.Module
 
 def write_module(path: Path, module: nn.Module) -> None:
     """Save a user's module that has no method. It is loaded into an instance of its class."""
-    Checkpoint(path=path, state=state_of(module), network=class_name(module), is_whole=True).write()
+    facts = {"architecture": "module", "network": class_name(module), "is_whole": True}
+    Checkpoint(path=path, state=state_of(module)).model_copy(update=facts).write()
 
 
 def _trained_method(checkpoint: Checkpoint, kind: type[Method] | None = None) -> Method:
@@ -236,11 +237,8 @@ def trained_policy(
     makes_module = checkpoint.is_builtin and checkpoint.architecture == "custom" and own is None
     if kind is None and checkpoint.architecture in PLAIN_PLAYERS and not makes_module:
         return checkpoint.model(own).to(device=device)
-    if kind is None and checkpoint.method is None and checkpoint.is_whole and checkpoint.network:
-        checkpoint.check_network(own, needed=True)
-        return checkpoint.load_into(cast(nn.Module, own)).to(device=device)
-    if kind is None and checkpoint.player is not None and not checkpoint.is_builtin:
-        method = find_method(checkpoint.player.architecture).restored(checkpoint.player.config)
+    if kind is None and checkpoint.architecture and not checkpoint.is_builtin:
+        method = find_method(checkpoint.architecture).restored(checkpoint.config)
     else:
         method = _trained_method(checkpoint, kind)
     network = _blank_network(checkpoint, method, own).to(device=device)
@@ -340,6 +338,5 @@ def _blank_network(checkpoint: Checkpoint, method: Method, own: nn.Module | None
 def _with_method(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.method is not None:
         return checkpoint
-    config = checkpoint.player.config if checkpoint.player else {}
-    facts = unnamed_method(checkpoint.path, checkpoint.architecture, config)
+    facts = unnamed_method(checkpoint.path, checkpoint.architecture, checkpoint.config)
     return checkpoint.model_copy(update=facts)
