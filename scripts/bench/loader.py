@@ -10,28 +10,23 @@ DATA is a folder from `pong-mcts build`, with at least 40 games in `light`'s tra
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
-from statistics import median
 
 import datasets
 import numpy as np
 import torch
 import typer
-from reading import WINDOW, WINDOWS, Reading, endless, first_games
 from tensordict import TensorDict
 from timing import race
 from torchrl.data import LazyMemmapStorage, SliceSampler, TensorDictReplayBuffer
 
-from pong_mcts import make_loader
-from pong_mcts.nets.optimiser import Muon, descend
-from pong_mcts.nets.policy import Policy, PolicyConfig
-from pong_mcts.runtime.processes import Remote
-from pong_mcts.train.methods.bc import Cloning
+from pong_mcts import load, make_loader
 
+WINDOWS, WINDOW = 32, 32
 FRAMES = WINDOWS * WINDOW
 FEW_GAMES = 4
 D3RLPY = Path(__file__).parents[2] / ".venvs/d3rlpy/bin/python"
@@ -64,8 +59,8 @@ def peers(rows: datasets.Dataset, scratch: str) -> dict[str, Callable[[], object
 
 
 def compare_with_peers(rows: datasets.Dataset) -> None:
-    loader = make_loader(rows, batch_size=WINDOWS, window=WINDOW)
-    batches = endless(loader)
+    loader = make_loader(rows, batch_size=WINDOWS, window=WINDOW, drop_last=True)
+    batches = chain.from_iterable(repeat(loader))
     with tempfile.TemporaryDirectory() as scratch:
         ours = {"`make_loader`": lambda: next(batches).observations.contiguous()}
         seconds = race(ours | peers(rows, scratch), rounds=30)
@@ -74,20 +69,6 @@ def compare_with_peers(rows: datasets.Dataset) -> None:
         print(f"| {name} | {FRAMES / taken:,.0f} | {taken / seconds['`make_loader`']:.2f}x |")
     size = sum(path.stat().st_size for path in loader.store.folders[0].iterdir())
     print(f"\nstore: {size / len(rows):,.0f} bytes a frame, all columns")
-
-
-def compare_sizes(data: Path) -> None:
-    make_loader(first_games(data, 10 * FEW_GAMES), batch_size=1, window=1)  # Builds the store.
-
-    def read(reader: Remote) -> int:
-        reader.submit()
-        return int(reader.result())
-
-    with Remote(Reading, data, FEW_GAMES) as few, Remote(Reading, data, 10 * FEW_GAMES) as many:
-        small, large = race({"few": lambda: read(few), "many": lambda: read(many)}, 20).values()
-        low, high = read(few) / 1e6, read(many) / 1e6
-    print(f"ten times the games: {large / small:.2f}x the time a batch, ", end="")
-    print(f"{high / low:.2f}x the memory ({low:.0f} MB, {high:.0f} MB)")
 
 
 def compare_transitions(data: Path) -> None:
@@ -121,24 +102,11 @@ def compare_transitions(data: Path) -> None:
         print(f"| {memory[name] / 1e6:,.0f} | {memory[ours] / memory[name]:.3f} |")
 
 
-def time_waiting(data: Path) -> None:
-    settings, policy = Cloning(), Policy(PolicyConfig(sparse_encoder=True))
-    batches = iter(settings.loader()(data, config="light", frame_stack=4))
-    optimiser, shares = Muon(policy, settings.weight_decay), []
-    for _ in range(100):
-        began = time.perf_counter()
-        batch = next(batches)
-        waited = time.perf_counter() - began
-        descend(optimiser, settings.losses(policy, batch, 0)["loss"].mean, 1e-4)
-        shares.append(waited / (time.perf_counter() - began))
-    print(f"waiting for data: {median(shares):.1%} of a cloning step")
-
-
 def main(data: Path) -> None:
     torch.set_num_threads(1)
-    compare_with_peers(first_games(data, FEW_GAMES))
-    compare_sizes(data)
-    time_waiting(data)
+    rows = load(data, "light")
+    ends = np.flatnonzero(np.diff(rows["episode_id"][:])) + 1
+    compare_with_peers(rows.select(range(ends[FEW_GAMES - 1])))
     compare_transitions(data)
 
 

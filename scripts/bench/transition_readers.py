@@ -1,4 +1,4 @@
-"""One way of drawing transitions, in a process of its own. `bench_loader.py` starts it.
+"""One way of drawing transitions, in a process of its own. `loader.py` starts it.
 
 For each line on stdin it draws a batch, and prints the resident bytes that it has gained since its
 imports, mapped pages included. Every way gives 256 pairs of stacks of 4 RGB frames.
