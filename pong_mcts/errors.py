@@ -1,6 +1,6 @@
 """The errors that a user can cause, and the checks that raise them."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
 
@@ -59,11 +59,6 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
         raise UsageError(
             f"{purpose} needs its extra. Run `pip install 'pong-mcts[{extra}]'`."
         ) from None
-
-
-def differences(before: Mapping[str, object], now: Mapping[str, object]) -> str:
-    """The earlier value of each setting that has changed, to quote in a message."""
-    return ", ".join(f"{k}={before.get(k)!r}" for k, value in now.items() if before.get(k) != value)
 
 
 def summary(error: BaseException) -> str:

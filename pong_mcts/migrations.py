@@ -7,6 +7,8 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -227,44 +229,69 @@ BEFORE_FAST_FILES = "0.1.0", "0.2.0"
 SLOW_FILES = "slow-files:"
 
 
-def cannot_be_compared(saved: str, manifest: Mapping[str, Any]) -> bool:
-    """Whether `saved` is of files that no later release writes, and the data's are later ones."""
-    return saved.startswith(SLOW_FILES) and manifest.get("pong_mcts") not in BEFORE_FAST_FILES
+def cannot_be_compared(saved: str, games: Any) -> bool:
+    """Whether `saved` is of files that no later release writes, and `games` are in later ones."""
+    made_by = games[0].source.manifest.get("pong_mcts") if games[0].source else None
+    is_one_config = isinstance(games.config, str)
+    return is_one_config and saved.startswith(SLOW_FILES) and made_by not in BEFORE_FAST_FILES
 
 
 def is_earlier_hash_of(
-    saved: str,
-    ids: list[int],
-    columns: Sequence[str],
-    task_hash: str | None,
-    checksums: Sequence[tuple[int, str]],
-    describe_files: Callable[[], Sequence[dict[str, Any]]],
+    saved: str, games: Any, columns: set[str], tasks: Mapping[str, Any], on_disk: Callable[..., Any]
 ) -> bool:
-    """Whether an earlier release would have saved `saved` for the games `ids`.
+    """Whether an earlier release would have saved `saved` for a loader's `Games`.
 
     Args:
-        columns: Those of the frame store, without extra ones.
-        checksums: A task's games, each as its id and its checksum.
-        describe_files: Gives `dataset.load.describe_files`, which may have to build them.
+        columns: All that the loader reads.
+        tasks, on_disk: `TASKS` and `dataset.load.on_disk`, which may have to build files.
     """
+    ids, task = games.ids, None if games.whole[-1].offset else games[0].task
     if saved.startswith("replayed-"):
-        return saved == "replayed-" + _hash((_hash([list(columns), *checksums]), ids))
-    parts = describe_files()
-    keys = [_tables_key(part, bool(task_hash)) for part in parts]
-    tables = [_hash([task_hash, *keys] if task_hash else keys)]
-    if len(parts) == 1 and not task_hash:  # It may have been given alone, or in a list.
-        # The cache may have held the details of only the chosen games.
-        tables += [keys[0], _tables_key(parts[0] | {"lengths": dict.fromkeys(ids)}, False)]
+        checksums = [(game.id, game.log.checksum) for game in games.whole if task and game.log]
+        return saved == "replayed-" + _hash((_hash([list(games.columns), *checksums]), ids))
+    parts = [list(same) for _, same in groupby(games.whole, attrgetter("offset", "config"))]
+    chosen = ids if len(parts) == 1 and len(games) < len(games.whole) else []
+    keys = [_keys_of_tables(part, games.columns, columns, chosen, on_disk) for part in parts]
+    firsts = [found[0] for found in keys]
+    tables = [_hash([tasks[task].hash, *firsts] if task else firsts)]
+    if len(parts) == 1 and not task:  # It may have been given alone, or in a list.
+        tables += keys[0]
     return saved.removeprefix(SLOW_FILES) in [_hash((key, ids)) for key in tables]
 
 
-def _tables_key(part: Mapping[str, Any], of_task: bool) -> str:
-    if "rows" in part:
-        return str(part["rows"])
-    key = hashlib.sha256("".join(part["files"]).encode()).hexdigest()
-    if of_task or part["details"]:
-        return _hash([key, list(part["lengths"])])
-    return _hash([key, part["lengths"]]) if part["numbered"] else key
+def _keys_of_tables(
+    games: list[Any], usual: Sequence[str], columns: set[str], chosen: list[int], on_disk: Any
+) -> list[str]:
+    """What the key may have been of one config's `games`, in dataset format 1."""
+    first = games[0]
+    if first.config is None:  # A loaded `Dataset`.
+        return [first.places[0][0].sha256(usual, _without_padding)]
+    ids = [game.id - game.offset for game in games] if first.task else chosen
+    hidden_states = None if first.source and not first.task else "hidden_state" in columns
+    found, config = on_disk(first.source, first.config, first.split, ids, hidden_states, version=1)
+    files = "".join(shard.sha256 for shard in found.shards(config, first.split))
+    key = hashlib.sha256(files.encode()).hexdigest()
+    lengths = {log.plan.episode_id: len(log) for log in found.logs_of(config, first.split)}
+    stored = found.manifest["configs"][config]["columns"]
+    if first.task:
+        return [_hash([key, ids])]
+    if columns - {*stored, "episode_id", "step"}:  # They came from `details`.
+        return [_hash([key, held]) for held in (list(lengths), chosen)]  # The cache had either.
+    return [_hash([key, lengths]) if lengths and "episode_id" not in stored else key]
+
+
+def _without_padding(batch: Any) -> Any:
+    """Arrow rows as format 1 had them. A slice keeps its neighbours, which were hashed too."""
+    import numpy as np
+    import pyarrow as pa
+
+    index = batch.schema.get_field_index("search_path")
+    if index < 0 or not pa.types.is_list((paths := batch[index]).type):
+        return batch
+    is_action = paths.values.to_numpy(zero_copy_only=False) >= 0
+    ends = np.append(0, is_action.cumsum()).astype(np.int32)[paths.offsets.to_numpy()]
+    ragged = pa.ListArray.from_arrays(ends, paths.values.filter(is_action), paths.type)
+    return batch.set_column(index, batch.field(index), ragged)
 
 
 def _hash(value: object) -> str:

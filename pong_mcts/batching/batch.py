@@ -260,7 +260,8 @@ class Batch(TensorMapping):
         timesteps: int64 `[B, T]`, each step's index in its game.
         columns: The extra columns that the loader was asked for, each `[B, T, ...]`.
         points: bool `[B, T]`, true where the step ended a rally, even if the rewards were shaped.
-            `None` without rewards, or if they were shaped and the frames do not show the score.
+            If the frames do not show the score, each reward of 1 or -1 counts as a point. `None`
+            without rewards, or if they were shaped and the frames do not show the score.
     """
 
     observations: Tensor
@@ -372,7 +373,7 @@ def assemble(
     columns: Columns,
     lengths: np.ndarray,
     labelled: np.ndarray,
-    further: Columns | None = None,
+    extra: Columns | None = None,
 ) -> Batch:
     """Compute the labels and wrap everything as tensors.
 
@@ -422,6 +423,6 @@ def assemble(
         search_paths=whole("search_path"),
         returns_to_go=whole("return_to_go"),
         timesteps=whole("step"),
-        columns={name: torch.from_numpy(values) for name, values in (further or {}).items()},
+        columns={name: torch.from_numpy(values) for name, values in (extra or {}).items()},
         points=whole("point"),
     )

@@ -1,13 +1,13 @@
-"""Collate functions for a stock `DataLoader`. They take rows in any format of `datasets`."""
+"""`windows` and the collate functions, which make batches in a stock `DataLoader`."""
 
 from collections import UserDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby, islice
 from operator import length_hint
-from typing import Any, Self, TypeGuard
+from typing import Any, TypeGuard
 
 import datasets
 import numpy as np
@@ -36,50 +36,17 @@ from pong_mcts.dataset.schema import (
     to_column,
     to_numbers,
 )
-from pong_mcts.dataset.source import LoadedRows, check_has_games, find_games, scattered
+from pong_mcts.dataset.source import LoadedRows, check_has_games, games_in, scattered
 from pong_mcts.errors import DataError, PongError, check_count
 from pong_mcts.game.points import find_points, points_of_single_steps, read_scoreboards
 from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.spec import FRAME_SHAPE, SEARCH_PATH_STEPS
 
-BURN_IN = "is_burn_in"  # The column in which `windows` marks the steps that get no labels.
+_BURN_IN = "is_burn_in"  # The column in which `windows` marks the steps that get no labels.
 _SLICES = Mapping, pa.Table, pd.DataFrame  # What a slice of a dataset is, in any format.
 
 # A list of rows, a slice of a dataset (a dict or a table of columns), or a small dataset.
 Rows = Iterable[Mapping[str, Any]] | Mapping[str, Any]
-
-
-class StoredRows(UserDict[str, Any]):
-    """A dict of columns whose rows are in a frame store too.
-
-    The dict is filled when it is first looked at. Until then nobody can have changed it, so
-    `collate_sequences` may read the store, and spare decoding the frames.
-    """
-
-    _read: Callable[[], Mapping[str, Any]]
-    from_store: Callable[[bool], dict[str, np.ndarray]]  # Takes `stop_at_points`.
-    size: int
-
-    @classmethod
-    def of(cls, read: Any, from_store: Any, size: int) -> Self:
-        """`read` gives the dict, and `from_store` the `size` bytes of `_read_sequence` of it."""
-        rows = cls.__new__(cls)
-        rows._read, rows.from_store, rows.size = read, from_store, size
-        return rows
-
-    @cached_property
-    def data(self) -> dict[str, Any]:  # type: ignore[override]
-        return dict(self._read())
-
-    def __copy__(self) -> Any:
-        return dict(self.data)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self.data,)
-
-
-def _is_unread(rows: object) -> TypeGuard[StoredRows]:
-    return isinstance(rows, StoredRows) and "data" not in vars(rows)
 
 
 def collate_steps(rows: Rows) -> Batch:
@@ -114,7 +81,8 @@ def collate_sequences(
     """Pad sequences of consecutive rows, each from one game, to the longest.
 
     Args:
-        sequences: Each is a list of rows or a dict of columns, such as `dataset[10:42]`.
+        sequences: Each is a list of rows or a dict of columns, such as `dataset[10:42]`, in any
+            format of `datasets`. Their frames may have the channels first or last.
         discount, stop_at_points, root_discount: As for `make_loader`, but `scores` end with the
             sequence.
     """
@@ -129,13 +97,12 @@ def collate_sequences(
 
 def _read_sequence(rows: Rows, index: int, stop_at_points: bool) -> dict[str, np.ndarray]:
     if _is_unread(rows):
-        return rows.from_store(stop_at_points)
+        return rows.windows.from_store(*rows.place, stop_at_points)
     columns = read_rows(rows)
     check_one_game(columns, f"Sequence {index}")
-    if "reward" in columns:
-        add_points(columns, stop_at_points)
-    if isinstance(rows, Mapping) and BURN_IN in rows:
-        columns["labelled"] = np.logical_not(to_numbers(BURN_IN, rows[BURN_IN]))
+    add_points(columns, stop_at_points)
+    if isinstance(rows, Mapping) and _BURN_IN in rows:
+        columns["labelled"] = np.logical_not(to_numbers(_BURN_IN, rows[_BURN_IN]))
     return columns
 
 
@@ -144,7 +111,7 @@ def _check_size(sequences: Sequence[Any], way_out: str) -> None:
 
     def size(rows: Any) -> int:
         if _is_unread(rows):
-            return rows.size
+            return rows.windows.size(*rows.place[1:])
         actions = rows.get("action") if isinstance(rows, Mapping) else rows
         return length_hint(actions) * step_bytes(1) if getattr(actions, "ndim", 1) else 0
 
@@ -152,7 +119,9 @@ def _check_size(sequences: Sequence[Any], way_out: str) -> None:
 
 
 def add_points(columns: dict[str, np.ndarray], stop_at_points: bool = False) -> None:
-    """Add the column `point` to one sequence that has rewards, if its points can be found."""
+    """Add the column `point` to one sequence, if it has rewards and its points can be found."""
+    if "reward" not in columns:
+        return
     frames, rewards = columns["observation"][:, -1], columns["reward"]
     found = find_points(rewards, read_scoreboards(frames), frames.__getitem__)
     if (points := points_or_rewards(found, rewards, stop_at_points)) is not None:
@@ -191,7 +160,7 @@ def pad_and_assemble(sequences: Sequence[Mapping[str, np.ndarray]]) -> Batch:
 
 def read_rows(rows: Rows) -> dict[str, np.ndarray]:
     """The columns of `rows` that batches have, each as `[steps, ...]`, with frames as stacks."""
-    rows = by_column(rows)
+    rows = _by_column(rows)
     for name in ("observation", "action"):
         if name not in rows:
             raise DataError(f"The rows have no {name!r} column; they have {list(rows)}.")
@@ -216,9 +185,9 @@ def _stacks(values: Any) -> np.ndarray:
     return frames.reshape(len(values), -1, *FRAME_SHAPE)
 
 
-def by_column(rows: Any) -> Mapping[str, Any]:
+def _by_column(rows: Any) -> Mapping[str, Any]:
     """A dict of columns, from a list of rows or from a slice of a dataset in any format."""
-    rows = rows if isinstance(rows, _SLICES) else [as_row(row) for row in rows]
+    rows = rows if isinstance(rows, _SLICES) else [_as_row(row) for row in rows]
     check_not_empty(rows, "A sequence")
     if isinstance(rows, Mapping):
         return rows
@@ -232,12 +201,12 @@ def by_column(rows: Any) -> Mapping[str, Any]:
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
-def as_row(row: Any) -> Mapping[str, Any]:
+def _as_row(row: Any) -> Mapping[str, Any]:
     """A dict of values. In the formats `arrow` and `pandas`, a row is a table of one row."""
     if isinstance(row, Mapping):
         return row
     if isinstance(row, _SLICES) and len(row) == 1:
-        return {name: cells[0] for name, cells in by_column(row).items()}
+        return {name: cells[0] for name, cells in _by_column(row).items()}
     raise DataError(
         f"A row must be a dict of columns, got {type(row).__name__}. "
         "Use `collate_sequences` for sequences and `collate_records` for records."
@@ -261,13 +230,13 @@ class _Cut:
         """A window, from its own rows and the `before` rows of its game that precede them."""
         if not self.context:
             return rows
-        columns, skipped = by_column(rows), max(before - self.burn_in, 0)
+        columns, skipped = _by_column(rows), max(before - self.burn_in, 0)
         if "step" in columns:
             check_one_game({"step": to_column("step", columns["step"])}, "A window")
         window = {name: values[skipped:] for name, values in columns.items()}
         steps = np.arange(skipped, len(columns["observation"]))
         if self.burn_in:
-            window[BURN_IN] = steps < before
+            window[_BURN_IN] = steps < before
         if self.frame_stack > 1:
             check_batch_bytes(len(steps) * step_bytes(self.frame_stack), "Use a smaller window.")
             frames = to_column("observation", columns["observation"])
@@ -279,15 +248,15 @@ class _Windows(torch.utils.data.Dataset[Any]):
     def __init__(self, dataset: datasets.Dataset, cut: _Cut) -> None:
         check_has_games(dataset.column_names)
         ids = LoadedRows(dataset.select_columns("episode_id").with_format(None))
-        lengths = [game.length for game in find_games([ids], split="train")]
+        lengths = [game.length for game in games_in([ids], split="train")]
         self._dataset, self._cut, self._starts = dataset, cut, np.cumsum([0, *lengths])
         self._index, self._store = WindowIndex(lengths, cut.length, cut.length), None
         self._points: dict[tuple[int, bool], np.ndarray | None] = {}
+        self._hidden_states = "hidden_state" in dataset.column_names
         if _shows_stored_values(dataset):
             # Rows that the store refuses may still make windows, or are refused in their batch.
             with suppress(PongError, OSError):
-                hidden_states = "hidden_state" in dataset.column_names
-                self._store = FrameStore(open_games(dataset), hidden_states)
+                self._store = FrameStore(open_games(dataset), self._hidden_states)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -296,19 +265,24 @@ class _Windows(torch.utils.data.Dataset[Any]):
         game, first, end = map(int, self._index.locate(range(len(self))[number]))
         place = int(self._starts[game]), first, end
         if self._store is None or not _shows_stored_values(self._dataset):
-            return self._read(*place)
-        steps = end - max(first - self._cut.burn_in, 0)
-        size = steps * step_bytes(self._cut.frame_stack, "hidden_state" in self._store.columns)
-        read, from_store = partial(self._read, *place), partial(self._from_store, *place)
-        return StoredRows.of(read, from_store, size)
+            return self.read(*place)
+        window = _StoredWindow.__new__(_StoredWindow)  # `UserDict.__init__` would set its `data`.
+        window.windows, window.place = self, place
+        return window
 
-    def _read(self, start: int, first: int, end: int) -> Any:
+    def size(self, first: int, end: int) -> int:
+        """The bytes of a window's frames and hidden states."""
+        steps = end - max(first - self._cut.burn_in, 0)
+        return steps * step_bytes(self._cut.frame_stack, self._hidden_states)
+
+    def read(self, start: int, first: int, end: int) -> Any:
         """The window from step `first` to before `end`, of the game at row `start`."""
         before = min(first, self._cut.context)
         with _naming_nulls(self._dataset):
             return self._cut.window(self._dataset[start + first - before : start + end], before)
 
-    def _from_store(self, start: int, first: int, end: int, stop_at_points: bool) -> Chunk:
+    def from_store(self, start: int, first: int, end: int, stop_at_points: bool) -> Chunk:
+        """What `_read_sequence` would make of that window."""
         store, steps = self._store, np.arange(max(first - self._cut.burn_in, 0), end)
         assert store is not None
         store.release_memory()
@@ -324,6 +298,31 @@ class _Windows(torch.utils.data.Dataset[Any]):
             if (points := self._points[key]) is not None:
                 columns["point"] = points
         return columns
+
+
+class _StoredWindow(UserDict[str, Any]):
+    """A dict of columns whose rows are in a frame store too.
+
+    The dict is filled when it is first looked at. Until then nobody can have changed it, so
+    `collate_sequences` may read the store, and spare decoding the frames.
+    """
+
+    windows: _Windows
+    place: tuple[int, int, int]
+
+    @cached_property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        return dict(self.windows.read(*self.place))
+
+    def __copy__(self) -> Any:
+        return dict(self.data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.data,)
+
+
+def _is_unread(rows: object) -> TypeGuard[_StoredWindow]:
+    return isinstance(rows, _StoredWindow) and "data" not in vars(rows)
 
 
 def _shows_stored_values(dataset: datasets.Dataset) -> bool:
@@ -343,7 +342,7 @@ class _StreamedWindows(torch.utils.data.IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         def game(row: Any) -> int:
-            row = as_row(row)
+            row = _as_row(row)
             check_has_games(row)
             return int(to_column("episode_id", [row["episode_id"]])[0])
 

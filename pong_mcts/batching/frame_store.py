@@ -18,7 +18,7 @@ import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -45,13 +45,11 @@ from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_SHAPE, SEARCH_PATH_STEPS
 if TYPE_CHECKING:
     from pong_mcts.dataset.games import Games
 
-_STORES = f"frames-{STORE_FORMAT}"
-_INDEX = "index.json"
+WORDS = math.prod(FRAME_SHAPE) // 8
+_STORES, _INDEX = f"frames-{STORE_FORMAT}", "index.json"
 _FRAMES = "observation"  # Among the extra columns' names, it stands for the folder of the frames.
 _BACKGROUND_FRAMES = 65
 _SCORES = 21
-
-WORDS = math.prod(FRAME_SHAPE) // 8
 _MANY_FRAMES = 50_000
 _REPLAYED_AT_ONCE = 32  # Few enough frames to stay in the processor's cache.
 # The byte of a frame that each court pixel is; and each word's first court pixel, then their count.
@@ -83,27 +81,6 @@ def encode(frames: np.ndarray, background: np.ndarray) -> Chunk:
     return {"counts": differs.sum(axis=1), "places": places, "words": words.ravel()[spots]}
 
 
-class GameEncoder:
-    """Reads `columns` of games, and encodes their frames against `background`."""
-
-    def __init__(self, columns: Sequence[str], background: np.ndarray) -> None:
-        self._columns, self._background = columns, background
-
-    def chunks(self, game: Game) -> Iterator[tuple[Chunk, Chunk]]:
-        """For some rows at a time: their frames' code and scoreboards, and their other columns."""
-        # A network's rounding depends on its batch, which must be that of a dataset's files.
-        is_free = isinstance(game, ReplayedGame) and {*self._columns}.isdisjoint(OF_NETWORKS)
-        for columns in game.chunks(self._columns, _REPLAYED_AT_ONCE if is_free else CHUNK_ROWS):
-            code = {}
-            if (frames := columns.pop("observation", None)) is not None:
-                code = encode(frames, self._background) | {"scoreboards": read_scoreboards(frames)}
-            yield code, columns
-
-    def __call__(self, game: Game) -> tuple[int, list[tuple[Chunk, Chunk]]]:
-        """A worker's job: the game's id and all of its chunks."""
-        return game.id, list(self.chunks(game))
-
-
 class Decoder:
     """Decodes with NumPy at first, and with a compiled loop once it has been asked for many frames.
 
@@ -114,21 +91,19 @@ class Decoder:
     def __init__(self, code: Code) -> None:
         self._code, self._decoded = code, 0
 
-    def frames(self, rows: np.ndarray) -> np.ndarray:
-        """uint8 `[n, 96, 96, 3]`, for `rows` `[n]`."""
-        out = np.empty((len(rows), *FRAME_SHAPE), np.uint8)
-        self._decoded += len(rows)
-        decode = _compiled(_frame_loop) if self._decoded > _MANY_FRAMES else _with_numpy
-        decode(rows, self._code, as_words(out))
+    def __call__(self, rows: np.ndarray, cropped: bool = False) -> np.ndarray:
+        """The frames of `rows` `[n]`, or only their `COURT` if `cropped`."""
+        out = np.empty((len(rows), *(COURT_SHAPE if cropped else FRAME_SHAPE)), np.uint8)
+        if cropped:
+            background, ends, places, words = self._code
+            blank = background.view(np.uint8).reshape(FRAME_SHAPE)[COURT].ravel()
+            code = blank, ends, places, words.view(np.uint8)
+            _compiled(_court_loop)(rows, code, out.reshape(len(rows), -1))
+        else:
+            self._decoded += len(rows)
+            decode = _compiled(_frame_loop) if self._decoded > _MANY_FRAMES else _with_numpy
+            decode(rows, self._code, as_words(out))
         return out
-
-    def courts(self, rows: np.ndarray) -> np.ndarray:
-        """uint8 `[n, 72, 96]`: the `COURT` of those frames."""
-        background, ends, places, words = self._code
-        blank = background.view(np.uint8).reshape(FRAME_SHAPE)[COURT].ravel()
-        out = np.empty((len(rows), len(blank)), np.uint8)
-        _compiled(_court_loop)(rows, (blank, ends, places, words.view(np.uint8)), out)
-        return out.reshape(-1, *COURT_SHAPE)
 
 
 @cache
@@ -186,7 +161,7 @@ class FrameStore:
     one store.
 
     Args:
-        further: Extra columns.
+        extra: The names of columns beyond those that batches have.
         workers: The processes that replay games.
 
     Attributes:
@@ -199,7 +174,7 @@ class FrameStore:
         self,
         games: "Games",
         hidden_states: bool = False,
-        further: Sequence[str] = (),
+        extra: Sequence[str] = (),
         workers: int | None = None,
     ) -> None:
         if absent := [name for name in (_FRAMES, "action") if name not in games.columns]:
@@ -209,15 +184,15 @@ class FrameStore:
                 "This data has no 'hidden_state' column. The config `default` has one, for games "
                 "that an expert played."
             )
-        for name in further:
+        for name in extra:
             check_choice("column", name, [other for other in games.columns if other != _FRAMES])
         if "episode_id" not in games.columns:
             say("This data's game boundaries are unknown, so windows and stacks may cross games.")
 
         usual = usual_columns(games)
-        self._batched, self._further = [*usual[1:], *["hidden_state"] * hidden_states], further
-        extra = [name for name in (*self._batched, *further) if name not in usual]
-        contents = {_FRAMES: usual} | {name: [name] for name in extra}
+        self._batched, self._extra = [*usual[1:], *["hidden_state"] * hidden_states], extra
+        apart = [name for name in (*self._batched, *extra) if name not in usual]
+        contents = {_FRAMES: usual} | {name: [name] for name in apart}
         stored = games.whole if _is_cheap(games, contents) else games
         self._folders = _ensure_folders(stored, contents, workers or default_workers())
         self.folders, self._rows = list(self._folders.values()), stored.steps
@@ -241,9 +216,9 @@ class FrameStore:
         return {name: self._column(name) for name in self._batched}
 
     @cached_property
-    def further(self) -> dict[str, np.ndarray]:
+    def extra(self) -> dict[str, np.ndarray]:
         """The extra columns that were asked for, each `[rows, ...]`."""
-        return {name: self.columns.get(name, self._column(name)) for name in self._further}
+        return {name: self.columns.get(name, self._column(name)) for name in self._extra}
 
     def _column(self, name: str) -> np.ndarray:
         if name not in self._folders:
@@ -277,7 +252,7 @@ class FrameStore:
 
     def release_memory(self) -> None:
         """Call after a read: gigabytes of hidden states would otherwise end up resident."""
-        mapped: object = (self.columns | self.further).get("hidden_state")
+        mapped: object = (self.columns | self.extra).get("hidden_state")
         while isinstance(mapped, np.ndarray):
             mapped = mapped.base
         if isinstance(mapped, mmap.mmap) and sys.platform != "win32":  # Windows has no `madvise`.
@@ -290,11 +265,11 @@ class FrameStore:
         """
         if rows.max() >= self._rows:  # Compiled code does not check bounds.
             raise IndexError(f"Row {rows.max()} is past the store's {self._rows} rows.")
-        frames = (self._decoder.courts if cropped else self._decoder.frames)(rows.ravel())
+        frames = self._decoder(rows.ravel(), cropped)
         return frames.reshape(*rows.shape, *frames.shape[1:])
 
     def __getstate__(self) -> dict[str, Any]:
-        mapped = "_bytes", "_decoder", "columns", "further"
+        mapped = "_bytes", "_decoder", "columns", "extra"
         return {name: value for name, value in vars(self).items() if name not in mapped}
 
 
@@ -323,7 +298,7 @@ def points_or_rewards(
 
 
 def _is_cheap(games: "Games", contents: Mapping[str, list[str]]) -> bool:
-    """Whether a store of all the games that `games` were chosen from needs no further replay."""
+    """Whether a store of all the games that `games` were chosen from needs no extra replay."""
     whole = games.whole
     if len(whole) == len(games) or not any(isinstance(game, ReplayedGame) for game in whole):
         return True
@@ -414,7 +389,7 @@ def _fill(writers: Mapping[str, _Writer], games: "Games", columns: list[str], wo
         frames.append({"background": (background := _background(games))})
     with (
         progress_bar("Frame store", games.steps, "frame") as bar,
-        closing(_encode(games, (columns, background), workers)) as encoded,
+        closing(_encode_games(games, columns, background, workers)) as encoded,
     ):
         for game, chunks in encoded:
             order: dict[str, list[np.ndarray]] = {name: [] for name in ("step", *END_FLAGS)}
@@ -433,17 +408,38 @@ def _fill(writers: Mapping[str, _Writer], games: "Games", columns: list[str], wo
             check_one_game({n: np.concatenate(v) for n, v in order.items() if v}, f"Game {game.id}")
 
 
-def _encode(
-    games: "Games", settings: tuple[list[str], np.ndarray], workers: int
+def _encode_games(
+    games: "Games", columns: list[str], background: np.ndarray, workers: int
 ) -> Generator[tuple[Game, Iterable[tuple[Chunk, Chunk]]], None, None]:
-    """Each game in order, with its chunks. Replays run ahead, a game on each worker."""
-    replayed = [game for game in games if isinstance(game, ReplayedGame)]
-    encoder, finished = GameEncoder(*settings), dict[int, Any]()
-    with closing(run_jobs(GameEncoder, settings, replayed, workers)) as results:
+    """Each game in order, with its encoded chunks. Replays run ahead, a game on each worker."""
+    replayed, finished = (
+        [game for game in games if isinstance(game, ReplayedGame)],
+        dict[int, Any](),
+    )
+    with closing(
+        run_jobs(partial, (_encode_whole, columns, background), replayed, workers)
+    ) as results:
         for game in games:
             while isinstance(game, ReplayedGame) and game.id not in finished:
-                finished.update([next(results)])
-            yield game, finished.pop(game.id, None) or encoder.chunks(game)
+                finished |= next(results)
+            yield game, finished.pop(game.id, None) or _encode_chunks(columns, background, game)
+
+
+def _encode_whole(columns: list[str], background: np.ndarray, game: Game) -> dict[int, Any]:
+    return {game.id: list(_encode_chunks(columns, background, game))}
+
+
+def _encode_chunks(
+    columns: list[str], background: np.ndarray, game: Game
+) -> Iterator[tuple[Chunk, Chunk]]:
+    """For some rows at a time: their frames' code and scoreboards, and their other columns."""
+    # A network's rounding depends on its batch, which must be that of a dataset's files.
+    is_free = isinstance(game, ReplayedGame) and {*columns}.isdisjoint(OF_NETWORKS)
+    for chunk in game.chunks(columns, _REPLAYED_AT_ONCE if is_free else CHUNK_ROWS):
+        code = {}
+        if (frames := chunk.pop(_FRAMES, None)) is not None:
+            code = encode(frames, background) | {"scoreboards": read_scoreboards(frames)}
+        yield code, chunk
 
 
 def _background(games: "Games") -> np.ndarray:

@@ -1,4 +1,4 @@
-"""`make_loader`, and the `Loader` that iterates over windows or transitions."""
+"""`make_loader`, which cuts a frame store's games into windows, and the `Loader` of batches."""
 
 import math
 import pickle
@@ -28,7 +28,7 @@ from pong_mcts.batching.batch import (
 )
 from pong_mcts.batching.frame_store import FrameStore, usual_columns
 from pong_mcts.dataset.games import CHECK_GAMES, Games, Sources, open_games
-from pong_mcts.dataset.load import check_build_workers, describe_files
+from pong_mcts.dataset.load import check_build_workers, on_disk
 from pong_mcts.dataset.schema import END_FLAGS
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import (
@@ -44,6 +44,9 @@ from pong_mcts.runtime.progress import say
 from pong_mcts.spec import FORMAT_VERSIONS
 
 MAX_WINDOW = 100_000
+
+Made = TypeVar("Made", covariant=True)
+Read = Callable[[np.ndarray], Any]  # From the numbers of some samples to their batch.
 
 
 class WindowIndex:
@@ -67,7 +70,7 @@ class WindowIndex:
         return games, firsts, np.minimum(firsts + self.window, self._lengths[games])
 
 
-def returns_of(games: Games, store: FrameStore, returns: Returns) -> dict[str, np.ndarray]:
+def _returns_of(games: Games, store: FrameStore, returns: Returns) -> dict[str, np.ndarray]:
     """The columns that follow from the rewards of whole games, for each row of their store."""
     if "reward" not in store.columns:
         return {}
@@ -88,8 +91,17 @@ def returns_of(games: Games, store: FrameStore, returns: Returns) -> dict[str, n
     return {**known, **sums}
 
 
+class Reader(Protocol[Made]):
+    """Calling it with the numbers of some windows or steps of its `index` gives their batch."""
+
+    store: FrameStore
+    index: WindowIndex
+
+    def __call__(self, numbers: np.ndarray) -> Made: ...
+
+
 @dataclass
-class WindowReader:
+class _WindowReader:
     """Reads numbered windows of a store's games. Most fields are `make_loader`'s arguments.
 
     Attributes:
@@ -124,24 +136,11 @@ class WindowReader:
                 column[padding] = 0
             return taken
 
-        columns, further = take(self.store.columns | self.derived), take(self.store.further)
+        columns, extra = take(self.store.columns | self.derived), take(self.store.extra)
         columns.setdefault("step", np.where(padding, 0, steps))
         self.store.release_memory()
         labelled = (steps >= firsts) & ~padding
-        return assemble(stacks, columns, (ends - begins)[:, 0], labelled, further)
-
-
-Made = TypeVar("Made", covariant=True)
-Read = Callable[[np.ndarray], Any]
-
-
-class Reader(Protocol[Made]):
-    """Calling it with the numbers of some windows or steps of its `index` gives their batch."""
-
-    store: FrameStore
-    index: WindowIndex
-
-    def __call__(self, numbers: np.ndarray) -> Made: ...
+        return assemble(stacks, columns, (ends - begins)[:, 0], labelled, extra)
 
 
 @dataclass(frozen=True)
@@ -293,23 +292,14 @@ class Loader(Generic[Made]):
         """
         if not isinstance(saved, str) or saved.startswith("games-"):
             return bool(saved == self._settings["data"])
-        games, source = self.games, self.games[0].source
-        is_one_config = isinstance(games.config, str)
-        if is_one_config and cannot_be_compared(saved, source.manifest if source else {}):
+        if cannot_be_compared(saved, self.games):
             say(
                 "The data's files are newer than this run, so their hash cannot show whether they "
                 "hold the games that it began with. Going on as if they do."
             )
             return True
-        task = None if games.whole[-1].offset else games[0].task
-        return is_earlier_hash_of(
-            saved,
-            games.ids,
-            games.columns,
-            task and TASKS[task].hash,
-            [(game.id, game.log.checksum) for game in games.whole if task and game.log],
-            partial(describe_files, games, [*self.store.columns, *self.store.further]),
-        )
+        columns = {*self.store.columns, *self.store.extra}
+        return is_earlier_hash_of(saved, self.games, columns, TASKS, on_disk)
 
     def __len__(self) -> int:
         return len(self._sampling.cuts(self.samples)) - 1
@@ -351,7 +341,10 @@ class Loader(Generic[Made]):
         return state | ({"drop_last": True} if self._sampling.drop_last else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next `iter` give the rest of the saved epoch. `num_workers` may differ."""
+        """Make the next `iter` give the rest of the saved epoch. `num_workers` may differ.
+
+        With Lightning's `max_steps`, resuming from the end of an epoch cuts the next epoch short.
+        """
         check_format_version("loader state", state.get("format_version", 1), "The saved state")
         own = self.state_dict()
         names = [name for name in (*own, "drop_last") if name not in ("batches", "format_version")]
@@ -406,7 +399,8 @@ def make_loader(
     Args:
         source: A dataset folder, a Hub id, an unshuffled `datasets.Dataset`, or `None` for the
             bundled release. A list of sources or of `(source, config)` pairs is read as one
-            dataset, and `n` million is added to the episode ids of its entry `n`.
+            dataset, and `n` million is added to the episode ids of its entry `n`. A batch has only
+            the columns that all entries share.
         config, split: By default, `default` (or else the dataset's first config) and `train`.
         task: A benchmark task's name, for its games and only the columns that it offers. Its
             splits are `train` and `validation`.
@@ -423,6 +417,7 @@ def make_loader(
             or to the next point. Points are read from the frames, so the rewards may be shaped.
         drop_last: Drop the windows that do not fill a last batch on every rank.
         rank, world_size: Select this process's share. By default, from `torch.distributed`.
+            Every rank gets the same number of batches.
         revision: A branch, tag or commit of a Hub id.
         cropped: Give each frame as the uint8 `[72, 96]` crop that the bundled networks read: one
             colour channel of the playing area. It is a quarter of the size, and faster to load.
@@ -442,8 +437,8 @@ def make_loader(
     returns = Returns(discount, stop_at_points, root_discount)
     sampling = Sampling(batch_size, shuffle, seed, drop_last, rank, world_size)
     workers = Workers(num_workers, pin_memory, multiprocessing_context)
-    further = as_names(columns)
-    needed = further + ["hidden_state"] * bool(hidden_states)
+    extra = as_names(columns)
+    needed = extra + ["hidden_state"] * bool(hidden_states)
     games = open_games(
         source,
         config=config,
@@ -457,7 +452,7 @@ def make_loader(
     steps = min(int(batch_size), len(index)) * int(burn_in + window)
     size = steps * step_bytes(frame_stack, "hidden_state" in needed, cropped)
     check_batch_bytes(size, "Use a smaller batch_size, window, burn_in or frame_stack.")
-    store = FrameStore(games, bool(hidden_states), further, build_workers)
-    derived = returns_of(games, store, returns)
-    reader = WindowReader(store, index, derived, burn_in, frame_stack, cropped, share_frames)
+    store = FrameStore(games, bool(hidden_states), extra, build_workers)
+    derived = _returns_of(games, store, returns)
+    reader = _WindowReader(store, index, derived, burn_in, frame_stack, cropped, share_frames)
     return Loader(games, reader, sampling, workers, window=window, stride=stride)

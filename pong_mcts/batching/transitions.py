@@ -130,7 +130,7 @@ class _StepReader:
             if (frame := self.final_frames[games[b]]) is not None:
                 following[b, -1] = to_frame(frame, "final_frame")[COURT if self.cropped else ...]
 
-        further = {name: tensor(values[rows]) for name, values in self.store.further.items()}
+        extra = {name: tensor(values[rows]) for name, values in self.store.extra.items()}
         self.store.release_memory()
         return Transitions(
             observations=tensor(frames),
@@ -142,7 +142,7 @@ class _StepReader:
             truncated=tensor(over & ~terminated),
             episode_ids=tensor(self.store.episode_ids[games]),
             steps=tensor(columns["step"][rows] if "step" in columns else steps),
-            columns=further,
+            columns=extra,
         )
 
 
@@ -191,7 +191,7 @@ def make_transitions(
     check_build_workers(build_workers)
     sampling = Sampling(batch_size, shuffle, seed, drop_last, rank, world_size)
     workers = Workers(num_workers, pin_memory, multiprocessing_context)
-    further = as_names(columns)
+    extra = as_names(columns)
     games = open_games(
         source,
         config=config,
@@ -199,16 +199,14 @@ def make_transitions(
         task=task,
         revision=revision,
         episodes=episodes,
-        columns=further,
+        columns=extra,
     )
     if "reward" not in games.columns:
         raise DataError(f"Transitions need the column 'reward'; this data has {[*games.columns]}.")
-    size = step_bytes(2 * frame_stack, "hidden_state" in further, cropped) + _SUM_BYTES * int(
-        n_step
-    )
+    size = step_bytes(2 * frame_stack, "hidden_state" in extra, cropped) + _SUM_BYTES * int(n_step)
     way_out = "Use a smaller batch_size, frame_stack or n_step."
     check_batch_bytes(min(int(batch_size), games.steps) * size, way_out)
-    store = FrameStore(games, further=further, workers=build_workers)
+    store = FrameStore(games, extra=extra, workers=build_workers)
     finals = _final_frames(games, store, final_frames)
     reader = _StepReader(
         store, finals, frame_stack, n_step, float(discount), stop_at_points, cropped, share_frames

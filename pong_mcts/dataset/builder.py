@@ -10,8 +10,8 @@ import datasets
 import pyarrow as pa
 
 from pong_mcts.dataset.configs import CONFIGS, EPISODES, held_games, logs_files
-from pong_mcts.dataset.game import Game, ReplayedGame
-from pong_mcts.dataset.games import Games
+from pong_mcts.dataset.game import Game
+from pong_mcts.dataset.games import Games, replayed_games
 from pong_mcts.dataset.schema import to_numpy
 from pong_mcts.dataset.upstream import imported_configs, imported_games, open_recording
 from pong_mcts.dataset.write.build import say_what_is_left_out
@@ -19,7 +19,6 @@ from pong_mcts.dataset.write.shards import (
     episodes_table,
     features_for,
     path_width_of,
-    splits_of,
     step_tables,
 )
 from pong_mcts.errors import DataError, UsageError, check_choice, check_count
@@ -73,7 +72,7 @@ class PongConfig(datasets.BuilderConfig):
             if self.logs is None:
                 say_what_is_left_out([self.name], logs)
         weights = Path(self.expert) if self.expert else None
-        return Games(ReplayedGame.of(log, weights_file=weights) for log in logs)
+        return replayed_games(logs, weights_file=weights)
 
 
 class PongMCTS(datasets.GeneratorBasedBuilder):
@@ -98,7 +97,7 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
         return self.config.read_games()
 
     @cached_property
-    def _path_width(self) -> int | None:
+    def _path_width(self) -> int:
         return path_width_of(self._games)
 
     def _info(self) -> datasets.DatasetInfo:
@@ -110,8 +109,8 @@ class PongMCTS(datasets.GeneratorBasedBuilder):
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
         # `datasets` shares out the items of a list among its workers: here, whole games.
-        splits = splits_of(self.config.name, self._games).items()
-        return [datasets.SplitGenerator(split, {"games": games}) for split, games in splits]
+        splits = self._games.splits(self.config.name).items()
+        return [datasets.SplitGenerator(split, {"games": [*games]}) for split, games in splits]
 
     def _generate_examples(self, games: list[Game]) -> Iterator[tuple[Any, dict[str, Any]]]:
         for index, game in enumerate(games):

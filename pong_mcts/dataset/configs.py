@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from pong_mcts.dataset.schema import BATCHED, DETAILED, OF_GAMES, features_of
 from pong_mcts.errors import DataError, check_count
@@ -15,11 +15,15 @@ from pong_mcts.spec import AGENTS, ASSETS, RELEASE_LOGS
 if TYPE_CHECKING:
     from datasets import Features
 
+    from pong_mcts.dataset.game import Game
+
 EPISODES = "episodes"
 REPLAY = "replay"
 DETAILS = "details"
 DETAILED_CONFIGS = "default", "light"  # Those whose rows `details` adds to.
 ALL = "all"  # To `build`, it stands for every config.
+
+Held = TypeVar("Held", GameLog, "Game")
 
 
 @dataclass(frozen=True)
@@ -110,12 +114,13 @@ def without_hidden_states(name: str) -> str:
     return "light" if name == "default" else name
 
 
-def games_of(name: str, logs: Sequence[GameLog]) -> dict[str, list[GameLog]]:
-    """The games that each split of a config holds. Empty splits are left out."""
-    config, splits = CONFIGS[name], dict[str, list[GameLog]]()
-    for log in logs:
-        if config.games in (None, log.plan.config):
-            splits.setdefault(log.plan.split if config.games else "train", []).append(log)
+def games_of(name: str, games: Iterable[Held]) -> dict[str, list[Held]]:
+    """Those of some games, or of their logs, that each split of a config holds. None is empty."""
+    config, splits = CONFIGS[name], dict[str, list[Held]]()
+    for game in games:
+        place = game.plan if isinstance(game, GameLog) else game
+        if config.games in (None, place.config):
+            splits.setdefault(place.split if config.games else "train", []).append(game)
     if config.first is None:
         return splits
     return {"train": splits["train"][: config.first]} if "train" in splits else {}

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import count, islice, repeat
+from itertools import count, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -196,12 +196,12 @@ class ReplayedGame(Game):
         return replace(self, columns=(*self.columns, *found))
 
     def _take(self, columns: Sequence[str], size: int, groups: list[np.ndarray]) -> Iterator[Chunk]:
-        logged, following = self._logged(columns), 0
+        logged = self._logged(columns)
         needs_replay = not {*columns}.isdisjoint(made_by("emulator", "ram", "network"))
-        replayed = self._replay(columns, size) if needs_replay else repeat(Chunk())
+        replayed = enumerate(self._replay(columns, size) if needs_replay else repeat(Chunk()))
         for steps in groups:
-            number = steps[0] // size
-            chunk, following = next(islice(replayed, number - following, None)), number + 1
+            number = int(steps[0]) // size
+            chunk = next(chunk for index, chunk in replayed if index == number)
             if len(steps) < min(size, self.length - number * size):
                 chunk = {name: values[steps % size] for name, values in chunk.items()}
             chunk = chunk | {name: values[steps] for name, values in logged.items()}

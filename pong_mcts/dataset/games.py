@@ -26,8 +26,8 @@ from pong_mcts.dataset.source import (
     LoadedRows,
     Source,
     check_has_games,
-    find_games,
     find_source,
+    games_in,
     is_imported,
     refuse_revision,
     stored_games,
@@ -39,7 +39,7 @@ from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import PATIENCE, progress_bar, say
 
 IDS_APART = 1_000_000
-MAX_ROWS = 1_000_000  # That one call names by id and step.
+MAX_NAMED_ROWS = 1_000_000  # That one call names by id and step.
 
 OneSource: TypeAlias = "StrPath | Source | datasets.Dataset | Games | None"
 Sources: TypeAlias = "OneSource | Sequence[OneSource | tuple[StrPath | None, str]]"
@@ -95,6 +95,11 @@ class Games(Sequence[Game]):
         return names if len(names) > 1 else names[0]
 
     @property
+    def logs(self) -> list[GameLog]:
+        """Empty for imported games, and for a loaded `Dataset`."""
+        return [game.log for game in self if game.log is not None]
+
+    @property
     def key(self) -> str:
         """A hash of the games' ids and of their columns' content."""
         games = progress_bar("Hashing the data", None, "game", iterable=self, delay=PATIENCE)
@@ -117,7 +122,7 @@ class Games(Sequence[Game]):
         return Row(game, step)
 
     def rows(
-        self, episode_id: Integers, step: Integers, limit: int = MAX_ROWS
+        self, episode_id: Integers, step: Integers, limit: int = MAX_NAMED_ROWS
     ) -> tuple[list[Row], tuple[int, ...]]:
         """The rows of ids and steps that broadcast together, flattened, and their shape.
 
@@ -159,6 +164,10 @@ class Games(Sequence[Game]):
         if not wanted:
             raise UsageError("episodes is empty. Give some episode ids, or None for all.")
         return self.where(lambda game: game.id in wanted)
+
+    def splits(self, config: str) -> "dict[str, Games]":
+        """Those of them that each split of a config holds. Empty splits are left out."""
+        return {split: Games(held) for split, held in games_of(config, self).items()}
 
     def only(self, columns: Iterable[str]) -> "Games":
         """The same games with only those of `columns` that they have, in that order."""
@@ -217,36 +226,40 @@ class Part(NamedTuple):
     task: str | None = None
     logs: Sequence[GameLog] = ()
 
-    def config_to_read(self, hidden_states: bool) -> str:
-        """Where two configs have these rows, the one with or without the hidden states."""
-        choices = [self.config, without_hidden_states(self.config)][:: 1 if hidden_states else -1]
-        return next((name for name in choices if name in _configs(self.source)), choices[0])
+    @property
+    def episodes(self) -> list[int]:
+        return [log.plan.episode_id for log in self.logs]
 
     def lacks_its_task(self) -> bool:
         """Whether its source's logs show other games than its task's."""
-        if self.source is None:
+        if self.source is None or self.task is None:
             return False
-        config = self.config_to_read(hidden_states=False)
+        config = config_to_read(self.source, self.config, hidden_states=False)
         there = self.source.logs_of(config, self.split) if config in _configs(self.source) else []
         known = {(log.plan.episode_id, log.checksum) for log in there}
         return any((log.plan.episode_id, log.checksum) not in known for log in self.logs)
 
-    def games(self) -> Sequence[Game]:
+    def games(self) -> Games:
         source, config, split, task, logs = self
         if source is None:
             logs = logs or games_of(config, bundled_games([config]))[split]
             names = (
                 TASKS[task].columns if task else (*CONFIGS[config].columns, "episode_id", "step")
             )
-            game = partial(ReplayedGame.of, columns=dict.fromkeys(names), config=config, task=task)
-            return list(map(game, logs))
+            return replayed_games(logs, columns=dict.fromkeys(names), config=config, task=task)
         if task is None:
-            return list(stored_games(source, config, split).values())
-        stored = stored_games(source, self.config_to_read(hidden_states=False), split)
-        games = [stored[log.plan.episode_id] for log in logs if log.plan.episode_id in stored]
+            return Games(stored_games(source, config, split).values())
+        stored = stored_games(source, config_to_read(source, config, hidden_states=False), split)
+        games = [stored[episode] for episode in self.episodes if episode in stored]
         if [game.length for game in games] != [len(log) for log in logs]:
             raise DataError(f"{source.name} lacks rows of its logged games. Run `verify`.")
         return Games(replace(g, config=config, task=task) for g in games).only(TASKS[task].columns)
+
+
+def config_to_read(source: Source | None, config: str, hidden_states: bool) -> str:
+    """Where `source` has a config's rows twice, the one with or without the hidden states."""
+    light, held = without_hidden_states(config), _configs(source)
+    return light if light in held and not (hidden_states and config in held) else config
 
 
 def open_games(
@@ -281,7 +294,7 @@ def open_games(
         games = source
     elif task is not None:
         offered = find_task(task, list(columns or ()), "The loader").columns
-        games = _games_of(find_parts(source, config, split, task, revision))
+        games = games_at(find_parts(source, config, split, task, revision))
         columns = offered if columns is None else columns
     elif isinstance(source, list | tuple):
         pairs = (e if isinstance(e, tuple) and len(e) == 2 else (e, config) for e in source)
@@ -293,10 +306,10 @@ def open_games(
         found = _find(source, revision)
         config = _choose_config(found, config, prefer)
         if split is None and all_splits:
-            games = _games_of([Part(found, config, name) for name in _splits(found, config)])
+            games = games_at([Part(found, config, name) for name in _splits(found, config)])
             games = Games(sorted(games, key=lambda game: game.id))
         else:
-            games = _games_of(find_parts(found, config, split))
+            games = games_at(find_parts(found, config, split))
     return games.with_columns(columns or ()).select(episodes)
 
 
@@ -322,8 +335,9 @@ def open_training_games(
         parts = [Part(found, train.config, "validation")]
     elif task is not None and TASKS[task].validation_logs:
         parts = _task_parts(task, found, "validation")
-        parts = [] if any(map(Part.lacks_its_task, parts)) else parts
-    return train, _games_of(parts).with_columns(columns) if parts else None
+    if not parts or any(map(Part.lacks_its_task, parts)):
+        return train, None
+    return train, games_at(parts).with_columns(columns)
 
 
 def find_parts(
@@ -363,7 +377,7 @@ def _task_parts(task: str, source: Source | None, split: str) -> list[Part]:
     return [Part(source, config, logs[0].plan.split, task, logs) for config, logs in games]
 
 
-def _games_of(parts: Sequence[Part]) -> Games:
+def games_at(parts: Sequence[Part]) -> Games:
     return Games(game for part in parts for game in part.games())
 
 
@@ -438,20 +452,25 @@ def _loaded_games(
             )
     rows = LoadedRows(dataset)
     check_has_games(rows.columns)
-    return Games(find_games([rows], split=own_split))
+    return Games(games_in([rows], split=own_split))
+
+
+def replayed_games(logs: Iterable[GameLog], **fields: Any) -> Games:
+    """The games of `logs`. `fields` are those of `ReplayedGame.of`."""
+    return Games(ReplayedGame.of(log, **fields) for log in logs)
 
 
 def logged_games(source: StrPath | None) -> Games:
     """Every game that a source has a log of, whatever its config, to be replayed."""
     if source is None:
-        return Games(map(ReplayedGame.of, bundled_games(list(CONFIGS))))
+        return replayed_games(bundled_games(list(CONFIGS)))
     found = find_source(source)
     if is_imported(found.manifest):
         raise DataError(
             f"{found.name} is imported data, which has no game logs and so cannot be replayed. "
             "Use a dataset that `build` or `collect` made."
         )
-    return Games(ReplayedGame.of(log, source=found) for log in found.logs())
+    return replayed_games(found.logs(), source=found)
 
 
 def find_row(source: StrPath | None, episode_id: int, step: int) -> Row:

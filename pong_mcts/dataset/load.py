@@ -1,31 +1,25 @@
 """Loading a split as a `datasets` dataset."""
 
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
-from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any
 
 import datasets
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets.exceptions import DatasetGenerationError
 
-from pong_mcts.dataset.games import CHECK_GAMES, Games, Part, find_parts
-from pong_mcts.dataset.schema import DETAILED
+from pong_mcts.dataset.games import CHECK_GAMES, config_to_read, find_parts, games_at
 from pong_mcts.dataset.source import (
-    LoadedRows,
     Manifest,
     Source,
-    StoredGame,
     damaged,
     find_source,
-    is_imported,
 )
 from pong_mcts.dataset.tasks import TASKS
+from pong_mcts.dataset.write.build import cached_release, describe_release
 from pong_mcts.errors import DataError, check_count
 from pong_mcts.runtime.cache import remembered_sha256, writable
 from pong_mcts.runtime.files import StrPath
@@ -103,13 +97,6 @@ def _open(shard: str) -> IO[bytes]:
     return open_stream(shard) if shard.startswith(_HUB) else pa.OSFile(shard)
 
 
-def _shards(source: Source, config: str, split: str, streaming: bool = False) -> list[str]:
-    names = source.file_names(config, split)
-    if streaming and source.revision is not None:
-        return [f"{_HUB}datasets/{source.name}@{source.revision}/{name}" for name in names]
-    return [str(source.path(name)) for name in names]
-
-
 def load(
     source: StrPath | None = None,
     config: str | None = None,
@@ -122,6 +109,9 @@ def load(
 ) -> datasets.Dataset | datasets.IterableDataset:
     """Load rows as `datasets.load_dataset` does, after checking the format version and files.
 
+    A stream from this function may be left half read. In a dataset of format 1, `search_path` is
+    not padded, so drop that column before you give the rows to a stock `DataLoader`.
+
     Args:
         source: A dataset folder or a Hub id. If left out, the bundled release: `config` is
             built into the cache on first use.
@@ -133,18 +123,27 @@ def load(
     """
     check_build_workers(build_workers)
     asked = None if task is not None and config == "default" else config
-    parts, shards = find_parts(source, asked, split, task, revision), []
+    parts = find_parts(source, asked, split, task, revision)
     if check := CHECK_GAMES.get():
-        check(Games(game for part in parts for game in part.games()))
-    columns = None if task is None else list(TASKS[task].columns)
+        check(games_at(parts))
+    columns, shards = None if task is None else list(TASKS[task].columns), []
     for part in parts:
-        name = part.config_to_read("hidden_state" in columns) if columns else part.config
-        found = _on_disk(part, name, workers=build_workers)
-        stored = found.manifest["configs"][name]["columns"]
-        columns = columns and [column for column in columns if column in stored]
-        shards += _shards(found, name, part.split, streaming)
+        hidden_states = None if columns is None else "hidden_state" in columns
+        found, name = on_disk(
+            part.source,
+            part.config,
+            part.split,
+            part.episodes,
+            hidden_states,
+            workers=build_workers,
+        )
+        if columns is not None:
+            columns = [c for c in columns if c in found.manifest["configs"][name]["columns"]]
+        for file in found.file_names(name, part.split):
+            url = f"{_HUB}datasets/{found.name}@{found.revision}/{file}"
+            shards.append(url if streaming and found.revision else str(found.path(file)))
     config = parts[0].config if task is None else f"task-{task}"
-    episodes = [log.plan.episode_id for part in parts for log in part.logs] or None
+    episodes = [episode for part in parts for episode in part.episodes] or None
     files = progress_bar("Hashing the data", None, "file", iterable=shards, delay=PATIENCE)
     hashes = [file if file.startswith(_HUB) else remembered_sha256(Path(file)) for file in files]
     hashes += [] if task is None else [repr((columns, episodes))]
@@ -171,66 +170,29 @@ def load(
     return builder.as_dataset(split)
 
 
-def _on_disk(part: Part, config: str, episodes: list[int] | None = None, **options: Any) -> Source:
-    """A dataset with `part` as `config`. For the bundled release, it is built into the cache."""
-    if part.source is not None:
-        return part.source
-    # Imported late: reading a finished folder needs neither the emulator nor the networks.
-    from pong_mcts.dataset.write.build import cached_release
+def on_disk(
+    source: Source | None,
+    config: str,
+    split: str,
+    episodes: list[int],
+    hidden_states: bool | None,
+    **options: Any,
+) -> tuple[Source, str]:
+    """A dataset with a split's rows, and their config there. The release is built into the cache.
 
-    episodes = [log.plan.episode_id for log in part.logs] or episodes
-    return find_source(cached_release(config, part.split, episodes, **options))
+    Args:
+        episodes, options: As for `cached_release`.
+        hidden_states: Whether they are needed. With `None`, the config stays as it is.
+    """
+    config = config if hidden_states is None else config_to_read(source, config, hidden_states)
+    return source or find_source(cached_release(config, split, episodes, **options)), config
 
 
 def info(source: StrPath | None = None) -> Manifest:
     """What a dataset holds. The release is described from its logs, without being built."""
-    if source is not None:
-        return find_source(source).manifest
-    from pong_mcts.dataset.write.build import describe_release
-
-    return describe_release()
+    return describe_release() if source is None else find_source(source).manifest
 
 
 def check_build_workers(workers: int | None) -> None:
     if workers is not None:
         check_count("build_workers", workers, 1, MAX_WORKERS)
-
-
-def describe_files(games: Games, columns: Collection[str]) -> list[dict[str, Any]]:
-    """What states of 0.4.0 and earlier hashed, for `migrations`: each source's files and games.
-
-    They were in dataset format 1, so the bundled release is built in that format if necessary.
-    """
-    hidden_states, described = "hidden_state" in columns, list[dict[str, Any]]()
-    parts = [list(same) for _, same in groupby(games.whole, attrgetter("offset", "config"))]
-    is_choice = len(parts) == 1 and len(games) < len(games.whole)
-    for first, *others in parts:
-        if isinstance(first, StoredGame) and isinstance(rows := first.places[0][0], LoadedRows):
-            described.append({"rows": rows.sha256(games.columns, _without_padding)})
-            continue
-        logs = [game.log for game in (first, *others) if game.task and game.log]
-        part = Part(first.source, str(first.config), first.split, first.task, logs)
-        config = part.config if part.source and not logs else part.config_to_read(hidden_states)
-        found = _on_disk(part, config, games.ids if is_choice else None, version=1)
-        stored = found.manifest["configs"][config]["columns"]
-        logs = logs or found.logs_of(config, part.split)
-        described.append(
-            {
-                "files": [remembered_sha256(Path(s)) for s in _shards(found, config, part.split)],
-                "lengths": {log.plan.episode_id: len(log) for log in logs},
-                "numbered": "episode_id" not in stored and not is_imported(found.manifest),
-                "details": any(name in DETAILED for name in columns),
-            }
-        )
-    return described
-
-
-def _without_padding(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """The rows as format 1 had them. A slice keeps its neighbours, whose bytes were hashed too."""
-    index = batch.schema.get_field_index("search_path")
-    if index < 0 or not pa.types.is_list((paths := batch[index]).type):
-        return batch
-    is_action = paths.values.to_numpy(zero_copy_only=False) >= 0
-    ends = np.append(0, is_action.cumsum()).astype(np.int32)[paths.offsets.to_numpy()]
-    ragged = pa.ListArray.from_arrays(ends, paths.values.filter(is_action), paths.type)
-    return batch.set_column(index, batch.field(index), ragged)

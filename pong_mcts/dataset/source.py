@@ -1,6 +1,6 @@
 """Games whose rows are stored: in a dataset's folder or Hub repo, or in a `datasets.Dataset`.
 
-A dataset's manifest says what a dataset holds and what made it, and has the hash of every file.
+A dataset's manifest says what it holds and what made it, and has the hash of every file.
 """
 
 import hashlib
@@ -129,6 +129,13 @@ class Source:
     def file_names(self, config: str, split: str) -> list[str]:
         return list(self.manifest["configs"][config]["splits"][split]["files"])
 
+    def shards(self, config: str, split: str) -> list["ParquetRows"]:
+        shards = [ParquetRows(self.path(name)) for name in self.file_names(config, split)]
+        for shard in shards:
+            if shard.columns != shards[0].columns:
+                raise damaged(shard.path, f"its columns are not those of {shards[0].path.name}")
+        return shards
+
     def logs(self) -> list[GameLog]:
         """Every game's log. Imported data has none."""
         return list(self._logs.values())
@@ -204,8 +211,8 @@ def refuse_revision(revision: str | None, what: object) -> None:
         )
 
 
-class Shard:
-    """One Parquet file."""
+class ParquetRows:
+    """The rows of one Parquet file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -249,12 +256,12 @@ class Shard:
 
             yield rows
 
+    def key(self, columns: Sequence[str]) -> str:
+        return self.sha256
+
     @cached_property
     def sha256(self) -> str:
         return remembered_sha256(self.path)
-
-    def key(self, columns: Sequence[str]) -> str:
-        return self.sha256
 
 
 class LoadedRows:
@@ -298,7 +305,8 @@ class LoadedRows:
         return self._keys[names]
 
 
-Table: TypeAlias = Shard | LoadedRows
+Rows: TypeAlias = ParquetRows | LoadedRows
+Place: TypeAlias = tuple[Rows, int]  # A table, and a game's first row there.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -306,10 +314,10 @@ class StoredGame(Game):
     """A game that is a stretch of a table's rows.
 
     Attributes:
-        places: Each table that has columns of it, and its first row there.
+        places: One in each table that has columns of it.
     """
 
-    places: tuple[tuple[Table, int], ...] = field(repr=False)
+    places: tuple[Place, ...] = field(repr=False)
 
     @property
     def log(self) -> GameLog | None:
@@ -333,14 +341,14 @@ class StoredGame(Game):
         found = [name for name in names if any(name in table.columns for table, _ in places)]
         return replace(self, columns=(*self.columns, *found), places=places)
 
-    def _places_in(self, source: Source, config: str) -> tuple[tuple[Table, int], ...]:
+    def _places_in(self, source: Source, config: str) -> tuple[Place, ...]:
         has_split = self.split in source.manifest["configs"][config]["splits"]
         games = stored_games(source, config, self.split) if has_split else {}
         if (same := games.get(self.id - self.offset)) is None or same.length != self.length:
             raise DataError(f"The configs of {source.name} hold different games. Run `verify`.")
         return same.places
 
-    def _holders(self, columns: Sequence[str]) -> Iterator[tuple[Table, int, list[str]]]:
+    def _holders(self, columns: Sequence[str]) -> Iterator[tuple[Rows, int, list[str]]]:
         """The places to read, each with the columns that no earlier one has."""
         for table, first in self.places:
             if held := [name for name in columns if name in table.columns]:
@@ -367,17 +375,14 @@ class StoredGame(Game):
 @lru_cache(maxsize=4)  # Each game that takes columns from another config asks for that config.
 def stored_games(source: Source, config: str, split: str) -> dict[int, StoredGame]:
     """The games of one split, by id."""
-    shards = [Shard(source.path(name)) for name in source.file_names(config, split)]
-    for shard in shards:
-        if shard.columns != shards[0].columns:
-            raise damaged(shard.path, f"its columns are not those of {shards[0].path.name}")
+    shards = source.shards(config, split)
     needs_logs = shards and "episode_id" not in shards[0].columns
     logs = source.logs_of(config, split) if needs_logs else []
-    return {g.id: g for g in find_games(shards, logs, split=split, config=config, source=source)}
+    return {g.id: g for g in games_in(shards, logs, split=split, config=config, source=source)}
 
 
-def find_games(
-    tables: Sequence[Table], logs: Sequence[GameLog] = (), **fields: Any
+def games_in(
+    tables: Sequence[Rows], logs: Sequence[GameLog] = (), **fields: Any
 ) -> list[StoredGame]:
     """The games in `tables`, each with `fields`.
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from pong_mcts.dataset.configs import EPISODES, split_of
 from pong_mcts.dataset.game import Chunk, Game, digest
@@ -35,7 +36,6 @@ _SUFFIXES = ".npz", ".safetensors"
 _FROM_SCOREBOARD = ("reward", "terminated", "truncated", "episode_id", "step")
 _SLICE_ROWS = 256
 MAX_ROWS = 20_000_000
-MAX_HEADER_BYTES = 16 * 2**20
 # Each column's keys, upstream's own first.
 KEYS = {
     "observation": ("obs", "observation", "observations"),
@@ -51,12 +51,16 @@ _TYPES = {"BOOL": "?", "BF16": "<u2"} | {
     for size in sizes
 }
 
-
 Opener = Callable[[], AbstractContextManager["Recording"]]
 
 
 def import_file(file: StrPath, out: StrPath) -> Manifest:
     """Convert a file in OpenDILab's layout into a dataset, in the new or empty folder `out`.
+
+    The file's keys are `obs` or `observation(s)`, `action(s)`, and optionally `hidden_state(s)`.
+    Frames are 96x96, RGB or BGR, with the channels first or last and values from 0 to 255. Rewards
+    and games are read from the scoreboard. In the last 17 steps of a truncated game, about 1 point
+    in 250 is misplaced or missed.
 
     Args:
         file: A safetensors or `.npz` file, or the id of a Hub dataset that has such a file.
@@ -155,10 +159,6 @@ class _StoredArray:
     shape: tuple[int, ...]
     dtype: np.dtype
     bfloat16: bool = False
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self, first: int, count: int) -> np.ndarray:
         """`count` elements of the flattened array."""
@@ -260,7 +260,7 @@ def open_recording(path: Path) -> Iterator[Recording]:
             if start.startswith(b"PK\x03\x04"):
                 yield Recording(_npz(file, stack))
             elif start[8:9] == b"{":
-                yield Recording(_safetensors(file, path.stat().st_size))
+                yield Recording(_safetensors(file, path))
             elif start.startswith(b"\x80"):
                 raise DataError(_PICKLE)
             else:
@@ -269,32 +269,21 @@ def open_recording(path: Path) -> Iterator[Recording]:
         raise DataError(f"{path} cannot be imported. {error}") from None
 
 
-def _safetensors(file: IO[bytes], size: int) -> dict[str, _StoredArray | None]:
+def _safetensors(file: IO[bytes], path: Path) -> dict[str, _StoredArray | None]:
     """Every key in the file. Only the arrays of known keys are opened."""
-    file.seek(0)
-    length = int.from_bytes(file.read(8), "little")
-    if length > MAX_HEADER_BYTES:
-        raise DataError(f"Its header claims a size of {length:,} bytes; the limit is 16 MiB.")
-    _check_size(8 + length, size)
     try:
-        header = json.loads(file.read(length))
-        arrays: dict[str, _StoredArray | None] = dict.fromkeys(header)
-        spans = {}
-        for name in _KNOWN_KEYS & arrays.keys():
-            entry = header[name]
-            begin, end = map(int, entry["data_offsets"])
-            shape, dtype = tuple(map(int, entry["shape"])), np.dtype(_TYPES[entry["dtype"]])
-            array = _StoredArray(file, 8 + length + begin, shape, dtype, entry["dtype"] == "BF16")
-            arrays[name], spans[name] = array, (array, begin, end)
-    except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
-        raise DataError(f"Its header is damaged ({summary(error)}).") from None
-    for name, (array, begin, end) in spans.items():
-        if min(begin, 0, *array.shape) < 0 or array.nbytes != end - begin:
-            raise DataError(
-                f"Its header claims the shape {list(array.shape)} for {name!r}, "
-                f"but gives it a size of {end - begin:,} bytes."
-            )
-        _check_size(array.offset + array.nbytes, size)
+        with safe_open(path, "np") as checked:  # It compares the header with the file's size.
+            arrays: dict[str, _StoredArray | None] = dict.fromkeys(checked.keys())
+    except SafetensorError as error:
+        raise _damaged(error) from None
+    file.seek(0)
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    for name in _KNOWN_KEYS & arrays.keys():
+        kind, offset = header[name]["dtype"], file.tell() + header[name]["data_offsets"][0]
+        if kind not in _TYPES:
+            raise DataError(f"{name!r} has the type {kind}, expected one of {list(_TYPES)}.")
+        shape, dtype = tuple(header[name]["shape"]), np.dtype(_TYPES[kind])
+        arrays[name] = _StoredArray(file, offset, shape, dtype, kind == "BF16")
     return arrays
 
 
@@ -325,14 +314,13 @@ def _npy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, stack: ExitStack) ->
         raise DataError(f"{member.filename} holds Python objects. {_PICKLE}")
     if fortran_order or dtype.kind not in "biuf":
         raise DataError(f"{member.filename} must hold numbers, saved by `np.ascontiguousarray`.")
-    array = _StoredArray(stream, stream.tell(), shape, dtype)
-    _check_size(array.offset + array.nbytes, member.file_size)
-    return array
+    if (size := stream.tell() + math.prod(shape) * dtype.itemsize) > member.file_size:
+        raise _damaged(f"{member.filename} has {member.file_size:,} of {size:,} bytes")
+    return _StoredArray(stream, stream.tell(), shape, dtype)
 
 
-def _check_size(claimed: int, found: int) -> None:
-    if claimed > found:
-        raise DataError(
-            f"It is cut off: its header claims a size of {claimed:,} bytes, and there are "
-            f"{found:,}. Download or copy it again."
-        )
+def _damaged(reason: object) -> DataError:
+    return DataError(
+        f"It does not hold what its header claims ({reason}), so it is cut off or its header is "
+        "damaged. Download or copy it again."
+    )

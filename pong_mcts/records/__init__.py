@@ -135,8 +135,7 @@ def collate_records(records: Sequence[RecordData | Mapping[str, Any]]) -> Batch:
             reason = error if isinstance(error, DataError) else repr(error)
             raise DataError(f"Record {index} is malformed: {reason}") from None
         check_one_game(read[-1], f"Record {index}")
-        if "reward" in read[-1]:
-            collate.add_points(read[-1])
+        collate.add_points(read[-1])
         totals.append(record.reward)
     batch = collate.pad_and_assemble(read)
     batch.labels.rewards = [] if None in totals else [float(total or 0) for total in totals]

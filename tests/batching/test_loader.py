@@ -142,7 +142,7 @@ def test_the_frame_code_is_lossless(seed, density):
     order = rng.permutation(6) - 1
     decoder = frame_store.Decoder((background, counts.cumsum(), places, words))
     for decoder._decoded in (0, 10**9):  # With NumPy, and compiled.
-        out = decoder.frames(order)
+        out = decoder(order)
         assert np.array_equal(out, frames[order] * (order >= 0)[:, None, None, None])
 
 

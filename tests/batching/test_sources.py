@@ -8,8 +8,7 @@ from oracles import noise_dataset
 
 import pong_mcts
 from pong_mcts import collate_sequences, make_loader
-from pong_mcts.dataset.game import ReplayedGame
-from pong_mcts.dataset.games import Games
+from pong_mcts.dataset.games import replayed_games
 from pong_mcts.dataset.write.build import write_games
 from pong_mcts.errors import DataError, UsageError
 from pong_mcts.game.log import read_logs
@@ -111,7 +110,7 @@ def test_what_cannot_apply_to_a_loaded_dataset_is_refused(short_games):
 def test_upstreams_layout_gets_its_games_from_the_logs(short_games, tmp_path, cli):
     name, data = "Pong-v4-expert-MCTS", tmp_path / "data"
     logs = read_logs(short_games / "logs/games.parquet")
-    write_games(data, Games(map(ReplayedGame.of, logs[2:5])), [name], 1)
+    write_games(data, replayed_games(logs[2:5]), [name], 1)
     options = {"window": 100, "frame_stack": 2, "hidden_states": True, **WHOLE}
     (theirs,), (ours,) = (
         make_loader(data, config=name, **options),

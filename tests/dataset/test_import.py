@@ -196,6 +196,7 @@ def absurd_npz(_, path):
         (header([10**12, 96, 96, 3], 5), "header claims"),
         (header([10**12, 96, 96, 3], 10**12 * 27648), "header claims"),
         (absurd_npz, "header claims"),
+        (lambda a, p: save_torch({"obs": torch.zeros(1, dtype=torch.float8_e5m2)}, p), "F8_E5M2"),
         (changed(actions=lambda a: a["actions"][1:]), "unequal lengths"),
         (changed(actions=lambda a: None), "no key 'actions'"),
         (changed(action=lambda a: a["actions"]), "ambiguous"),

@@ -1,5 +1,6 @@
 """Plain `datasets`, a stock `DataLoader` and the card's own snippets, and folders of format 1."""
 
+import hashlib
 import json
 import re
 from dataclasses import replace
@@ -13,17 +14,16 @@ from torch.utils.data import DataLoader
 import pong_mcts
 from pong_mcts.dataset.builder import PongMCTS
 from pong_mcts.dataset.configs import CONFIGS
-from pong_mcts.dataset.game import ReplayedGame
-from pong_mcts.dataset.games import Games, open_games
-from pong_mcts.dataset.load import describe_files
+from pong_mcts.dataset.games import open_games, replayed_games
 from pong_mcts.dataset.write import build
 from pong_mcts.game.log import read_logs
+from pong_mcts.migrations import is_earlier_hash_of
 
 UPSTREAM = "Pong-v4-expert-MCTS"
 
 
 def write(out, logs, configs, **facts):
-    build.write_games(out, Games(map(ReplayedGame.of, logs)), configs, 1, **facts)
+    build.write_games(out, replayed_games(logs), configs, 1, **facts)
     return out
 
 
@@ -127,7 +127,9 @@ def test_format_1_opens_verifies_and_keeps_its_hashes(logs, all_players, tmp_pat
     for chosen in (range(300), range(21, 277), [*range(0, 150, 2), 151]):
         before, now = (open_games(each.select(chosen)) for each in rows)
         stored = before[0].places[0][0].sha256(before.columns)
-        assert describe_files(before, []) == describe_files(now, []) == [{"rows": stored}]
+        saved = hashlib.sha256(repr((stored, before.ids)).encode()).hexdigest()
+        for games in (before, now):
+            assert is_earlier_hash_of(saved, games, set(), {}, None)
 
 
 def test_a_collection_begun_in_format_1_keeps_its_games(tmp_path, monkeypatch):

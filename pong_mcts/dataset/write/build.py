@@ -9,6 +9,7 @@ import math
 import shutil
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
@@ -17,8 +18,7 @@ from typing import Any
 import numpy as np
 
 from pong_mcts.dataset.configs import ALL, CONFIGS, EPISODES, bundled_games, games_of, logs_files
-from pong_mcts.dataset.game import Game, ReplayedGame
-from pong_mcts.dataset.games import Games
+from pong_mcts.dataset.games import Games, replayed_games
 from pong_mcts.dataset.source import (
     LOGS_FILE,
     MANIFEST_FILE,
@@ -30,14 +30,12 @@ from pong_mcts.dataset.write.card import CARD_FILE, write_card, write_pictures
 from pong_mcts.dataset.write.shards import (
     EPISODES_FILE,
     Shard,
-    ShardWriter,
     features_for,
-    logs_of,
     plan_shards,
-    splits_of,
     write_episodes,
+    write_shard,
 )
-from pong_mcts.errors import DataError, UsageError, check_choice, differences
+from pong_mcts.errors import DataError, UsageError, check_choice
 from pong_mcts.game.log import GameLog, write_logs
 from pong_mcts.runtime.cache import build_lock, cache_dir, writable
 from pong_mcts.runtime.files import (
@@ -67,7 +65,8 @@ def build(
 ) -> Manifest:
     """Build the release from the bundled logs, into the new or empty folder `out`.
 
-    After an interruption, the same call resumes from the shards that were finished.
+    After an interruption, the same call resumes from the shards that were finished. Building
+    `details` runs the search again for every row. It returns the dataset's manifest.
 
     Args:
         episodes: Build only this many games of each player, starting from the first.
@@ -86,11 +85,7 @@ def build(
     logs = bundled_games(chosen, episodes)
     if episodes is not None:
         say_what_is_left_out(chosen, logs)
-    return write_games(Path(out).expanduser(), _replayed(logs), chosen, workers, ray)
-
-
-def _replayed(logs: Sequence[GameLog]) -> Games:
-    return Games(map(ReplayedGame.of, logs))
+    return write_games(Path(out).expanduser(), replayed_games(logs), chosen, workers, ray)
 
 
 def say_what_is_left_out(configs: Sequence[str], logs: Sequence[GameLog]) -> None:
@@ -131,7 +126,7 @@ def epsilon_range(logs: Sequence[GameLog]) -> str:
 def cached_release(
     config: str,
     split: str = "train",
-    episodes: Collection[int] | None = None,
+    episodes: Collection[int] = (),
     workers: int | None = None,
     version: int = FORMAT_VERSIONS["dataset"],
 ) -> Path:
@@ -141,11 +136,11 @@ def cached_release(
     """
     root = cache_dir() / "release"
     key = f"{version}-{sha256_file(*logs_files([config]))[:16]}"
-    whole = games = _replayed(bundled_games([config]))
-    if episodes is not None:
+    whole = games = replayed_games(bundled_games([config]))
+    if episodes:
         games = whole.select(episodes)
     elif split != "train":
-        games = Games(splits_of(config, whole).get(split, whole))
+        games = whole.splits(config).get(split, whole)
     name = config if len(games) == len(whole) else f"{config}-{_short_hash(sorted(games.ids))}"
     for built in (root / key / name, root / key / config):
         if (built / MANIFEST_FILE).exists():
@@ -166,9 +161,9 @@ def _short_hash(value: object) -> str:
 def describe_release() -> Manifest:
     """Each config as it is when it is built alone, so `episodes` has only the expert's games."""
     experts = [name for name, config in CONFIGS.items() if not config.player]
-    manifest = describe(_replayed(bundled_games(experts)), experts)
+    manifest = describe(replayed_games(bundled_games(experts)), experts)
     others = [name for name in CONFIGS if name not in experts]
-    manifest["configs"] |= describe(_replayed(bundled_games(others)), others)["configs"]
+    manifest["configs"] |= describe(replayed_games(bundled_games(others)), others)["configs"]
     return manifest
 
 
@@ -182,7 +177,7 @@ def write_games(
 ) -> Manifest:
     """Write logged games into `out` as `configs`. The dataset appears whole or not at all."""
     settings = {"command": "build", "configs": list(configs), "episodes": len(games)}
-    settings["games"] = _short_hash([(log.plan, log.checksum) for log in logs_of(games)])
+    settings["games"] = _short_hash([(log.plan, log.checksum) for log in games.logs])
     with open_draft(out, settings) as draft, open_workers(workers, ray) as pool:
         return draft.deliver(draft.sealed() or fill(draft, games, configs, pool, **facts))
 
@@ -196,7 +191,7 @@ def fill(
     _write_shards(draft, shards, workers)
     if EPISODES in configs:
         write_episodes(folder, games)
-    if logs := logs_of(games):
+    if logs := games.logs:
         for config in {config for shard in shards for config in shard.features}:
             manifest["configs"][config] |= _variety(draft, shards, config)
         write_pictures(folder, games, manifest)
@@ -230,7 +225,7 @@ def _write_shards(draft: "Draft", shards: Sequence[Shard], workers: int | Cluste
 
     is_remote = isinstance(workers, Cluster)  # Its machines share no disk with this one.
     jobs = [shard.with_networks() if is_remote else shard for shard in missing.values()]
-    results = run_jobs(ShardWriter, (None if is_remote else draft.contents,), jobs, workers)
+    results = run_jobs(partial, (write_shard, None if is_remote else draft.contents), jobs, workers)
     rows, left = (sum(shard.rows for shard in group) for group in (shards, jobs))
     with progress_bar("Building", rows, "row", initial=rows - left) as bar, closing(results):
         for name, hashes, unwritten in results:
@@ -265,7 +260,7 @@ def describe(games: Games, configs: Sequence[str]) -> Manifest:
         manifest["simulations"] = log.search.simulations if log.search else None
     described = manifest["configs"] = {}
     for config in configs:
-        if not (splits := splits_of(config, games)):
+        if not (splits := games.splits(config)):
             continue
         columns = list(features_for(config, games))
         entry: dict[str, Any] = {"columns": columns}
@@ -279,15 +274,15 @@ def describe(games: Games, configs: Sequence[str]) -> Manifest:
     return manifest
 
 
-def _describe_split(config: str, games: Sequence[Game]) -> dict[str, Any]:
+def _describe_split(config: str, games: Games) -> dict[str, Any]:
     scores = [game.score for game in games]
     has_games = not math.isnan(scores[0])  # Without rewards, their boundaries are unknown too.
     facts: dict[str, Any] = {
-        "rows": len(games) if config == EPISODES else sum(game.length for game in games),
+        "rows": len(games) if config == EPISODES else games.steps,
         "games": len(games) if has_games else None,
         "mean_return": float(np.mean(scores)) if has_games else None,
     }
-    if plans := [log.plan for log in logs_of(games)]:
+    if plans := [log.plan for log in games.logs]:
         facts["return_range"] = [min(scores), max(scores)]
         facts["epsilon_range"] = [pick(plan.epsilon for plan in plans) for pick in (min, max)]
         facts["protocols"] = sorted({plan.start.protocol for plan in plans})
@@ -334,7 +329,8 @@ class Draft:
             raise DataError(f"{self._settings} is damaged. Delete its folder.") from None
         if stored.get("format") == 1:  # Its games are kept, and its shards are written again.
             stored["format"] = settings["format"]
-        if odd := differences(stored, settings):
+        changed = (name for name, value in settings.items() if stored.get(name) != value)
+        if odd := ", ".join(f"{name}={stored.get(name)!r}" for name in changed):
             raise UsageError(
                 f"An unfinished job for {self.out} was started with {odd}. Run it with the same "
                 f"settings to finish it, or delete {self.folder} to start anew."

@@ -17,11 +17,11 @@ from pong_mcts.dataset.configs import CONFIGS, bundled_games, bundled_players
 from pong_mcts.dataset.env import make_env
 from pong_mcts.dataset.game import Game
 from pong_mcts.dataset.games import Games, open_games
-from pong_mcts.dataset.schema import BATCHED, COLUMNS, padded_to, path_width
+from pong_mcts.dataset.schema import BATCHED, COLUMNS, padded_to
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.dataset.upstream import KEYS
 from pong_mcts.dataset.write.build import epsilon_range
-from pong_mcts.dataset.write.shards import logs_of
+from pong_mcts.dataset.write.shards import path_width_of
 from pong_mcts.errors import DataError, UsageError, check_choice, needs_extra
 from pong_mcts.game.emulator import PONG_TILES, SCREEN_SHAPE, Pong
 from pong_mcts.game.log import GameLog
@@ -53,6 +53,11 @@ def export(
 ) -> dict[str, Any]:
     """Export games for other libraries, in the order of their ids.
 
+    In Minari, each game includes its final frame, and `recover_environment` gives an environment
+    that replays it. In DQN Replay's layout, three rows of zeros come before each game, `terminal`
+    also marks truncation, and a checkpoint holds whole games and fewer than a million rows.
+    Imported data can be exported only to safetensors.
+
     Args:
         source: A dataset folder, a Hub id, or `None` for the bundled release.
         format: `safetensors` writes one file. `minari` and `dqn-replay` write a folder.
@@ -80,7 +85,7 @@ def export(
         what, split = f"the task {task} (hash {TASKS[task].hash})", split or "train"
         games = Games(replace(game, split=split) for game in games)
     if format == "minari":
-        if "reward" not in games.columns or len(logs_of(games)) < len(games):
+        if "reward" not in games.columns or len(games.logs) < len(games):
             raise DataError(
                 "Minari needs rewards and each game's final frame, which imported data and the "
                 "upstream-layout config lack. Use `--format safetensors`, or another config."
@@ -88,13 +93,13 @@ def export(
         about = _credits(games, author, what if split is None else f"{what}, split {split}")
         _write_minari(out, games, dataset_id, about)
     elif format == "dqn-replay":
-        if len(logs := logs_of(games)) < len(games):
+        if len(logs := games.logs) < len(games):
             raise DataError(
                 "DQN Replay's frames are drawn by replaying the games, and imported data has no "
                 "logs to replay. Use `--format safetensors`."
             )
         with staged_folder(out) as folder:
-            write_dqn_replay(folder, logs)
+            _write_dqn_replay(folder, logs)
     else:
         _write_safetensors(out, games.only(BATCHED if task else KEYS))
     result = {"out": str(out), "format": format, "config": config}
@@ -115,8 +120,7 @@ def _write_safetensors(out: Path, games: Games) -> None:
     columns = sorted(types, key=lambda name: (-types[name].itemsize, "fuib".find(types[name].kind)))
     shapes = {name: COLUMNS[name].shape for name in columns}
     if "search_path" in shapes:  # Padded as in a dataset.
-        lengths = (log.search.path_lengths.max() for log in logs_of(games) if log.search)
-        shapes["search_path"] = (width := path_width(int(max(lengths))),)
+        shapes["search_path"] = (width := path_width_of(games),)
     header, places, end = {}, {}, 0
     for name in columns:
         kind, size = types[name].kind, types[name].itemsize
@@ -157,7 +161,7 @@ def _write_minari(out: Path, games: Games, dataset_id: str | None, about: dict[s
     from minari.dataset.minari_storage import MinariStorage
     from minari.namespace import create_namespace, list_local_namespaces
 
-    starts = [log.plan.start for log in logs_of(games)]
+    starts = [log.plan.start for log in games.logs]
     protocol, *others = {start.protocol for start in starts}
     if others:
         raise DataError("A Minari dataset has one environment, but these games' protocols differ.")
@@ -212,7 +216,7 @@ def _with_blank_row(values: np.ndarray) -> np.ndarray:
 
 def _credits(games: Games, author: str | None, what: str) -> dict[str, Any]:
     """Minari's fields for who made the data and how. No address is known, so none is given."""
-    logs = logs_of(games)
+    logs = games.logs
     released = {log.checksum for log in bundled_games(list(CONFIGS))}
     recorder = f"Recorded with pong-mcts {VERSION}"
     if all(log.checksum in released for log in logs):
@@ -251,8 +255,11 @@ def _identify(out: Path, asked: str | None) -> tuple[str, bool]:
     return chosen, chosen == place
 
 
-def write_dqn_replay(folder: Path, logs: Sequence[GameLog]) -> None:
-    """Write whole games into checkpoints 0, 1 and so on. None is full, so none wraps around."""
+def _write_dqn_replay(folder: Path, logs: Sequence[GameLog]) -> None:
+    """Write whole games as Dopamine's `OutOfGraphReplayBuffer.save` does.
+
+    They go into checkpoints 0, 1 and so on. None is full, so none wraps around.
+    """
     checkpoints: list[list[GameLog]] = [[]]
     for log in logs:
         if _rows([*checkpoints[-1], log]) >= CAPACITY:

@@ -50,6 +50,8 @@ def publish(
 
     Nothing is committed until every large file has been uploaded. Only the files in the manifest,
     the card and the loading script are sent. If only the card has changed, only it is replaced.
+    After an interruption, the same call sends only the missing files. A large dataset takes several
+    commits, and does not load until the last.
 
     Args:
         dry_run: Only verify and list the files. This needs no token and no network.

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,40 +14,23 @@ import pyarrow.parquet as pq
 import xxhash
 from datasets import ClassLabel, Features, Value
 
-from pong_mcts.dataset.configs import CONFIGS, EPISODES, games_of
+from pong_mcts.dataset.configs import CONFIGS, EPISODES
 from pong_mcts.dataset.game import CHUNK_ROWS, Game, ReplayedGame
 from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.schema import OF_NETWORKS, path_width, to_arrow
 from pong_mcts.errors import DataError
-from pong_mcts.game.log import GameLog
 from pong_mcts.spec import FORMAT_VERSIONS
 
 SHARD_ROWS = 8_000
 EPISODES_FILE = f"{EPISODES}/train-00000.parquet"
 
 
-def logs_of(games: Sequence[Game]) -> list[GameLog]:
-    """Empty for imported games."""
-    return [game.log for game in games if game.log is not None]
-
-
-def splits_of(config: str, games: Games) -> dict[str, list[Game]]:
-    """Those of `games` that each split of a config holds. Empty splits are left out."""
-    if logs := logs_of(games):
-        held = games_of(config, logs).items()
-        return {split: [games.get(log.plan.episode_id) for log in logs] for split, logs in held}
-    splits: dict[str, list[Game]] = {}
-    for game in games:
-        splits.setdefault("train" if config == EPISODES else game.split, []).append(game)
-    return splits
-
-
 def features_for(config: str, games: Games) -> Features:
     """Those of a config's columns that all of its games can give, with their types."""
-    held = Games(game for split in splits_of(config, games).values() for game in split)
     if config == EPISODES:
         return CONFIGS[config].features(_episode_row(games[0]))
-    if len({log.search is None for log in logs_of(held)}) > 1:
+    held = Games(chain.from_iterable(games.splits(config).values()))
+    if len({log.search is None for log in held.logs}) > 1:
         raise DataError("The logs mix games with and without search. Build them apart.")
     return CONFIGS[config].features(held.columns)
 
@@ -65,10 +49,10 @@ def _episode_row(game: Game) -> dict[str, Any]:
     return row
 
 
-def path_width_of(games: Games, version: int = FORMAT_VERSIONS["dataset"]) -> int | None:
-    """The length of every search path in a dataset of `games`. Format 1 did not pad them."""
-    lengths = (int(log.search.path_lengths.max()) for log in logs_of(games) if log.search)
-    return None if version == 1 else path_width(max(lengths, default=0))
+def path_width_of(games: Games) -> int:
+    """The length of every search path in a dataset of `games`."""
+    lengths = (int(log.search.path_lengths.max()) for log in games.logs if log.search)
+    return path_width(max(lengths, default=0))
 
 
 def step_tables(
@@ -131,9 +115,9 @@ def plan_shards(
     for name, config in CONFIGS.items():
         if name in configs and config.games:
             families.setdefault((config.games, config.first), {})[name] = features_for(name, games)
-    width = path_width_of(games, version)
+    width = None if version == 1 else path_width_of(games)  # Format 1 did not pad its paths.
     for features in families.values():
-        for split, held in splits_of(next(iter(features)), games).items():
+        for split, held in games.splits(next(iter(features))).items():
             for number, group in enumerate(_groups(held)):
                 yield Shard(features, split, number, group, width)
 
@@ -148,32 +132,30 @@ def _groups(games: Sequence[Game]) -> list[list[Game]]:
     return groups
 
 
-class ShardWriter:
-    """Writes shards into `folder`. With `None` it touches no disk, and returns their files."""
+def write_shard(folder: Path | None, shard: Shard) -> tuple[str, bytes, dict[str, bytes]]:
+    """Write a shard's files into `folder`; with `None`, touch no disk.
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
-
-    def __call__(self, shard: Shard) -> tuple[str, bytes, dict[str, bytes]]:
-        """Returns the shard's name, a 64-bit hash of each frame, and any files left to write."""
-        names, kinds = list(shard.files.values()), list(shard.features.values())
-        sinks = [self._folder / n if self._folder else pa.BufferOutputStream() for n in names]
-        hashes = bytearray()
-        with ExitStack() as stack:
-            writers = [stack.enter_context(writer) for writer in map(_open_writer, sinks, kinds)]
-            for game in shard.games:
-                for frames, tables in step_tables(game, kinds, shard.path_width):
-                    hashes += b"".join(map(xxhash.xxh3_64_digest, frames))
-                    for writer, table in zip(writers, tables, strict=True):
-                        writer.write_table(table)
-        unwritten = {}
-        for name, sink in zip(names, sinks, strict=True):
-            if isinstance(sink, Path):  # A receipt must not reach the disk before its shard.
-                with open(sink, "r+b") as file:
-                    os.fsync(file.fileno())
-            else:
-                unwritten[name] = sink.getvalue().to_pybytes()
-        return shard.name, bytes(hashes), unwritten
+    Returns the shard's name, a 64-bit hash of each frame, and any files that are left to write.
+    """
+    names, kinds = list(shard.files.values()), list(shard.features.values())
+    sinks: list[Any] = [folder / name if folder else pa.BufferOutputStream() for name in names]
+    hashes = bytearray()
+    with ExitStack() as stack:
+        writers = [stack.enter_context(writer) for writer in map(_open_writer, sinks, kinds)]
+        for game in shard.games:
+            for frames, tables in step_tables(game, kinds, shard.path_width):
+                hashes += b"".join(map(xxhash.xxh3_64_digest, frames))
+                for writer, table in zip(writers, tables, strict=True):
+                    writer.write_table(table)
+    if folder is None:
+        files = {
+            name: sink.getvalue().to_pybytes() for name, sink in zip(names, sinks, strict=True)
+        }
+        return shard.name, bytes(hashes), files
+    for path in sinks:  # A receipt must not reach the disk before its shard.
+        with open(path, "r+b") as file:
+            os.fsync(file.fileno())
+    return shard.name, bytes(hashes), {}
 
 
 def write_episodes(folder: Path, games: Games) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,8 @@ from datasets import Features
 from datasets.info import DatasetInfosDict
 from huggingface_hub import CardData, DatasetCard
 
-from pong_mcts.dataset.configs import EPISODES
-from pong_mcts.dataset.game import ReplayedGame
+from pong_mcts.dataset.configs import CONFIGS, EPISODES
+from pong_mcts.dataset.game import Game, ReplayedGame
 from pong_mcts.dataset.games import Games
 from pong_mcts.dataset.schema import OF_NETWORKS, to_numpy
 from pong_mcts.dataset.source import (
@@ -93,6 +94,11 @@ def verify(source: StrPath | None = None, *, workers: int | None = None) -> Repo
     It replays every game, and reports the first wrong row of each game in each file.
     """
     found = find_source(cached_release("default", workers=workers) if source is None else source)
+    if unknown := [name for name in found.manifest["configs"] if name not in CONFIGS]:
+        raise DataError(
+            f"{found.name} has the config {unknown[0]!r}, which this release does not know and so "
+            "cannot check. Upgrade pong-mcts."
+        )
     folder, manifest = found.folder(), found.manifest
     problems = list(_check_files(folder, manifest))
     if is_imported(manifest):
@@ -113,7 +119,7 @@ def verify(source: StrPath | None = None, *, workers: int | None = None) -> Repo
     in_rows = list(_check_episodes(folder, games)) if EPISODES in manifest["configs"] else []
     workers = default_workers() if workers is None else workers
     with progress_bar("Verifying", sum(shard.rows for shard in shards), "row") as bar:
-        for rows, found_there in run_jobs(_ShardChecker, (folder,), shards, workers):
+        for rows, found_there in run_jobs(partial, (_check_shard, folder), shards, workers):
             in_rows += found_there
             bar.update(rows)
     in_rows.sort(key=lambda problem: (problem.file, problem.game or 0))
@@ -208,48 +214,42 @@ def _check_episodes(folder: Path, games: Games) -> Iterator[Problem]:
         yield Problem(EPISODES_FILE, difference[1], games[difference[0]].id)
 
 
-class _ShardChecker:
-    """Compares the files of a shard with a replay. Returns its number of rows, and its problems."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def __call__(self, shard: Shard) -> tuple[int, list[Problem]]:
-        problems, stored = [], {}
-        for config, name in shard.files.items():
-            try:
-                stored[name] = _read(self._folder / name, shard.features[config], shard.rows)
-            except DataError as error:
-                ids = [game.id for game in shard.games]
-                what = f"{error}; it should hold the games {ids}"
-                problems.append(Problem(name, what, ids[0], 0))
+def _check_shard(folder: Path, shard: Shard) -> tuple[int, list[Problem]]:
+    """Compare the files of a shard with a replay. Returns its number of rows, and its problems."""
+    problems, stored = [], {}
+    for config, name in shard.files.items():
         try:
-            shard = shard.with_networks()
-        except (OSError, PongError) as error:
-            weights = Path(str(shard.games[0].weights)).name
-            return shard.rows, [*problems, Problem(weights, str(error))]
+            stored[name] = _read(folder / name, shard.features[config], shard.rows)
+        except DataError as error:
+            ids = [game.id for game in shard.games]
+            problems.append(Problem(name, f"{error}; it should hold the games {ids}", ids[0], 0))
+    try:
+        shard = shard.with_networks()
+    except (OSError, PongError) as error:
+        return shard.rows, [*problems, Problem(Path(str(shard.games[0].weights)).name, str(error))]
+    for game in shard.games:
+        problems += _check_game(game, shard, stored)
+        stored = {name: table.slice(game.length) for name, table in stored.items()}
+    return shard.rows, problems
 
-        first, kinds = 0, list(shard.features.values())
-        for game in shard.games:
-            step, unspoilt = 0, set(stored)
-            try:
-                for frames, tables in step_tables(game, kinds, shard.path_width):
-                    for name, true in zip(shard.files.values(), tables, strict=True):
-                        if name not in unspoilt:
-                            continue
-                        rows = stored[name].slice(first + step, len(frames))
-                        if found := _first_difference(rows, true):
-                            problems.append(Problem(name, found[1], game.id, step + found[0]))
-                            unspoilt.remove(name)
-                    step += len(frames)
-            except DataError as error:
-                problems.append(Problem(LOGS_FILE, str(error), game.id))
-            first += game.length
-        return shard.rows, problems
+
+def _check_game(game: Game, shard: Shard, stored: dict[str, pa.Table]) -> Iterator[Problem]:
+    """The game's first wrong row in each file. The `stored` tables begin with its rows."""
+    step, unspoilt = 0, set(stored)
+    try:
+        for frames, tables in step_tables(game, list(shard.features.values()), shard.path_width):
+            for name, true in zip(shard.files.values(), tables, strict=True):
+                if name in unspoilt and (found := _first_difference(stored[name][step:], true)):
+                    yield Problem(name, found[1], game.id, step + found[0])
+                    unspoilt.remove(name)
+            step += len(frames)
+    except DataError as error:
+        yield Problem(LOGS_FILE, str(error), game.id)
 
 
 def _first_difference(stored: pa.Table, true: pa.Table) -> tuple[int, str] | None:
-    """The first row that is wrong, and how."""
+    """The first of the `true` rows that is stored wrongly, and how."""
+    stored = stored[: len(true)]
     found: list[tuple[int, str]] = []
     for name in true.column_names:
         if stored[name].equals(true[name]):

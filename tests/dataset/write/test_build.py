@@ -16,18 +16,13 @@ import pong_mcts
 from pong_mcts.dataset import configs as configs_module
 from pong_mcts.dataset.builder import PongMCTS
 from pong_mcts.dataset.configs import CONFIGS
-from pong_mcts.dataset.game import ReplayedGame
-from pong_mcts.dataset.games import Games
+from pong_mcts.dataset.games import replayed_games
 from pong_mcts.dataset.write import build as build_module
-from pong_mcts.dataset.write.shards import ShardWriter, plan_shards
+from pong_mcts.dataset.write.shards import plan_shards, write_shard
 from pong_mcts.errors import CheckpointError
 from pong_mcts.game.log import read_logs, write_logs
 from pong_mcts.runtime.files import sha256_file
 from pong_mcts.spec import RELEASE_LOGS
-
-
-def replayed(logs, weights=None):
-    return Games(ReplayedGame.of(log, weights_file=weights) for log in logs)
 
 
 def test_build_makes_the_other_players_configs_only_on_request(monkeypatch):
@@ -70,7 +65,7 @@ def test_files_match_the_manifest_and_suit_the_viewer(whole_games):
 
 def test_a_shard_does_not_grow_with_the_number_of_games():
     logs = read_logs(RELEASE_LOGS)
-    shards = list(plan_shards(replayed(logs), ["default", "light", "mixed"]))
+    shards = list(plan_shards(replayed_games(logs), ["default", "light", "mixed"]))
     assert all(shard.rows <= 8000 or len(shard.games) == 1 for shard in shards)
     held = sorted(game.id for shard in shards for game in shard.games)
     assert held == list(range(len(logs)))
@@ -110,7 +105,7 @@ def test_the_loading_script_exposes_the_builder():
 def test_upstreams_layout_holds_the_same_frames(short_games, tmp_path):
     logs = read_logs(short_games / "logs/games.parquet")
     name = "Pong-v4-expert-MCTS"
-    build_module.write_games(tmp_path, replayed(logs), [name], 1)
+    build_module.write_games(tmp_path, replayed_games(logs), [name], 1)
     rows = datasets.load_dataset(str(tmp_path), name)
     assert rows.num_rows == {"train": 8 * 130}
     assert rows["train"].features["observation"] == datasets.Array3D((96, 96, 3), "uint8")
@@ -143,7 +138,7 @@ def test_a_player_without_search_gets_no_search_columns(tmp_path):
 
 def test_hidden_states_come_only_from_the_expert_that_played(short_games, tmp_path):
     log = replace(read_logs(short_games / "logs/games.parquet")[0], agent="0" * 64)
-    games = replayed([log], short_games / "expert.safetensors")
+    games = replayed_games([log], weights_file=short_games / "expert.safetensors")
     with pytest.raises(CheckpointError, match="not the expert that played"):
         build_module.write_games(tmp_path / "out", games, ["default"], 1)
     assert list(tmp_path.iterdir()) == []
@@ -161,7 +156,7 @@ def test_an_interrupted_collection_leaves_no_dataset_and_keeps_its_games(tmp_pat
 
     # No game is played again, and no shard is written again.
     monkeypatch.setattr("pong_mcts.game.play.BlockPlayer.__call__", None)
-    monkeypatch.setattr(ShardWriter, "__call__", None)
+    monkeypatch.setattr(build_module, "write_shard", lambda *_: pytest.fail("Written again."))
     pong_mcts.collect(out, 2, **options)
     assert len(pong_mcts.load(out)) == 40
     assert list(tmp_path.iterdir()) == [out]
@@ -169,11 +164,11 @@ def test_an_interrupted_collection_leaves_no_dataset_and_keeps_its_games(tmp_pat
 
 def test_a_shard_for_another_machine_needs_none_of_this_ones_files(short_games, tmp_path):
     weights = shutil.copy(short_games / "expert.safetensors", tmp_path / "weights")
-    games = replayed(read_logs(short_games / "logs/games.parquet"), weights)
+    games = replayed_games(read_logs(short_games / "logs/games.parquet"), weights_file=weights)
     *_, shard = plan_shards(games, ["default", "light"])
     sent = pickle.dumps(shard.with_networks())
     weights.unlink()
-    *_, files = ShardWriter(None)(pickle.loads(sent))
+    *_, files = write_shard(None, pickle.loads(sent))
     names = "default/test-00000.parquet", "light/test-00000.parquet"
     assert files == {name: (short_games / name).read_bytes() for name in names}
 

@@ -122,3 +122,10 @@ def test_other_damage_names_its_file(data, file, harm, message):
 def test_a_wrong_return_names_its_game(data):
     edit(data, "episodes/train-00000.parquet", "return", 1, lambda _: 21.0)
     assert problems(data)[0].startswith("episodes/train-00000.parquet, game 1: return is 21.0")
+
+
+def test_a_config_of_a_later_release_is_named(data):
+    path = data / "manifest.json"
+    path.write_text(path.read_text().replace('"light": {', '"lighter": {'))
+    with pytest.raises(pong_mcts.DataError, match=r"'lighter'.*Upgrade"):
+        problems(data)
