@@ -6,10 +6,10 @@ Workers that replay games import this module, so it imports neither torch nor `d
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import count, repeat
+from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,14 +17,22 @@ import numpy as np
 import xxhash
 
 from pong_mcts.dataset.configs import CONFIGS, DETAILED_CONFIGS, bundled_players
-from pong_mcts.dataset.schema import COLUMNS, DETAILED, absent_from, made_by, pad_paths, padded_to
+from pong_mcts.dataset.schema import (
+    COLUMNS,
+    DETAILED,
+    OF_NETWORKS,
+    absent_from,
+    made_by,
+    pad_paths,
+    padded_to,
+)
 from pong_mcts.errors import CheckpointError, DataError
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.objects import read_ram
 from pong_mcts.ops.png import decode_png
-from pong_mcts.ops.stacks import stacks_of
+from pong_mcts.ops.stacks import stack_rows
 from pong_mcts.runtime.cache import remembered_sha256
-from pong_mcts.spec import COURT
+from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_STACK
 
 if TYPE_CHECKING:
     from pong_mcts.dataset.source import Source
@@ -224,43 +232,43 @@ class ReplayedGame(Game):
         # Imported late: reading a finished folder does not need the emulator.
         from pong_mcts.game.replay import replay_in_chunks
 
-        needs_network = not {*columns}.isdisjoint(made_by("network"))
         needs_ram = not {*columns}.isdisjoint(made_by("ram"))
-        encode = self._encoder(columns) if needs_network else None
+        model = None if {*columns}.isdisjoint(OF_NETWORKS) else self.load_model()
+        earlier = np.empty((0, *COURT_SHAPE), np.uint8)  # What the next chunk's stacks begin with.
         for frames, ram, outcomes in replay_in_chunks(self.log, size):
             chunk = dict(zip(outcomes[0]._fields, np.transpose(outcomes), strict=True))
-            chunk |= read_ram(ram) | {"ram": ram} if needs_ram else {}
-            yield chunk | {"observation": frames} | (encode(frames) if encode else {})
+            if needs_ram:
+                chunk |= read_ram(ram) | {"ram": ram}
+            if model is not None:
+                courts = np.concatenate([earlier, frames[COURT]])
+                rows, earlier = np.arange(len(earlier), len(courts)), courts[1 - FRAME_STACK :]
+                chunk |= self._from_network(model, courts[stack_rows(rows, rows)], columns)
+            yield chunk | {"observation": frames}
 
-    def _encoder(self, columns: Sequence[str]) -> Callable[[np.ndarray], Chunk]:
-        """A function from each next stretch of its frames to the network's share of `columns`."""
+    def _from_network(
+        self, model: "WorldModel", stacks: np.ndarray, columns: Sequence[str]
+    ) -> Chunk:
+        """Those of `columns` that its player's network gives for some stacks of cropped frames."""
         # Imported late, so that work without hidden states does not wait for torch, or hold it.
         import torch
 
         from pong_mcts.nets.world_model import to_hidden_states
         from pong_mcts.runtime.torch_state import threads_for
 
-        model, arrived = self.load_model(), list[np.ndarray]()
-        stacked = stacks_of(arrived.pop() for _ in count())
+        inputs, found = torch.from_numpy(stacks), {}
+        if "hidden_state" in columns:
+            with torch.inference_mode(), threads_for([model], len(inputs)):
+                found["hidden_state"] = to_hidden_states(model.encoder(inputs)).numpy()
+        if "prior" in columns or "action_values" in columns:
+            from pong_mcts.agents.expert import Expert  # It imports Numba.
+            from pong_mcts.search.mcts import root_action_values
 
-        @torch.inference_mode()
-        def encode(frames: np.ndarray) -> Chunk:
-            arrived.append(np.ascontiguousarray(frames[COURT]))
-            stacks, found = torch.from_numpy(next(stacked)), {}
-            if "hidden_state" in columns:
-                with threads_for([model], len(stacks)):
-                    found["hidden_state"] = to_hidden_states(model.encoder(stacks)).numpy()
-            if "prior" in columns or "action_values" in columns:
-                from pong_mcts.agents.expert import Expert  # It imports Numba.
-                from pong_mcts.search.mcts import root_action_values
-
-                assert self.log.search is not None
-                agent = Expert(model, plain_puct=True)  # As the release was played, to the bit.
-                tree, _ = agent.with_simulations(self.log.search.simulations).grow(stacks)
-                found |= {"prior": tree.priors[:, 0], "action_values": root_action_values(tree)}
-            return found
-
-        return encode
+            assert self.log.search is not None
+            agent = Expert(model, plain_puct=True)  # As the release was played, to the bit.
+            with torch.inference_mode():
+                tree, _ = agent.with_simulations(self.log.search.simulations).grow(inputs)
+            found |= {"prior": tree.priors[:, 0], "action_values": root_action_values(tree)}
+        return found
 
     def load_model(self) -> "WorldModel":
         """Its player's network. The games of one player share it."""

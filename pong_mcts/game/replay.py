@@ -54,7 +54,11 @@ class Replay(Pong):
 
     def _check(self, what: str, agrees: bool) -> None:
         if not agrees:
-            raise replay_error(self.log.plan.episode_id, self.steps, len(self.log), what)
+            raise DataError(
+                f"Game {self.log.plan.episode_id} does not replay: after {self.steps} of "
+                f"{len(self.log)} steps the emulator's {what} differs from the log's. The log is "
+                f"damaged, or was made with an emulator other than {emulator_identity()}."
+            )
 
 
 def replay(
@@ -144,15 +148,6 @@ def _snapshots(key: _SameGame) -> list[Snapshot]:
 
 
 atexit.register(_snapshots.cache_clear)  # Or ale-py may list their states as leaks.
-
-
-def replay_error(episode_id: int, steps: int, length: int, what: str) -> DataError:
-    """The error for a game of `length` steps whose `what` differed from its log after `steps`."""
-    return DataError(
-        f"Game {episode_id} does not replay: after {steps} of {length} steps the emulator's "
-        f"{what} differs from the log's. The log is damaged, or was made with an emulator other "
-        f"than {emulator_identity()}."
-    )
 
 
 def check_gif_path(path: Path) -> None:

@@ -1,7 +1,5 @@
 """Frame stacks: each step's last frames, oldest first. A game's first frame repeats before it."""
 
-from collections.abc import Iterable, Iterator
-
 import numpy as np
 
 from pong_mcts.spec import FRAME_STACK
@@ -15,13 +13,3 @@ def stack_rows(rows: np.ndarray, steps: np.ndarray, size: int = FRAME_STACK) -> 
         steps: `[...]`, each row's step in its game.
     """
     return rows[..., None] - np.minimum(np.arange(size - 1, -1, -1), steps[..., None])
-
-
-def stacks_of(chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """For each chunk `[n, ...]` of one game's frames, from its first, the stacks `[n, 4, ...]`."""
-    earlier = None
-    for chunk in chunks:
-        frames = chunk if earlier is None else np.concatenate([earlier, chunk])
-        rows = np.arange(len(frames) - len(chunk), len(frames))
-        earlier = frames[1 - FRAME_STACK :].copy()
-        yield frames[stack_rows(rows, rows)]

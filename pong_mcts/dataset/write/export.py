@@ -23,10 +23,10 @@ from pong_mcts.dataset.upstream import KEYS
 from pong_mcts.dataset.write.build import epsilon_range
 from pong_mcts.dataset.write.shards import path_width_of
 from pong_mcts.errors import DataError, UsageError, check_choice, needs_extra
-from pong_mcts.game.emulator import PONG_TILES, SCREEN_SHAPE, Pong
+from pong_mcts.game.emulator import PONG_TILES, SCREEN_SHAPE
 from pong_mcts.game.log import GameLog
 from pong_mcts.game.protocols import PROTOCOLS
-from pong_mcts.game.replay import replay_error
+from pong_mcts.game.replay import Replay
 from pong_mcts.runtime.files import StrPath, check_free, check_new_file, new_file, staged_folder
 from pong_mcts.runtime.progress import progress_bar
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS, VERSION
@@ -35,7 +35,7 @@ FORMATS = ("safetensors", "minari", "dqn-replay")
 _MINARI_ID = re.compile(r"([\w-]{2,}/)*[\w-]+-v\d+", re.ASCII)
 _CHUNK_BYTES = 2**20  # What HDF5 keeps decompressed by default.
 _INFOS = ("behaviour_logprob", "visit_counts", "root_value", "created_at_step", "hidden_state")
-CAPACITY = 1_000_000  # The rows of a DQN Replay checkpoint. Readers take it for granted.
+CHECKPOINT_ROWS = 1_000_000  # The rows of a DQN Replay checkpoint. Readers take it for granted.
 SIDE = 84
 _BLANKS = FRAME_STACK - 1  # Dopamine puts this many rows of zeros before each game.
 
@@ -262,7 +262,7 @@ def _write_dqn_replay(folder: Path, logs: Sequence[GameLog]) -> None:
     """
     checkpoints: list[list[GameLog]] = [[]]
     for log in logs:
-        if _rows([*checkpoints[-1], log]) >= CAPACITY:
+        if _rows([*checkpoints[-1], log]) >= CHECKPOINT_ROWS:
             checkpoints.append([])
         checkpoints[-1].append(log)
     with progress_bar("Exporting", sum(map(len, logs)), "row") as bar:
@@ -283,7 +283,7 @@ def _write_dqn_replay(folder: Path, logs: Sequence[GameLog]) -> None:
                     bar.update(len(log))
             arrays = {f"$store$_{name}": values for name, values in store.items()}
             arrays["add_count"] = np.array(rows)
-            arrays["invalid_range"] = np.arange(rows - 1, rows + FRAME_STACK) % CAPACITY
+            arrays["invalid_range"] = np.arange(rows - 1, rows + FRAME_STACK) % CHECKPOINT_ROWS
             for name, array in arrays.items():
                 with gzip.open(folder / f"{name}_ckpt.{number}.gz", "wb") as file:
                     np.save(file, array)
@@ -295,13 +295,11 @@ def _rows(logs: Iterable[GameLog]) -> int:
 
 def _grey_steps(log: GameLog) -> Iterator[tuple[np.ndarray, float]]:
     """For each step, what Gymnasium's `AtariPreprocessing` shows before it, and its reward."""
-    game = Pong(log.plan.start, max_steps=len(log))
+    game = Replay(log)
     screen, colours = _grey(game.screen()), np.empty((2, *SCREEN_SHAPE[:2]), np.uint8)
     while not game.over:
-        yield resize(screen), game.step(int(log.actions[game.steps]), colours).reward
+        yield resize_grey(screen), game.advance(colours).reward
         screen = np.maximum(*_grey(PONG_TILES.palette).take(colours))
-    if game.steps != len(log) or game.checksum != log.checksum:
-        raise replay_error(log.plan.episode_id, game.steps, len(log), "checksum")
 
 
 def _grey(colours: np.ndarray) -> np.ndarray:
@@ -309,7 +307,7 @@ def _grey(colours: np.ndarray) -> np.ndarray:
     return np.rint(colours @ np.array([0.2989, 0.587, 0.114])).astype(np.uint8)
 
 
-def resize(screen: np.ndarray) -> np.ndarray:
+def resize_grey(screen: np.ndarray) -> np.ndarray:
     """uint8 `[210, 160]` to `[84, 84]` by area, as OpenCV's `INTER_AREA` does.
 
     Means can tie, so this adds in float32 and in OpenCV's order: along rows, and then down.

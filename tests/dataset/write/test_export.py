@@ -81,7 +81,7 @@ def gymnasium_steps(log):
 
 
 def test_dqn_replay_has_gymnasiums_frames_in_dopamines_layout(all_players, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "CAPACITY", 2 * 153 + 1)
+    monkeypatch.setattr(export, "CHECKPOINT_ROWS", 2 * 153 + 1)
     pong_mcts.export(all_players, tmp_path / "one", "dqn-replay", config="replay")
     logs = read_logs(all_players / "logs/games.parquet")[-2:]
     found = {path.name: unzipped(path) for path in (tmp_path / "one").iterdir()}
@@ -100,7 +100,7 @@ def test_dqn_replay_has_gymnasiums_frames_in_dopamines_layout(all_players, tmp_p
     rest = {name: array.tolist() for name, array in found.items()}
     assert rest == {"add_count_ckpt.0.gz": 306, "invalid_range_ckpt.0.gz": [305, 306, 0, 1, 2]}
 
-    monkeypatch.setattr(export, "CAPACITY", 2 * 153)
+    monkeypatch.setattr(export, "CHECKPOINT_ROWS", 2 * 153)
     pong_mcts.export(all_players, tmp_path / "two", "dqn-replay", config="replay")
     second = unzipped(tmp_path / "two/$store$_action_ckpt.1.gz")
     assert second.tolist() == wanted["action"][153:]
@@ -109,7 +109,7 @@ def test_dqn_replay_has_gymnasiums_frames_in_dopamines_layout(all_players, tmp_p
 def test_the_grey_resize_rounds_as_opencv_does():
     for screen in np.random.default_rng(0).integers(0, 256, (20, 210, 160), np.uint8):
         expected = cv2.resize(screen, (84, 84), interpolation=cv2.INTER_AREA)
-        np.testing.assert_array_equal(export.resize(screen), expected)
+        np.testing.assert_array_equal(export.resize_grey(screen), expected)
 
 
 def test_one_split_of_one_config(short_games, tmp_path):
