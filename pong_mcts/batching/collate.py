@@ -86,11 +86,11 @@ def collate_sequences(
         discount, stop_at_points, root_discount: As for `make_loader`, but `scores` end with the
             sequence.
     """
-    check_not_empty(sequences)
     returns = Returns(discount, stop_at_points, root_discount)
     if isinstance(sequences, _SLICES):
         raise DataError("Got one sequence where a list of them belongs. Pass `[sequence]`.")
-    _check_size(sequences := list(sequences), "Use fewer or shorter sequences.")
+    check_not_empty(sequences := list(sequences))
+    _check_size(sequences, "Use fewer or shorter sequences.")
     read = [_read_sequence(rows, index, stop_at_points) for index, rows in enumerate(sequences)]
     return pad_and_assemble([c | returns.of(c) if "reward" in c else c for c in read])
 
@@ -165,7 +165,7 @@ def read_rows(rows: Rows) -> dict[str, np.ndarray]:
         if name not in rows:
             raise DataError(f"The rows have no {name!r} column; they have {list(rows)}.")
     if to_numbers("action", rows["action"]).ndim == 0:
-        raise DataError("Got one row where a sequence of rows belongs. Use `collate_steps`.")
+        raise DataError("Got one row where several belong. Give `collate_steps` a list of rows.")
     check_not_empty(rows["action"], "A sequence")
     columns = {"observation": _stacks(rows["observation"])}
     columns |= {name: to_column(name, rows[name]) for name in BATCHED[1:] if name in rows}

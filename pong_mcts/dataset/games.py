@@ -298,8 +298,8 @@ def open_games(
         columns = offered if columns is None else columns
     elif isinstance(source, list | tuple):
         pairs = (e if isinstance(e, tuple) and len(e) == 2 else (e, config) for e in source)
-        entry = partial(open_games, split=split, revision=revision, columns=columns, prefer=prefer)
-        games = _join([entry(item, config=name) for item, name in pairs])
+        entry = partial(open_games, split=split, all_splits=all_splits, revision=revision)
+        games = _join([entry(e, config=name, columns=columns, prefer=prefer) for e, name in pairs])
     elif isinstance(source, datasets.Dataset):
         games = _loaded_games(source, config, split, revision)
     else:
@@ -348,7 +348,7 @@ def find_parts(
     revision: str | None = None,
 ) -> list[Part]:
     """Where one split of a task lies, or of any config, also of one without frames."""
-    split = "train" if split is None else split
+    split = split_name(split)
     if task is None:
         found = _find(source, revision)
         config = default_config(_configs(found)) if config is None else config
@@ -370,6 +370,11 @@ def find_parts(
             "a folder that was built with `--config all`."
         )
     return parts
+
+
+def split_name(split: object) -> str:
+    """It may also be given as a `datasets.Split`, or be left out."""
+    return "train" if split is None else str(split)
 
 
 def _task_parts(task: str, source: Source | None, split: str) -> list[Part]:
@@ -439,7 +444,7 @@ def _choose_config(source: Source | None, config: str | None, prefer: str | None
 def _loaded_games(
     dataset: datasets.Dataset, config: str | None, split: str | None, revision: str | None
 ) -> Games:
-    own_split = str(dataset.split or "train")
+    own_split = split_name(dataset.split)
     for name, asked, own in [
         ("config", config, dataset.info.config_name or "default"),
         ("split", split, own_split),

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets.exceptions import DatasetGenerationError
 
-from pong_mcts.dataset.games import CHECK_GAMES, config_to_read, find_parts, games_at
+from pong_mcts.dataset.games import CHECK_GAMES, config_to_read, find_parts, games_at, split_name
 from pong_mcts.dataset.source import (
     Manifest,
     Source,
@@ -122,7 +122,7 @@ def load(
         build_workers: Processes that build the release; one for each core, up to four, if left out.
     """
     check_build_workers(build_workers)
-    asked = None if task is not None and config == "default" else config
+    split, asked = split_name(split), None if task is not None and config == "default" else config
     parts = find_parts(source, asked, split, task, revision)
     if check := CHECK_GAMES.get():
         check(games_at(parts))

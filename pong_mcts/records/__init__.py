@@ -121,8 +121,8 @@ class RecordData:
 
 def collate_records(records: Sequence[RecordData | Mapping[str, Any]]) -> Batch:
     """Pad records, or dicts of their fields, to the longest. The labels are the records' own."""
-    collate.check_not_empty(records)
-    records, read, totals = list(records), [], []
+    collate.check_not_empty(records := list(records))
+    read, totals = [], []
     for index, item in enumerate(records):
         try:
             record = item if isinstance(item, RecordData) else RecordData(**item)

@@ -187,6 +187,7 @@ def test_a_loaders_windows_keep_their_labels_as_records(short_games):
     ("sequences", "message"),
     [
         ([], "batch is empty"),
+        (iter([]), "batch is empty"),
         ([[]], "sequence is empty"),
         ([row(0)], "collate_steps"),
         ([[row(0, episode_id=1), row(1, episode_id=2)]], r"mixes the games.*\[1, 2\]"),

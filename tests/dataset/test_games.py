@@ -80,6 +80,13 @@ def test_joined_games_keep_their_logs_and_can_be_widened(all_players, short_game
         open_games(joined, split="test")
 
 
+def test_a_split_may_be_left_out_or_be_named_as_datasets_names_it(short_games):
+    assert len(pong_mcts.load(short_games, "light", None)) == 8 * 130
+    assert len(pong_mcts.load(short_games, "light", datasets.Split.TEST)) == 130
+    assert open_games(short_games, split=datasets.Split.VALIDATION).ids == [8]
+    assert len(open_games([short_games] * 2, all_splits=True)) == 20
+
+
 def test_the_key_follows_the_content_and_not_the_place(short_games, copy_of_short_games):
     games = open_games(short_games)
     assert games.key == open_games(copy_of_short_games).key == pickle.loads(pickle.dumps(games)).key
