@@ -4,7 +4,7 @@ Torch multiplies float32 matrices with MKL, which leaves out its widest instruct
 that are not Intel's. oneDNN comes with torch too, and uses whatever the processor has.
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -52,23 +52,28 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return left @ right
 
 
+def _has_many_rows(inputs: Tensor) -> bool:
+    return is_eager_on_cpu(inputs) and inputs.shape[:-1].numel() >= _MANY_ROWS
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
-    if _suits_onednn(inputs, weight) and inputs.numel() >= _MANY_ROWS * weight.shape[1]:
+    if _has_many_rows(inputs) and _suits_onednn(inputs, weight):
         return _Linear.apply(inputs, weight, bias)
     return F.linear(inputs, weight, bias)
 
 
-def through(layer: nn.Module, inputs: Tensor) -> Tensor:
+def through(layer: Any, inputs: Tensor) -> Tensor:
     """`layer(inputs)`, with `linear` for a linear layer and for those in a `Sequential`."""
-    if not is_eager_on_cpu(inputs) or has_hooks(layer):
-        return layer(inputs)
-    if type(layer) is nn.Sequential:
-        for part in layer:
-            inputs = through(part, inputs)
-        return inputs
-    if type(layer).forward is nn.Linear.forward:
-        return linear(inputs, layer.weight, layer.bias)  # type: ignore[arg-type]
+    is_linear = type(layer).forward is nn.Linear.forward
+    if (
+        (is_linear or type(layer) is nn.Sequential)
+        and _has_many_rows(inputs)
+        and not has_hooks(layer)
+    ):
+        if is_linear:
+            return linear(inputs, layer.weight, layer.bias)
+        return reduce(lambda x, part: through(part, x), layer, inputs)
     return layer(inputs)
 
 

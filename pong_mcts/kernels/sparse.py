@@ -35,12 +35,17 @@ _STACKS = 16  # In a group.
 _MOST_CHANGED = 0.2  # If a larger fraction of the patches differs, dense convolutions are faster.
 
 
-def changed_patches(courts: Tensor, background: int) -> tuple[np.ndarray, Tensor] | None:
-    """The patches of uint8 `[..., S, 72, 96]` that differ from `background`, or `None` if many do.
+class Scan(NamedTuple):
+    """The patches in which `count` stacks differ from the background. No weights are involved."""
 
-    Returns:
-        Their indices, counted row by row and stack by stack, and their pixels `[n, S * 12]`.
-    """
+    count: int  # type: ignore[assignment]
+    indices: np.ndarray  # [n], counted row by row and stack by stack
+    pixels: Tensor  # [n, S * 12]
+    wirings: dict[object, Any]  # What `wire` gave, by the numbers of taps in the layers so far.
+
+
+def changed_patches(courts: Tensor, background: int) -> Scan | None:
+    """The patches of uint8 `[..., S, 72, 96]` that differ from `background`; `None` if many do."""
     starts = np.array(courts.storage_offset())
     for size, stride in zip(courts.shape[:-2], courts.stride(), strict=False):
         starts = np.add.outer(starts, np.arange(size) * stride)
@@ -57,21 +62,9 @@ def changed_patches(courts: Tensor, background: int) -> tuple[np.ndarray, Tensor
         found = scan(
             memory, starts, courts.stride(-2), courts.stride(-1), background, indices, pixels
         )
-    return None if found < 0 else (indices[:found], torch.from_numpy(pixels[:found]).flatten(1))
-
-
-class Scan(NamedTuple):
-    """Where `count` stacks differ from the background. It does not depend on any weights."""
-
-    count: int  # type: ignore[assignment]
-    indices: np.ndarray
-    pixels: Tensor
-    wirings: dict[object, Any]  # What `wire` gave, by the numbers of taps in the layers so far.
-
-
-def scan_courts(courts: Tensor, background: int) -> Scan | None:
-    changed = changed_patches(courts, background)
-    return changed and Scan(courts.shape[:-3].numel(), *changed, {})
+    if found < 0:
+        return None
+    return Scan(len(starts), indices[:found], torch.from_numpy(pixels[:found]).flatten(1), {})
 
 
 class Layer(NamedTuple):

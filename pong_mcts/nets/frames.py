@@ -54,13 +54,13 @@ def sharing_scans() -> Iterator[None]:
 
 
 def _scan(courts: Tensor) -> "Scan | None":
-    from pong_mcts.kernels.sparse import scan_courts
+    from pong_mcts.kernels.sparse import changed_patches
 
     if (scans := _SCANS.get()) is None:
-        return scan_courts(courts, _BACKGROUND)
+        return changed_patches(courts, _BACKGROUND)
     if (key := (courts.data_ptr(), courts.shape, courts.stride())) not in scans:
         # The frames are kept, so that no others can take their address.
-        scans[key] = courts, scan_courts(courts, _BACKGROUND)
+        scans[key] = courts, changed_patches(courts, _BACKGROUND)
     return scans[key][1]
 
 

@@ -6,15 +6,17 @@ works in bfloat16, which most CPUs multiply far more slowly than float32.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pong_mcts.errors import TrainingError, UsageError
+from pong_mcts.errors import TrainingError
 from pong_mcts.kernels.fast_paths import is_eager_on_cpu, is_full_precision
 from pong_mcts.kernels.layers import product
 from pong_mcts.ops.losses import Term
@@ -27,39 +29,44 @@ _NEWTON_SCHULZ = {
     3: ((7.9424, -22.2873, 15.8239), (3.6316, -2.6919, 0.5248), (2.672, -1.9698, 0.445)),
     5: ((3.4445, -4.7750, 2.0315),) * 5,
 }
-_SMALL = 256  # Up to this side, compiled steps on a Gram matrix are faster than torch's.
+# The sides up to which a matrix's steps cost less than torch's calls for them.
+_SMALL_ROWS, _SMALL_COLUMNS = 256, 1024
 _UPDATE_RMS = 0.2  # Of a matrix's update, so that it matches AdamW's (arXiv 2502.16982).
 _THIN = 8  # Matrices with a side this short, such as heads, gain nothing from orthogonal steps.
 
 
 def orthogonalise(matrix: Tensor, steps: int = 5, gain: float = 1.0) -> Tensor:
-    """Keep the singular vectors and bring the singular values near `gain`."""
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if is_tall else matrix
+    """Keep the singular vectors and bring the singular values near `gain`.
+
+    It takes a matrix, or a batch of them.
+    """
+    is_tall = matrix.shape[-2] > matrix.shape[-1]
+    x = matrix.mT if is_tall else matrix
     if steps == 3:  # Five steps would magnify the Gram matrix's floating-point error too much.
-        root = _inverse_square_root(product(x, x.T), gain)
-        return product(matrix, root.T) if is_tall else product(root, matrix)
-    x = x / (x.norm() + 1e-12)
+        root = _inverse_square_root(product(x, x.mT), gain)
+        return product(matrix, root.mT) if is_tall else product(root, matrix)
+    x = x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-12)
     for coefficients in _NEWTON_SCHULZ[steps]:
-        x = product(_polynomial(product(x, x.T), *coefficients), x)
-    return gain * (x.T if is_tall else x)
+        x = product(_polynomial(product(x, x.mT), *coefficients), x)
+    return gain * (x.mT if is_tall else x)
 
 
 def _polynomial(gram: Tensor, a: float, b: float, c: float) -> Tensor:
     """`a * I + b * gram + c * gram @ gram`."""
     total = product(gram, gram).mul_(c).add_(gram, alpha=b)
-    total.diagonal().add_(a)
+    total.diagonal(0, -2, -1).add_(a)
     return total
 
 
 def _inverse_square_root(gram: Tensor, gain: float) -> Tensor:
     """The matrix that three Newton-Schulz steps multiply `x` by, from `x @ x.T` alone."""
-    if is_eager_on_cpu(gram) and is_full_precision(gram) and len(gram) <= _SMALL:
+    is_small = gram.ndim == 2 and gram.shape[0] <= _SMALL_ROWS
+    if is_small and is_eager_on_cpu(gram) and is_full_precision(gram):
         from pong_mcts.kernels.dense import inverse_square_root  # Numba takes a while to import.
 
         polynomials = np.array(_NEWTON_SCHULZ[3])
         return torch.from_numpy(inverse_square_root(gram.detach().numpy(), polynomials, gain))
-    norm = gram.diagonal().sum().sqrt() + 1e-12
+    norm = gram.diagonal(0, -2, -1).sum(-1).sqrt()[..., None, None] + 1e-12
     gram = gram / norm / norm
     factors: list[Tensor] = []
     for coefficients in _NEWTON_SCHULZ[3]:
@@ -67,6 +74,24 @@ def _inverse_square_root(gram: Tensor, gain: float) -> Tensor:
             gram = product(product(factors[-1], gram), factors[-1])
         factors.append(_polynomial(gram, *coefficients))
     return reduce(product, reversed(factors)) * (gain / norm)
+
+
+def _orthogonalise_together(matrices: Sequence[Tensor], steps: int) -> None:
+    """`orthogonalise` each in place, in few operations: an accelerator waits for each launch.
+
+    Those of one shape make a batch, and so do all the small ones, padded with zeros.
+    """
+    batches = defaultdict(list)
+    for x in (matrix.T if matrix.shape[0] > matrix.shape[1] else matrix for matrix in matrices):
+        is_small = x.shape[0] <= _SMALL_ROWS and x.shape[1] <= _SMALL_COLUMNS
+        batches[is_small or x.shape, x.dtype, x.device].append(x)
+    for members in batches.values():
+        sides = map(max, zip(*(x.shape for x in members), strict=True))
+        padded = members[0].new_zeros(len(members), *sides)
+        corners = [(i, slice(x.shape[0]), slice(x.shape[1])) for i, x in enumerate(members)]
+        torch._foreach_copy_([padded[corner] for corner in corners], members)
+        padded = orthogonalise(padded, steps)
+        torch._foreach_copy_(members, [padded[corner] for corner in corners])
 
 
 class Muon(torch.optim.Optimizer):
@@ -103,10 +128,13 @@ class Muon(torch.optim.Optimizer):
         grads: list[Any] = [weight.grad for weight in weights]
         nesterov = torch._foreach_lerp(grads, self._momenta(weights, grads), _MOMENTUM)
         matrices = [matrix.flatten(1) for matrix in nesterov]
-        changes = [
-            orthogonalise(x, self._steps, _UPDATE_RMS * max(x.shape) ** 0.5) for x in matrices
-        ]
-        changes = [x.reshape_as(weight) for x, weight in zip(changes, weights, strict=True)]
+        gains = [_UPDATE_RMS * max(x.shape) ** 0.5 for x in matrices]
+        if is_eager_on_cpu(*matrices):
+            matrices = [*map(orthogonalise, matrices, repeat(self._steps), gains)]
+        else:
+            _orthogonalise_together(matrices, self._steps)
+            torch._foreach_mul_(matrices, gains)
+        changes = [x.reshape_as(weight) for x, weight in zip(matrices, weights, strict=True)]
         torch._foreach_mul_(weights, 1 - rate * decay)
         torch._foreach_sub_(weights, changes, alpha=rate)
 
@@ -159,10 +187,6 @@ def weighted_sum(terms: Mapping[str, Term], ranks: Ranks) -> tuple[Tensor, dict[
 
     Each is scaled so that its average over ranks is the loss of the ranks' batches joined.
     """
-    if not (
-        isinstance(terms, Mapping) and {isinstance(term, Term) for term in terms.values()} == {True}
-    ):
-        raise UsageError("`losses` must return a dict of `Term(mean, size)`, by name.")
     means = {name: term.mean for name, term in terms.items()}
     if ranks.size > 1:
         means = {

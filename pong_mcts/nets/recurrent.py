@@ -23,6 +23,7 @@ class Recurrent:
     input_size: int
     hidden_size: int
     num_layers: int
+    _mixes_rows = False  # Whether a row's output depends on the other rows, as with batch norm.
 
     def _advance(self, inputs: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Output `[T, B, H]`, `h` and `c` `[layers, B, H]`, after `inputs` `[T, B, in]`."""
@@ -45,7 +46,8 @@ class Recurrent:
                 with an entry a sample: `None`, a dict or a pair, of `[layers, 1, H]`.
             list_next_state: Return the state as such a list of dicts, not as one dict.
             lengths: `[B]`. Past its length a sequence's state stands still, its input is not
-                read and its output is zero.
+                read and its output is zero. Lengths that are on an accelerator are taken on trust,
+                because checking them would wait for it.
             resets: `[T, B]` bool, true on a game's first step: the state is zeroed before it.
 
         Returns:
@@ -59,7 +61,9 @@ class Recurrent:
         if lengths is None and resets is None:
             output, h, c = self._advance(inputs, h, c)
         else:
-            output, h, c = self._advance_in_pieces(inputs, h, c, *_flags(inputs, lengths, resets))
+            can_wait = inputs.is_cpu or self._mixes_rows
+            advance = self._advance_in_pieces if can_wait else self._advance_masked
+            output, h, c = advance(inputs, h, c, *_flags(inputs, lengths, resets))
         if not list_next_state:
             return output, {"h": h, "c": c}
         samples = zip(h.split(1, dim=1), c.split(1, dim=1), strict=True)
@@ -86,6 +90,18 @@ class Recurrent:
                 )
             outputs.append(output)
         return torch.cat(outputs), h, c
+
+    def _advance_masked(
+        self, inputs: Tensor, h: Tensor, c: Tensor, real: Tensor, resets: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Advance all rows step by step and keep the real ones, without reading the flags."""
+        real, outputs = real[..., None], []
+        for step, kept, fresh in zip(inputs.where(real, 0), real, resets[..., None], strict=True):
+            h, c = h.masked_fill(fresh, 0), c.masked_fill(fresh, 0)
+            output, next_h, next_c = self._advance(step[None], h, c)
+            h, c = next_h.where(kept, h), next_c.where(kept, c)
+            outputs.append(output)
+        return torch.cat(outputs).where(real, 0), h, c
 
     def _read_state(self, state: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
         batch = inputs.shape[1]
@@ -128,12 +144,15 @@ def _flags(
 ) -> tuple[Tensor, Tensor]:
     """`[T, B]` bool each: the real steps, and the resets among them."""
     steps, batch = inputs.shape[:2]
-    ends = as_lengths([steps] * batch if lengths is None else lengths).to(inputs.device)
+    if lengths is None:
+        ends = torch.full([batch], steps, device=inputs.device)
+    elif isinstance(lengths, Tensor) and not lengths.is_cpu:
+        ends = lengths.flatten()
+    elif len(ends := as_lengths(lengths)) and ends.max() > steps:
+        raise ShapeError(f"lengths goes up to {int(ends.max())}, but inputs has {steps} steps.")
     if len(ends) != batch:
         raise ShapeError(f"lengths has {len(ends)} entries for a batch of {batch}.")
-    if ends.max() > steps:
-        raise ShapeError(f"lengths goes up to {int(ends.max())}, but inputs has {steps} steps.")
-    real = torch.arange(steps, device=inputs.device)[:, None] < ends
+    real = torch.arange(steps, device=inputs.device)[:, None] < ends.to(inputs.device)
     if resets is None:
         return real, torch.zeros_like(real)
     resets = torch.as_tensor(resets, device=inputs.device)
@@ -194,6 +213,7 @@ class LSTM(Recurrent, nn.Module):
         if norm_type not in _NORMS:
             raise UsageError(f"Unknown norm_type {norm_type!r}. Choose from: {list(_NORMS)}.")
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+        self._mixes_rows = _NORMS[norm_type] is _StepwiseBatchNorm
 
         def uniform(rows: int) -> nn.Parameter:
             bound = hidden_size**-0.5

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pong_mcts.errors import check_choice, check_count, check_fraction
-from pong_mcts.kernels.fast_paths import has_hooks, layer_types
+from pong_mcts.kernels.fast_paths import has_hooks, is_eager_on_cpu, layer_types
 from pong_mcts.kernels.layers import linear, through
 from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, court, smooth_patterns
 from pong_mcts.spec import FRAME_STACK, HIDDEN_SHAPE, NUM_ACTIONS
@@ -134,9 +134,8 @@ class FoldedModel:
 
     def __init__(self, model: WorldModel) -> None:
         self.config, self.predict = model.config, model.predict
-        self.value_prefix, self.blank_memory = model.value_prefix, model.blank_memory
         self.model, self._first, last = model, model.readout.mlp[0], model.transition_out[-1]
-        self._rest, self._inner = [*model.readout.mlp][1:], model.transition_out[1]
+        self._rest = [*model.readout.mlp][1:]
         overlap = model.readout.patterns @ model.write_patterns
         weight: Any = self._first.weight
         mixed = (overlap.T @ weight.unflatten(1, (PATTERNS, CHANNELS))).flatten(1)
@@ -146,30 +145,38 @@ class FoldedModel:
         pooled = self.model.encoder(courts, self.model.readout.patterns)
         return self._latent(through(self._first, pooled.flatten(1)))
 
-    def dynamics(self, latent: Latent, actions: Tensor) -> Latent:
-        embedded = self.model.action_embedding(actions) + self.model.transition_in.bias
-        return self._after(latent, embedded)
-
     def unroll(self, root: Latent, actions: Tensor) -> tuple[Tensor, Tensor]:
         """As `WorldModel.unroll`. The embedding and the head serve all steps in one call."""
         model, latents, outputs, memory = self.model, [root], [], None
+        is_stepwise = is_eager_on_cpu(root.features)
         for embedded in model.action_embedding(actions) + model.transition_in.bias:
-            latents.append(self._after(latents[-1], embedded))
-            memory = model.prefix_lstm(latents[-1].features, memory)
-            outputs.append(memory[0])
+            mixed = linear(latents[-1].features, model.transition_in.weight) + embedded
+            inner = through(model.transition_out[1], mixed.relu_()).relu_()
+            latents.append(self._latent(latents[-1].cells + linear(inner, self.weight, self.bias)))
+            if is_stepwise:
+                memory = model.prefix_lstm(latents[-1].features, memory)
+                outputs.append(memory[0])
         features = torch.stack([latent.features for latent in latents])
-        return features, model.prefix_head(torch.cat(outputs))
-
-    def _after(self, latent: Latent, embedded: Tensor) -> Latent:
-        mixed = linear(latent.features, self.model.transition_in.weight) + embedded
-        inner = linear(mixed.relu_(), self._inner.weight, self._inner.bias).relu_()
-        return self._latent(latent.cells + linear(inner, self.weight, self.bias))
+        hidden = torch.cat(outputs) if is_stepwise else _over_steps(model.prefix_lstm, features[1:])
+        return features, model.prefix_head(hidden)
 
     def _latent(self, first: Tensor) -> Latent:
         features = first
         for layer in self._rest:
             features = through(layer, features)
         return Latent(first, features)
+
+
+def _over_steps(cell: nn.LSTMCell, inputs: Tensor) -> Tensor:
+    """Its outputs `[K * B, H]` for `inputs` `[K, B, in]` from a blank state, in one operation."""
+    weights = [*cell.parameters()]
+    # As in `nn.LSTM`, the weights lie end to end in one buffer.
+    pieces = nn.utils.parameters_to_vector(weights).split([weight.numel() for weight in weights])
+    weights = [piece.view_as(weight) for piece, weight in zip(pieces, weights, strict=True)]
+    blank = inputs.new_zeros(1, inputs.shape[1], cell.hidden_size)
+    options = {"num_layers": 1, "dropout": 0.0, "bidirectional": False, "batch_first": False}
+    lstm: Any = torch.lstm
+    return lstm(inputs, (blank, blank), weights, True, train=True, **options)[0].flatten(0, 1)
 
 
 def can_fold(model: WorldModel) -> bool:

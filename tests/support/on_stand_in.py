@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections import Counter
+from copy import deepcopy
 from itertools import pairwise
 from pathlib import Path
 from threading import current_thread, main_thread
@@ -15,7 +16,9 @@ import numpy as np
 import stand_in
 import torch
 from own_methods import OwnNetwork
+from torch.utils._pytree import tree_map
 
+from pong_mcts.nets.recurrent import get_lstm
 from pong_mcts.train.device import Backlog, pick_device
 from pong_mcts.train.methods import METHODS
 from pong_mcts.train.stage import Curve
@@ -30,6 +33,22 @@ def fit(method, out, **options):
 def method_case(name):
     first, second = devices.check_method(name, DATA, DEVICE, stand_in.events.copy)
     return {"waits": (second - first)["waits"]}
+
+
+def cores_case():
+    """A recurrent core gives the CPU's answers on padded games with resets, and does not wait."""
+    torch.manual_seed(0)
+    inputs, lengths, resets = torch.randn(5, 3, 4), torch.tensor([5, 0, 3]), torch.rand(5, 3) < 0.3
+    inputs[3:, 1:] = torch.nan
+    for kind in ("normal", "pytorch", "gru"):
+        core = get_lstm(kind, 4, 6, num_layers=2)
+        wanted = core(inputs, None, False, lengths=lengths, resets=resets)
+        moved = {"lengths": lengths.to(DEVICE), "resets": resets.to(DEVICE)}
+        found = deepcopy(core).to(DEVICE)(inputs.to(DEVICE), None, False, **moved)
+        torch.testing.assert_close(tree_map(torch.Tensor.cpu, found), wanted)
+        for method in ("bc", "impala"):
+            first, second = fit(method, f"{method}-{kind}", core=kind, device=DEVICE, steps=2)
+            assert not (second - first)["waits"], (method, kind)
 
 
 def backlog_case():
@@ -94,7 +113,15 @@ def outcome(case, *args):
 
 if __name__ == "__main__":
     DATA = sys.argv[1]
-    cases = backlog_case, dropout_case, own_network_case, self_taught_case, rank_case, stand_in_case
+    cases = [
+        backlog_case,
+        cores_case,
+        dropout_case,
+        own_network_case,
+        self_taught_case,
+        rank_case,
+        stand_in_case,
+    ]
     with devices.comparable(), patch.object(Curve, "_plot"):
         outcomes = {name: outcome(method_case, name) for name in METHODS}
         outcomes |= {case.__name__.removesuffix("_case"): outcome(case) for case in cases}

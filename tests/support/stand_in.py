@@ -169,6 +169,16 @@ def _lstm_cell(from_input, from_hidden, cell, input_bias, hidden_bias):
     return o.sigmoid() * cell.tanh(), cell, cell
 
 
+def _gru_cell(from_input, from_hidden, hidden, input_bias, hidden_bias):
+    """And `nn.GRUCell` needs this one."""
+    (xr, xz, xn), (hr, hz, hn) = (
+        (from_input + input_bias).chunk(3, 1),
+        (from_hidden + hidden_bias).chunk(3, 1),
+    )
+    candidate = (xn + (xr + hr).sigmoid() * hn).tanh()
+    return candidate.lerp(hidden, (xz + hz).sigmoid()), hidden
+
+
 backend = Backend()
 _setup_privateuseone_for_python_backend("standin", backend)
 torch.Tensor.pin_memory = _pin
@@ -178,6 +188,7 @@ _library = torch.library.Library("aten", "IMPL")
 for _op in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.default):
     _library.impl(_op, lambda *a, op=_op, **k: _run(op, *a, **k), "PrivateUse1")
 _library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
+_library.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
 _library.impl(
     "_copy_from", lambda x, to, queued=False: _run(_COPIES[1], to, x, queued), "PrivateUse1"
 )

@@ -1,8 +1,11 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pong_mcts.nets.optimiser import Muon, orthogonalise
 
@@ -53,3 +56,38 @@ def test_three_steps_in_float32_are_the_polynomials_of_the_singular_values(shape
     matrix = u * np.logspace(0, -6, len(s)) @ vt  # As ill-conditioned as a real gradient.
     found = orthogonalise(torch.tensor(matrix).float(), 3).numpy()
     assert np.linalg.norm(found - by_svd(matrix, 3), 2) < 2e-3
+
+
+class Counting(TorchDispatchMode):
+    """Under a dispatch mode, the code takes the path that it takes on an accelerator."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.count += not operation.is_view
+        return operation(*args, **kwargs or {})
+
+
+def stepped(sizes, steps, mode):
+    torch.manual_seed(0)
+    layers = torch.nn.ModuleList(torch.nn.Linear(*size) for size in sizes).double()
+    optimiser = Muon(layers, 0.1, steps, lr=0.01)
+    for context in (nullcontext(), mode):
+        for weight in layers.parameters():
+            weight.grad = torch.randn_like(weight)
+        with context:
+            optimiser.step()
+    return layers.state_dict()
+
+
+@pytest.mark.parametrize("steps", [3, 5])
+def test_the_batched_step_is_the_same_step(steps):
+    sizes = [(9, 40), (30, 12), (1100, 10), (10, 1100), (3, 20)]
+    batched, plain = (stepped(sizes, steps, mode) for mode in (Counting(), nullcontext()))
+    torch.testing.assert_close(batched, plain, atol=1e-10, rtol=0)
+
+
+def test_more_layers_take_no_more_operations():
+    stepped([(9, 9)], 3, few := Counting())
+    stepped([(9 + n, 30 - n) for n in range(20)], 3, many := Counting())
+    assert few.count == many.count < 60

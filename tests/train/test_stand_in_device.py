@@ -37,7 +37,7 @@ def test_a_method_trains_resumes_and_plays_as_on_the_cpu(outcomes, method):
 
 
 @pytest.mark.parametrize(
-    "case", ["backlog", "dropout", "own_network", "self_taught", "rank", "stand_in"]
+    "case", ["backlog", "cores", "dropout", "own_network", "self_taught", "rank", "stand_in"]
 )
 def test_on_the_device(outcomes, case):
     assert "error" not in outcomes[case], outcomes[case]["error"]

@@ -21,6 +21,7 @@ from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.errors import UsageError, check_choice, check_count
 from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.nets.checkpoint import Checkpoint, Weights, weights_of
+from pong_mcts.nets.modules import send
 from pong_mcts.nets.policy import ActorCritic, PolicyConfig, PolicyNetwork, new_policy
 from pong_mcts.ops.losses import Term
 from pong_mcts.ops.schedule import Schedule, Scheduler
@@ -336,15 +337,15 @@ def rollouts_of(fragments: Sequence[Fragment], device: torch.device) -> Rollouts
     rows, steps = np.arange(len(fragments)), np.arange(played.timesteps.shape[1])[:, None]
     logprobs = np.log(played.behaviour_probs).astype(np.float32)
     timesteps, actions, behaviour_logprobs, rewards = (
-        torch.from_numpy(array.T.copy()).to(device)
+        send(array.T.copy(), device)
         for array in (played.timesteps, played.actions, logprobs, played.rewards)
     )
     states = [
-        None if state is None else {k: torch.from_numpy(v).to(device) for k, v in state.items()}
+        None if state is None else {k: send(v, device) for k, v in state.items()}
         for _, state, *_ in fragments
     ]
     return Rollouts(
-        observations=played.stacks(rows, steps).to(device),
+        observations=send(played.stacks(rows, steps).numpy(), device),
         actions=actions,
         behaviour_logprobs=behaviour_logprobs,
         rewards=rewards,

@@ -408,7 +408,7 @@ def segments_of(batch: Batch, with_positions: bool = True) -> tuple[Segments, np
     if with_positions:
         positions = np.stack([*map(object_positions, frames)])
     segments = Segments(
-        courts=np.ascontiguousarray(frames[COURT])[rows, shown],
+        courts=np.ascontiguousarray(frames[COURT][rows, shown]),
         timesteps=np.pad(batch.timesteps.numpy()[rows, steps], ((0, 0), (0, 1))),
         positions=positions[rows, shown[:, EARLIER - 1 :]],
         actions=batch.actions.numpy()[rows, steps],
