@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from pong_mcts.game.agent import Agent, Decision
 from pong_mcts.kernels.compiled import LANES
-from pong_mcts.kernels.expansion import MIN_ALIVE, Weights, expand
+from pong_mcts.kernels.dense import MIN_ALIVE, Weights, expand
 from pong_mcts.kernels.fast_paths import contents, is_eager_on_cpu
 from pong_mcts.nets.frames import PATTERNS, court
 from pong_mcts.nets.modules import device_of

@@ -10,8 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from pong_mcts.errors import ShapeError
-from pong_mcts.kernels.fast_paths import contents, has_hooks, is_eager_on_cpu, is_full_precision
-from pong_mcts.kernels.layers import through
+from pong_mcts.kernels.fast_paths import (
+    contents,
+    has_hooks,
+    is_eager_on_cpu,
+    is_full_precision,
+    through,
+)
 from pong_mcts.spec import COURT, COURT_SHAPE, FRAME_SHAPE, FRAME_STACK, HIDDEN_SHAPE
 
 if TYPE_CHECKING:

@@ -1,15 +1,17 @@
 """Handling any torch module alike: its mode, its device, its wrappers and its state."""
 
 import io
+import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -63,6 +65,41 @@ def _stand_ins(thing: object) -> dict[int, Any]:
         elif isinstance(value, _SHARED):
             memo[id(value)] = value
     return memo
+
+
+def _is_one_of_many(device: torch.device) -> bool:
+    """Whether its kind has a current device, as CUDA has and the CPU and MPS have not."""
+    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "set_device")
+
+
+def pick_device(name: str) -> torch.device:
+    """The device `name`, once it has been tried. Under `torchrun`, `cuda` is the rank's own GPU."""
+    try:
+        device = torch.device(name)
+        # A caller who has set up the process group has chosen the current device too.
+        is_rank = dist.is_available() and dist.is_torchelastic_launched()
+        if is_rank and not dist.is_initialized() and _is_one_of_many(device):
+            index = int(os.environ["LOCAL_RANK"]) if device.index is None else device.index
+            device = torch.device(device.type, index)
+            torch.get_device_module(device).set_device(index)
+        torch.zeros(1, device=device).item()
+    except (AssertionError, AttributeError, ImportError, RuntimeError) as error:
+        raise UsageError(
+            f"The device {name!r} cannot be used ({summary(error)}). Try `cpu`."
+        ) from None
+    return device
+
+
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """Set torch up to train inside the block."""
+    with ExitStack() as stack:
+        if _is_one_of_many(device):  # Seeding and pinning act on the current device.
+            stack.enter_context(torch.get_device_module(device).device(device.index))
+        # A confident policy's tiny gradients are denormal floats, which CPUs multiply very slowly.
+        torch.set_flush_denormal(True)
+        stack.callback(torch.set_flush_denormal, False)
+        yield
 
 
 def device_of(module: nn.Module) -> torch.device:

@@ -1,4 +1,4 @@
-"""The Muon optimiser, the learning-rate schedule, and one gradient step.
+"""The Muon optimiser, the learning-rate schedule, and a gradient step with its checks.
 
 Muon (Jordan et al., 2024) steps along the orthogonalised momentum, and fits these networks in
 fewer samples than Adam. `torch.optim.Muon` does not serve here: it refuses convolutions, and it
@@ -17,8 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from pong_mcts.errors import TrainingError
-from pong_mcts.kernels.fast_paths import is_eager_on_cpu, is_full_precision
-from pong_mcts.kernels.layers import product
+from pong_mcts.kernels.fast_paths import is_eager_on_cpu, is_full_precision, product
 from pong_mcts.ops.losses import Term
 from pong_mcts.runtime.ranks import Ranks
 
@@ -232,3 +231,49 @@ def descend(
     )
     check(loss, norm)
     optimiser.step()
+
+
+class Backlog:
+    """Updates whose losses have been neither checked nor logged.
+
+    Reading a number makes the host wait until an accelerator has done all the work in its queue,
+    and the accelerator then idles until the host has queued more. So several updates are read at
+    once. On a CPU nothing is gained by waiting, and each update is checked before its step.
+    """
+
+    CAPACITY = 25
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_cpu = device.type == "cpu"
+        self._updates: list[tuple[int, dict[str, Tensor | float]]] = []
+        self._unchecked: list[Tensor] = []
+
+    def check(self, loss: Tensor, norm: Tensor) -> None:
+        """`check_finite`, which an accelerator's update gets only in `read`."""
+        if self._on_cpu:
+            check_finite(loss, norm)
+        else:
+            self._unchecked.append(torch.stack([loss.detach(), norm]))
+
+    def add(self, step: int, numbers: Mapping[str, Tensor | float]) -> None:
+        detached = {k: x.detach() if isinstance(x, Tensor) else x for k, x in numbers.items()}
+        self._updates.append((step, detached))
+
+    @property
+    def can_wait(self) -> bool:
+        return 0 < len(self._unchecked) < self.CAPACITY
+
+    def read(self) -> list[tuple[int, dict[str, float]]]:
+        """Each step and its numbers, oldest first, or an error if a loss was not finite."""
+        updates, unchecked, self._updates, self._unchecked = self._updates, self._unchecked, [], []
+        for loss, norm in torch.stack(unchecked).cpu() if unchecked else ():
+            check_finite(loss, norm)
+        tensors = [x for _, numbers in updates for x in numbers.values() if isinstance(x, Tensor)]
+        values = iter(torch.stack(tensors).tolist() if tensors else ())
+        return [
+            (
+                step,
+                {k: next(values) if isinstance(x, Tensor) else float(x) for k, x in each.items()},
+            )
+            for step, each in updates
+        ]

@@ -10,8 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pong_mcts.errors import ShapeError, UsageError, check_choice, check_count, check_fraction
-from pong_mcts.kernels.fast_paths import has_hooks, is_eager_on_cpu, is_full_precision
-from pong_mcts.kernels.lstm import FusedLayer, plain_layer
+from pong_mcts.kernels.fast_paths import (
+    FusedLSTM,
+    has_hooks,
+    is_eager_on_cpu,
+    is_full_precision,
+    plain_lstm,
+)
 from pong_mcts.ops.losses import as_lengths, is_sequence
 
 State = dict[str, Tensor] | list[dict[str, Tensor]]
@@ -239,8 +244,8 @@ class LSTM(Recurrent, nn.Module):
         wx, wh, bias = self.wx[layer], self.wh[layer], self.bias[layer]
         if is_eager_on_cpu(x, h, c, wx) and len(x) > 1 and _can_fuse(norm_x, norm_h):
             weights = wx, norm_x.weight, norm_x.bias, wh, norm_h.weight, norm_h.bias, bias
-            return FusedLayer.apply(norm_x.eps, x, h, c, *weights)
-        return plain_layer(norm_x(x @ wx) + bias, h, c, lambda state: norm_h(state @ wh))
+            return FusedLSTM.apply(norm_x.eps, x, h, c, *weights)
+        return plain_lstm(norm_x(x @ wx) + bias, h, c, lambda state: norm_h(state @ wh))
 
 
 def _can_fuse(norm_x: Any, norm_h: Any) -> bool:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pong_mcts.errors import check_choice, check_count, check_fraction
-from pong_mcts.kernels.fast_paths import has_hooks, is_eager_on_cpu, layer_types
-from pong_mcts.kernels.layers import linear, through
+from pong_mcts.kernels.fast_paths import has_hooks, is_eager_on_cpu, layer_types, linear, through
 from pong_mcts.nets.frames import CHANNELS, PATTERNS, FrameEncoder, Readout, court, smooth_patterns
 from pong_mcts.spec import FRAME_STACK, HIDDEN_SHAPE, NUM_ACTIONS
 

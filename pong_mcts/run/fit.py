@@ -14,7 +14,7 @@ from torch import nn
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.nets.checkpoint import Checkpoint, class_name, weights_path
-from pong_mcts.nets.modules import device_of
+from pong_mcts.nets.modules import device_of, pick_device, running_on
 from pong_mcts.nets.optimiser import Muon
 from pong_mcts.run.code import Code, code_of
 from pong_mcts.run.run import Identity, Run, started_otherwise
@@ -24,7 +24,6 @@ from pong_mcts.runtime.torch_state import seeded
 from pong_mcts.spec import ASSETS, MODEL_FILE, STATE_FILE
 from pong_mcts.train.attributes import saved_attributes
 from pong_mcts.train.data import Data, Splits, TrainingData, open_splits, reading_only
-from pong_mcts.train.device import pick_device, running_on
 from pong_mcts.train.loop import MONITORING_OPTIONS, Monitoring, train
 from pong_mcts.train.method import HOOKS, SHARED_NAMES, Method, Training, check_hooks, returned
 from pong_mcts.train.methods import METHODS, builtin_name, find_method, names_of

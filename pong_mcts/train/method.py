@@ -19,12 +19,11 @@ from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.errors import UsageError
 from pong_mcts.nets.checkpoint import Checkpoint
 from pong_mcts.nets.modules import can_pin, device_of, unwrapped
-from pong_mcts.nets.optimiser import Muon, descend, learning_rate, weighted_sum
+from pong_mcts.nets.optimiser import Backlog, Muon, descend, learning_rate, weighted_sum
 from pong_mcts.nets.policy import CustomPolicy, PolicyConfig, PolicyNetwork, new_policy
 from pong_mcts.nets.world_model import WorldModel
 from pong_mcts.ops.losses import Term, search_targets
 from pong_mcts.runtime.ranks import Ranks
-from pong_mcts.train.device import Backlog
 from pong_mcts.train.settings import Settings, shown
 from pong_mcts.train.stage import Stage
 

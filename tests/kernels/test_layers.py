@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from pong_mcts.kernels.layers import causal_attention, linear
+from pong_mcts.kernels.fast_paths import causal_attention, linear
 
 
 def with_gradients(function, *inputs):

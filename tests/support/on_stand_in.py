@@ -18,8 +18,9 @@ import torch
 from own_methods import OwnNetwork
 from torch.utils._pytree import tree_map
 
+from pong_mcts.nets.modules import pick_device
+from pong_mcts.nets.optimiser import Backlog
 from pong_mcts.nets.recurrent import get_lstm
-from pong_mcts.train.device import Backlog, pick_device
 from pong_mcts.train.methods import METHODS
 from pong_mcts.train.stage import Curve
 

@@ -15,7 +15,7 @@ from pong_mcts.agents.policy import PolicyAgent
 from pong_mcts.batching.batch import Batch
 from pong_mcts.batching.loader import Loader, make_loader
 from pong_mcts.game.agent import Decision
-from pong_mcts.kernels.layers import causal_attention, linear, through
+from pong_mcts.kernels.fast_paths import causal_attention, linear, through
 from pong_mcts.nets.frames import FrameEncoder, Readout, court, read_features
 from pong_mcts.nets.modules import device_of
 from pong_mcts.nets.policy import PolicyNetwork
