@@ -55,6 +55,11 @@ _REPLAYED_AT_ONCE = 32  # Few enough frames to stay in the processor's cache.
 # The byte of a frame that each court pixel is; and each word's first court pixel, then their count.
 _COURT_BYTES = np.arange(WORDS * 8).reshape(FRAME_SHAPE)[COURT].ravel()
 _FIRST_PIXELS = _COURT_BYTES.searchsorted(np.arange(WORDS + 1) * 8)
+_FIRST_WORD, _LAST_WORD = _COURT_BYTES[0] // 8, _COURT_BYTES[-1] // 8
+# `[WORDS, 3]`: the court pixels in each word, and their places in its little-endian bits.
+# Where a word has only two, the second is repeated, because a loop of fixed length is faster.
+_PIXELS = np.minimum(_FIRST_PIXELS[:-1, None] + np.arange(3), _FIRST_PIXELS[1:, None] - 1)
+_PIXELS, _SHIFTS = _PIXELS.astype(np.uint16), (_COURT_BYTES[_PIXELS] % 8 * 8).astype(np.uint8)
 
 # Encoded frames are these arrays. Frame `i` is `background` with `words[j]` at `places[j]`, for
 # each `j` from `ends[i - 1]` to before `ends[i]`.
@@ -95,10 +100,9 @@ class Decoder:
         """The frames of `rows` `[n]`, or only their `COURT` if `cropped`."""
         out = np.empty((len(rows), *(COURT_SHAPE if cropped else FRAME_SHAPE)), np.uint8)
         if cropped:
-            background, ends, places, words = self._code
+            background, *changes = self._code
             blank = background.view(np.uint8).reshape(FRAME_SHAPE)[COURT].ravel()
-            code = blank, ends, places, words.view(np.uint8)
-            _compiled(_court_loop)(rows, code, out.reshape(len(rows), -1))
+            _compiled(_court_loop)(rows, (blank, *changes), out.reshape(len(rows), -1))
         else:
             self._decoded += len(rows)
             decode = _compiled(_frame_loop) if self._decoded > _MANY_FRAMES else _with_numpy
@@ -136,7 +140,7 @@ def _frame_loop(rows: np.ndarray, code: Code, out: np.ndarray) -> None:
 
 
 def _court_loop(rows: np.ndarray, code: Code, out: np.ndarray) -> None:
-    blank, ends, places, word_bytes = code
+    blank, ends, places, words = code
     for i, row in enumerate(rows):
         court = out[i]
         if row < 0:
@@ -144,9 +148,12 @@ def _court_loop(rows: np.ndarray, code: Code, out: np.ndarray) -> None:
             continue
         for pixel in range(len(blank)):
             court[pixel] = blank[pixel]
-        for entry in range(ends[row - 1] if row else 0, ends[row]):
-            for pixel in range(_FIRST_PIXELS[places[entry]], _FIRST_PIXELS[places[entry] + 1]):
-                court[pixel] = word_bytes[8 * entry + (_COURT_BYTES[pixel] & 7)]
+        # Unsigned indices spare the checks for negative ones.
+        for entry in range(np.uint64(ends[row - 1] if row else 0), np.uint64(ends[row])):
+            place, word = places[entry], words[entry]
+            if _FIRST_WORD <= place <= _LAST_WORD:
+                for k in range(3):
+                    court[_PIXELS[place, k]] = word >> _SHIFTS[place, k]
 
 
 def usual_columns(games: "Games") -> list[str]:

@@ -144,6 +144,7 @@ def test_the_frame_code_is_lossless(seed, density):
     for decoder._decoded in (0, 10**9):  # With NumPy, and compiled.
         out = decoder(order)
         assert np.array_equal(out, frames[order] * (order >= 0)[:, None, None, None])
+    assert np.array_equal(decoder(order, cropped=True), out[:, 16:88, :, 1])
 
 
 def first_batch(folder):
