@@ -18,7 +18,7 @@ MAX_PARALLEL_GAMES = 1024
 EARLIER = FRAME_STACK - 1  # The frames that a segment holds from before its first observation.
 # The hooks of `Method` that only a dataset's batches go through.
 DATA_HOOKS = (
-    *("needs", "adapted", "for_gumbel", "for_exploring", "for_games", "loader", "calibrate"),
+    *("needs", "adapted", "for_gumbel", "for_games", "loader", "calibrate"),
     *("to_device", "prepare", "validation_batches", "logits", "targets"),
 )
 

@@ -105,7 +105,7 @@ class TrainingData:
         if any(map(_is_by_gumbel, games)):
             method = method.for_gumbel()
         if "behaviour_logprob" in method.needs() and _is_exploring(games):
-            method = method.for_exploring()
+            method = method.with_defaults(method.EXPLORING_DEFAULTS)
         method, ids = _choose(method, games)
         self.method = method.model_copy(update=kept)
         self.loader = self._training_loader(games.select(ids), device)

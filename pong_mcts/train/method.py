@@ -8,6 +8,7 @@ from functools import partial
 from inspect import getattr_static, isabstract, isfunction, isroutine, signature
 from itertools import chain, islice, repeat
 from numbers import Real
+from statistics import fmean
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 import torch
@@ -29,6 +30,7 @@ from pong_mcts.train.stage import Stage
 
 _SAVE_EVERY = 500  # Batches between the checkpoints that a run resumes from.
 _VALIDATION_BATCHES = 20
+_EXPERT_RETURN = 15  # Games with a higher mean return have too few lost points to learn values.
 
 # Learns from a batch, given the steps done before it, and returns the numbers to log.
 Update: TypeAlias = Callable[[Any, int], Mapping[str, Tensor | float]]
@@ -80,6 +82,9 @@ class Method(Settings):
             does a network that is passed to `fit`.
         SAMPLES: Whether its player gives logits, which are sampled at temperature 0.25. If not,
             it plays the highest score. The setting `temperature` comes before either.
+        EXPERT_DEFAULTS: Other defaults for some settings, if the games' mean return is above 15.
+        EXPLORING_DEFAULTS: The same, if it needs the column `behaviour_logprob` and most of the
+            data's actions had a probability below a half. They come first.
         ROUND: The number of updates on each batch of the loader.
         UNIT: What `steps` counts: `update`, or `step` for steps of play.
         UNUSED_HOOKS: The hooks that it never calls. A subclass that overrides one is refused.
@@ -90,6 +95,8 @@ class Method(Settings):
     TAKES_NETWORK: ClassVar[bool] = True
     CROPPED: ClassVar[bool] = False
     SAMPLES: ClassVar[bool] = False
+    EXPERT_DEFAULTS: ClassVar[Mapping[str, Any]] = {}
+    EXPLORING_DEFAULTS: ClassVar[Mapping[str, Any]] = {}
     ROUND: ClassVar[int] = 1
     UNIT: ClassVar[str] = "update"
     UNUSED_HOOKS: ClassVar[tuple[str, ...]] = ()
@@ -122,7 +129,15 @@ class Method(Settings):
     def label(self, name: str) -> str:
         """Its name in tables: `name`, followed by the settings that are not the defaults."""
         defaults = self.defaults()
-        return " ".join([name, *shown(self, [k for k, value in self if value != defaults[k]])])
+        changed = {k for k, value in self if value != defaults[k]}
+        # If a default follows the data, any value that was given for it may be another.
+        fixed = self.model_fields_set & {*self.EXPERT_DEFAULTS, *self.EXPLORING_DEFAULTS}
+        return " ".join([name, *shown(self, changed | fixed)])
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """These settings, with `defaults` in place of those that were not given."""
+        unset = defaults.keys() - self.model_fields_set
+        return self.model_copy(update={name: defaults[name] for name in unset})
 
     def needs(self) -> tuple[str, ...]:
         """`COLUMNS`, and any further columns that these settings need."""
@@ -130,7 +145,8 @@ class Method(Settings):
 
     def for_games(self, returns: Mapping[int, float]) -> tuple[Self, list[int]]:
         """Given each game's return by its id, the settings to train with and the games to use."""
-        return self, list(returns)
+        is_expert = fmean(returns.values()) > _EXPERT_RETURN
+        return self.with_defaults(self.EXPERT_DEFAULTS) if is_expert else self, list(returns)
 
     def adapted(self, columns: Collection[str]) -> Self:
         """These settings, with those filled in that depend on the data's columns."""
@@ -138,13 +154,6 @@ class Method(Settings):
 
     def for_gumbel(self) -> Self:
         """These settings, adapted to data from Gumbel search, whose visit counts are no policy."""
-        return self
-
-    def for_exploring(self) -> Self:
-        """These settings, adapted to data in which most actions had a probability below a half.
-
-        It is called only if the method needs the column `behaviour_logprob`.
-        """
         return self
 
     def starting_from(self, checkpoint: Checkpoint) -> Self:

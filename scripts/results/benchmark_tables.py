@@ -15,7 +15,7 @@ from pong_mcts.ops.intervals import mean_of_runs
 from pong_mcts.run.scores import Score
 from results.candidates import CANDIDATES
 from results.pages import interval_text, mean_return_text, table
-from results.plan import SEARCHING_AGENTS, TUNED, USES_MORE, stored
+from results.plan import SAME_AS_TUNED, SEARCHING_AGENTS, TUNED, USES_MORE, stored
 from results.tuning import stored_tunings
 
 TASK_HEADINGS = [f"`{task}`" for task in TASKS]
@@ -89,7 +89,7 @@ def agents_table() -> str:
 def defaults_table() -> str:
     def cell(name: str, task: str) -> str:
         if not (default := stored(name=name, task=task, seed=0)):
-            return ""
+            return "as tuned" if task in SAME_AS_TUNED.get(name, ()) else ""
         gap = mean(default) - mean(stored(name=f"{name} tuned", task=task))
         return f"{mean(default):.1f} ({gap:+.1f})"
 

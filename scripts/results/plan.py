@@ -22,6 +22,16 @@ USES_MORE = {
     "muzero": tuple(TASKS),
     "dyna": tuple(TASKS),
 }
+# On these tasks a method's defaults are its tuned settings, so they need no run of their own.
+SAME_AS_TUNED = {
+    "bc": ("medium-expert",),
+    "filtered-bc": ("medium", "replay"),
+    "impala": ("noisy", "medium-expert"),
+    "bcq": ("expert-small", "medium-expert"),
+    "cql": ("expert", "expert-small", "medium"),
+    "iql": ("medium", "replay"),
+    "dt": ("noisy",),
+}
 # Procedure cloning with another target in place of the hidden state.
 CONTROLS = {"pc-random": RandomFeatures, "pc-positions": ObjectPositions}
 SEARCHING_AGENTS = "expert", "self-taught", "medium"
@@ -59,7 +69,7 @@ def planned() -> Iterator[Reported]:
         for name in TUNED:
             for seed in range(5) if (name, task) == ("bc", "expert-small") else SEEDS:
                 yield Reported("tuned", f"{name} tuned", name, {"tuned": True}, task, seed)
-            if task not in USES_MORE.get(name, ()):
+            if task not in USES_MORE.get(name, ()) + SAME_AS_TUNED.get(name, ()):
                 yield Reported("defaults", name, name, {}, task)
     for name, tasks in USES_MORE.items():
         for task in tasks:

@@ -1,6 +1,7 @@
 import json
 from collections import defaultdict
 from functools import partial
+from itertools import repeat
 from statistics import fmean
 
 import pytest
@@ -41,7 +42,7 @@ def test_tuned_settings_give_the_weights_of_the_same_settings_by_hand(table, sma
 def test_a_given_setting_replaces_the_tuned_value_and_the_defaults_stay(table):
     assert Setup.of("cql", {"tuned": True, "alpha": 3}, "replay").method.alpha == 3
     assert Setup.of("cql", {"tuned": True, "seed": 2}, "replay").label == "cql tuned"
-    assert Setup.of("cql", {"tuned": False}, "replay").method.alpha == 1.0
+    assert Setup.of("cql", {"tuned": False}, "replay").method.alpha == 0.02
 
 
 def test_a_benchmark_takes_each_tasks_own_settings_under_one_name(table, small_tasks, tmp_path):
@@ -80,27 +81,66 @@ def test_a_missing_entry_is_refused_before_anything_is_built(
     assert not (tmp_path / "out").exists() and not own_cache.exists()
 
 
-def test_the_defaults_are_the_candidates_that_tuned_best_over_all_tasks():
-    returns = defaultdict(lambda: defaultdict(list))
-    for path in ROOT.glob("results/tuning/*.json"):
+def best_candidate(name, tasks):
+    returns = defaultdict(list)
+    for path in ROOT.glob(f"results/tuning/{name}.*.json"):
         tuning = json.loads(path.read_text())
-        for trial in tuning["trials"]:
-            settings = tuning["fixed"] | trial["settings"]
-            returns[tuning["method"]][*settings.items()] += trial["returns"]
-    del returns["muzero"]
-    assert len(returns) == 8
-    for name, trials in returns.items():
-        best = dict(max(trials, key=lambda settings: fmean(trials[settings])))
-        defaults = Setup.of(name, {}).method.record()
-        differing = {key for key, value in best.items() if defaults[key] != value}
-        assert differing <= {"temperature", "labels"}
+        for trial in tuning["trials"] if tuning["task"] in tasks else ():
+            returns[*(tuning["fixed"] | trial["settings"]).items()] += trial["returns"]
+    best = dict(max(returns, key=lambda settings: fmean(returns[settings])))
+    return {k: v for k, v in best.items() if k not in ("temperature", "labels", "auxiliary_weight")}
 
 
-@pytest.mark.parametrize(
-    ("task", "mean_return"), [("replay", -14.7), ("medium-expert", -0.4), ("expert", 20.1)]
-)
-def test_muzeros_defaults_are_those_that_tuned_best_on_each_kind_of_data(task, mean_return):
-    method = Setup.of("muzero", {"auxiliary_weight": 0}).method
-    method = method.for_exploring() if task == "replay" else method
-    adapted, _ = method.for_games({0: mean_return})
-    assert adapted.record() == Setup.of("muzero", {"tuned": True}, task).method.record()
+@pytest.mark.parametrize("name", ["bc", "filtered-bc", "pc", "impala", "iql", "dt"])
+def test_the_defaults_are_the_candidate_that_tuned_best_over_all_tasks(name):
+    defaults = Setup.of(name, {}).method.record()
+    assert defaults.items() >= best_candidate(name, pong_mcts.TASKS).items()
+
+
+@pytest.mark.parametrize("name", ["bcq", "cql", "muzero"])
+def test_defaults_that_follow_the_data_are_the_best_candidate_for_each_kind(name):
+    method, expert = Setup.of(name, {}).method, {"expert", "expert-small"}
+    for mean_return, tasks in (20, expert), (0, pong_mcts.TASKS.keys() - expert):
+        adapted, _ = method.for_games({0: mean_return})
+        assert adapted.record().items() >= best_candidate(name, tasks).items()
+    if name == "muzero":
+        exploring = method.with_defaults(method.EXPLORING_DEFAULTS)
+        assert exploring.record().items() >= best_candidate(name, ["replay"]).items()
+
+
+def test_defaults_that_follow_the_data_give_one_row_and_a_given_value_another(
+    small_tasks, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("pong_mcts.train.method.fmean", lambda returns: next(means))
+    options = {"source": small_tasks, "episodes": 1, "max_steps": 5, "steps": 1, "batch": 4}
+    benchmark = partial(pong_mcts.run_benchmark, "cql", seeds=1, workers=1, **options)
+    for task, mean_return, alpha in ("expert", 20, 1.0), ("replay", -15, 0.02):
+        means = repeat(mean_return)  # The small tasks' games are cut short.
+        for _ in range(2):
+            benchmark([task], out=tmp_path / "default")
+        assert Run.open(tmp_path / f"default/{task}-0").identity.settings["alpha"] == alpha
+    means = repeat(20)
+    benchmark(["expert"], out=tmp_path / "given", alpha=0.02)
+    assert Run.open(tmp_path / "given/expert-0").identity.settings["alpha"] == 0.02
+    rows = pong_mcts.compare([tmp_path / "default", tmp_path / "given"], partial=True).methods
+    assert {name: [*row.cells] for name, row in rows.items()} == {
+        "cql steps=1 batch=4": ["expert", "replay"],
+        "cql steps=1 batch=4 alpha=0.02": ["expert"],
+    }
+    with pytest.raises(UsageError, match="alpha"):
+        benchmark(["expert"], out=tmp_path / "default", alpha=0.02)
+
+
+def test_the_cells_without_a_run_of_the_defaults_have_the_tuned_settings(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from results.plan import SAME_AS_TUNED
+
+    for name, tasks in SAME_AS_TUNED.items():
+        for task in tasks:
+            is_expert = task in ("expert", "expert-small")
+            default = Setup.of(name, {}).method.for_games({0: 20 * is_expert})[0].record()
+            if default["temperature"] is None:
+                default["temperature"] = 0.25
+            if "labels" in default and not is_expert:  # Only the expert's tasks have a search.
+                default["labels"] = "action"
+            assert default == Setup.of(name, {"tuned": True}, task).method.record()

@@ -1,5 +1,7 @@
 """Discrete batch-constrained Q-learning (Fujimoto et al., arXiv 1910.01708)."""
 
+from typing import ClassVar
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -56,6 +58,7 @@ class BatchConstrainedQ(ValueMethod):
 
     TAKES_NETWORK = False
     CROPPED = True
+    EXPERT_DEFAULTS: ClassVar = {"threshold": 0.8}
 
     steps: Updates = 4_000
     learning_rate: Rate = 4e-3
@@ -65,7 +68,7 @@ class BatchConstrainedQ(ValueMethod):
     target_rate: TargetRate = 0.03
     critic_weight: CriticWeight = 10.0
     threshold: float = Field(
-        0.3,
+        0.1,
         ge=0,
         le=1,
         description="How likely an action must be, relative to the most likely one. 0 gives "

@@ -1,5 +1,7 @@
 """Discrete conservative Q-learning (Kumar et al., arXiv 2006.04779), on double Q-learning."""
 
+from typing import ClassVar
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -36,6 +38,7 @@ class ConservativeQ(ValueMethod):
     """The TD error, plus a penalty that lowers the values of actions that the data did not take."""
 
     CROPPED = True
+    EXPERT_DEFAULTS: ClassVar = {"alpha": 1.0}
 
     steps: Updates = 4_000
     learning_rate: Rate = 4e-3
@@ -45,7 +48,7 @@ class ConservativeQ(ValueMethod):
     target_rate: TargetRate = 0.03
     critic_weight: CriticWeight = 10.0
     alpha: float = Field(
-        1.0, ge=0, description="The weight of the conservative penalty, relative to the TD error."
+        0.02, ge=0, description="The weight of the conservative penalty, relative to the TD error."
     )
     temperature: Temperature = 0.0
 

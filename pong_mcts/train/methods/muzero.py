@@ -4,11 +4,9 @@ Every target comes from searching the steps again with the current weights.
 """
 
 import math
-from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
-from statistics import fmean
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -52,20 +50,6 @@ _ENCODED_AT_ONCE, _SEARCHED_AT_ONCE = 256, 128
 # Pixels in one unit of a position's target and of a speed's; and the middle of a frame.
 _POSITION, _SPEED, _MIDDLE = 20.0, 5.0, 50.0
 _TOO_FAST = 20  # Pixels in a step. Nothing moves so far: the ball was served again.
-# Offline, on data that shows what other actions lead to, search can be trusted to improve on it.
-EXPLORING_DEFAULTS: dict[str, Any] = {"window": 64, "threshold": 0.0, "correction": 1.0}
-# Games with a mean return above this have too few lost points to learn values from.
-_EXPERT_RETURN = 15
-EXPERT_DEFAULTS: dict[str, Any] = {
-    "window": 4,
-    "cloning": 1.0,
-    "threshold": 0.8,
-    "simulations": 8,
-    "policy_weight": 10.0,
-    "value_weight": 3.0,
-    "learning_rate": 4e-3,
-    "weight_decay": 0.1,
-}
 
 
 class Targets(NamedTuple):
@@ -287,13 +271,23 @@ class OfflineMuZero(MuZero):
     Nothing corrects an offline model about actions that the data lacks, and search is drawn to its
     errors there. So the prior partly clones the data, and `threshold` keeps search to the actions
     that the prior finds likely. The defaults follow the data. If its player explores, search is
-    free (`EXPLORING_DEFAULTS`). If its player hardly loses a point, the prior only clones, and
-    search stays close to it (`EXPERT_DEFAULTS`).
+    free. If its player hardly loses a point, the prior only clones, and search stays close to it.
     """
 
     CONFIG = "mixed"
     COLUMNS = ("reward", "behaviour_logprob")
     ROUND = 25
+    EXPLORING_DEFAULTS: ClassVar = {"window": 64, "threshold": 0.0, "correction": 1.0}
+    EXPERT_DEFAULTS: ClassVar = {
+        "window": 4,
+        "cloning": 1.0,
+        "threshold": 0.8,
+        "simulations": 8,
+        "policy_weight": 10.0,
+        "value_weight": 3.0,
+        "learning_rate": 4e-3,
+        "weight_decay": 0.1,
+    }
 
     steps: Updates = 3_000
     simulations: int = Field(
@@ -320,17 +314,6 @@ class OfflineMuZero(MuZero):
         description="Consecutive steps that are reanalysed together. Short windows make a round's "
         "samples less correlated, and long ones let value targets look further ahead.",
     )
-
-    def for_exploring(self) -> Self:
-        return self._with_defaults(EXPLORING_DEFAULTS)
-
-    def for_games(self, returns: Mapping[int, float]) -> tuple[Self, list[int]]:
-        is_expert = fmean(returns.values()) > _EXPERT_RETURN
-        return self._with_defaults(EXPERT_DEFAULTS if is_expert else {}), list(returns)
-
-    def _with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        unset = defaults.keys() - self.model_fields_set
-        return self.model_copy(update={name: defaults[name] for name in unset})
 
     def loader(self) -> partial[Loader[Batch]]:
         size, rest = divmod(self.batch * _STEPS_PER_UNROLL, self.window)

@@ -26,7 +26,8 @@ from pong_mcts.train.value_method import ADVANTAGE_SCALE
 def prepared(name, data, **settings):
     """A method, its network with every weight scrambled, and a batch with a point in it."""
     torch.manual_seed(0)
-    method = find_method(name)(**settings).for_exploring()
+    method = find_method(name)(**settings)
+    method = method.with_defaults(method.EXPLORING_DEFAULTS)
     network = method.network(None)
     for weight in network.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
