@@ -14,7 +14,7 @@ import pickle
 import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial, partialmethod
@@ -34,6 +34,7 @@ from typing import Any, NamedTuple
 import torch
 from pydantic import BaseModel
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from pong_mcts.nets.modules import unwrapped
 from pong_mcts.runtime.files import sha256_file
@@ -127,14 +128,16 @@ class Code:
         return Code, (self.hashes, self._roots)
 
 
-def code_of(method: object, network: nn.Module | None = None) -> Code:
+def code_of(method: object, network: nn.Module | None = None, settings: object = ()) -> Code:
     """Hash a subclass of `Method`, a function or any other callable, before it has run.
 
     Args:
         network: One that the user passed to `fit`. Its weights are left out, because a resumed
             run replaces them.
+        settings: Those of a user's method, in any dicts and lists. The files that they name count.
     """
-    roots = method, None if network is None else unwrapped(network)
+    texts = [str(value) for value in tree_leaves(settings) if isinstance(value, str | PurePath)]
+    roots = method, unwrapped(network), texts
     walk = _Walk(*roots)
     return Code(walk.hashes(), roots, walk)
 
@@ -154,7 +157,7 @@ def innermost(method: Any) -> Any:
 class _Walk:
     """One visit of everything that a method and a network lead to."""
 
-    def __init__(self, method: object, network: nn.Module | None = None) -> None:
+    def __init__(self, method: object, network: object = None, texts: Sequence[str] = ()) -> None:
         self._found: dict[str, set[str]] = defaultdict(set)
         self._digests: dict[int, tuple[object, str]] = {}
         self._snapshots: dict[int, tuple[object, dict[Any, Any], dict[Any, Any]]] = {}
@@ -170,6 +173,8 @@ class _Walk:
             is_ours = isinstance(root, type) and not self._is_users_class(root)
             if not (root is None or isinstance(root, str) or is_ours):
                 self._waiting.append((getattr(inner, "__name__", type(inner).__name__), root))
+                for text in texts if root is method else ():
+                    self._text(text)
             while self._waiting:
                 name, value = self._waiting.popleft()
                 self._found[name].add(self._digest(value))

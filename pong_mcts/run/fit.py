@@ -266,7 +266,7 @@ def train_run(
         raise UsageError(
             f"The method {setup.name} has a network of its own kind. Leave out `network`."
         )
-    code = code_of(type(setup.method), network=network) if code is None else code
+    code = code or code_of(type(setup.method), network, setup.method.record())
     start, splits = fitting.start(setup), None
     if setup.method.CONFIG is not None:
         if is_one_of_many and task is not None and isinstance(source, list):

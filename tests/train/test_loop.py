@@ -1,6 +1,7 @@
 """The hook `batches`, resuming with a run's stored settings, and the model file."""
 
 import json
+from functools import partial
 from itertools import count
 
 import pytest
@@ -106,6 +107,19 @@ def test_a_subclass_of_impala_resumes_and_is_its_runs_own_player(short_games, tm
     assert fit(Child, short_games, out=tmp_path, resume=True)["steps"] == 4
     run = Run.open(tmp_path)
     assert not run.player(Child).changes and run.player(Mine).changes
+
+
+def test_a_weights_file_that_a_setting_names_is_part_of_the_runs_code(tmp_path):
+    class Distilling(Counting):
+        teachers: tuple[str, ...] = ()
+
+    (teacher := tmp_path / "teacher.pt").write_text("first")
+    train = partial(fit, Distilling, out=tmp_path / "run", resume=True)
+    train(steps=5, teachers=[str(teacher)])
+    train()
+    teacher.write_text("second")
+    with pytest.raises(UsageError, match=r"the file .*teacher\.pt"):
+        train()
 
 
 def test_a_resumed_run_takes_its_stored_settings(cli, small_tasks, tmp_path, monkeypatch):
