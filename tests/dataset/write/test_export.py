@@ -1,5 +1,4 @@
 import gzip
-import json
 import sys
 
 import ale_py
@@ -8,7 +7,6 @@ import gymnasium
 import minari
 import numpy as np
 import pytest
-from oracles import ROOT
 from safetensors.numpy import load_file
 
 import pong_mcts
@@ -51,8 +49,7 @@ def test_minari_loads_every_game_without_loss(short_games, tmp_path, monkeypatch
     env, (started,) = dataset.recover_environment(), dataset.storage.get_episode_metadata([9])
     seen = [env.reset(seed=started["seed"], options=started["options"])[0]]
     np.testing.assert_equal(seen + [env.step(a)[0] for a in game.actions], game.observations)
-    ends = [ROOT / f"results/baselines/{name}.sticky.0.json" for name in ("random", "expert")]
-    means = np.array([np.mean(json.loads(end.read_text())["returns"]) for end in ends])
+    means = np.array([-604, 622]) / 30  # Of random play and of the expert, in 30 sticky games.
     assert minari.get_normalized_score(dataset, means) == pytest.approx([0, 1], abs=1e-3)
 
 
