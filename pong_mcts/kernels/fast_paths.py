@@ -17,7 +17,7 @@ from torch.nn import functional as F
 aten = torch.ops.aten
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+_HAS_MKL_AND_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 # Multiplications below which a call to oneDNN costs more than it saves.
 _LARGE = 128**3
 # Rows from which a batch counts as training's. Play and a dataset's labels have fewer.
@@ -96,8 +96,9 @@ def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     oneDNN comes with torch too, and uses whatever the processor has.
     """
     return (
-        _HAS_BOTH
+        _HAS_MKL_AND_ONEDNN
         and is_eager_on_cpu(inputs, weight)
+        and torch.backends.mkldnn.enabled
         and inputs.numel() * weight.shape[0] >= _LARGE
         and inputs.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")

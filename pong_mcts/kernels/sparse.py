@@ -31,6 +31,7 @@ from pong_mcts.kernels.fast_paths import as_arrays, autograd_backward, needs_aut
 
 SIDE = 24  # Patches along each side of a court. Each convolution halves it.
 PATCH_ROWS, PATCH_COLUMNS = 3, 4
+_HEIGHT, _WIDTH = SIDE * PATCH_ROWS, SIDE * PATCH_COLUMNS
 _STACKS = 16  # In a group.
 _MOST_CHANGED = 0.2  # If a larger fraction of the patches differs, dense convolutions are faster.
 
@@ -46,25 +47,30 @@ class Scan(NamedTuple):
 
 def changed_patches(courts: Tensor, background: int) -> Scan | None:
     """The patches of uint8 `[..., S, 72, 96]` that differ from `background`; `None` if many do."""
+    memory, starts = _frames_in_memory(courts)
+    strides = courts.stride()[-2:]
+    if strides == (3 * _WIDTH, 3):  # One channel of whole frames, which torch would copy slowly.
+        memory, starts = _frames_in_memory(torch.from_numpy(one_channel(memory, starts)))
+    elif strides != (_WIDTH, 1) or len(memory) % 4 or (starts % 4).any():
+        memory, starts = _frames_in_memory(courts.clone(memory_format=torch.contiguous_format))
+    room = int(len(starts) * SIDE**2 * _MOST_CHANGED)
+    indices = np.empty(room, np.int64)
+    pixels = np.empty((room, starts.shape[1], PATCH_ROWS), np.uint32)
+    found = scan(memory.view(np.uint32), starts // 4, background * 0x01010101, indices, pixels)
+    if found < 0:
+        return None
+    return Scan(
+        len(starts), indices[:found], torch.from_numpy(pixels[:found].view(np.uint8)).flatten(1), {}
+    )
+
+
+def _frames_in_memory(courts: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes that `courts` is a view of, and `[stacks, S]`, where each frame starts in them."""
     starts = np.array(courts.storage_offset())
     for size, stride in zip(courts.shape[:-2], courts.stride(), strict=False):
         starts = np.add.outer(starts, np.arange(size) * stride)
-    starts = starts.reshape(-1, courts.shape[-3])
     memory = torch.empty(0, dtype=torch.uint8).set_(courts.untyped_storage()).numpy()
-    room = int(len(starts) * SIDE**2 * _MOST_CHANGED)
-    indices = np.empty(room, np.int64)
-    pixels = np.empty((room, starts.shape[1], PATCH_ROWS, PATCH_COLUMNS), np.uint8)
-    packed = courts.stride()[-2:] == (SIDE * PATCH_COLUMNS, 1)
-    if packed and not (len(memory) % 4 or (starts % 4).any()):
-        words, pixel_words = memory.view(np.uint32), pixels.view(np.uint32)[..., 0]
-        found = scan_words(words, starts // 4, background * 0x01010101, indices, pixel_words)
-    else:
-        found = scan(
-            memory, starts, courts.stride(-2), courts.stride(-1), background, indices, pixels
-        )
-    if found < 0:
-        return None
-    return Scan(len(starts), indices[:found], torch.from_numpy(pixels[:found]).flatten(1), {})
+    return memory, starts.reshape(-1, courts.shape[-3])
 
 
 class Layer(NamedTuple):
@@ -221,10 +227,24 @@ class _Pool(torch.autograd.Function):
 
 
 @compiled
-def scan_words(
+def one_channel(memory: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Courts `[stacks, S, 72, 96]` without gaps: every third byte from each of `starts` on."""
+    courts = np.empty((starts.size, _HEIGHT * _WIDTH), np.uint8)
+    for index, start in enumerate(starts.ravel()):
+        court, frame = courts[index], memory[start:]
+        for pixel in range(_HEIGHT * _WIDTH):
+            court[pixel] = frame[3 * pixel]
+    return courts.reshape(*starts.shape, _HEIGHT, _WIDTH)
+
+
+@compiled
+def scan(
     memory: np.ndarray, starts: np.ndarray, background: int, indices: np.ndarray, pixels: np.ndarray
 ) -> int:
-    """As `scan`, for courts without gaps, in which a patch's row is one word."""
+    """Fill `indices` and `pixels`, and return how many there are; -1 if they do not fit.
+
+    A row of a patch is one 32-bit word, here and in `memory`.
+    """
     changed, found, plain = np.empty(PATCH_ROWS * SIDE**2, np.uint32), 0, np.uint32(background)
     for stack in range(len(starts)):
         for i in range(len(changed)):
@@ -246,51 +266,6 @@ def scan_words(
                         place = starts[stack, frame] + corner + line * SIDE
                         pixels[found, frame, line] = memory[place]
                 found += 1
-    return found
-
-
-@compiled
-def scan(
-    memory: np.ndarray,
-    starts: np.ndarray,
-    down: int,
-    across: int,
-    background: int,
-    indices: np.ndarray,
-    pixels: np.ndarray,
-) -> int:
-    """Fill `indices` and `pixels`, and return how many there are; -1 if they do not fit."""
-    width, found, plain = SIDE * PATCH_COLUMNS, 0, np.uint8(background)
-    # A court is a strided view of frames. Whole rows under a mask are read much faster.
-    mask = np.zeros((width - 1) * across + 1, np.uint8)
-    changed = np.zeros((width - 1) * across + 1, np.uint8)
-    for x in range(width):
-        mask[x * across] = 255
-    for stack in range(len(starts)):
-        for y in range(SIDE):
-            for frame in range(starts.shape[1]):
-                for line in range(PATCH_ROWS):
-                    row = memory[starts[stack, frame] + (y * PATCH_ROWS + line) * down :]
-                    for i in range(len(mask)):
-                        changed[i] |= (row[i] ^ plain) & mask[i]
-            for x in range(SIDE):
-                differs = 0
-                for i in range(x * PATCH_COLUMNS, (x + 1) * PATCH_COLUMNS):
-                    differs |= changed[i * across]
-                if differs == 0:
-                    continue
-                if found == len(indices):
-                    return -1
-                indices[found] = (stack * SIDE + y) * SIDE + x
-                corner = y * PATCH_ROWS * down + x * PATCH_COLUMNS * across
-                for frame in range(starts.shape[1]):
-                    for line in range(PATCH_ROWS):
-                        place = starts[stack, frame] + corner + line * down
-                        for i in range(PATCH_COLUMNS):
-                            pixels[found, frame, line, i] = memory[place + i * across]
-                found += 1
-            for i in range(len(mask)):
-                changed[i] = 0
     return found
 
 

@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from pong_mcts.kernels.fast_paths import causal_attention, linear
+from pong_mcts.nets.world_model import FoldedModel, WorldModel, WorldModelConfig
 
 
 def with_gradients(function, *inputs):
@@ -35,3 +36,17 @@ def test_attention_is_the_softmax_over_earlier_tokens(places, size):
     memory = torch.randn(3, 8, 4 * size, requires_grad=True)
     found = with_gradients(lambda *both: causal_attention(*both, places, 2), queries, memory)
     torch.testing.assert_close(found, with_gradients(literal, queries, memory))
+
+
+def test_a_folded_model_unrolls_as_the_model_does():
+    torch.manual_seed(0)
+    model = WorldModel(WorldModelConfig(width=12)).double()
+    courts, actions = torch.randint(60, 90, (3, 4, 72, 96)).byte(), torch.randint(6, (4, 3))
+    heads = "policy_head", "value_head"
+    weights = [w for name, w in model.named_parameters() if not name.startswith(heads)]
+
+    def unrolled(way):
+        outputs = way.unroll(way.represent(courts), actions)
+        return with_gradients(lambda *_: torch.cat([x.flatten() for x in outputs]), *weights)
+
+    torch.testing.assert_close(unrolled(FoldedModel(model)), unrolled(model))

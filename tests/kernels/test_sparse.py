@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from pong_mcts.kernels.sparse import changed_patches
-from pong_mcts.nets.frames import FrameEncoder, court
+from pong_mcts.nets.frames import FrameEncoder, court, sharing_scans
 
 
 def literal(encoder, courts):
@@ -49,3 +49,17 @@ def test_skipping_the_background_gives_the_convolutions_and_their_gradients(
 def test_another_device_takes_the_plain_way():
     encoder = FrameEncoder(4, sparse=True).to("meta")
     assert encoder(torch.zeros(3, 4, 72, 96, dtype=torch.uint8, device="meta")).shape == (3, 36, 64)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3])
+def test_a_shared_scan_serves_only_the_same_frames_in_any_layout(channels):
+    torch.manual_seed(0)
+    frames = torch.full((3, 4, 72, 96, channels), 72, dtype=torch.uint8)
+    frames[torch.rand(frames.shape) < 1e-3] = 200
+    courts, encoders = frames[..., -1], [FrameEncoder(4, sparse=True).double() for _ in range(2)]
+    with sharing_scans():
+        for encoder in encoders:
+            for part in (courts, courts[:2], courts[::2], courts[1:]):
+                torch.testing.assert_close(encoder(part), literal(encoder, part))
+    courts[0, 0, 0, 0] += 1
+    torch.testing.assert_close(encoders[0](courts), literal(encoders[0], courts))
