@@ -98,7 +98,7 @@ def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     return (
         _HAS_MKL_AND_ONEDNN
         and is_eager_on_cpu(inputs, weight)
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and inputs.numel() * weight.shape[0] >= _LARGE
         and inputs.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
@@ -194,7 +194,7 @@ class _Attention(torch.autograd.Function):
         shares = queries.new_empty(count, heads, queries.shape[1], length).numpy()
         ctx.found = np.arange(length)[places].copy(), shares
         ctx.formula = partial(_attend_plain, places, heads)
-        attend(*as_arrays(queries, memory), *ctx.found, out.numpy())
+        attend(*as_arrays(queries, memory), *ctx.found, *as_arrays(out))
         ctx.save_for_backward(queries, memory)
         return out
 

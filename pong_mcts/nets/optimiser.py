@@ -157,7 +157,7 @@ def _is_matrix(weight: Tensor) -> bool:
 @torch.no_grad()
 def soft_update(target: nn.Module, online: nn.Module, rate: float) -> None:
     """Polyak averaging: `target += rate * (online - target)`. Buffers are copied."""
-    if targets := [*target.parameters()]:
+    if targets := list[Tensor](target.parameters()):
         pairs = zip(targets, online.parameters(), strict=True)
         torch._foreach_lerp_(targets, [weight.to(kept.device) for kept, weight in pairs], rate)
     for target_buffer, buffer in zip(target.buffers(), online.buffers(), strict=True):

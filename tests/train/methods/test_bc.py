@@ -78,10 +78,6 @@ def change_header(path, **changes):
     save_file(tensors, path, {"pong_mcts": json.dumps(header | changes)})
 
 
-def policy_of_width(width):
-    return {"architecture": "policy", "config": {"width": width}}
-
-
 class Trap:
     def __reduce__(self):
         return pytest.fail, ("The checkpoint was unpickled.",)
@@ -97,8 +93,8 @@ class Trap:
         (lambda p: p.unlink(), "no checkpoint"),
         (lambda p: save_file({"w": torch.zeros(1)}, p), "does not describe"),
         (lambda p: change_header(p, format_version=4), "format 4.*Upgrade"),
-        (lambda p: change_header(p, player=policy_of_width(7)), "does not fit"),
-        (lambda p: change_header(p, player=policy_of_width(10**9)), "4,096"),
+        (lambda p: change_header(p, config={"width": 7}), "does not fit"),
+        (lambda p: change_header(p, config={"width": 10**9}), "4,096"),
         (lambda p: change_header(p, kind="training state"), "not a model"),
     ],
 )
