@@ -138,9 +138,12 @@ def test_the_cells_without_a_run_of_the_defaults_have_the_tuned_settings(monkeyp
     for name, tasks in SAME_AS_TUNED.items():
         for task in tasks:
             is_expert = task in ("expert", "expert-small")
-            default = Setup.of(name, {}).method.for_games({0: 20 * is_expert})[0].record()
+            default, tuned = (
+                Setup.of(name, given, task).method.for_games({0: 20 * is_expert})[0].record()
+                for given in ({}, {"tuned": True})
+            )
             if default["temperature"] is None:
                 default["temperature"] = 0.25
             if "labels" in default and not is_expert:  # Only the expert's tasks have a search.
                 default["labels"] = "action"
-            assert default == Setup.of(name, {"tuned": True}, task).method.record()
+            assert default == tuned
