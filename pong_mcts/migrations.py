@@ -84,22 +84,28 @@ def score_fields(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {"player": player}
 
 
-def record_of_score(score: dict[str, Any]) -> dict[str, Any]:
-    """The `run.json` for a score of format 1 from a function or from Ray, which left none."""
-    return {
-        "format_version": FORMAT_VERSIONS["run"],
-        "settings": {name: score[name] for name in ("task", "task_hash", "seed")},
-        "code": None,
-        "label": score["method"],
-        "results": {"seconds": score["seconds"]},
-    }
+def add_run_file(folder: Path, read_score: Any, write_json: Any) -> None:
+    """Write `run.json` for a score of format 1 from a function or from Ray, which left none."""
+    path = min(folder.glob("scores/[!.]*.json"), default=None)
+    if path and not (folder / RUN_FILE).exists():
+        score = read_score(path)
+        settings = {"task": score.task, "task_hash": score.task_hash, "seed": score.seed}
+        record = {"format_version": FORMAT_VERSIONS["run"], "settings": settings, "code": None}
+        record |= {"label": score.method, "results": {"seconds": score.seconds}}
+        write_json(folder / RUN_FILE, record)
 
 
-def tuning_score(file_name: str, trial: tuple[Any, ...]) -> tuple[str, float | None]:
-    """The run and the temperature of a score that `tune` kept beside its runs, in `scores/`."""
-    games = "-".join(map(str, trial))
-    digest, seed, temperature = file_name.removesuffix(f"-{games}.json").split("-", 2)
-    return f"{digest}-{seed}", None if temperature == "None" else float(temperature)
+def move_tuning_scores(out: Path, shares_runs: bool, read_score: Any, score_file: Any) -> None:
+    """Scores of format 1 lay beside the runs of `tune`, and were named for run and temperature."""
+    for path in sorted(out.glob("scores/[!.]*.json")):
+        score = read_score(path)
+        games = "-".join(map(str, score.trial))
+        digest, seed, text = path.name.removesuffix(f"-{games}.json").split("-", 2)
+        temperature = float(text) if shares_runs and text != "None" else None
+        player = score.player.model_copy(update={"temperature": temperature})
+        moved = score_file(out / "runs" / f"{digest}-{seed}", score.trial, player)
+        score.model_copy(update={"player": player}).write(moved)
+        path.unlink(missing_ok=True)
 
 
 def _settings_of_format_1(record: dict[str, Any]) -> dict[str, Any]:

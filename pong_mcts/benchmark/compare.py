@@ -8,12 +8,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pong_mcts.benchmark.comparison import PUBLISHED, Comparison, tabulate
-from pong_mcts.benchmark.grid import TUNING_MARK
+from pong_mcts.benchmark import TUNING_MARK
+from pong_mcts.benchmark.comparison import PRIVILEGED, PUBLISHED, Comparison, tabulate
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import CheckpointError, UsageError, check_choice
 from pong_mcts.game.protocols import PROTOCOLS
-from pong_mcts.nets.checkpoint import MODEL_FILE
 from pong_mcts.run.run import Run
 from pong_mcts.run.scores import (
     NO_TASK,
@@ -27,13 +26,12 @@ from pong_mcts.run.scores import (
 )
 from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import PATIENCE, progress_bar, say, say_if_slow
-from pong_mcts.spec import ASSETS
+from pong_mcts.spec import ASSETS, MODEL_FILE, RUN_FILE
 from pong_mcts.train.method import Method
 from pong_mcts.train.methods import METHODS
-from pong_mcts.train.stage import RUN_FILE
 
 # The scores of our published table, in the repository's `results`, which a wheel has in its assets.
-_PUBLISHED_FILES = "tuned/*.json", "benchmark/dyna.*.json"
+_PUBLISHED_FILES = "tuned/*.json", *(f"benchmark/{name}.*.json" for name in PRIVILEGED)
 _NAMED = 10  # A message counts more paths than this by folder. The JSON names them all.
 _PER_RUN = "seed", "data"
 
@@ -93,13 +91,15 @@ def compare(
     protocol: str | None = None,
     partial: bool = False,
     workers: int = 1,
+    device: str | None = None,
     method: Iterable[type[Method]] | type[Method] | None = None,
 ) -> Comparison:
     """Compare runs that were trained on the same tasks and scored on the same games.
 
     A run that has no score yet plays the same games as the others, or else the benchmark's 30
     sticky games, and keeps that score. Every score that is found is checked, and is then either
-    used or named as left out. Runs share a row only if their code, settings and players agree.
+    used or named as left out, as are unfinished runs and the folders of `tune`. Runs share a row
+    only if their code, settings and players agree.
 
     Args:
         runs: Runs, folders from `run_benchmark`, score files, or folders with those at any depth.
@@ -107,6 +107,7 @@ def compare(
         tasks: Use only the runs on these tasks.
         protocol: Use only the scores under this protocol. A run that has none plays it.
         partial: Allow methods that lack some of the tasks.
+        workers, device: As for `evaluate`, for the runs that must still play.
         method: Your own subclass of `Method`, or several, for their runs that must still play.
             Each run takes the class of its name.
     """
@@ -121,12 +122,11 @@ def compare(
             _check_can_join_baselines(found, protocol, names)
             found = _on_games(found, Trial().__eq__, f"on {Trial()}", left_out)
         elif protocol is not None:
-            found = _on_games(
-                found, lambda t: t.protocol == protocol, f"under {protocol}", left_out
-            )
+            wanted = f"under {protocol}"
+            found = _on_games(found, lambda trial: trial.protocol == protocol, wanted, left_out)
         if not (found or (baselines and not paths)):
             raise UsageError("There is nothing to compare. Name some runs or scores.")
-        if found and names is not None:
+        if names is not None:
             found = _on_tasks(found, names, left_out)
         found = _in_rows(found)
         _check_duplicates(found)
@@ -145,7 +145,7 @@ def compare(
     for number, (one, run) in enumerate(unscored, 1):
         say(f"Scoring run {number} of {len(unscored)}, {run.folder}, on {trial}.")
         kind = classes.get(run.identity.settings.get("method", ""))
-        one.scores[one.place] = run.score(trial, run.player(kind), kind, workers)
+        one.scores[one.place] = run.score(trial, run.player(kind), kind, workers, device)
     scores = [
         score.model_copy(update={"method": one.name})
         for one in found
@@ -165,17 +165,14 @@ def published_scores() -> dict[Path, Score]:
 
 def _baselines(found: Sequence[Found], tasks: Collection[str]) -> list[Score]:
     """Our scores on `tasks`. They never share a row with the user's, whose seeds are the same."""
-    for task in tasks if not found else ():
-        check_choice("task", task, TASKS)
+    if not any(task in TASKS for task in tasks):
+        raise UsageError(f"We have baselines only on the tasks {', '.join(TASKS)}.")
     used, taken = {path for one in found for path in one.scores}, {one.name for one in found}
-    scores = [
+    return [
         score.model_copy(update={"method": score.method + PUBLISHED * (score.method in taken)})
         for path, score in published_scores().items()
         if score.task in tasks and path.resolve() not in used
     ]
-    if not any(task in TASKS for task in tasks):
-        raise UsageError(f"We have baselines only on the tasks {', '.join(TASKS)}.")
-    return scores
 
 
 def _check_can_join_baselines(
@@ -341,7 +338,7 @@ def _on_games(
 
 def _on_tasks(found: list[Found], names: list[str], left_out: LeftOut) -> list[Found]:
     for name in names or [""]:
-        check_choice("task", name, sorted({one.task for one in found}))
+        check_choice("task", name, sorted({one.task for one in found}) or TASKS)
     for one in found:
         if one.task not in names:
             left_out.add(one.scores or [one.place], "other tasks")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pong_mcts.benchmark import formats, plots
+from pong_mcts.benchmark import formats
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.errors import UsageError, check_choice
 from pong_mcts.game.protocols import PROTOCOLS
@@ -23,9 +23,15 @@ from pong_mcts.runtime.files import StrPath
 from pong_mcts.runtime.progress import say
 from pong_mcts.train.methods import METHODS
 
-TUNED_PRIOR = "muzero tuned-prior"  # Our row for the tuned `muzero` when it plays without search.
 PUBLISHED = " (published)"  # Ends the name of one of our rows if a user's row has that name too.
-_BASELINES = {*METHODS, *(f"{name} tuned" for name in METHODS), TUNED_PRIOR}
+_BASELINES = {*METHODS, *(f"{name} tuned" for name in METHODS)}
+# With their default settings these methods learn from more than pixels and actions.
+PRIVILEGED = {
+    "bc": "learns the search's visit counts",
+    "pc": "learns the search's visit counts and hidden states",
+    "muzero": "has an auxiliary loss on object positions",
+    "dyna": "is given object positions",
+}
 
 _Returns = dict[str, dict[int, list[float]]]  # One method's, by task and then by seed.
 
@@ -76,6 +82,7 @@ class Comparison:
         against: The row that the differences are from, if one was chosen.
         left_out: The reason for each path that was found and is not in the table.
         baselines: The names of the rows that are our methods with our settings.
+        privileged: What each of those uses beside pixels and actions, if anything. They come last.
     """
 
     trial: Trial
@@ -85,6 +92,7 @@ class Comparison:
     against: str | None = None
     left_out: dict[str, str] = field(default_factory=dict, compare=False)
     baselines: list[str] = field(default_factory=list, compare=False)
+    privileged: dict[str, str] = field(default_factory=dict, compare=False)
     _scores: Sequence[Score] = field(default=(), compare=False)
 
     def __repr__(self) -> str:
@@ -95,17 +103,28 @@ class Comparison:
 
     def renamed(self, names: Mapping[str, str]) -> "Comparison":
         """This comparison, with new names for the rows whose old ones are the keys of `names`."""
-        new = _new_names([*self.methods], names)
+        for old, name in names.items():
+            check_choice("row", old, self.methods)
+            if not (isinstance(name, str) and name.strip()):
+                raise UsageError(f"The new name of {old!r} must be some text, got {name!r:.80}.")
+        new = {old: names.get(old, old) for old in self.methods}
+        if len({*new.values()}) < len(new):
+            raise UsageError("Two rows would have one name. Give each a name of its own.")
         scores = [score.model_copy(update={"method": new[score.method]}) for score in self._scores]
-        found = _tabulate(scores, self.against and new[self.against])
+        against = self.against and new[self.against]
         return replace(
-            found, left_out=self.left_out, baselines=[*map(new.__getitem__, self.baselines)]
+            self,
+            methods=_rows(scores, [*self.tasks], against),
+            against=against,
+            baselines=[new[name] for name in self.baselines],
+            privileged={new[name]: what for name, what in self.privileged.items()},
+            _scores=scores,
         )
 
     def differences_from(self, row: str) -> "Comparison":
         """This comparison, with each other row's paired differences from `row`."""
         check_choice("row", row, self.methods)
-        return replace(self, methods=_tabulate(self._scores, row).methods, against=row)
+        return replace(self, methods=_rows(self._scores, [*self.tasks], row), against=row)
 
     def to_dict(self) -> dict[str, Any]:
         """The comparison as plain values, ready for JSON."""
@@ -134,7 +153,7 @@ class Comparison:
 
     def plot(self, path: StrPath | None = None) -> Any:
         """The table as a Matplotlib `Figure`. It also replaces the file `path`, if one is given."""
-        return plots.saved(plots.scores_figure(self), path)
+        return formats.saved(formats.scores_figure(self), path)
 
     def plot_curves(self, path: StrPath | None = None, metric: str = "mean_return") -> Any:
         """As `plot`, for each method's learning curve on each task, with a band over its seeds.
@@ -142,29 +161,41 @@ class Comparison:
         Args:
             metric: A loss, or `mean_return`, which runs record if they are given `eval_every`.
         """
-        return plots.saved(plots.curves_figure(self, self._scores, metric), path)
+        return formats.saved(formats.curves_figure(self, self._scores, metric), path)
 
 
 def tabulate(scores: Sequence[Score]) -> Comparison:
     """Summarise scores that are all of the same games."""
-    scores, seen = sorted(scores, key=lambda score: (score.method, score.seed)), set()
+    # `bc` has nothing more to learn from on a task that withholds the search's results.
+    searched = {name for name, task in TASKS.items() if "visit_counts" in task.columns}
+    privileged = {
+        score.method: what
+        for name, what in PRIVILEGED.items()
+        for score in scores
+        if score.method.removesuffix(PUBLISHED) == name and (name != "bc" or score.task in searched)
+    }
+    places = {name: place for place, name in enumerate(privileged, 1)}
+    scores, seen = sorted(scores, key=lambda s: (places.get(s.method, 0), s.method, s.seed)), set()
     for score in scores:
-        if (run := (score.method, score.task, *score.returns)) in seen and len(
-            {*score.returns}
-        ) > 2:
+        run = score.method, score.task, *score.returns
+        if run in seen and len({*score.returns}) > 2:
             say(
                 f"Seed {score.seed} of {score.method!r} on {score.task} has the same return in "
                 "every game as an earlier seed. Check that the method uses its seed."
             )
         seen.add(run)
-    return _tabulate(scores, None)
-
-
-def _tabulate(scores: Sequence[Score], against: str | None) -> Comparison:
-    trial, hashes = scores[0].trial, {score.task: score.task_hash for score in scores}
+    hashes = {score.task: score.task_hash for score in scores}
     tasks = {name: hashes[name] for name in (*TASKS, *sorted(hashes)) if name in hashes}
+    rows = _rows(scores, [*tasks], None)
+    versions = sorted({version for score in scores for version in score.versions})
+    ours = [name for name in rows if name.removesuffix(PUBLISHED) in _BASELINES]
+    return Comparison(scores[0].trial, tasks, rows, versions, None, {}, ours, privileged, scores)
+
+
+def _rows(scores: Sequence[Score], tasks: Sequence[str], against: str | None) -> dict[str, Row]:
     # The scale is that of whole games. On it, random play scores about 50 in a game of no steps.
-    normalised, is_whole = PROTOCOLS[trial.protocol].normalised, all(s.is_whole for s in scores)
+    normalised = PROTOCOLS[scores[0].trial.protocol].normalised
+    is_whole = all(score.is_whole for score in scores)
     returns: dict[str, _Returns] = defaultdict(dict)
     for score in scores:
         returns[score.method].setdefault(score.task, {})[score.seed] = score.returns
@@ -192,23 +223,9 @@ def _tabulate(scores: Sequence[Score], against: str | None) -> Comparison:
         iqm = stratified_iqm(own).clipped(normalised(-MAX_RETURN), normalised(MAX_RETURN))
         rivals = (other for other in complete if other != method)
         improvement = {o: probability_of_improvement(own, complete[o]) for o in rivals}
-        return Row(cells, iqm if is_whole else None, improvement, difference(method, [*tasks]))
+        return Row(cells, iqm if is_whole else None, improvement, difference(method, tasks))
 
-    rows = {method: row(method) for method in returns}
-    versions = sorted({version for score in scores for version in score.versions})
-    ours = [name for name in rows if name.removesuffix(PUBLISHED) in _BASELINES]
-    return Comparison(trial, tasks, rows, versions, against, baselines=ours, _scores=scores)
-
-
-def _new_names(rows: Sequence[str], rename: Mapping[str, str]) -> dict[str, str]:
-    for old, new in rename.items():
-        check_choice("row", old, rows)
-        if not (isinstance(new, str) and new.strip()):
-            raise UsageError(f"The new name of {old!r} must be some text, got {new!r:.80}.")
-    names = {old: rename.get(old, old) for old in rows}
-    if len({*names.values()}) < len(names):
-        raise UsageError("Two rows would have one name. Give each a name of its own.")
-    return names
+    return {method: row(method) for method in returns}
 
 
 def _paired_difference(own: _Returns, other: _Returns, tasks: Sequence[str]) -> Interval | None:

@@ -1,43 +1,45 @@
-"""A `Comparison` as tables. Methods' names are users' text, and are always escaped."""
+"""A `Comparison` as tables and plots. Methods' names are users' text, and are always escaped."""
 
 from __future__ import annotations
 
 import csv
 import html
 import io
+import json
 import re
 import textwrap
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+import numpy as np
 
-from pong_mcts.errors import UsageError
+from pong_mcts.errors import DataError, UsageError, summary
 from pong_mcts.game.protocols import PROTOCOLS
 from pong_mcts.ops.intervals import Interval
-from pong_mcts.runtime.files import check_new_file
+from pong_mcts.runtime.files import StrPath, check_new_file, staged_file
+from pong_mcts.runtime.progress import aligned, say
 from pong_mcts.spec import VERSION
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from pong_mcts.benchmark.comparison import Cell, Comparison
     from pong_mcts.run.scores import Score
 
 _LATEX = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater"}
 _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"  # Those that LaTeX has a command for.
 _PICTURES = ".png", ".pdf", ".svg"
+_PANELS_IN_A_ROW = 3
 _IMPROVEMENT = (
     "Probability of improvement: how often a run of the row's method beats a run of the column's, "
     "on a task chosen at random."
 )
 Lines = Sequence[Sequence[str]]
-Columns = list[
-    tuple[str, list["_Shown | None"]]
-]  # Each one's title, and its entry for each method.
+Columns = list[tuple[str, list["_Shown | None"]]]  # Each one's title, and each method's entry.
 
 
 class _Shown(NamedTuple):
@@ -51,7 +53,7 @@ class _Shown(NamedTuple):
         return f"{self.interval.value:.1f}{bounds}{self.star}"
 
 
-def is_normalised(found: Comparison) -> bool:
+def _is_normalised(found: Comparison) -> bool:
     """Whether the cells have normalised scores. All have, or none."""
     return any(c.normalised_score for row in found.methods.values() for c in row.cells.values())
 
@@ -66,14 +68,14 @@ def _columns(found: Comparison, of_cell: str, of_row: str, last_title: str) -> C
     for task in found.tasks:
         cells = (row.cells.get(task) for row in rows)
         entries = [shown(getattr(cell, of_cell), cell) if cell else None for cell in cells]
-        columns.append((printable(task), entries))
+        columns.append((_printable(task), entries))
     overall = [shown(getattr(row, of_row), *row.cells.values()) for row in rows]
     return columns + [(last_title, overall)] * (len(columns) > 1 and any(overall))
 
 
-def score_columns(found: Comparison) -> Columns:
+def _score_columns(found: Comparison) -> Columns:
     return _columns(
-        found, "normalised_score" if is_normalised(found) else "mean_return", "iqm", "IQM"
+        found, "normalised_score" if _is_normalised(found) else "mean_return", "iqm", "IQM"
     )
 
 
@@ -81,45 +83,46 @@ def _difference_columns(found: Comparison) -> Columns:
     return _columns(found, "difference", "difference", "Mean")
 
 
-def printable(text: str) -> str:
+def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def seed_counts(found: Comparison) -> set[int]:
+def _seed_counts(found: Comparison) -> set[int]:
     return {cell.seeds for row in found.methods.values() for cell in row.cells.values()}
 
 
 def _caption(found: Comparison) -> str:
-    has_iqm, counts = len(score_columns(found)) > len(found.tasks), seed_counts(found)
+    has_iqm, counts = len(_score_columns(found)) > len(found.tasks), _seed_counts(found)
     seeds = " to ".join(map(str, sorted({min(counts), max(counts)})))
-    return (
-        (
-            f"Normalised scores on {found.trial}, where 0 is random play and 100 the expert."
-            if is_normalised(found)
-            else f"Mean returns on {found.trial}. Only whole games have a normalised score."
-        )
-        + f" Each is a mean over {seeds} training seed{'s' * (max(counts) > 1)}, with its 95% "
-        + "interval."
-        + " IQM is the interquartile mean over the tasks' runs." * has_iqm
-        + (
-            " A star marks a single seed, whose interval covers only the games"
-            + ("; such an IQM has no interval." if has_iqm else ".")
-        )
-        * (1 in counts)
-        + f" The runs are from pong-mcts {printable(' and '.join(found.versions))}."
-    )
+    sentences = [
+        f"Normalised scores on {found.trial}, where 0 is random play and 100 the expert."
+        if _is_normalised(found)
+        else f"Mean returns on {found.trial}. Only whole games have a normalised score.",
+        f"Each is a mean over {seeds} training seed{'s' * (seeds != '1')}, with its 95% interval.",
+        "IQM is the interquartile mean over the tasks' runs." * has_iqm,
+        "A star marks a single seed, whose interval covers only the games." * (1 in counts),
+        "Such an IQM has no interval." * (has_iqm and 1 in counts),
+        _privileges(found),
+        f"The runs are from pong-mcts {' and '.join(found.versions)}.",
+    ]
+    return _printable(" ".join(filter(None, sentences)))
+
+
+def _privileges(found: Comparison) -> str:
+    uses = "; ".join(f"{name} {what}" for name, what in found.privileged.items())
+    return uses and f"These rows use more than pixels and actions: {uses}."
 
 
 def _difference_caption(found: Comparison) -> str:
     return (
-        f"Differences in mean return from {printable(str(found.against))}, with 95% intervals. "
+        f"Differences in mean return from {_printable(str(found.against))}, with 95% intervals. "
         "Runs are paired by task and seed, and compared game by game."
     )
 
 
 def _lines(found: Comparison, columns: Columns, corner: str) -> Lines:
     titles, entries = zip(*columns, strict=True)
-    rows = zip(map(printable, found.methods), *entries, strict=True)
+    rows = zip(map(_printable, found.methods), *entries, strict=True)
     return [[corner, *titles], *([str(entry or "") for entry in row] for row in rows)]
 
 
@@ -127,31 +130,20 @@ def _improvement_table(found: Comparison) -> Lines:
     """The columns go by the rows' numbers, since names can be long. Empty for one method."""
     rows = {name: row.improvement for name, row in found.methods.items() if row.improvement}
     lines = [
-        [f"({n}) {printable(name)}", *(f"{own[o]:.2f}" if o in own else "" for o in rows)]
+        [f"({n}) {_printable(name)}", *(f"{own[o]:.2f}" if o in own else "" for o in rows)]
         for n, (name, own) in enumerate(rows.items(), 1)
     ]
     return lines and [["Beats", *(f"({n})" for n in range(1, len(rows) + 1))], *lines]
 
 
 def _document(found: Comparison, table: Callable[[Lines], str], text: Callable[[str], str]) -> str:
-    parts = [table(_lines(found, score_columns(found), "Method")), text(_caption(found))]
+    parts = [table(_lines(found, _score_columns(found), "Method")), text(_caption(found))]
     if found.against is not None:
         parts.append(table(_lines(found, _difference_columns(found), "Difference")))
         parts.append(text(_difference_caption(found)))
     if lines := _improvement_table(found):
         parts += [table(lines), text(_IMPROVEMENT)]
     return "\n\n".join(parts)
-
-
-def aligned(lines: Lines, right: range = range(0)) -> str:
-    """A table as plain text. The columns whose numbers are in `right` are set to the right."""
-    table, text = Table.grid(padding=(0, 2)), io.StringIO()
-    for column in range(len(lines[0])):
-        table.add_column(justify="right" if column in right else "left")
-    for line in lines:
-        table.add_row(*map(Text, line))  # As `Text`, a user's brackets are not read as markup.
-    Console(file=text, width=10**6, color_system=None, force_jupyter=False).print(table)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def as_text(found: Comparison) -> str:
@@ -192,7 +184,7 @@ def _latex(text: str) -> str:
             return f"{{{sign}}}"
         return rf"\text{_LATEX.get(sign, 'bar')}{{}}" if sign in (*_LATEX, "|") else f"\\{sign}"
 
-    text = re.sub(r"[\\~^<>|&%$#_{}\[\]*]", escaped, printable(text))
+    text = re.sub(r"[\\~^<>|&%$#_{}\[\]*]", escaped, _printable(text))
     return re.sub(f"[{_GREEK}]", _latex_greek, text)
 
 
@@ -230,7 +222,7 @@ def as_latex(found: Comparison) -> str:
         + r" $\dagger$ marks a method or settings of our own." * any_marked
         + f" The table was made with pong-mcts {VERSION}. Task hashes: {hashes}."
     )
-    tables = [_latex_table(found, score_columns(found), caption, "pong-mcts")]
+    tables = [_latex_table(found, _score_columns(found), caption, "pong-mcts")]
     if found.against is not None:
         caption, label = _latex(_difference_caption(found)), "pong-mcts-differences"
         tables.append(_latex_table(found, _difference_columns(found), caption, label))
@@ -267,14 +259,14 @@ def _latex_table(found: Comparison, shown: Columns, caption: str, label: str) ->
 def as_csv(found: Comparison, scores: Sequence[Score]) -> str:
     def as_text(name: str) -> str:
         """A spreadsheet takes a cell that begins with one of these signs for a formula."""
-        return "'" * name.lstrip().startswith(("=", "+", "-", "@")) + printable(name)
+        return "'" * name.lstrip().startswith(("=", "+", "-", "@")) + _printable(name)
 
     normalised, rows = PROTOCOLS[found.trial.protocol].normalised, []
     for score in scores:
         mean, trial = fmean(score.returns), score.trial
         row = {"method": as_text(score.method), "task": as_text(score.task), "seed": score.seed}
         row |= {"mean_return": mean}
-        row |= {"normalised_score": normalised(mean) if is_normalised(found) else None}
+        row |= {"normalised_score": normalised(mean) if _is_normalised(found) else None}
         row |= {"protocol": trial.protocol, "episodes": trial.episodes, "games_seed": trial.seed}
         row |= {"max_steps": trial.max_steps, "seconds": score.seconds}
         row |= {"task_hash": as_text(score.task_hash)}
@@ -283,6 +275,9 @@ def as_csv(found: Comparison, scores: Sequence[Score]) -> str:
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
+
+
+# Plots.
 
 
 def plot_format(path: Path) -> str:
@@ -295,3 +290,105 @@ def check_plot_path(path: Path) -> None:
     """Refuse anything but a new picture's name."""
     plot_format(path)
     check_new_file(path)
+
+
+def saved(figure: Figure, path: StrPath | None) -> Figure:
+    if path is not None:
+        kind = plot_format(path := Path(path).expanduser())
+        with staged_file(path) as file:
+            figure.savefig(file, format=kind, dpi=130)
+    return figure
+
+
+def scores_figure(found: Comparison) -> Figure:
+    """A panel for each column of the table."""
+    from matplotlib.figure import Figure
+
+    columns = _score_columns(found)
+    names = [textwrap.wrap(_printable(name), 28, max_lines=6) for name in found.methods]
+    # The sizes are in inches, and grow with the names so that the panels keep their size.
+    row_height = 0.12 + 0.18 * max(map(len, names))
+    names_width = 0.3 + 0.09 * max(len(line) for name in names for line in name)
+    size = names_width + max(4.2, 1.45 * len(columns)), 1.3 + row_height * len(names)
+    figure = Figure(size, layout="constrained")
+    panels = figure.subplots(1, len(columns), sharex=True, sharey=True, squeeze=False)[0]
+    for panel, (title, column) in zip(panels, columns, strict=True):
+        for y, entry in enumerate(column):
+            if entry is not None:
+                if entry.interval.has_bounds:
+                    panel.hlines(y, *entry.interval[1:], color=f"C{y}", linewidth=3, alpha=0.5)
+                marker = {"marker": "*", "markersize": 9} if entry.star else {"marker": "o"}
+                panel.plot(entry.interval.value, y, color=f"C{y}", **marker)
+        panel.set_title(textwrap.fill(title, 16), fontsize="medium", parse_math=False)
+        panel.grid(axis="x", alpha=0.3)
+    panels[0].set_yticks(range(len(names)), [*map("\n".join, names)], parse_math=False)
+    panels[0].set_ylim(len(names) - 0.5, -0.5)
+    scale = "Normalised score: 0 is random play, 100 the expert."
+    caption = scale if _is_normalised(found) else "Mean return in games that were cut short."
+    caption += "\nBars are 95% intervals."
+    caption += " A star marks a single seed." * (1 in _seed_counts(found))
+    more = textwrap.wrap(_printable(_privileges(found)), int(11 * size[0]))
+    figure.set_figheight(size[1] + 0.18 * len(more))
+    figure.supxlabel("\n".join([caption, *more]), fontsize="medium", parse_math=False)
+    return figure
+
+
+def curves_figure(found: Comparison, scores: Sequence[Score], metric: str) -> Figure:
+    """A panel for each task, with each method's mean and range over its seeds."""
+    from matplotlib.figure import Figure
+
+    curves = _curves(scores, metric)
+    tasks = [task for task in found.tasks if task in curves]
+    across, down = min(len(tasks), _PANELS_IN_A_ROW), -(-len(tasks) // _PANELS_IN_A_ROW)
+    figure = Figure((2.6 + 3.4 * across, 0.5 + 2.6 * down), layout="constrained")
+    colours, lines = {name: f"C{n}" for n, name in enumerate(found.methods)}, {}
+    for number, task in enumerate(tasks, 1):
+        panel = figure.add_subplot(down, across, number)
+        for name, runs in curves[task].items():
+            # Seeds may have been measured at different steps. Each is read off at all of them.
+            steps = np.unique(np.concatenate([run[0] for run in runs]))
+            values = np.ma.masked_invalid([np.interp(steps, x, y, np.nan, np.nan) for x, y in runs])
+            (lines[name],) = panel.plot(steps, values.mean(0), ".-", color=colours[name])
+            panel.fill_between(steps, values.min(0), values.max(0), color=colours[name], alpha=0.2)
+        panel.set_title(_printable(task), fontsize="medium", parse_math=False)
+        panel.set_ylabel(_printable(metric), parse_math=False)
+        panel.grid(alpha=0.3)
+    # The names are set afterwards, because Matplotlib drops one that begins with an underscore.
+    legend = figure.legend([*lines.values()], ["name"] * len(lines), loc="outside right upper")
+    for text, name in zip(legend.get_texts(), lines, strict=True):
+        text.set(text=textwrap.fill(_printable(name), 24, max_lines=4), parse_math=False)
+    caption = "Updates. A line is the mean over seeds, and its band is their range."
+    figure.supxlabel(caption, fontsize="medium")
+    return figure
+
+
+def _curves(scores: Sequence[Score], metric: str) -> dict[str, dict[str, list[np.ndarray]]]:
+    """By task and method, each run's steps and values, as an array `[2, points]`."""
+    curves: dict[str, dict[str, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
+    recorded, lacking = set[str](), set[str]()
+    for score in scores:
+        points = _points(score)
+        recorded.update(*points)
+        if pairs := [(point["step"], point[metric]) for point in points if metric in point]:
+            curves[score.task][score.method].append(np.transpose(pairs))
+        else:
+            lacking.add(score.method)
+    if not curves:
+        others = ", ".join(sorted(recorded - {"step"}))
+        raise UsageError(
+            f"No run has a curve of {metric!r}. A method records `mean_return` if it is trained "
+            "with `eval_every` (--eval-every)." + f" These runs have: {others}." * bool(others)
+        )
+    if lacking:
+        say(f"Not drawn, with no curve of {metric!r}: runs of {', '.join(sorted(lacking))}.")
+    return curves
+
+
+def _points(score: Score) -> list[dict[str, Any]]:
+    """The curve in the run's folder, or else the evaluations that the score itself records."""
+    if score.folder is None or not (path := score.folder / "curve.json").is_file():
+        return list(((score.record or {}).get("results") or {}).get("evaluations", []))
+    try:
+        return [{**point, "step": point["step"]} for point in json.loads(path.read_bytes())]
+    except (KeyError, TypeError, ValueError) as error:
+        raise DataError(f"{path} is damaged ({summary(error)}). Remove it.") from None

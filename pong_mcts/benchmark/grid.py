@@ -9,15 +9,15 @@ from itertools import product
 from numbers import Number
 from os import PathLike
 from pathlib import Path
-from statistics import fmean
 from typing import Any, ParamSpec, Self, TypeAlias, TypeVar
 
 from pong_mcts.agents.policy import AnyPolicy
+from pong_mcts.benchmark import BENCHMARK_MARK, MAX_SEEDS
 from pong_mcts.benchmark.comparison import Comparison, tabulate
 from pong_mcts.benchmark.jobs import Job, Runner, is_function
 from pong_mcts.dataset.tasks import TASKS, find_task
 from pong_mcts.errors import TrainingError, UsageError, check_count
-from pong_mcts.migrations import record_of_score
+from pong_mcts.migrations import add_run_file
 from pong_mcts.run.code import Code, code_of, innermost
 from pong_mcts.run.fit import Setup, refuse_names
 from pong_mcts.run.run import Run
@@ -32,15 +32,12 @@ from pong_mcts.run.scores import (
 )
 from pong_mcts.runtime.files import StrPath, check_free, sole_writer, write_json
 from pong_mcts.runtime.progress import say
-from pong_mcts.spec import MAX_NOOPS, MAX_SEED, MAX_STEPS
+from pong_mcts.spec import MAX_NOOPS, MAX_SEED, MAX_STEPS, RUN_FILE
 from pong_mcts.train.method import Method
 from pong_mcts.train.methods import builtin_name
-from pong_mcts.train.stage import RUN_FILE
 
 Trainer: TypeAlias = Callable[[str, int], AnyPolicy]
 _MAX_VALUE = 60  # Characters. A partial's longer argument is named by its type and a hash.
-MAX_SEEDS = 100
-BENCHMARK_MARK, TUNING_MARK = ".benchmark", ".tuning"  # The files that mark their folders.
 # Arguments of `fit` that differ from run to run, or that would make the runs depend on each other.
 _NOT_SETTINGS = {
     "seed": "Each run has its own seed: give `seeds`.",
@@ -66,10 +63,9 @@ class Folder:
         self._code, self._overwrite = code, overwrite
         self.runs: list[Run] = []
         for folder in sorted(parent.glob("[!.]*")):
-            scores = score_files(folder / SCORES)
-            if scores and not (folder / RUN_FILE).exists():
-                write_json(folder / RUN_FILE, record_of_score(dict(read_score(scores[0]))))
-            if (run := Run.find(folder)) and (scores or any(folder.glob("*.safetensors"))):
+            add_run_file(folder, read_score, write_json)
+            has_result = score_files(folder / SCORES) or any(folder.glob("*.safetensors"))
+            if (run := Run.find(folder)) and has_result:
                 self.runs.append(run)
 
     @classmethod
@@ -198,7 +194,8 @@ def run_benchmark(
     Args:
         method: One of ours by name, a subclass of `Method`, or a function `(task, seed)` that
             returns anything that `evaluate` takes. Python, NumPy and torch are seeded before a
-            function is called, and a module that it returns is kept.
+            function is called, and a module that it returns is kept. To play more games, the
+            function is called again unless its policy is a module that can be rebuilt.
         tasks: The tasks' names. If left out, every task that has the columns the method needs.
         seeds: A number of training seeds, which start at 0, or a list of seeds.
         name: The row's name in tables. If left out, the method's name and its changed settings.
@@ -206,29 +203,33 @@ def run_benchmark(
         without_search: For a method that searches, such as `muzero`, score its prior policy.
         source: A folder or a Hub id that holds the release, so that it need not be built.
         protocol, episodes, max_steps: The games that each policy is scored on.
-        workers: Runs at a time. If left out, one for a function, and else one a core, up to 4.
+        device: Where a method trains, and where your own method's or function's policy plays. Our
+            own policies play on the CPU. With `cuda`, local workers take the GPUs in turn, and
+            each job on Ray asks for one. It is the current device while a function is called.
+        workers: Runs at a time. If left out, one for a function, and else one a core, up to 4,
+            or one a GPU if that is more.
         ray: A Ray cluster's address, or `local`.
         overwrite: Delete and train again each run that was made by other code or settings.
-        device, settings: Passed to `fit`, such as `steps`, `lr`, `init` or `eval_every`. A
-            `callback` is called in the process that trains.
+        settings: Passed to `fit`, such as `steps`, `lr`, `init` or `eval_every`. A `callback` is
+            called in the process that trains.
     """
     out, trial = Path(out).expanduser(), Trial(protocol, episodes, 0, max_steps).checked()
     if not (name is None or isinstance(name, str)) or (name and name.isspace()):
         raise UsageError(f"`name` must be some text, got {name!r:.80}.")
     settings = checked_settings(settings | {"tuned": tuned})
-    chosen = (
-        None if tasks is None else [tasks] if isinstance(tasks, str) else [*dict.fromkeys(tasks)]
-    )
+    tasks = [tasks] if isinstance(tasks, str) else tasks
+    chosen = None if tasks is None else [*dict.fromkeys(tasks)]
     if chosen == []:
         raise UsageError("There is nothing to run: `tasks` is empty.")
     if without_search and isinstance(method, str) and method != "muzero":
         raise UsageError(f"{method} does not search. Leave out `without_search`.")
     players = (Player(simulations=0) if without_search else AS_TRAINED,)
-    callback, code, seeds = settings.pop("callback", None), code_of(method), checked_seeds(seeds)
+    callback, seeds = settings.pop("callback", None), checked_seeds(seeds)
+    code = code_of(method, settings=settings | {"init": None})  # It has a hash of its own.
     with code.running():
         if is_function(method):
-            unused = {"source": source, "device": device, "callback": callback}
-            _check_function(method, settings | unused | {"tuned": tuned or None})
+            unused = {"source": source, "callback": callback, "tuned": tuned or None}
+            _check_function(method, settings | unused)
             workers = 1 if workers is None and ray is None else workers
             by_task = [_function_job(method, task) for task in chosen or TASKS]
         else:
@@ -303,20 +304,3 @@ def _check_function(function: Any, options: dict[str, Any]) -> None:
         ) from None
     except ValueError:  # Python cannot tell the signature of some compiled functions.
         pass
-
-
-def describe_tasks() -> dict[str, dict[str, Any]]:
-    """Each task's size and returns, from the bundled game logs. No data is built."""
-    described = {}
-    for name, task in TASKS.items():
-        logs = [log for part in task.logs.values() for log in part]
-        described[name] = {
-            "asks": task.asks,
-            "games": len(logs),
-            "steps": sum(map(len, logs)),
-            "mean_return": fmean(log.score for log in logs),
-            "best_return": max(log.score for log in logs),
-            "columns": list(task.columns),
-            "hash": task.hash,
-        }
-    return described

@@ -23,6 +23,7 @@ from pong_mcts.batching.loader import make_loader
 from pong_mcts.benchmark.modules import keep_module, kept_module
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import DataError, PongError, TrainingError, UsageError, summary
+from pong_mcts.nets.modules import pick_device, running_on
 from pong_mcts.run.code import Code, innermost
 from pong_mcts.run.fit import Setup, train_run, unaliased
 from pong_mcts.run.load import open_agent
@@ -36,11 +37,12 @@ from pong_mcts.runtime.files import (
     write_atomically,
 )
 from pong_mcts.runtime.libraries import import_root
-from pong_mcts.runtime.processes import Cluster, pack, run_jobs
+from pong_mcts.runtime.processes import Cluster, default_workers, pack, run_jobs, worker_number
 from pong_mcts.runtime.progress import say, without_bars
-from pong_mcts.runtime.ray_cluster import open_workers
+from pong_mcts.runtime.ray_cluster import LOCAL, open_workers
 from pong_mcts.runtime.torch_state import restoring_random_state, seed_everything
-from pong_mcts.train.stage import RUN_FILE
+from pong_mcts.spec import RUN_FILE
+from pong_mcts.train.methods import builtin_name
 
 # Errors that point to a mistake in the code or to the machine, and not to the numbers in training.
 _IN_THE_CODE = AttributeError, ImportError, KeyError, NameError, NotImplementedError, TypeError
@@ -142,7 +144,12 @@ class Runner:
         waiting = [job for job in jobs if job.folder not in outcomes]
         if outcomes:
             say(f"{len(outcomes)} of the {len(jobs)} runs are finished already.")
-        with open_workers(workers, ray if waiting else None) as pool:
+        if waiting and self.device is not None and ray in (None, LOCAL):
+            pick_device(self.device)  # Refuses it before any data is built.
+        if workers is None and ray is None:
+            workers = max(default_workers(), _device_count(self.device))
+        needs_gpu = not str(self.device or "cpu").startswith(("cpu", "mps"))
+        with open_workers(workers, ray if waiting else None, needs_gpu) as pool:
             at_once, is_local = (pool, True) if isinstance(pool, int) else (pool.workers, False)
             in_parallel = not is_local or min(at_once, len(waiting)) > 1
             runner = replace(self, in_parallel=in_parallel)
@@ -154,7 +161,7 @@ class Runner:
             began = time.monotonic()
             with (
                 portable(self.method, by_value=isinstance(pool, Cluster)),
-                closing(run_jobs(replace, (runner,), waiting, pool)) as finished,
+                closing(run_jobs(Runner._in_worker, (runner,), waiting, pool)) as finished,
             ):
                 for count, outcome in enumerate(finished, 1):
                     outcomes[outcome.job.folder] = outcome._replace(files={})
@@ -164,6 +171,13 @@ class Runner:
                     estimate = f" About {left / 60:.0f} min to go." * (left >= 60)
                     say(f"Run {len(outcomes)} of {len(jobs)} {_in_words(outcome)}{estimate}")
         return [outcomes[job.folder] for job in jobs]
+
+    def _in_worker(self) -> "Runner":
+        """Local workers take the devices of one kind in turn."""
+        number, count = worker_number(), _device_count(self.device)
+        if number is None or count < 2:
+            return self
+        return replace(self, device=f"{self.device}:{number % count}")
 
     def __call__(self, job: Job) -> Outcome:
         with without_bars() if self.in_parallel else nullcontext():
@@ -200,7 +214,10 @@ class Runner:
             if run.policy is None:
                 return self._scores_beside(job, run)
         kind = self.method if isinstance(self.method, type) else None
-        return [run.score(self.trial, player, kind) for player in job.players]
+        # Our own networks have fast paths on the CPU, where they also repeat their games exactly.
+        is_ours = isinstance(self.method, str) or (kind and builtin_name(kind))
+        device = None if is_ours else self.device
+        return [run.score(self.trial, player, kind, device=device) for player in job.players]
 
     def _scores_beside(self, job: Job, run: Run) -> list[Score]:
         """Score a finished run that cannot play, by training it again in a scratch folder."""
@@ -237,7 +254,8 @@ class Runner:
     def _call_function(self, job: Job, folder: Path) -> Run:
         identity = Identity({**job.asked, "seed": job.seed}, self.code)
         with Run.start(folder, identity, True, label=job.label, name=job.name or job.label) as run:
-            with restoring_random_state():
+            device = nullcontext() if self.device is None else running_on(pick_device(self.device))
+            with restoring_random_state(), device:
                 seed_everything(job.seed)
                 torch.cuda.manual_seed_all(job.seed)
                 policy = self.method(job.task, job.seed)
@@ -266,6 +284,11 @@ class Runner:
         """Build each task's data once with all cores, and not in a worker while the others wait."""
         for task, states in dict.fromkeys((j.task, "hidden_state" in j.columns) for j in jobs):
             make_loader(self.source, task=task, batch_size=1, window=1, hidden_states=states)
+
+
+def _device_count(name: str | None) -> int:
+    """The number of devices that `name` may stand for. One with an index stands for that one."""
+    return getattr(getattr(torch, str(name), None), "device_count", lambda: 1)()
 
 
 def _in_words(outcome: Outcome) -> str:

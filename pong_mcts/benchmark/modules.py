@@ -18,12 +18,12 @@ from torch import nn
 
 from pong_mcts.agents.policy import as_agent
 from pong_mcts.errors import CheckpointError
-from pong_mcts.nets.checkpoint import MODEL_FILE, Checkpoint, read_tensors, write_tensors
+from pong_mcts.nets.checkpoint import Checkpoint, read_tensors, write_tensors
 from pong_mcts.nets.modules import scratch_copy, unwrapped
 from pong_mcts.run.code import definitions_of
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.torch_state import seeded
-from pong_mcts.spec import FRAME_SHAPE, FRAME_STACK
+from pong_mcts.spec import FRAME_SHAPE, FRAME_STACK, MODEL_FILE
 from pong_mcts.train.model import write_module
 
 LAYOUT_FILE = "layout.safetensors"

@@ -13,30 +13,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pong_mcts.benchmark.grid import (
-    MAX_SEEDS,
-    TUNING_MARK,
-    Folder,
-    checked_seeds,
-    checked_settings,
-    without_name_clashes,
-)
+from pong_mcts.benchmark import MAX_SEEDS, TUNING_MARK
+from pong_mcts.benchmark.grid import Folder, checked_seeds, checked_settings, without_name_clashes
 from pong_mcts.benchmark.jobs import Job, Outcome, Runner, is_function
 from pong_mcts.errors import TrainingError, UsageError
-from pong_mcts.migrations import tuning_score
+from pong_mcts.migrations import move_tuning_scores
 from pong_mcts.ops.intervals import expected_best
 from pong_mcts.run.code import Code, code_of
 from pong_mcts.run.fit import Setup
 from pong_mcts.run.run import Run
-from pong_mcts.run.scores import (
-    SCORES,
-    Identity,
-    Player,
-    Trial,
-    read_score,
-    score_file,
-    score_files,
-)
+from pong_mcts.run.scores import Identity, Player, Trial, read_score, score_file
 from pong_mcts.runtime.files import StrPath, write_json
 from pong_mcts.spec import MAX_STEPS
 from pong_mcts.train.loop import MONITORING_OPTIONS
@@ -123,6 +109,9 @@ def tune(
     It is refused if your code or the weights in `init` have changed. A trial that diverges gets an
     `error`, and the others go on.
 
+    A function has no settings to vary. To tune one on the same terms, train it with seeds from 100,
+    and score it with `evaluate(policy, 12, seed=1000)`.
+
     Args:
         method: One of ours by name, or a subclass of `Method`.
         over: The values to try for each setting, such as `{"lr": [0.001, 0.004]}`, or a list of
@@ -139,12 +128,12 @@ def tune(
         )
     out, games = Path(out).expanduser(), Trial(protocol, episodes, GAMES_SEED, max_steps).checked()
     settings, seeds = checked_settings(settings), checked_seeds(seeds, FIRST_SEED)
-    callback, code = settings.pop("callback", None), code_of(method)
+    callback, points = settings.pop("callback", None), _points(over, settings)
+    code = code_of(method, settings=[settings | point | {"init": None} for point in points])
     with code.running():
-        points = _points(over, settings)
         plan = _Plan(method, task, out / "runs", seeds, settings, points, {})  # It checks them.
         if (out / TUNING_MARK).exists():
-            _move_scores_into_runs(out, plan.shares_runs)
+            move_tuning_scores(out, plan.shares_runs, read_score, score_file)
         with Folder.claim(out / TUNING_MARK, out / "runs", code, overwrite) as earlier:
             if defaults := _earlier_defaults(earlier, next(iter(plan.jobs.values())), code):
                 plan = _Plan(method, task, out / "runs", seeds, settings, points, defaults)
@@ -247,20 +236,6 @@ def _earlier_defaults(earlier: Folder, job: Job, code: Code) -> dict[str, Any]:
     earlier.matching(earlier.runs, differences)
     taken = (run.record.get("defaults", {}) for run in earlier.runs if not differences(run))
     return dict(ChainMap(*taken))
-
-
-def _move_scores_into_runs(out: Path, shares_runs: bool) -> None:
-    """Migrate a folder whose scores are of format 1."""
-    for path in score_files(out / SCORES):
-        score = read_score(path)
-        run, temperature = tuning_score(path.name, score.trial)
-        player = score.player.model_copy(
-            update={"temperature": temperature if shares_runs else None}
-        )
-        score.model_copy(update={"player": player}).write(
-            score_file(out / "runs" / run, score.trial, player)
-        )
-        path.unlink(missing_ok=True)
 
 
 def _points(over: Any, fixed: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option, Typer
 
 from pong_mcts.cli import options as o
-from pong_mcts.cli.output import Result, prints
+from pong_mcts.cli.options import Output, Result
 from pong_mcts.errors import UsageError
 from pong_mcts.runtime.cache import NAME_FILE, STORE_FORMAT, cache_dir, delete_entry
 from pong_mcts.spec import FORMAT_VERSIONS
@@ -30,26 +29,17 @@ _PARTS = {
 _FORMATS = {_STORES: STORE_FORMAT, _RELEASE: FORMAT_VERSIONS["dataset"]}
 
 
-@dataclass(frozen=True)
-class Entry:
+def _entry(part: str, path: Path) -> Result:
     """A folder or file in a cache. It is `outdated` if this release writes a newer format."""
-
-    part: str
-    name: str
-    path: str
-    bytes: int
-    outdated: bool
-
-    @classmethod
-    def of(cls, part: str, path: Path) -> "Entry":
-        name, size = path.name, 0
-        with suppress(OSError, ValueError):
-            name = (path / NAME_FILE).read_text(encoding="utf-8")
-        for file in (path, *path.rglob("*")):
-            with suppress(OSError):  # Another process may delete it, or it may be another user's.
-                size += file.lstat().st_size if file.is_file() else 0
-        version = re.search("[0-9]", path.parent.name) if part in _FORMATS else None
-        return cls(part, name, str(path), size, bool(version and int(version[0]) < _FORMATS[part]))
+    name, size = path.name, 0
+    with suppress(OSError, ValueError):
+        name = (path / NAME_FILE).read_text(encoding="utf-8")
+    for file in (path, *path.rglob("*")):
+        with suppress(OSError):  # Another process may delete it, or it may be another user's.
+            size += file.lstat().st_size if file.is_file() else 0
+    version = re.search("[0-9]", path.parent.name) if part in _FORMATS else None
+    outdated = bool(version and int(version[0]) < _FORMATS[part])
+    return {"part": part, "name": name, "path": str(path), "bytes": size, "outdated": outdated}
 
 
 def _as_text(report: Result) -> str:
@@ -68,8 +58,7 @@ def _as_text(report: Result) -> str:
     return "\n".join(lines + [f"Freed {report['freed'] / 1e6:,.1f} MB."] * bool(report["freed"]))
 
 
-@app.command()
-@prints(_as_text)
+@o.command(app)
 def cache(
     fill: Annotated[
         list[str] | None,
@@ -81,61 +70,51 @@ def cache(
     workers: o.Workers = None,
     prune: Annotated[bool, Option("--prune", help="Delete the entries of older formats.")] = False,
     clear: Annotated[bool, Option("--clear", help="Delete it. It is rebuilt on demand.")] = False,
-) -> Result:
+) -> Output:
     """List the cache's entries and those in Hugging Face's cache, or fill, prune or clear ours."""
-    tasks, freed = fill or [], 0
-    _check_tasks(tasks, hidden_states)
+    if hidden_states and not fill:
+        raise UsageError("--hidden-states says what to fill the cache with. Give --fill TASK too.")
+    from pong_mcts.dataset.tasks import find_task
+
+    columns, freed = ["hidden_state"] * hidden_states, 0
+    tasks = {name: find_task(name, columns, "--hidden-states") for name in fill or ()}
     for entry in _own_entries() if clear or prune else ():
-        if (clear or entry.outdated) and delete_entry(Path(entry.path)):
-            freed += entry.bytes
-    for task in tasks:
-        _fill(task, hidden_states, workers)
+        if (clear or entry["outdated"]) and delete_entry(Path(entry["path"])):
+            freed += entry["bytes"]
+    for name, task in tasks.items():
+        from pong_mcts.batching.frame_store import FrameStore
+        from pong_mcts.dataset.games import open_games
+
+        for split in ["train", "validation"] if task.validation_games else ["train"]:
+            games = open_games(task=name, split=split, columns=columns)
+            FrameStore(games, hidden_states, workers=workers)
     own = list(_own_entries())
-    parts = {part: sum(entry.bytes for entry in own if entry.part == part) for part in _PARTS}
+    parts = {part: sum(one["bytes"] for one in own if one["part"] == part) for part in _PARTS}
+    listed = [entry for entry in own if entry["part"] != _HASHES] + list(_hugging_face_entries())
     report = {"folder": str(cache_dir()), "bytes": sum(parts.values()), "parts": parts}
-    listed = [entry for entry in own if entry.part != _HASHES] + list(_hugging_face_entries())
-    return report | {"freed": freed, "entries": [*map(asdict, listed)]}
+    report |= {"freed": freed, "entries": listed}
+    return report, _as_text(report)
 
 
-def _own_entries() -> Iterator[Entry]:
+def _own_entries() -> Iterator[Result]:
     for part, patterns in _PARTS.items():
         paths = sorted(path for pattern in patterns for path in cache_dir().glob(pattern))
-        yield from (Entry.of(part, path) for path in paths if path.suffix != ".lock")
+        yield from (_entry(part, path) for path in paths if path.suffix != ".lock")
 
 
-def _hugging_face_entries() -> Iterator[Entry]:
+def _hugging_face_entries() -> Iterator[Result]:
     """The Arrow files that `load` made, and this package's datasets that came from the Hub."""
     from datasets.config import HF_DATASETS_CACHE
     from huggingface_hub.constants import HF_HUB_CACHE
 
     for path in sorted(Path(HF_DATASETS_CACHE).glob(f"pong_mcts/*-*-{_HEX * 32}")):
-        yield Entry.of(_LOADED, path)
+        yield _entry(_LOADED, path)
     for repo in sorted(Path(HF_HUB_CACHE).glob("datasets--*")):
         if any(map(_is_our_manifest, repo.glob("snapshots/*/manifest.json"))):
-            yield Entry.of(_DOWNLOADED, repo)
+            yield _entry(_DOWNLOADED, repo)
 
 
 def _is_our_manifest(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
         return b'"pong_mcts"' in file.read(2**20)
     return False
-
-
-def _check_tasks(tasks: list[str], hidden_states: bool) -> None:
-    """Refuse a mistake before anything is deleted or built."""
-    if hidden_states and not tasks:
-        raise UsageError("--hidden-states says what to fill the cache with. Give --fill TASK too.")
-    for task in tasks:
-        from pong_mcts.dataset.tasks import find_task
-
-        find_task(task, ["hidden_state"] * hidden_states, "--hidden-states")
-
-
-def _fill(task: str, hidden_states: bool, workers: int | None) -> None:
-    from pong_mcts.batching.frame_store import FrameStore
-    from pong_mcts.dataset.games import open_games
-    from pong_mcts.dataset.tasks import TASKS
-
-    for split in ["train", "validation"] if TASKS[task].validation_games else ["train"]:
-        games = open_games(task=task, split=split, columns=["hidden_state"] * hidden_states)
-        FrameStore(games, hidden_states, workers=workers)

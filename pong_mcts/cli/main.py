@@ -1,29 +1,30 @@
-"""`pong-mcts`. Each command imports what it needs when it runs, so `--help` is instant."""
+"""`pong-mcts`, and the commands that take an agent.
+
+A command imports what it needs only after its arguments have been checked, so that `--help` and
+refusals are instant.
+"""
 
 import io
 import re
 import signal
 import sys
 import threading
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from pong_mcts.cli import benchmark, cache, exchange, rank, train
+from pong_mcts.cli import benchmark, cache, data, train
 from pong_mcts.cli import options as o
-from pong_mcts.cli.options import find_method_class, find_policy
-from pong_mcts.cli.output import (
-    Result,
-    acted_text,
-    dataset_text,
-    prints,
-    score_text,
-    show,
-    verified_text,
-)
+from pong_mcts.cli.options import Output, Result, command, find_method_class, find_policy, importing
 from pong_mcts.errors import PongError
+from pong_mcts.runtime.files import check_free
+from pong_mcts.runtime.processes import default_workers
+from pong_mcts.runtime.progress import say
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS, VERSION
+
+QUICKSTART = 29, 2_000, MAX_NOOPS  # The games that it builds, its updates and the games it plays.
 
 app = Typer(
     help="Atari Pong played by a search expert: build the dataset, train on it, score the result.",
@@ -32,10 +33,8 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(exchange.app)
-app.add_typer(benchmark.app)
-app.add_typer(rank.app)
-app.add_typer(cache.app)
+for _group in (data, benchmark, cache):
+    app.add_typer(_group.app)
 app.add_typer(train.app, name="train")
 
 
@@ -53,177 +52,131 @@ def _before_any_command(version: Annotated[bool, _VERSION] = False) -> None:
     pass
 
 
-@app.command()
-@prints(score_text)
+def _scored(result: Result) -> Output:
+    returns, error, score = result["returns"], result["standard_error"], result["normalised_score"]
+    lines = [
+        f"Mean return {result['mean_return']:+.2f} under {result['protocol']} "
+        + ("in 1 game" if error is None else f"over {len(returns)} games (s.e. {error:.2f})"),
+        "There is no normalised score, because --max-steps cut games short."
+        if score is None
+        else f"Normalised score: {score:.1f} (0 is random play, 100 the expert)",
+        "Returns: " + " ".join(f"{score:+.0f}" for score in returns),
+        f"Mean length: {sum(result['lengths']) / len(returns):,.0f} steps",
+    ]
+    return result, "\n".join(lines + train.details(result))
+
+
+@command(app)
 def quickstart(
     out: Annotated[
         Path | None, Option(help="A new or empty folder.", show_default="./quickstart")
     ] = None,
     seed: o.Seed = 0,
-) -> Result:
+) -> Output:
     """Build some games, train a clone of the expert, and score it."""
-    from pong_mcts.cli.quickstart import quickstart
+    names = (Path("quickstart" + f"-{n}" * (n > 1)) for n in count(1))
+    out = (out or next(path for path in names if not path.exists())).expanduser().resolve()
+    check_free(out)
+    with importing():
+        import datasets
 
-    return quickstart(out, seed=seed)
+        from pong_mcts.dataset.write.build import build
+        from pong_mcts.game.replay import write_gif
+        from pong_mcts.run.fit import fit
+        from pong_mcts.run.load import evaluate
+        from pong_mcts.runtime.cache import writable
 
-
-@app.command()
-@prints(dataset_text)
-def build(
-    out: o.Out,
-    episodes: Annotated[
-        int | None, Option(help="Build only each player's first N games.", show_default="all")
-    ] = None,
-    config: Annotated[
-        list[str] | None,
-        Option(
-            help="The config to build, or all. Repeat the option for several.",
-            show_default="all but medium, replay and details",
-        ),
-    ] = None,
-    workers: o.Workers = None,
-    ray: o.Ray = None,
-) -> Result:
-    """Build the dataset by replaying the bundled game logs."""
-    from pong_mcts.dataset.write.build import build
-
-    return build(out, episodes=episodes, configs=config, workers=workers, ray=ray)
-
-
-@app.command()
-@prints(dataset_text)
-def collect(
-    out: o.Out,
-    episodes: Annotated[int, Option(help="The number of games to play.")],
-    protocol: o.Protocol = "sticky",
-    epsilon: Annotated[
-        float, Option(help="The probability of a random action at each step.")
-    ] = 0.01,
-    simulations: o.Simulations = None,
-    agent: Annotated[str, Option(help=o.POLICY)] = "expert",
-    method: o.OwnMethod = None,
-    frame_stack: o.FrameStack = None,
-    block_size: o.BlockSize = None,
-    max_steps: o.MaxSteps = MAX_STEPS,
-    workers: o.Workers = None,
-    ray: o.Ray = None,
-    seed: o.Seed = 0,
-) -> Result:
-    """Play new games and write them as a dataset."""
-    from pong_mcts.run.collect import collect
-    from pong_mcts.run.load import open_agent
-
-    policy = find_policy(agent)
-    if method is not None:
-        policy = open_agent(policy, method=find_method_class(method))
-    return collect(
-        out,
-        episodes,
-        protocol=protocol,
-        epsilon=epsilon,
-        simulations=simulations,
-        agent=policy,
-        frame_stack=frame_stack,
-        seed=seed,
-        workers=workers,
-        block_size=block_size,
-        max_steps=max_steps,
-        ray=ray,
-    )
+    games, steps, episodes = QUICKSTART
+    folder, run, video = out / "data", out / "run", out / "game.gif"
+    say(f"[1/4] Replaying {games} of the expert's games into {folder}")
+    build(folder, episodes=games, configs=["light", "episodes"])
+    say("[2/4] Loading them with datasets.load_dataset")
+    cache_dir = writable(Path(datasets.config.HF_DATASETS_CACHE), "HF_HOME")
+    splits = datasets.load_dataset(str(folder), "light", cache_dir=str(cache_dir))
+    say(f"[3/4] Cloning {len(splits['train']):,} steps, from random weights")
+    accuracy = fit("bc", splits, out=run, steps=steps, seed=seed)["accuracy"]
+    say(f"[4/4] Playing {episodes} games of Pong")
+    played = evaluate(run, episodes, seed=seed, workers=default_workers())
+    write_gif(video, played.logs[0])
+    paths = {"data": str(folder), "run": str(run), "video": str(video)}
+    return _scored(played.to_dict() | {"accuracy": accuracy} | paths)
 
 
-@app.command()
-@prints(dataset_text)
-def info(data: o.Data = None) -> Result:
-    """Show a dataset's configs, splits, columns and origin."""
-    from pong_mcts.dataset.load import info
-
-    return info(data)
-
-
-@app.command()
-def verify(data: o.Data = None, workers: o.Workers = None, as_json: o.Json = False) -> None:
-    """Check a dataset by replaying it.
-
-    It checks hashes, schema and counts, replays every game, and recomputes hidden states.
-    """
-    from pong_mcts.dataset.write.verify import verify
-
-    report = verify(data, workers=workers)
-    if as_json or report.ok:
-        show(report.to_dict(), as_json, verified_text)
-    report.raise_problems()
-
-
-@app.command("eval")
-@prints(score_text)
+@command(app, name="eval")
 def evaluate(
-    run: Annotated[str, Argument(help=o.POLICY)],
+    run: Annotated[str, Argument(help=f"Who plays: {o.POLICY}")],
     episodes: Annotated[
         int, Option(help="The number of games. 30 games use each start once.")
     ] = MAX_NOOPS,
     protocol: o.Protocol = "sticky",
     simulations: o.Simulations = None,
-    temperature: Annotated[
-        float | None,
-        Option(help="The sampling temperature; 0 is greedy.", show_default="the run's, or 0.25"),
-    ] = None,
+    temperature: o.Temperature = None,
     method: o.OwnMethod = None,
     frame_stack: o.FrameStack = None,
     block_size: o.BlockSize = None,
-    video: Annotated[Path | None, Option(help="Write the first game to this new GIF.")] = None,
+    video: Annotated[
+        Path | None, Option(help="Write the first game, up to 4,500 steps, to this new GIF.")
+    ] = None,
     max_steps: o.MaxSteps = MAX_STEPS,
+    device: o.Device = None,
     workers: o.Workers = None,
     seed: o.Seed = 0,
-) -> Result:
+) -> Output:
     """Score an agent by playing Pong.
 
-    If it is a run that was trained on a task, the score is also saved in its folder.
+    If it is a run that was trained on a task, the score is also saved in its folder, unless an
+    option changes how it plays.
     """
-    from pong_mcts.game.replay import check_gif_path, write_gif
-    from pong_mcts.run.load import evaluate, open_agent
-    from pong_mcts.run.run import Run
-    from pong_mcts.run.scores import AS_TRAINED, Trial
-    from pong_mcts.runtime.processes import default_workers
-    from pong_mcts.runtime.progress import say
+    policy, kind = find_policy(run), find_method_class(method)
+    with importing():
+        from pong_mcts.game.replay import check_gif_path, write_gif
 
-    if video:
-        check_gif_path(video)
-    kind = None if method is None else find_method_class(method)
-    agent = open_agent(
-        find_policy(run),
-        simulations=simulations,
-        temperature=temperature,
-        frame_stack=frame_stack,
-        method=kind,
-    )
-    workers = default_workers() if workers is None else workers
-    played = evaluate(
-        agent,
-        episodes,
-        protocol,
-        seed,
-        max_steps=max_steps,
-        workers=workers,
-        block_size=block_size,
-    )
+        if video:
+            check_gif_path(video)
+        from pong_mcts.run.load import evaluate, open_agent
+        from pong_mcts.run.run import Run
+        from pong_mcts.run.scores import AS_TRAINED, Trial
+
+    changes: Result = {"simulations": simulations, "temperature": temperature}
+    changes["frame_stack"] = frame_stack
+    agent = open_agent(policy, method=kind, device=device, **changes)
+    trial = Trial(protocol, episodes, seed, max_steps)
+    workers = o.players(workers, device)
+    played = evaluate(agent, **trial._asdict(), workers=workers, block_size=block_size)
     result = played.to_dict()
-    as_trained = {simulations, temperature, frame_stack, block_size} == {None}
     trained = None if run in ("expert", "random") else Run.find(Path(run).expanduser())
-    if trained and trained.is_comparable and as_trained:
+    if trained and trained.is_comparable and {block_size, *changes.values()} == {None}:
         if trained.player(kind) == AS_TRAINED:
-            kept = trained.keep(Trial(protocol, episodes, seed, max_steps), played)
+            kept = trained.keep(trial, played)
             result |= {"task": kept.task, "task_hash": kept.task_hash}
         else:
             say(f"The score is not kept in {run}, because that run was trained by other code.")
     if video:
         write_gif(video, played.logs[0])
         result["video"] = str(video)
-    return result
+    return _scored(result)
 
 
-@app.command()
-@prints(acted_text)
+@command(app)
+def push(
+    run: Annotated[Path, Argument(help="A finished run's folder.")],
+    repo_id: Annotated[str, Argument(help="The Hub model to write, as org/name.")],
+    dry_run: Annotated[bool, Option("--dry-run", help="List the files; needs no token.")] = False,
+    private: o.Private = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the repo's policy.")] = False,
+    license: Annotated[str, Option(help="The Hub's identifier of its licence.")] = "apache-2.0",
+) -> Output:
+    """Upload a trained policy to the Hugging Face Hub, with a card."""
+    options = dict(locals())
+    with importing():
+        from pong_mcts.runtime.hub import check_repo_id
+
+        check_repo_id(repo_id)
+        from pong_mcts.run.push import push_policy
+    return data.published(push_policy(**options))
+
+
+@command(app)
 def act(
     store: Annotated[str, Option(metavar="URL", help="The learner's MongoDB URL.")],
     steps: Annotated[
@@ -234,14 +187,13 @@ def act(
     ] = 32,
     workers: o.Workers = None,
     ray: o.Ray = None,
-    seed: Annotated[
-        int | None, Option(help="The seed of its games.", show_default="random")
-    ] = None,
-) -> Result:
+    seed: Annotated[int | None, Option(help="Its games' seed.", show_default="random")] = None,
+) -> Output:
     """Run actors for an IMPALA learner that uses --store."""
-    from pong_mcts.train.impala_actors import act
-
-    return act(store, steps=steps, num_envs=num_envs, workers=workers, ray=ray, seed=seed)
+    with importing():
+        from pong_mcts.train.impala_actors import act
+    result = act(store, steps=steps, num_envs=num_envs, workers=workers, ray=ray, seed=seed)
+    return result, "Played {steps:,} game steps for {store}".format(**result)
 
 
 def _report_thread_error(failure: threading.ExceptHookArgs) -> None:

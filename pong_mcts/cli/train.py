@@ -6,6 +6,7 @@ own methods, torch is imported only once the arguments have been checked.
 
 import json
 import os
+import shlex
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout, suppress
@@ -14,16 +15,15 @@ from pathlib import Path, PurePath
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
-from typer import Context, Exit, Option, Typer
+from typer import Option, Typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
 from pong_mcts.cli import options as o
-from pong_mcts.cli.options import find_method_class, names_code
-from pong_mcts.cli.output import run_text, show
-from pong_mcts.errors import UsageError, check_choice, check_count
+from pong_mcts.cli.options import Output, Result, find_method_class, importing, names_code
+from pong_mcts.errors import check_choice
 from pong_mcts.runtime.files import check_free
-from pong_mcts.runtime.processes import is_later_rank
+from pong_mcts.spec import AGENTS, POLICY_FILES, RUN_FILE
 from pong_mcts.train.methods import METHODS, declared_settings
 
 if TYPE_CHECKING:
@@ -32,18 +32,20 @@ if TYPE_CHECKING:
     from pong_mcts.train.settings import Settings
 
 _SIMPLE = int, float, str, Path
-_PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+_SUMMARIES = {name: summary for name, (_, summary) in METHODS.items()}
+_SUMMARIES["expert"] = "A searching agent, trained with or without a teacher."
+# The other method that a command can train, and how its help says when.
+_VARIANTS = {"impala": ("online impala", "online"), "expert": ("self-taught", "with no teacher")}
 
 
 class _Methods(TyperGroup):
-    """Takes `FILE.py:Class` as the name of a command."""
+    """Makes a method's command when it is asked for."""
+
+    def list_commands(self, context: Any) -> list[str]:
+        return [*_SUMMARIES]
 
     def get_command(self, context: Any, name: str) -> Any:
-        if not names_code(name):
-            return super().get_command(context, name)
-        single = Typer(add_completion=False)
-        _add_command(single, name)
-        return get_command(single)
+        return get_command(command_of(name))
 
 
 app = Typer(
@@ -53,39 +55,29 @@ app = Typer(
     rich_markup_mode=None,
 )
 
-_SUMMARIES = {name: summary for name, (_, summary) in METHODS.items()}
-_SUMMARIES["expert"] = "A searching agent, trained with or without a teacher."
-# The other method that a command can train, and how its help says when.
-_VARIANTS = {"impala": ("online impala", "online"), "expert": ("self-taught", "with no teacher")}
 
-# Each parameter's annotation and default.
-Parameters = dict[str, tuple[Any, Any]]
+def _option(name: str, kind: Any, *flags: str, default: Any = None, **details: Any) -> Parameter:
+    annotation = Annotated[kind | None if default is None else kind, Option(*flags, **details)]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _optional(kind: Any, *flags: str, **details: Any) -> tuple[Any, None]:
-    """An option that is `None` if it is left out."""
-    return Annotated[kind | None, Option(*flags, **details)], None
-
-
-_RUN_OPTIONS: Parameters = {
-    "out": (Annotated[Path, Option(help="A new or empty folder for the run.")], Parameter.empty),
-    "device": (Annotated[str, Option(help="A torch device, such as cpu or cuda.")], "cpu"),
-    "resume": (Annotated[bool, Option("--resume", help="Resume the run in --out.")], False),
-    "as_json": (o.Json, False),
-}
-_COUNTS = {
-    "eval_every": "Evaluate every N of --steps, on games that the benchmark never uses.",
-    "eval_episodes": "The number of games in each evaluation; 10 by default.",
-    "eval_max_steps": "Truncate each evaluation game after this many steps.",
-    "checkpoint_every": "Keep a checkpoint every N of --steps.",
-}
-_LOOP_OPTIONS: Parameters = {
-    "init": _optional(str, help="An earlier run to start from."),
-    **{name: _optional(int, help=text) for name, text in _COUNTS.items()},
-    "tuned": _optional(
-        bool, "--tuned", help="Use the settings that `tune` chose for this method and task."
-    ),
-}
+_LOOP_OPTIONS = [
+    _option("init", str, help="An earlier run to start from."),
+    _option("eval_every", int, help="Evaluate every N of --steps, on games that no table uses."),
+    _option("eval_episodes", int, help="The number of games in each evaluation; 10 by default."),
+    _option("eval_max_steps", int, help="Truncate each evaluation game after this many steps."),
+    _option("checkpoint_every", int, help="Keep a checkpoint every N of --steps."),
+    _option("tuned", bool, "--tuned", help="Use the settings that `tune` chose on this task."),
+]
+_RUN_OPTIONS = [
+    _option("out", Path, default=Parameter.empty, help="A new or empty folder for the run."),
+    _option("device", str, default="cpu", help="A torch device, such as cpu or cuda."),
+    _option("resume", bool, "--resume", default=False, help="Resume the run in --out."),
+]
+_TEACHER = (
+    "With `ram`, distil a teacher that reads the console's RAM. With `none`, learn from the "
+    "agent's own games by search."
+)
 
 
 def _settings(method: str) -> "type[Settings]":
@@ -121,13 +113,13 @@ def _parsed(text: str, field: "FieldInfo | None") -> Any:
     return text
 
 
-def _options(settings: "type[Settings]", method: str = "") -> Parameters:
-    """An option for each field, and for those of the variant of `method`, if it has one."""
+def _options(settings: "type[Settings]", method: str = "") -> list[Parameter]:
+    """The loop's options, and one for each field of `settings` and of the variant of `method`."""
     from pong_mcts.train.settings import ALIASES
 
     variant, when = _VARIANTS.get(method, (None, ""))
     own, other = settings.model_fields, declared_settings(variant).model_fields if variant else {}
-    options: Parameters = {}
+    options = [*_LOOP_OPTIONS]
     for name, field in (own | other | own).items():
         is_hidden = field.default is None or field.is_required() or field.default_factory
         shown = "" if is_hidden or field.default is False else str(field.default)
@@ -135,91 +127,118 @@ def _options(settings: "type[Settings]", method: str = "") -> Parameters:
             shown = f"{when}, {shown}" if shown else ""
         elif name in other and other[name].default != field.default:
             shown += f"; {when}, {other[name].default}"
+        for data in ("exploring", "expert"):
+            if name in (adapted := getattr(settings, f"{data.upper()}_DEFAULTS", {})):
+                shown += f"; on {data} data, {adapted[name]}"
         short = [alias for alias, full in ALIASES.items() if full == name and alias not in own]
         flags = [f"--{each.replace('_', '-')}" for each in sorted([name, *short], key=len)]
-        details = {"help": field.description, "show_default": shown or False}
+        details: Result = {"help": field.description, "show_default": shown or False}
         if (kinds := _kinds(field.annotation) - {NoneType}) == {bool}:
-            options[name] = _optional(bool, *(f"{f}/--no-{f[2:]}" for f in flags), **details)
+            options.append(_option(name, bool, *(f"{f}/--no-{f[2:]}" for f in flags), **details))
         elif kinds:
             names = {kind.__name__.lower() if kind in _SIMPLE else "json" for kind in kinds}
             metavar = f"<{'|'.join(sorted(names))}>"
-            options[name] = _optional(str, *flags, metavar=metavar, **details)
+            options.append(_option(name, str, *flags, metavar=metavar, **details))
     return options
 
 
-def _parameters(method: str, settings: "type[Settings]") -> Parameters:
-    options = _LOOP_OPTIONS | _options(settings, method)
+def _parameters(method: str, settings: "type[Settings]") -> list[Parameter]:
+    options = _options(settings, method)
     if method == "expert":
-        teacher = _optional(
-            str,
-            help="With `ram`, distil a teacher that reads the console's RAM. With `none`, learn "
-            "from the agent's own games by search.",
-            show_default="ram",
-        )
-        del options["games"], options["spread"], options["tuned"]
-        return {"teacher": teacher} | options
+        kept = [one for one in options if one.name not in ("games", "spread", "tuned")]
+        return [_option("teacher", str, help=_TEACHER, show_default="ram"), *kept]
     if method == "impala":
-        options["online"] = _optional(bool, "--online", help="Learn online, from its own games.")
+        options.append(_option("online", bool, "--online", help="Learn from its own games."))
     config = getattr(settings, "CONFIG", None)
+    return [
+        Parameter("data", Parameter.KEYWORD_ONLY, default=None, annotation=o.Data),
+        _option("config", str, help="The dataset config to read.", show_default=config),
+        _option("task", str, help="A task from `pong-mcts tasks`."),
+        *options,
+    ]
+
+
+def _taking(parameters: list[Parameter], function: Any) -> Any:
+    """`function`, which takes any keywords, with the signature that Typer is to read."""
+    function.__signature__ = Signature(parameters)
+    function.__annotations__ = {one.name: one.annotation for one in parameters}
+    return function
+
+
+def _given(options: Mapping[str, Any], fields: Mapping[str, "FieldInfo"]) -> Result:
+    """The options that were given, with the text of each setting parsed."""
     return {
-        "data": (o.Data, None),
-        "config": _optional(str, help="The dataset config to read.", show_default=config),
-        "task": _optional(str, help="A task from `pong-mcts tasks`."),
-        **options,
+        name: _parsed(value, fields[name]) if name in fields and isinstance(value, str) else value
+        for name, value in options.items()
+        if value is not None
     }
 
 
-def _given(options: Mapping[str, Any], fields: Mapping[str, "FieldInfo"]) -> dict[str, Any]:
-    """The options that were given, with the text of each setting parsed."""
-    given = {name: value for name, value in options.items() if value is not None}
-    for name, value in given.items():
-        if str(value).startswith("--"):
-            raise UsageError(f"--{name.replace('_', '-')} needs a value, but {value} follows it.")
-        if name in fields and isinstance(value, str):
-            given[name] = _parsed(value, fields[name])
-    return given
+def check_settings(method: str, given: Mapping[str, Any]) -> None:
+    """Refuse a wrong setting of one of our methods without importing torch, as `fit` must."""
+    from pong_mcts.train.settings import ALIASES
 
-
-def _refuse_at_once(settings: "type[Settings]", given: Mapping[str, Any]) -> None:
-    """The checks of a new run that need no torch. `fit` makes them too, but seconds later."""
-    settings(**{name: value for name, value in given.items() if name in settings.model_fields})
-    for name in given.keys() & _COUNTS.keys():
-        check_count(name, given[name])
-    out = given["out"].expanduser()
-    check_free(out, f"Choose a new folder{', or pass --resume' * (out / 'run.json').is_file()}.")
-    if "task" in given:
-        from pong_mcts.dataset.tasks import find_task
-
-        find_task(given["task"])
+    if not names_code(method):
+        others = "config", "task", "online", "teacher", *(one.name for one in _LOOP_OPTIONS)
+        settings = {ALIASES.get(k, k): value for k, value in given.items() if k not in others}
+        declared_settings(method)(**settings)
 
 
 def command_of(method: str) -> Typer:
     settings = _settings(method)
-    variant = declared_settings(_VARIANTS[method][0]) if method in _VARIANTS else settings
+    variant = _VARIANTS[method][0] if method in _VARIANTS else None
+    fields = (declared_settings(variant).model_fields if variant else {}) | settings.model_fields
 
-    def train(as_json: bool, data: str | None = None, **options: Any) -> None:
-        given = _given(options, variant.model_fields | settings.model_fields)
-        if not (given["resume"] or names_code(method) or "RANK" in os.environ):
+    def train(out: Path, device: str, resume: bool, data: str | None = None, **rest: Any) -> Output:
+        given, folder = _given(rest, fields), out.expanduser()
+        if not (resume and (folder / RUN_FILE).is_file()):
             is_variant = given.get("online") or given.get("teacher") == "none"
-            _refuse_at_once(variant if is_variant else settings, given)
-        from pong_mcts.run.fit import fit
+            chosen = variant if variant and is_variant else method
+            # `fit` says which switch a setting of the other variant needs.
+            own = fields if variant is None else declared_settings(chosen).model_fields
+            check_settings(chosen, {name: given[name] for name in given if name in own})
+            if "RANK" not in os.environ:  # Another rank may have begun to write there.
+                way_out = ", or pass --resume" * (folder / RUN_FILE).is_file()
+                check_free(folder, f"Choose a new folder{way_out}.")
+        with importing():
+            from pong_mcts.run.fit import fit
+        result = fit(o.find_code(method), data, out=out, device=device, resume=resume, **given)
+        result["run"] = str(out)
+        return _trained(result | {"method": method} if names_code(method) else result)
 
-        with redirect_stdout(sys.stderr):
-            results = fit(
-                find_method_class(method) if names_code(method) else method, data, **given
-            )
-        results |= {"run": str(given["out"])} | ({"method": method} if names_code(method) else {})
-        if not is_later_rank():  # Under `torchrun` only the first rank speaks.
-            show(results, as_json, run_text)
-
-    return _command(train, _parameters(method, settings) | _RUN_OPTIONS, _SUMMARIES.get(method))
+    app = Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    add = o.command(app, unchecked=fields, name=method, help=_SUMMARIES.get(method))
+    add(_taking(_parameters(method, settings) + _RUN_OPTIONS, train))
+    return app
 
 
-def parse_settings(method: str, words: list[str]) -> dict[str, Any]:
+def _trained(result: Result) -> Output:
+    unit = "game steps" if {"steps_per_second", "games"} & result.keys() else "updates"
+    run = result["run"]  # A bare name may be that of a bundled agent, or look like an option.
+    is_ambiguous = run.startswith(("-", "~")) or run in ("random", *AGENTS, *POLICY_FILES)
+    words = ["pong-mcts", "eval", os.path.join(".", run) if is_ambiguous else run]
+    words += ["--method", result["method"]] if "method" in result else []
+    heading = f"Trained for {result['steps']:,} {unit} in {result['seconds']:.0f} s"
+    return result, "\n".join([heading, *details(result), f"Score it with: {shlex.join(words)}"])
+
+
+def details(result: Result) -> list[str]:
+    """A line for each measure of a training, and each path, that `result` has."""
+    lines = []
+    if result.get("accuracy") is not None:
+        lines.append(f"Accuracy on held-out games: {result['accuracy']:.1%}")
+    if "policy_lag" in result:
+        lag, replaced = result["policy_lag"], result["actors_replaced"]
+        lines.append(f"Policy lag: {lag:.1f} updates. Actors replaced: {replaced}")
+    return lines + [f"{k.title()}: {result[k]}" for k in ("data", "run", "video") if k in result]
+
+
+def parse_settings(method: str, words: list[str]) -> Result:
     """The settings that `words` give, as options of `train METHOD`."""
-    settings = _settings(method)
-    command = _command(lambda **options: options, _LOOP_OPTIONS | _options(settings))
-    options = command(words, f"pong-mcts train {method}", standalone_mode=False)
+    settings, parser = _settings(method), Typer(add_completion=False, rich_markup_mode=None)
+    parser.command()(_taking(_options(settings), lambda **options: options))
+    options = parser(words, f"pong-mcts train {method}", standalone_mode=False)
+    o.check_arguments(options, unchecked=settings.model_fields)
     return _given(options, settings.model_fields)
 
 
@@ -232,30 +251,3 @@ def parse_values(method: str, name: str, text: str) -> list[Any]:
             values.append(_parsed(value.strip(), field))
             waiting = []
     return values + [",".join(waiting)] * bool(waiting)
-
-
-def _command(function: Any, parameters: Parameters, summary: str | None = None) -> Typer:
-    """A command that calls `function` with these parameters."""
-    function.__annotations__ = {key: kind for key, (kind, _) in parameters.items()}
-    function.__signature__ = Signature(
-        [
-            Parameter(key, Parameter.KEYWORD_ONLY, annotation=kind, default=default)
-            for key, (kind, default) in parameters.items()
-        ]
-    )
-    command = Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    command.command(help=summary)(function)
-    return command
-
-
-def _add_command(group: Typer, name: str) -> None:
-    def forward(context: Context) -> None:
-        if code := command_of(name)(context.args, context.command_path, standalone_mode=False):
-            raise Exit(code)
-
-    summary = _SUMMARIES.get(name)
-    group.command(name, help=summary, context_settings=_PASS_ON, add_help_option=False)(forward)
-
-
-for _name in _SUMMARIES:
-    _add_command(app, _name)

@@ -18,16 +18,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import nn
 
-from pong_mcts.errors import CheckpointError, DataError, UsageError, check_format_version, summary
+from pong_mcts.errors import CheckpointError, check_format_version, summary
 from pong_mcts.kernels.fast_paths import layer_types
 from pong_mcts.migrations import model_header, tensor_names
 from pong_mcts.nets.modules import load_state, state_of, unwrapped
 from pong_mcts.nets.policy import CustomPolicy, Policy, PolicyConfig
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
-from pong_mcts.runtime.files import StrPath, write_atomically
-from pong_mcts.runtime.hub import could_be_hub_id, download
+from pong_mcts.runtime.files import write_atomically
 from pong_mcts.runtime.torch_state import keeping_random_state
-from pong_mcts.spec import AGENTS, FORMAT_VERSIONS, MODEL_FILE, POLICY_FILES
+from pong_mcts.spec import FORMAT_VERSIONS, MODEL_FILE
 
 ATTRIBUTES = ".attributes"  # In a state, a method's own. No weight's name begins with a dot.
 MAX_WEIGHT_BYTES = 2**30
@@ -38,7 +37,6 @@ _CONTAINERS: dict[str, Any] = {"dict": dict, "list": list, "tuple": tuple}
 
 Weights = dict[str, np.ndarray]
 
-_BUNDLED = AGENTS | POLICY_FILES
 _ARCHITECTURES: dict[str, tuple[Any, Any]] = {
     "policy": (Policy, PolicyConfig),
     "world model": (WorldModel, WorldModelConfig),
@@ -135,32 +133,6 @@ def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} has a damaged header ({summary(error)}).") from None
     return tensor_names(tensors | objects, header), header
-
-
-def weights_path(source: StrPath, revision: str | None = None) -> Path:
-    """The checkpoint that a bundled agent, a run's folder, a file's path or a Hub id stands for."""
-    path = Path(source).expanduser()
-    # `expert` is a default argument, and so always the bundled one.
-    if source in (*_BUNDLED, "random") and source != "expert" and (path / MODEL_FILE).is_file():
-        raise UsageError(
-            f"{source!r} names both a bundled agent and the run in {path.resolve()}. For the run, "
-            f"write ./{source}. For the bundled agent, rename that folder or work in another."
-        )
-    if isinstance(source, str):
-        path = _BUNDLED.get(source, path)
-    if not path.exists() and could_be_hub_id(source) and path.suffix != ".safetensors":
-        try:
-            return download(str(source), MODEL_FILE, revision, "model")
-        except DataError as error:
-            raise CheckpointError(f"There is no run or checkpoint at {path}. {error}") from None
-    if not path.exists():
-        raise CheckpointError(
-            f"There is no run or checkpoint at {path}. "
-            f"Give a folder from `pong-mcts train`, a Hub id, `random` or one of {[*AGENTS]}."
-        )
-    if revision is not None:
-        raise UsageError(f"{source} is not a Hub id. Leave out `revision`.")
-    return path / MODEL_FILE if path.is_dir() else path
 
 
 def weights_of(module: nn.Module) -> Weights:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pong_mcts.benchmark.formats import aligned, check_plot_path
+from pong_mcts.benchmark.formats import check_plot_path
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import check_choice
 from pong_mcts.ope.estimators import (
@@ -28,6 +28,7 @@ from pong_mcts.ope.policies import POLICIES
 from pong_mcts.ope.rallies import as_candidates, load_rallies
 from pong_mcts.ops.intervals import Interval, expected_best
 from pong_mcts.runtime.files import StrPath, new_file
+from pong_mcts.runtime.progress import aligned
 from pong_mcts.spec import POLICY_FOLDER
 
 if TYPE_CHECKING:

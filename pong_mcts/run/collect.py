@@ -16,9 +16,10 @@ from pong_mcts.errors import check_count, check_fraction
 from pong_mcts.game.agent import Agent
 from pong_mcts.game.log import GameLog, Plan
 from pong_mcts.game.play import blocks_for, draw_starts, play
-from pong_mcts.nets.checkpoint import load_model, save_model, weights_path
+from pong_mcts.nets.checkpoint import load_model, save_model
 from pong_mcts.run.load import open_agent
 from pong_mcts.runtime.files import StrPath, sha256_file
+from pong_mcts.runtime.hub import weights_path
 from pong_mcts.runtime.progress import say
 from pong_mcts.runtime.ray_cluster import open_workers
 from pong_mcts.search.mcts import GumbelSettings

@@ -13,12 +13,13 @@ from torch import nn
 
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import UsageError, check_choice
-from pong_mcts.nets.checkpoint import Checkpoint, class_name, weights_path
+from pong_mcts.nets.checkpoint import Checkpoint, class_name
 from pong_mcts.nets.modules import device_of, pick_device, running_on
 from pong_mcts.nets.optimiser import Muon
 from pong_mcts.run.code import Code, code_of
 from pong_mcts.run.run import Identity, Run, started_otherwise
 from pong_mcts.runtime.files import StrPath, sha256_file
+from pong_mcts.runtime.hub import weights_path
 from pong_mcts.runtime.ranks import Ranks, join_ranks
 from pong_mcts.runtime.torch_state import seeded
 from pong_mcts.spec import ASSETS, MODEL_FILE, STATE_FILE

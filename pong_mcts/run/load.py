@@ -11,9 +11,10 @@ from pong_mcts.agents.policy import AnyPolicy, ObjectAgent, RandomAgent, as_agen
 from pong_mcts.errors import UsageError
 from pong_mcts.game.agent import Agent
 from pong_mcts.game.evaluate import Evaluation, evaluate_agent
-from pong_mcts.nets.checkpoint import Checkpoint, weights_path
+from pong_mcts.nets.checkpoint import Checkpoint
 from pong_mcts.nets.modules import pick_device
 from pong_mcts.runtime.files import StrPath, sha256_file
+from pong_mcts.runtime.hub import weights_path
 from pong_mcts.spec import MAX_NOOPS, MAX_STEPS, MODEL_FILE
 from pong_mcts.train.method import Method
 from pong_mcts.train.model import trained_critic, trained_network, trained_policy

@@ -9,7 +9,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from subprocess import list2cmdline
 from typing import Any, BinaryIO
@@ -156,12 +155,6 @@ def check_new_file(path: Path) -> None:
     if nearest and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         with _workspace(path):  # Raises the `WriteError` that writing would, with the reason.
             pass
-
-
-def first_free(stem: str, suffix: str = "") -> Path:
-    """The first of `stem`, `stem-2`, ..., each with `suffix`, that does not exist."""
-    paths = (Path(f"{stem}{f'-{n}' * (n > 1)}{suffix}") for n in count(1))
-    return next(path for path in paths if not path.exists())
 
 
 def check_free(

@@ -1,4 +1,4 @@
-"""Reading from and writing to the Hugging Face Hub."""
+"""Reading from and writing to the Hugging Face Hub, and telling its ids from other names."""
 
 import os
 import re
@@ -12,11 +12,14 @@ from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 
-from pong_mcts.errors import DataError, HubError, PongError, UsageError, summary
+from pong_mcts.errors import CheckpointError, DataError, HubError, PongError, UsageError, summary
 from pong_mcts.runtime.cache import writable
+from pong_mcts.runtime.files import StrPath
+from pong_mcts.spec import AGENTS, MODEL_FILE, POLICY_FILES
 
 # The Hub counts a model's downloads by the requests for this file.
 MODEL_CONFIG = "config.json"
+_BUNDLED = AGENTS | POLICY_FILES
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _OFFLINE = "Offline mode is on (HF_HUB_OFFLINE), so the Hub was not contacted."
 # The Xet client and the LFS batch API give the HTTP status only in their text.
@@ -66,6 +69,32 @@ def download(
         with suppress(Exception):  # Loading does not need it, and older repos do not have it.
             fetch(repo, MODEL_CONFIG, revision, kind)
     return path
+
+
+def weights_path(source: StrPath, revision: str | None = None) -> Path:
+    """The checkpoint that a bundled agent, a run's folder, a file's path or a Hub id stands for."""
+    path = Path(source).expanduser()
+    # `expert` is a default argument, and so always the bundled one.
+    if source in (*_BUNDLED, "random") and source != "expert" and (path / MODEL_FILE).is_file():
+        raise UsageError(
+            f"{source!r} names both a bundled agent and the run in {path.resolve()}. For the run, "
+            f"write ./{source}. For the bundled agent, rename that folder or work in another."
+        )
+    if isinstance(source, str):
+        path = _BUNDLED.get(source, path)
+    if not path.exists() and could_be_hub_id(source) and path.suffix != ".safetensors":
+        try:
+            return download(str(source), MODEL_FILE, revision, "model")
+        except DataError as error:
+            raise CheckpointError(f"There is no run or checkpoint at {path}. {error}") from None
+    if not path.exists():
+        raise CheckpointError(
+            f"There is no run or checkpoint at {path}. "
+            f"Give a folder from `pong-mcts train`, a Hub id, `random` or one of {[*AGENTS]}."
+        )
+    if revision is not None:
+        raise UsageError(f"{source} is not a Hub id. Leave out `revision`.")
+    return path / MODEL_FILE if path.is_dir() else path
 
 
 def open_stream(url: str) -> IO[bytes]:

@@ -26,6 +26,7 @@ Factory = Callable[..., Callable[..., Result]]
 
 MAX_WORKERS = 256
 PARENT = os.getppid()  # Read early, because the parent may die while torch is being imported.
+_NUMBER = "PONG_MCTS_WORKER"
 _USE_ONE_WORKER = "With workers=1 the work stays in this process."
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
@@ -36,6 +37,11 @@ def default_workers() -> int:
     return min(4, len(affinity(0)) if affinity else os.cpu_count() or 1)
 
 
+def worker_number() -> int | None:
+    """Which of the workers of `run_jobs` this process is, counting from 0, if it is one."""
+    return int(number) if (number := os.environ.get(_NUMBER)) else None
+
+
 def is_later_rank() -> bool:
     """Whether `torchrun` started this process with a rank other than 0."""
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
@@ -44,7 +50,7 @@ def is_later_rank() -> bool:
 class Remote:
     """Makes `factory(*args)` in a single-threaded child process, and calls it there."""
 
-    def __init__(self, factory: Factory[Any], *args: Any) -> None:
+    def __init__(self, factory: Factory[Any], *args: Any, number: int | None = None) -> None:
         self._setup: tuple[Any, ...] | None = (factory, args)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],
@@ -53,6 +59,7 @@ class Remote:
             env={
                 **os.environ,
                 **_ONE_THREAD,
+                _NUMBER: "" if number is None else str(number),
                 "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in map(str, sys.path)),
             },
         )
@@ -149,8 +156,8 @@ def run_jobs(
         # The stack unwinds in reverse, so killing the workers frees the threads that wait on them.
         threads = ThreadPoolExecutor(workers)
         stack.callback(threads.shutdown, cancel_futures=True)
-        for _ in range(workers):
-            idle.put(stack.enter_context(Remote(factory, *args)))
+        for number in range(workers):
+            idle.put(stack.enter_context(Remote(factory, *args, number=number)))
         finished: SimpleQueue[Future[Any]] = SimpleQueue()
         for job in jobs:
             threads.submit(run, job).add_done_callback(finished.put)

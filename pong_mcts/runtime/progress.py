@@ -1,8 +1,9 @@
-"""Progress on stderr, so that stdout holds only results."""
+"""Text for a terminal: tables, and progress on stderr, so that stdout holds only results."""
 
+import io
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -54,3 +55,18 @@ def say_if_slow(message: str) -> Iterator[None]:
     finally:
         timer.cancel()
         timer.join()
+
+
+def aligned(lines: Sequence[Sequence[str]], right: range = range(0)) -> str:
+    """A table as plain text. The columns whose numbers are in `right` are set to the right."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table, text = Table.grid(padding=(0, 2)), io.StringIO()
+    for column in range(len(lines[0])):
+        table.add_column(justify="right" if column in right else "left")
+    for line in lines:
+        table.add_row(*map(Text, line))  # As `Text`, a user's brackets are not read as markup.
+    Console(file=text, width=10**6, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

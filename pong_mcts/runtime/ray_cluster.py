@@ -14,6 +14,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from itertools import islice
+from math import ceil
 from typing import Any, Self
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -53,14 +54,16 @@ for process in psutil.process_iter():
 
 
 @contextmanager
-def open_workers(workers: int | None, ray: str | None) -> Iterator["int | RayCluster"]:
+def open_workers(
+    workers: int | None, ray: str | None, gpu: bool = False
+) -> Iterator["int | RayCluster"]:
     """What `run_jobs` takes: a number of local processes, or the cluster at the address `ray`."""
     if workers is not None:
         check_count("workers", workers, 1, MAX_WORKERS)
     if ray is None:
         yield workers or default_workers()
     else:
-        with RayCluster(ray, workers) as cluster:
+        with RayCluster(ray, workers, gpu) as cluster:
             yield cluster
 
 
@@ -70,18 +73,19 @@ class RayCluster:
     Args:
         address: `HOST:PORT`, `auto`, or `local` to start a cluster that ends with this process.
         workers: Jobs at a time; one for each of the cluster's CPUs if left out.
+        gpu: Whether each job needs a GPU. Then there is by default one worker for each GPU, and
+            more workers share them.
     """
 
-    def __init__(self, address: str, workers: int | None = None) -> None:
+    def __init__(self, address: str, workers: int | None = None, gpu: bool = False) -> None:
         with needs_extra("ray", "Running on Ray"):
-            import psutil  # noqa: F401  # For `local_ray`'s reaper.
+            import psutil  # noqa: F401  # For `_local_ray`'s reaper.
             import ray
         self.ray: Any = ray
-        self._workers = workers
+        self._workers, self._gpu = workers, gpu
         with ExitStack() as stack:
             if not ray.is_initialized():
-                if address not in (LOCAL, "auto"):
-                    _check_listening(address)
+                check_address(address, connect=True)
                 # Ray reports on stdout, which must hold only results. It also keeps each job's
                 # command line, which may hold a store's password.
                 stack.enter_context(redirect_stdout(sys.stderr))
@@ -89,30 +93,36 @@ class RayCluster:
                 stack.callback(ray.shutdown)
                 try:
                     if address == LOCAL:
-                        stack.enter_context(local_ray(workers or default_workers(), **_SILENT))
+                        stack.enter_context(_local_ray(workers or default_workers(), gpu))
                     else:
                         ray.init(address, **_SILENT)
                 except Exception as error:  # Ray raises many kinds, built-in ones among them.
                     raise ClusterError(
                         f"Ray at {address} cannot be used ({summary(error)})."
                     ) from None
-            if (cpus := self._cpus()) < (workers or 1):
+            if (cpus := self._count("CPU")) < (workers or 1):
                 say(f"The Ray cluster has {cpus} CPUs. Some workers will wait for a node to join.")
+            if gpu and not self._count("GPU"):
+                if address == LOCAL:
+                    raise ClusterError("Ray finds no GPU on this machine. Leave out `ray`.")
+                say("The Ray cluster has no GPU. The workers will wait for a node that has one.")
             self._stack = stack.pop_all()
 
-    def _cpus(self) -> int:
-        return int(self.ray.cluster_resources().get("CPU", 0))
+    def _count(self, resource: str) -> int:
+        return int(self.ray.cluster_resources().get(resource, 0))
 
     @property
     def workers(self) -> int:
         """It follows the cluster as nodes come and go."""
-        return self._workers or max(1, self._cpus())
+        needed = ("CPU", "GPU") if self._gpu else ("CPU",)
+        return self._workers or max(1, min(map(self._count, needed)))
 
     def run(
         self, factory: Factory[Result], args: tuple[Any, ...], jobs: Sequence[Any]
     ) -> Generator[Result, None, None]:
         """As `run_jobs`. A job whose worker or node dies is run again elsewhere."""
-        task = self.ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_job)
+        share = 1 / ceil(self.workers / max(1, self._count("GPU"))) if self._gpu else 0
+        task = self.ray.remote(num_cpus=1, num_gpus=share, max_retries=_RETRIES)(_run_job)
         setup = self.ray.put(pack((factory, args)))
         waiting = iter(jobs)
         running: list[Any] = []
@@ -201,8 +211,10 @@ def _run_job(version: str, setup: bytes, args: bytes) -> bytes:
     return _Worker(version, setup).call(args)
 
 
-def _check_listening(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
+def check_address(address: str, connect: bool = False) -> None:
+    """Refuse what is no address, or one where nothing listens. Ray would try it for minutes."""
+    if address in (LOCAL, "auto"):
+        return
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         host, port = parts.hostname, parts.port
@@ -211,7 +223,8 @@ def _check_listening(address: str) -> None:
     if not (host and port):
         raise UsageError(f"A Ray address is HOST:PORT, `auto` or `local`; got {address!r}.")
     try:
-        socket.create_connection((host, port), timeout=10).close()
+        if connect:
+            socket.create_connection((host, port), timeout=10).close()
     except (OSError, UnicodeError) as error:
         raise ClusterError(
             f"No Ray cluster answers at {address} ({summary(error)}). "
@@ -220,8 +233,8 @@ def _check_listening(address: str) -> None:
 
 
 @contextmanager
-def local_ray(cpus: int, **options: Any) -> Iterator[None]:
-    """Start Ray on loopback, contacting nobody and leaving nothing. `options` are `ray.init`'s."""
+def _local_ray(cpus: int, gpu: bool) -> Iterator[None]:
+    """Start Ray on loopback, contacting nobody and leaving nothing."""
     import ray
 
     mark = uuid.uuid4().hex
@@ -236,7 +249,8 @@ def local_ray(cpus: int, **options: Any) -> Iterator[None]:
                 patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
                 patch("ray._private.node.Node.start_api_server"),
             ):
-                ray.init("local", num_cpus=cpus, num_gpus=0, include_dashboard=False, **options)
+                gpus = None if gpu else 0  # With `None`, Ray counts them.
+                ray.init("local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, **_SILENT)
             yield
         finally:
             ray.shutdown()

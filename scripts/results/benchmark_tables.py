@@ -9,7 +9,7 @@ import numpy as np
 
 from pong_mcts.benchmark.compare import published_scores
 from pong_mcts.benchmark.comparison import Comparison, tabulate
-from pong_mcts.benchmark.grid import describe_tasks
+from pong_mcts.cli.benchmark import describe_tasks
 from pong_mcts.dataset.tasks import TASKS
 from pong_mcts.ops.intervals import mean_of_runs
 from pong_mcts.run.scores import Score

@@ -96,7 +96,7 @@ def test_latex_is_ready_for_a_paper(tmp_path):
 
 @pytest.mark.parametrize(
     ("method", "marked"),
-    [("cql tuned", False), ("muzero tuned-prior", False), ("cql tuned lr=0.1", True)],
+    [("cql tuned", False), ("dyna", False), ("cql tuned lr=0.1", True)],
 )
 def test_latex_marks_only_rows_that_are_not_our_baselines(tmp_path, method, marked):
     latex = as_latex(pong_mcts.compare(write(tmp_path, method)))
@@ -298,11 +298,26 @@ def test_the_baselines_join_on_the_users_tasks_and_keep_their_own_rows(tmp_path,
     mean = np.mean([json.loads(path.read_text())["returns"] for path in files])
     assert cells["cql tuned (published)"].mean_return.value == pytest.approx(mean)
     alone = json.loads(cli("compare", "--baselines", "--task", "expert-small", "--json")[1])
-    assert {"bc tuned", "pc tuned"} <= alone["methods"].keys()
+    assert {"bc tuned", "dyna"} <= alone["methods"].keys()
     assert "nothing to compare" in cli("compare")[2]
     write(tmp_path, "short", "replay")
     with pytest.raises(UsageError, match="baselines were scored on 30 games"):
         pong_mcts.compare(tmp_path, baselines=True)
+
+
+def test_rows_that_use_more_than_pixels_and_actions_come_last_and_say_so(tmp_path):
+    for method in ("dyna", "bc", "zeta", "bc tuned"):
+        write(tmp_path, method, "expert")
+        write(tmp_path, method, "replay")
+    found = pong_mcts.compare(tmp_path).renamed({"dyna": "<a>"})
+    assert [*found.methods] == ["bc tuned", "zeta", "bc", "<a>"]
+    said = "bc learns the search's visit counts; <a> is given object positions."
+    assert f"more than pixels and actions: {said}" in " ".join(str(found).split())
+    for text in (found.to_markdown(), found.to_latex(), found._repr_html_()):
+        assert "is given object positions" in text and "<a>" not in text and "auxiliary" not in text
+    assert said in " ".join(found.plot().get_supxlabel().split())
+    # This task has no visit counts.
+    assert [*pong_mcts.compare(tmp_path, tasks="replay").privileged] == ["dyna"]
 
 
 def test_differences_are_paired_by_seed(tmp_path, cli):

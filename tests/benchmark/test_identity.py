@@ -100,6 +100,22 @@ def test_other_weights_in_init_are_refused(small_tasks, options, call):
         assert json.loads(score.read_text())["returns"] == [min(target, 0)]
 
 
+def test_a_weights_file_that_a_setting_names_is_part_of_the_code(options):
+    class Taught(Tracking):
+        teacher: str = ""
+
+    calls = (
+        partial(pong_mcts.run_benchmark, Taught, "replay", 1, teacher="teacher.pt"),
+        partial(pong_mcts.tune, Taught, "replay", {"teacher": ["teacher.pt"]}),
+    )
+    for number, call in enumerate(calls):
+        Path("teacher.pt").write_text("first")
+        call(**options | {"out": f"{number}"})
+        Path("teacher.pt").write_text("trained again")
+        with pytest.raises(UsageError, match=r"teacher\.pt"):
+            call(**options | {"out": f"{number}"})
+
+
 def test_a_trainer_objects_settings_count_and_its_own_bookkeeping_does_not():
     @dataclass
     class Trainer:

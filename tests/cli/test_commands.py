@@ -2,10 +2,10 @@ import json
 import re
 
 import pytest
+from oracles import run_python
 from PIL import Image
 
 import pong_mcts
-from pong_mcts.cli.quickstart import quickstart
 
 
 def test_the_version(cli):
@@ -47,11 +47,12 @@ def test_eval_prints_scores_and_writes_a_gif(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_small_quickstart_goes_all_the_way(tmp_path, monkeypatch):
+def test_a_small_quickstart_goes_all_the_way(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "quickstart").mkdir()
     (tmp_path / "quickstart/mine.txt").write_text("mine")
-    result = quickstart(games=2, steps=2, episodes=1)
+    monkeypatch.setattr("pong_mcts.cli.main.QUICKSTART", (2, 2, 1))
+    result = json.loads(cli("quickstart", "--json")[1])
     assert result["returns"][0] < -10  # Two updates teach nothing, and the score must show it.
     assert result["video"] == str(tmp_path / "quickstart-2/game.gif")
     assert Image.open(result["video"]).n_frames > 500
@@ -109,3 +110,81 @@ def test_a_mistake_gets_one_message_and_changes_nothing(
     assert (code, out) == (1, "")
     assert message in error and "\n" not in error
     assert sorted(tmp_path.rglob("*")) == [mine.parent, mine] and mine.read_text() == "mine"
+
+
+# Each command, and a part of its refusal.
+REFUSED_AT_ONCE = {
+    "train bc --out new --device gpu": "Unknown device 'gpu'",
+    "train bc missing --out new": "missing does not exist",
+    "train bc full --out new": "no manifest.json",
+    "train bc --out new --init missing": "no run or checkpoint at missing",
+    "train bc --out new --config lite": "Unknown config",
+    "train bc --out new --task hard": "Unknown task",
+    "train bc --out new --eval-episodes 0": "eval_episodes must be",
+    "train bc --out full --resume": "not empty",
+    "train ppo --out new": "Unknown method",
+    "train impala --online --out new --steps 0": "steps must be",
+    "train expert --out new --teacher me": "Unknown teacher",
+    "quickstart --out full": "not empty",
+    "quickstart --seed -1": "seed must be",
+    "eval missing": "no run or checkpoint at missing",
+    "eval expert --protocol v5": "Unknown protocol",
+    "eval expert --device cuda0": "Unknown device",
+    "eval expert --temperature -1": "temperature must be",
+    "eval expert --video new.mp4": "must end in .gif",
+    "eval expert --method nowhere.py:Mine": "cannot be loaded",
+    "eval nowhere.py:act": "cannot be loaded",
+    "push missing a/b": "missing does not exist",
+    "push full b": "org/name",
+    "act --store mongodb://127.0.0.1:1 --steps 0": "steps must be",
+    "build new --config lite": "Unknown config",
+    "build full": "not empty",
+    "build new --ray somewhere": "HOST:PORT",
+    "collect full --episodes 1": "not empty",
+    "collect new --episodes 1 --epsilon 2": "epsilon must be",
+    "collect new --episodes 1 --agent missing": "no run or checkpoint",
+    "verify missing": "missing does not exist",
+    "import missing.npz new": "missing.npz",
+    "export missing new": "missing does not exist",
+    "export new --task replay --format csv": "Unknown format",
+    "publish missing a/b": "missing does not exist",
+    "view --out full/mine.gif": "already exists",
+    "view --frame-stack 9": "frame_stack must be",
+    "benchmark ppo --out new": "Unknown method",
+    "benchmark bc --out full": "not empty",
+    "benchmark bc --out new --lr -1": "learning_rate must be",
+    "benchmark bc --out new --seeds 0": "seeds must be",
+    "benchmark bc --out new --source missing": "missing does not exist",
+    "tune bc --task replay --out new --over lr=1,-1": "learning_rate must be",
+    "tune bc --task replay --out new --over sharpness=1": "Unknown setting",
+    "compare missing": "missing does not exist",
+    "compare full --plot new.jpg": "must end in",
+    "rank random --task replay --estimator guess": "Unknown estimator",
+    "rank missing --task replay": "no run or checkpoint",
+    "cache --fill hard": "Unknown task",
+}
+
+
+def test_a_mistake_is_refused_before_torch_is_imported(tmp_path):
+    code = """
+import sys
+from pong_mcts.cli.main import main
+for command in sys.argv[1:]:
+    sys.argv[1:] = command.split()
+    try:
+        main()
+    except SystemExit as refusal:
+        print(refusal)
+    assert "torch" not in sys.modules, command
+"""
+    (tmp_path / "full").mkdir()
+    (tmp_path / "full/mine.gif").touch()
+    refusals = run_python(code, *REFUSED_AT_ONCE, cwd=tmp_path).splitlines()
+    for refusal, message in zip(refusals, REFUSED_AT_ONCE.values(), strict=True):
+        assert message in refusal
+
+
+def test_the_help_of_train_lists_the_methods_and_their_adapted_defaults(cli):
+    assert "Discrete implicit Q-learning." in cli("train", "--help")[1]
+    said = " ".join(cli("train", "cql", "--help")[1].split())
+    assert "pong-mcts train cql [OPTIONS]" in said and "; on expert data, 1.0" in said

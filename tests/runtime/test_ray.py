@@ -161,6 +161,26 @@ print(pong_mcts.run_benchmark(mine, "noisy", 2, out=sys.argv[1], **options).to_d
     assert cell.mean_return.value == sum(played.mean_return for played in returns) / 2
 
 
+def test_jobs_on_an_accelerator_ask_for_a_gpu(cluster):
+    """The GPU is only a number that the node tells Ray. The stand-in device takes its place."""
+    code = """
+import os, sys, pong_mcts, ray
+import stand_in
+from placed import Placed
+def mine(task, seed, device=stand_in):
+    assert ray.get_gpu_ids() == [0] and os.environ["CUDA_VISIBLE_DEVICES"] == "0"
+    return Placed("standin:0")
+options = {"episodes": 1, "max_steps": 2, "ray": sys.argv[2], "device": "standin"}
+print(*pong_mcts.run_benchmark(mine, "noisy", 1, out=sys.argv[1], **options).methods)
+"""
+    node = cluster.start("--address", cluster.address, "--num-gpus", 1)
+    try:
+        out, support = cluster.private / "on-gpu", Path(__file__).parents[1] / "support"
+        assert run_python(code, out, cluster.address, cwd=support, **cluster.env).strip() == "mine"
+    finally:
+        kill_all(family(node))
+
+
 def test_a_method_from_a_file_that_the_nodes_lack_is_tuned(cluster, all_players):
     file = shutil.copy(Path(__file__).parents[1] / "support/tracker.py", cluster.private / "own.py")
     command = "tune", f"{file}:Elsewhere", "--task", "replay", "--out", cluster.private / "tuning"

@@ -14,7 +14,6 @@ from oracles import run_python
 from running import PONG_MCTS, alive, family, started, wait_for
 
 import pong_mcts
-from pong_mcts.cli.quickstart import quickstart
 from pong_mcts.errors import UsageError, WriteError
 from pong_mcts.game.log import read_logs
 from pong_mcts.runtime import files
@@ -40,8 +39,9 @@ def first_batch(data):
     return loader, next(iter(loader))
 
 
-def test_the_quickstarts_steps(tmp_path):
-    result = quickstart(tmp_path / NAME, games=2, steps=20, episodes=2)
+def test_the_quickstarts_steps(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("pong_mcts.cli.main.QUICKSTART", (2, 20, 2))
+    result = json.loads(cli("quickstart", "--out", tmp_path / NAME, "--json")[1])
     assert len(result["returns"]) == 2 and names_in(tmp_path / NAME) == ["data", "game.gif", "run"]
     assert pong_mcts.verify(result["data"], workers=1).ok  # Games from Linux replay exactly.
 

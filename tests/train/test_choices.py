@@ -500,7 +500,8 @@ def test_the_fields_read_from_the_source_are_the_methods(name):
 def test_help_and_refusals_need_no_torch():
     script = """if True:
         import sys
-        from pong_mcts.cli.train import METHODS, UsageError, command_of
+        from pong_mcts.cli.train import METHODS, command_of
+        from pong_mcts.errors import UsageError
         for name in [*METHODS, "expert"]:
             try:
                 command_of(name)(["--out", "x", "--steps", "0"], standalone_mode=False)
