@@ -12,9 +12,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias
 
-import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -31,6 +30,9 @@ from pong_mcts.runtime.files import unfinished_folder
 from pong_mcts.runtime.hub import could_be_hub_id, download
 from pong_mcts.runtime.progress import PATIENCE, progress_bar
 from pong_mcts.spec import SPLITS
+
+if TYPE_CHECKING:  # It is slow to import, and a wrong path should be refused at once.
+    import datasets
 
 MANIFEST_FILE = "manifest.json"
 LOGS_FILE = "logs/games.parquet"
@@ -267,7 +269,7 @@ class ParquetRows:
 class LoadedRows:
     """A `datasets.Dataset`, with whatever selection the user made of it."""
 
-    def __init__(self, dataset: datasets.Dataset) -> None:
+    def __init__(self, dataset: "datasets.Dataset") -> None:
         if dataset.format["type"] == "custom":
             raise UsageError(
                 "This dataset has a transform, which cannot be applied here: its rows are read "
@@ -277,7 +279,7 @@ class LoadedRows:
         self._selections: dict[tuple[str, ...], datasets.Dataset] = {}
         self._keys: dict[tuple[str, ...], str] = {}
 
-    def _select(self, columns: Sequence[str]) -> datasets.Dataset:
+    def _select(self, columns: Sequence[str]) -> "datasets.Dataset":
         if (names := tuple(columns)) not in self._selections:
             self._selections[names] = self.dataset.select_columns([*names]).with_format("arrow")
         return self._selections[names]
