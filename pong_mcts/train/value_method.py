@@ -17,9 +17,9 @@ from pong_mcts.errors import UsageError, summary
 from pong_mcts.game.agent import Critic
 from pong_mcts.nets.modules import device_of
 from pong_mcts.nets.optimiser import soft_update
+from pong_mcts.spec import STATE_FILE
 from pong_mcts.train.method import Method
 from pong_mcts.train.settings import Discount
-from pong_mcts.train.stage import STATE_FILE
 
 # A typical gap between two actions' values, when a point is worth 1. Networks give advantages in
 # this unit, so that they learn them as readily as a policy learns its logits.

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import pong_mcts
 from pong_mcts.agents.policy import TEMPERATURE
-from pong_mcts.nets.checkpoint import MODEL_FILE, checkpoint_of, load_model
+from pong_mcts.nets.checkpoint import checkpoint_of, load_model
 from pong_mcts.nets.policy import Policy, PolicyConfig
-from pong_mcts.spec import AGENTS
+from pong_mcts.spec import AGENTS, MODEL_FILE
 
 CHECKPOINT_EVERY = 100
 

@@ -11,6 +11,7 @@ from pong_mcts.game.log import read_logs
 
 pytestmark = pytest.mark.slow
 
+ROUNDING = 1e-6  # Today's updates round differently. An update changes a weight by about 1e-3.
 OFFLINE = {
     "bc": "bc data --steps 3 --seed 1",
     "lstm": "bc data --steps 3 --core gru --labels action",
@@ -59,7 +60,7 @@ def test_its_checkpoints_play_the_same_actions(there):
 @pytest.mark.parametrize("name", OFFLINE)
 def test_its_run_resumes_to_the_same_weights(cli, there, name):
     assert cli("train", *RUNS[name].split(), "--out", f"{name}-stopped", "--resume")[0] == 0
-    assert_same_weights(f"{name}-stopped", name)
+    assert_same_weights(f"{name}-stopped", name, ROUNDING)
 
 
 def test_its_run_resumes_on_the_same_games_built_again(cli, there, tmp_path):

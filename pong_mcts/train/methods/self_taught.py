@@ -26,12 +26,12 @@ from pong_mcts.game.log import GameLog, Plan, read_logs, write_logs
 from pong_mcts.game.objects import object_positions
 from pong_mcts.game.play import Recorder
 from pong_mcts.game.protocols import Start
-from pong_mcts.nets.checkpoint import MODEL_FILE, read_tensors, write_tensors
+from pong_mcts.nets.checkpoint import read_tensors, write_tensors
 from pong_mcts.nets.world_model import WorldModel, WorldModelConfig
 from pong_mcts.runtime.files import write_atomically
 from pong_mcts.runtime.torch_state import at_most_threads
 from pong_mcts.search.mcts import MAX_SIMULATIONS, GumbelSettings, result_of
-from pong_mcts.spec import COURT_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS
+from pong_mcts.spec import COURT_SHAPE, FRAME_STACK, MAX_NOOPS, MAX_SEED, MAX_STEPS, MODEL_FILE
 from pong_mcts.train.actor import (
     DATA_HOOKS,
     MAX_PARALLEL_GAMES,
