@@ -1,4 +1,4 @@
-"""Rewrite the generated tables and plots of the README, the card and the docs, from `results/`.
+"""Rewrite the tables of the README, docs/results.md and results/README.md, and the plot.
 
 python scripts/write_figures.py
 """
@@ -8,120 +8,72 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pong_mcts.benchmark.comparison import TUNED_PRIOR
-from results import (
-    baselines_report,
-    benchmark_report,
-    experiments_report,
-    ope_report,
-    self_taught_report,
-    tuning_report,
-)
+from bench import interfaces
+from results import benchmark_tables as benchmark
+from results import ope_tables as ope
 from results.pages import ROOT, put_table, table
-from results.plan import stored
-from results.self_taught import REPORTED, SIZE
-
-WAITS = {
-    "cloning": "`train bc`, 400 updates",
-    "quickstart": "`quickstart`",
-    "build": "`build`, 12 games of `default` and `light`, one worker",
-    "first-batch": "`build` of one game of `light`, then its first batch",
-}
+from results.plan import RESULTS, TUNED, stored
 
 
-def speed(name: str) -> dict[str, Any]:
-    return json.loads((ROOT / f"results/speed/{name}.json").read_bytes())
-
-
-def waits_table() -> str:
-    rows = []
-    for name, work in WAITS.items():
-        now, old, ratio = (speed(name)[side] for side in ("now", "0.2.0", "times_as_fast"))
-        rows.append([work, now["seconds"], old["seconds"], ratio, now["gb"], old["gb"]])
-    return table(["Work", "Seconds", "0.2.0", "Times as fast", "GB", "0.2.0"], rows)
-
-
-def baseline(name: str, protocol: str = "sticky") -> str:
-    return f"{baselines_report.mean_return(name, protocol).value:.1f}"
+def read(name: str) -> Any:
+    return json.loads((RESULTS / f"{name}.json").read_bytes())
 
 
 def headlines_table() -> str:
-    methods = benchmark_report.comparison().methods
-    iqms = {name: row.iqm.value for name, row in methods.items() if row.iqm}
-    best = max(sorted(iqms.keys() - {"bc tuned", TUNED_PRIOR, "dyna"}), key=iqms.__getitem__)
-    prior = f" ({iqms[TUNED_PRIOR]:.1f} without its search)" if best == "muzero tuned" else ""
-    played = self_taught_report.scored(REPORTED)
-    (early, _), (late, _) = min(played), max(played)
-    gain = fmean(played[early, SIZE] - played[early, 0])
-    plain, with_states = (
-        fmean(r for s in stored(suite=suite, name=name, task="expert-small") for r in s.returns)
-        for suite, name in (("hidden-states", "bc"), ("tuned", "pc tuned"))
-    )
-    rows = [
-        (
-            f"{plain:.1f} and {with_states:.1f}",
-            "the return of a clone of 8 expert games, and of one that also learns to predict the "
-            "expert's hidden states",
-            "[Hidden states](docs/benchmark.md#hidden-states)",
-        ),
-        (
-            f"{baseline('expert')} and {baseline('bc')}",
-            "the return of the expert, and of a clone of all 72 of its training games",
-            "[Baselines](docs/baselines.md#results)",
-        ),
-        (
-            f"{iqms['bc tuned']:.1f} and {iqms[best]:.1f}",
-            "the normalised score (IQM over all six tasks) of tuned cloning, and of "
-            f"`{best.removesuffix(' tuned')}`{prior}, the best of the other tuned methods",
-            "[The benchmark](docs/benchmark.md#results)",
-        ),
-        (
-            f"{fmean(played[late, SIZE]):.1f}",
-            "the return of the self-taught agent, which learned by search on one core, with an "
-            "auxiliary loss on ball and paddle positions",
-            "[Self-taught](docs/self-taught.md#scores)",
-        ),
-        (
-            f"{gain:+.1f}",
-            "what search adds to that agent's return, early in its training",
-            "[Self-taught](docs/self-taught.md#scores)",
-        ),
-        (
-            f"{speed('quickstart')['now']['seconds'] / 60:.1f} minutes",
-            "how long `quickstart` takes on 2 cores to build games, train a clone and score it",
-            "[Speed](docs/speed.md#what-people-wait-for)",
-        ),
-    ]
-    return table(["Figure", "What it measures", "Details"], rows, texts=3)
+    def mean(name: str, **wanted: str) -> float:
+        return benchmark.mean(stored(name=name, **wanted))
+
+    best = max(mean(f"{name} tuned") for name in TUNED)
+    gain = mean("pc", task="expert-small") - mean("bc", task="expert-small")
+    figures = {
+        f"{mean('expert'):.1f}": "the expert's mean return",
+        f"{mean('bc', task='expert'):.1f}": "the mean return of a clone of its 72 training games",
+        f"{gain:+.1f}": "what predicting its hidden states adds to a clone of only 8 games",
+        f"{best:.1f}": "the best mean return over all six tasks from pixels and actions alone",
+        f"{mean('dyna'):.1f}": "the same for `dyna`, which is given the objects' positions",
+    }
+    return table(["Figure", "What it measures"], figures.items(), texts=2)
+
+
+def curve_table(name: str, title: str) -> str:
+    points = read(f"experiments/{name}")
+    returns = (f"{fmean(point['returns']):.1f}" for point in points)
+    return table([title, *(f"{point['steps']:,}" for point in points)], [["Mean return", *returns]])
 
 
 def tables() -> dict[Path, list[str]]:
     """By the page that holds them."""
-    docs = ROOT / "docs"
+    speed = read("speed")
     return {
         ROOT / "README.md": [headlines_table()],
-        ROOT / "dataset_card.md": [benchmark_report.normalised_table()],
-        benchmark_report.PAGE: benchmark_report.tables(),
-        tuning_report.PAGE: tuning_report.tables(),
-        docs / "baselines.md": [baselines_report.results_table()],
-        docs / "self-taught.md": [
-            self_taught_report.ablation_table(),
-            self_taught_report.scores_table(),
-            self_taught_report.runs_table(),
+        ROOT / "docs/results.md": [
+            benchmark.returns_table(),
+            benchmark.settings_table(),
+            benchmark.states_table(),
+            benchmark.agents_table(),
+            curve_table("dyna_from_scratch", "Steps from no data"),
+            curve_table("offline_to_online", "Steps added to the task"),
+            ope.correlations_table(),
+            interfaces.table(speed),
         ],
-        experiments_report.PAGE: experiments_report.tables(),
-        ope_report.PAGE: ope_report.tables(),
-        docs / "speed.md": [waits_table()],
+        RESULTS / "README.md": [
+            benchmark.normalised_table(),
+            benchmark.improvement_table(),
+            benchmark.defaults_table(),
+            benchmark.candidates_table(),
+            benchmark.chosen_table(),
+            ope.scores_table(),
+            ope.policies_table(),
+            interfaces.table(
+                speed, [row for row in speed["rows"] if row not in interfaces.IN_THE_DOCS]
+            ),
+        ],
     }
 
 
 if __name__ == "__main__":
-    ope_report.write_assets()
+    ope.write_assets()
     for page, found in tables().items():
         for new in found:
             put_table(page, new)
-    benchmark_report.draw()
-    experiments_report.draw()
-    ope_report.draw()
-    baselines_report.plot().savefig(ROOT / "docs/scaling.png")
-    self_taught_report.plot().savefig(ROOT / "docs/self-taught.png")
+    benchmark.comparison().plot(ROOT / "docs/benchmark.png")

@@ -28,9 +28,10 @@ def mean_return_text(returns: Sequence[Sequence[float]]) -> str:
 
 
 def put_table(page: Path, new: str) -> None:
-    """Replace the table whose first two headings are `new`'s."""
-    start = re.escape("|".join(new.split("|")[:3]))
+    """Replace the table whose first two headings are `new`'s, or else whose first one is."""
     old = page.read_text(encoding="utf-8")
+    start = "|".join(new.split("|")[:3])
+    start = re.escape(start if start in old else start.rpartition("|")[0])
     text, found = re.subn(rf"^{start}\|.*\n(\|.*\n)*", lambda _: new, old, flags=re.M)
     if found != 1:
         raise SystemExit(f"{page} has {found} tables that begin as {new.splitlines()[0]}")

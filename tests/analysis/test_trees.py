@@ -101,7 +101,7 @@ def test_the_example_rolls_out_the_two_actions_of_overruled_priors(all_players, 
 def test_the_page_gives_the_figures_of_the_result_files(agent):
     summary = runpy.run_path(str(ROOT / "examples/overruled_priors.py"))["summary"]
     found = json.loads((ROOT / f"results/search/overruled.{agent}.json").read_bytes())
-    page = (ROOT / "docs/search.md").read_text()
+    page = (ROOT / "results/README.md").read_text()
     assert f"{found['overruled']:,} of {found['rows']:,} rows" in page
     for name, sample in found["samples"].items():
         figures = summary(np.array(sample["expected"]), np.array(sample["returns"]))
