@@ -359,7 +359,7 @@ def label(
     games = open_games(renumbered, config=config, split=split)
     wanted = _row_indices(games, rows)
     # A config has a place for hidden states even where its own player had none.
-    columns = games.columns if games.config is None else CONFIGS[games.config].columns
+    columns = CONFIGS[games.config].columns if games.config in CONFIGS else games.columns
     model = searcher.world_model if "hidden_state" in columns else None
     if model is not None and len(wanted) > MAX_HIDDEN_STATES:
         raise UsageError(

@@ -20,8 +20,8 @@ class Protocol:
     Attributes:
         repeat_probability: The probability, at each frame, that the previous action is repeated
             (sticky actions).
-        random_return, expert_return: The returns that normalise to 0 and 100, from `results/`.
-            The variants use those of `sticky`, the protocol that the expert was trained on.
+        random_return, expert_return: The returns that normalise to 0 and 100: the means of `eval`'s
+            default games. The variants use those of `sticky`, on which the expert was trained.
         difficulty, mode: The console's switches, as ALE numbers them.
     """
 
