@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -120,14 +120,11 @@ def compare(
         found = _find_runs((Path(path).expanduser() for path in paths), left_out)
         if baselines:
             _check_can_join_baselines(found, protocol, names)
-            found = _on_games(found, Trial().__eq__, f"on {Trial()}", left_out)
-        elif protocol is not None:
-            wanted = f"under {protocol}"
-            found = _on_games(found, lambda trial: trial.protocol == protocol, wanted, left_out)
+        for name in () if names is None else names or [""]:
+            check_choice("task", name, sorted({one.task for one in found}) or TASKS)
+        found = _chosen(found, names, Trial() if baselines else protocol, left_out)
         if not (found or (baselines and not paths)):
             raise UsageError("There is nothing to compare. Name some runs or scores.")
-        if names is not None:
-            found = _on_tasks(found, names, left_out)
         found = _in_rows(found)
         _check_duplicates(found)
         _check_tasks(found, partial, tasks_named=names is not None)
@@ -326,29 +323,23 @@ def _check_can_play(run: Run, classes: Mapping[str, type[Method]]) -> None:
         ) from None
 
 
-def _on_games(
-    found: list[Found], is_wanted: Callable[[Trial], bool], wanted: str, left_out: LeftOut
+def _chosen(
+    found: list[Found], tasks: list[str] | None, games: Trial | str | None, left_out: LeftOut
 ) -> list[Found]:
+    """The runs on `tasks` that have played `games`, or a protocol of that name, or still can."""
+    kept = []
     for one in found:
-        others = [path for path, score in one.scores.items() if not is_wanted(score.trial)]
-        left_out.add(others, f"not scored {wanted}")
-        one.scores = {path: score for path, score in one.scores.items() if path not in others}
-    return _without_lost(found, [one for one in found if one.run or one.scores], "those games")
-
-
-def _on_tasks(found: list[Found], names: list[str], left_out: LeftOut) -> list[Found]:
-    for name in names or [""]:
-        check_choice("task", name, sorted({one.task for one in found}) or TASKS)
-    for one in found:
-        if one.task not in names:
+        if tasks is not None and one.task not in tasks:
             left_out.add(one.scores or [one.place], "other tasks")
-    return _without_lost(found, [one for one in found if one.task in names], "those tasks")
-
-
-def _without_lost(found: list[Found], kept: list[Found], wanted: str) -> list[Found]:
-    """Return `kept`, after naming the methods that no longer have a row."""
-    if lost := {one.name for one in found} - {one.name for one in kept}:
-        say(f"Left out, with no run of {wanted}: {', '.join(map(repr, sorted(lost)))}.")
+            continue
+        for path, score in [*one.scores.items()]:
+            if games not in (None, score.trial, score.trial.protocol):
+                left_out.add([path], f"not scored on {games}")
+                del one.scores[path]
+        if one.run or one.scores:
+            kept.append(one)
+    if lost := ", ".join(map(repr, sorted({one.name for one in found} - {k.name for k in kept}))):
+        say(f"Left out, with no run on those games of those tasks: {lost}.")
     return kept
 
 

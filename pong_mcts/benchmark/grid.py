@@ -58,30 +58,24 @@ class Folder:
         runs: Those that hold a result, which is a score or weights to go on from.
     """
 
-    def __init__(self, mark: Path, parent: Path, code: Code, overwrite: bool) -> None:
-        self._where = f"{mark.parent} holds a {mark.name[1:]}"
-        self._code, self._overwrite = code, overwrite
+    def __init__(self, mark: Path, code: Code, overwrite: bool) -> None:
+        self._mark, self._code, self._overwrite = mark, code, overwrite
         self.runs: list[Run] = []
-        for folder in sorted(parent.glob("[!.]*")):
-            add_run_file(folder, read_score, write_json)
-            has_result = score_files(folder / SCORES) or any(folder.glob("*.safetensors"))
-            if (run := Run.find(folder)) and has_result:
-                self.runs.append(run)
 
-    @classmethod
     @contextmanager
-    def claim(cls, mark: Path, parent: Path, code: Code, overwrite: bool) -> Iterator[Self]:
-        """Hold the folder of the file `mark`, which must be empty unless it has that file already.
-
-        Args:
-            parent: The folder of the runs.
-        """
-        out = mark.parent
-        if not mark.exists():
+    def claim(self, parent: Path) -> Iterator[Self]:
+        """Hold the folder, which must be empty unless it has the mark. Its runs are in `parent`."""
+        out = self._mark.parent
+        if not self._mark.exists():
             check_free(out)
-        with sole_writer(out, f"Another process is running a {mark.name[1:]} in {out}."):
-            mark.touch()
-            yield cls(mark, parent, code, overwrite)
+        with sole_writer(out, f"Another process is running a {self._mark.name[1:]} in {out}."):
+            self._mark.touch()
+            for folder in sorted(parent.glob("[!.]*")):
+                add_run_file(folder, read_score, write_json)
+                has_result = score_files(folder / SCORES) or any(folder.glob("*.safetensors"))
+                if (run := Run.find(folder)) and has_result:
+                    self.runs.append(run)
+            yield self
 
     def continued(self, job: Job, seeds: Sequence[Run]) -> Job:
         """`job`, made to go on from its own run, or else from the other `seeds` of its method."""
@@ -98,9 +92,9 @@ class Folder:
         found = next((run for run in runs if not differences(run)), None)
         if runs and not (found or self._overwrite):
             raise UsageError(
-                f"{self._where} with method={runs[0].name!r}, and {runs[0].folder} was made with "
-                f"{differences(runs[0])}. To train again in its place, pass `overwrite=True` "
-                "(--overwrite). To keep it, choose a new folder."
+                f"{self._mark.parent} holds a {self._mark.name[1:]} with method={runs[0].name!r}, "
+                f"and {runs[0].folder} was made with {differences(runs[0])}. To train again in its "
+                "place, pass `overwrite=True` (--overwrite). To keep it, choose a new folder."
             )
         return found
 
@@ -234,7 +228,7 @@ def run_benchmark(
             by_task = [_function_job(method, task) for task in chosen or TASKS]
         else:
             by_task = _method_jobs(method, settings, chosen)
-        with Folder.claim(out / BENCHMARK_MARK, out, code, overwrite) as folder:
+        with Folder(out / BENCHMARK_MARK, code, overwrite).claim(out) as folder:
             jobs = []
             for seed, job in product(seeds, by_task):
                 job = replace(job, folder=out / f"{job.task}-{seed}", seed=seed, name=name or None)

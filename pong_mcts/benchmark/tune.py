@@ -134,7 +134,7 @@ def tune(
         plan = _Plan(method, task, out / "runs", seeds, settings, points, {})  # It checks them.
         if (out / TUNING_MARK).exists():
             move_tuning_scores(out, plan.shares_runs, read_score, score_file)
-        with Folder.claim(out / TUNING_MARK, out / "runs", code, overwrite) as earlier:
+        with Folder(out / TUNING_MARK, code, overwrite).claim(out / "runs") as earlier:
             if defaults := _earlier_defaults(earlier, next(iter(plan.jobs.values())), code):
                 plan = _Plan(method, task, out / "runs", seeds, settings, points, defaults)
             jobs = [plan.continued(job, earlier) for job in plan.jobs.values()]

@@ -57,7 +57,8 @@ app = Typer(
 
 
 def _option(name: str, kind: Any, *flags: str, default: Any = None, **details: Any) -> Parameter:
-    annotation = Annotated[kind | None if default is None else kind, Option(*flags, **details)]
+    kind = kind | None if default is None else kind
+    annotation = Annotated[kind, Option(*flags, **details)]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

@@ -162,14 +162,11 @@ def run_jobs(
         for job in jobs:
             threads.submit(run, job).add_done_callback(finished.put)
         for _ in jobs:
-            yield _next_finished(finished).result()
-
-
-def _next_finished(finished: SimpleQueue[Future[Any]]) -> Future[Any]:
-    """Wait in short steps, because on Windows Ctrl-C does not interrupt a wait."""
-    while True:
-        with suppress(Empty):
-            return finished.get(timeout=0.2)
+            future = None
+            while future is None:  # In short waits, because on Windows Ctrl-C interrupts none.
+                with suppress(Empty):
+                    future = finished.get(timeout=0.2)
+            yield future.result()
 
 
 def pack(work: object) -> bytes:

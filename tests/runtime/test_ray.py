@@ -210,6 +210,19 @@ def test_a_local_cluster_is_private_and_ends_with_a_killed_command(home, tmp_pat
     )
 
 
+def test_a_local_cluster_without_a_gpu_refuses_jobs_that_need_one(home):
+    code = """
+from pong_mcts.errors import ClusterError
+from pong_mcts.runtime.ray_cluster import RayCluster
+try:
+    RayCluster("local", 1, gpu=True)
+except ClusterError as error:
+    print(error)
+"""
+    env = {"HOME": str(home), "RAY_TMPDIR": str(home), "CUDA_VISIBLE_DEVICES": ""}
+    assert "finds no GPU" in run_python(code, **env)
+
+
 @pytest.mark.parametrize("command", [["build"], ["train", "impala", "--online", "--out"]])
 def test_a_wrong_address_is_refused_and_leaves_nothing(cli, tmp_path, command):
     with socket.socket() as closed:
