@@ -9,7 +9,7 @@ from typer import Argument, Option, Typer
 from pong_mcts.cli import options as o
 from pong_mcts.cli.options import Output, Result, command, find_method_class, find_policy, importing
 from pong_mcts.errors import UsageError
-from pong_mcts.runtime.files import check_free, check_new_file, unfinished_folder
+from pong_mcts.runtime.files import check_new_file
 from pong_mcts.runtime.progress import aligned
 from pong_mcts.spec import MAX_STEPS
 
@@ -79,10 +79,12 @@ def collect(
 ) -> Output:
     """Play new games and write them as a dataset."""
     options = locals() | {"agent": find_policy(agent)}
-    if not unfinished_folder(out.expanduser()).exists():
-        check_free(out.expanduser())
     kind = find_method_class(options.pop("method"))
     with importing():
+        from pong_mcts.dataset.write.build import Draft
+
+        if not (draft := Draft(out.expanduser())).folder.exists():
+            draft.check_free()
         from pong_mcts.run.collect import collect
         from pong_mcts.run.load import open_agent
     if kind is not None:
