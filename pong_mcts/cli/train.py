@@ -57,9 +57,10 @@ app = Typer(
 
 
 def _option(name: str, kind: Any, *flags: str, default: Any = None, **details: Any) -> Parameter:
-    kind = kind | None if default is None else kind
-    annotation = Annotated[kind, Option(*flags, **details)]
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+    kind, option = kind | None if default is None else kind, Option(*flags, **details)
+    return Parameter(
+        name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+    )
 
 
 _LOOP_OPTIONS = [
