@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pong_mcts.dynamics.networks import TYPICAL_MOVE, Schedule, joined, mlp, train, waves
 from pong_mcts.game.objects import BALL_Y, OPPONENT, PLAYER, PLAYER_LENGTH
 from pong_mcts.kernels.compiled import compiled
+from pong_mcts.nets.mlp import TYPICAL_MOVE, Schedule, joined, mlp, one_hot, train, waves
 from pong_mcts.nets.optimiser import soft_update
 from pong_mcts.ope.rallies import Rallies
 from pong_mcts.spec import FRAME_SHAPE, NUM_ACTIONS
@@ -70,12 +70,13 @@ def _duelling(outputs: Tensor) -> Tensor:
 def _inputs(rallies: Rallies) -> Tensor:
     """The objects' positions and last moves, and the three actions before each step."""
     history = rallies.history(np.arange(len(rallies)))
-    positions, centre = torch.from_numpy(rallies.positions[history]), FRAME_SHAPE[0] / 2
-    now, moves = positions[:, -1], positions.diff(dim=1) / TYPICAL_MOVE
+    positions, centre = rallies.positions[history], FRAME_SHAPE[0] / 2
+    now, moves = positions[:, -1], np.diff(positions, axis=1) / TYPICAL_MOVE
     places = now[:, :PLAYER_LENGTH] / centre - 1
-    gaps = ((now[:, BALL_Y, None] - now[:, [PLAYER, OPPONENT]]) / centre * 4).tanh()
-    actions = F.one_hot(torch.from_numpy(rallies.actions[history[:, :-1]]), NUM_ACTIONS)
-    return joined(*map(waves, [*places.T, *gaps.T]), moves, now.isnan(), actions).contiguous()
+    gaps = np.tanh((now[:, BALL_Y, None] - now[:, [PLAYER, OPPONENT]]) / centre * 4)
+    actions = one_hot(rallies.actions[history[:, :-1]])
+    inputs = joined(waves(places), waves(gaps), moves, np.isnan(now), actions)
+    return torch.from_numpy(inputs).contiguous()
 
 
 class FittedQ:

@@ -12,7 +12,7 @@ from pong_mcts.agents.policy import AnyPolicy, ObjectAgent
 from pong_mcts.batching.frame_store import FrameStore
 from pong_mcts.dataset.games import open_games
 from pong_mcts.dataset.tasks import find_task
-from pong_mcts.dynamics.rallies import LoggedRallies
+from pong_mcts.dynamics import LoggedRallies
 from pong_mcts.errors import PongError, UsageError
 from pong_mcts.game.agent import Agent, Decision, RecordedFrames, decide, follow
 from pong_mcts.run.load import open_agent

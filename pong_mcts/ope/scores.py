@@ -104,6 +104,8 @@ def score_estimator(
 ) -> EstimatorScore:
     """Run an estimator on the bundled policies, and compare its estimates with their true values.
 
+    An estimator that reads `POLICIES` or uses the emulator is not doing off-policy evaluation.
+
     Args:
         estimator, task, source: As for `estimate`.
         split: `test`, the policies to report on, or `development`, those to make choices on.

@@ -1,7 +1,9 @@
 """The model-based estimator: each agent plays rallies in a simulator that is learned from the data.
 
 The dynamics move the ball and the paddles, and sprites turn their positions back into frames. So
-the agent itself plays, from pixels, and meets the states that its own mistakes lead to.
+the agent itself plays, from pixels, and meets the states that its own mistakes lead to. An agent
+whose probabilities change with the scoreboard plays whole simulated games, so that it sees the
+scores that its own play leads to.
 """
 
 from functools import cache
@@ -9,8 +11,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from pong_mcts.dynamics.model import PARTS, draw, sides, turned
-from pong_mcts.dynamics.simulation import Simulation, State
+from pong_mcts.dynamics import PARTS, ModelConfig, Simulation, State, sides, turned
 from pong_mcts.game.emulator import scoreboard_frames
 from pong_mcts.game.objects import (
     BALL_X,
@@ -21,15 +22,15 @@ from pong_mcts.game.objects import (
     PLAYER_LENGTH,
 )
 from pong_mcts.game.points import BOARD_ROWS
+from pong_mcts.nets.mlp import draw
 from pong_mcts.ope.rallies import Candidate, Rallies
 from pong_mcts.spec import COURT, COURT_COLOUR, FRAME_SHAPE
 
 RALLIES = 512
 GAMES = 32  # For an agent that reads the score.
 MAX_STEPS = 600  # A rally that lasts longer counts as 0.
-MIN_LOST = (
-    100  # Lost points. From fewer, the dynamics learn that the paddle returns nearly any ball.
-)
+# From fewer lost points, the dynamics learn that the paddle returns nearly any ball.
+MIN_LOST = 100
 _POINTS_IN_A_GAME, _POINTS_TO_WIN = 32, 21
 _STACKS_PER_SCORE = 4  # That an agent is shown, to see whether it reads the score.
 
@@ -53,11 +54,11 @@ class Simulator:
 
     def __init__(self, rallies: Rallies) -> None:
         self._rallies = rallies
-        self._simulation, self._sprites = Simulation(rallies), Sprites(rallies)
+        self._simulation, self._sprites = Simulation(rallies, ModelConfig()), Sprites(rallies)
         reaches = _reaches(self._simulation.logged.positions)
         # With too few misses to learn from, a longer reach than any in the data is a miss.
-        is_rare = (rallies.rewards < 0).sum() < MIN_LOST and not reaches.isnan().all()
-        self._reach = reaches.nan_to_num().amax(0) if is_rare else torch.inf
+        is_rare = (rallies.rewards < 0).sum() < MIN_LOST and not np.isnan(reaches).all()
+        self._reach = np.nan_to_num(reaches).max(0) if is_rare else np.inf
         starts = rallies.starts
         # A game's first serve follows no point.
         last_point = np.where(rallies.steps[starts] > 0, rallies.rewards[starts - 1], 0)
@@ -119,36 +120,35 @@ class Simulator:
         """
         rallies, cropped = self._rallies, agent.takes_cropped
         stacks = rallies.frames(rallies.history(starts), cropped)
-        state = self._simulation.start(torch.from_numpy(starts))
+        state = self._simulation.start(starts)
         live, points = np.arange(len(stacks)), np.zeros(len(stacks))
         generator = torch.Generator().manual_seed(seed)
         for _ in range(MAX_STEPS):
             if boards is not None:
                 stacks[:, :, BOARD_ROWS] = boards[live, None]
-            noise = torch.rand(len(points), 1 + len(PARTS), generator=generator)[live]
-            actions = draw(torch.from_numpy(agent.probabilities(stacks)), noise[:, 0])
+            noise = torch.rand(len(points), 1 + len(PARTS), generator=generator).numpy()[live]
+            actions = draw(agent.probabilities(stacks), noise[:, 0])
             state, rewards = self._simulation.step(state, actions, noise[:, 1:])
             missed = (_reaches(state.positions) > self._reach).any(1)
-            points[live] = rewards.where(~missed, -1).numpy()
+            points[live] = np.where(missed, -1, rewards)
             (going,) = np.nonzero(points[live] == 0)
             if not len(going):
                 break
             live, state = live[going], State(*(part[going] for part in state))
-            positions = state.positions.numpy()
-            frames = self._sprites.draw(positions[:, -1], positions[:, -2], cropped)
+            frames = self._sprites.draw(state.positions[:, -1], state.positions[:, -2], cropped)
             stacks = np.concatenate([stacks[going, 1:], frames[:, None]], axis=1)
         return points
 
 
-def _reaches(positions: torch.Tensor) -> torch.Tensor:
+def _reaches(positions: np.ndarray) -> np.ndarray:
     """`[B, 2]`: how far the player reached, if it has just returned the ball; or else NaN.
 
     They are the gap between the ball and the paddle at the turn, and the least gap in the
     histories `[B, 4, 5]`.
     """
-    gaps, x = (positions[..., BALL_Y] - positions[..., PLAYER]).abs(), positions[:, -2, BALL_X]
-    reaches = torch.stack([gaps[:, -2], gaps.amin(1)], dim=1)
-    return reaches.where((turned(positions) & sides(x)[1])[:, None], torch.nan)
+    gaps, x = abs(positions[..., BALL_Y] - positions[..., PLAYER]), positions[:, -2, BALL_X]
+    reaches = np.column_stack([gaps[:, -2], gaps.min(1)])
+    return np.where((turned(positions) & sides(x)[1])[:, None], reaches, np.nan)
 
 
 @cache

@@ -74,10 +74,10 @@ def test_without_misses_to_learn_from_a_far_return_is_lost(small_tasks, monkeypa
 
     class Returns(simulator.Simulation):
         def step(self, state, actions, noise):
-            positions = torch.tensor([[x, 30 + gap, 30, 50, 8] for x in (78.0, 80, 82, 80)])
-            return state._replace(positions=positions.expand(len(actions), 4, 5)), actions * 0 + 1
+            positions = np.array([[[x, 30 + gap, 30, 50, 8] for x in (78.0, 80, 82, 80)]])
+            return state._replace(positions=positions.repeat(len(actions), 0)), actions * 0 + 1
 
-    monkeypatch.setattr("pong_mcts.dynamics.simulation.Dynamics", lambda *_: None)
+    monkeypatch.setattr("pong_mcts.dynamics._fitted", lambda *_: None)
     monkeypatch.setattr(simulator, "Simulation", Returns)
     assert estimate(["random"], "expert", source=small_tasks) == {"random": value}
 
@@ -88,7 +88,7 @@ def test_an_estimate_is_repeatable_and_ignores_the_other_agents(
 ):
     monkeypatch.setattr(simulator, "RALLIES", 8)
     monkeypatch.setattr(simulator, "MAX_STEPS", 25)
-    monkeypatch.setattr("pong_mcts.dynamics.networks._MOST_EPOCHS", 3)
+    monkeypatch.setattr("pong_mcts.nets.mlp._MOST_EPOCHS", 3)
     options, state = {"estimator": estimator, "source": small_tasks}, torch.get_rng_state()
     agents = {"other": lambda frame: UNIFORM, 1: "policy-02", 2: pong_mcts.POLICIES["policy-02"]}
     found = estimate(agents, "replay", **options)

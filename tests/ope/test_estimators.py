@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import pong_mcts
-from pong_mcts.dynamics import networks
 from pong_mcts.game.objects import object_positions
+from pong_mcts.nets import mlp
 from pong_mcts.ope.estimators import (
     Problem,
     agreement,
@@ -189,8 +189,8 @@ def catch():
 def test_the_learned_estimators_find_the_values_of_a_game_from_its_pixels(
     catch, estimator, epochs, monkeypatch
 ):
-    monkeypatch.setattr(networks, "BATCH", 256)
-    monkeypatch.setattr(networks, "_MOST_EPOCHS", epochs)
+    monkeypatch.setattr(mlp, "BATCH", 256)
+    monkeypatch.setattr(mlp, "_MOST_EPOCHS", epochs)
     truth = {skill: value_of_catching(skill) for skill in SKILLS}
     assert truth[0] < -0.6 and truth[1] > 0.9
     assert catch.estimates(estimator) == pytest.approx(truth, abs=0.15)
@@ -199,8 +199,8 @@ def test_the_learned_estimators_find_the_values_of_a_game_from_its_pixels(
 @pytest.mark.slow
 @pytest.mark.parametrize("good_until", [1, 11])
 def test_the_model_shows_an_agent_the_score_that_it_has_reached(catch, good_until, monkeypatch):
-    monkeypatch.setattr(networks, "BATCH", 256)
-    monkeypatch.setattr(networks, "_MOST_EPOCHS", 4)
+    monkeypatch.setattr(mlp, "BATCH", 256)
+    monkeypatch.setattr(mlp, "_MOST_EPOCHS", 4)
 
     def gives_up(frames):
         """It catches until it has some points, and then runs from the ball."""

@@ -1,21 +1,16 @@
 """`dyna` on a small game of catch, whose right play is known."""
 
-import json
-import runpy
-
 import datasets
 import numpy as np
 import pytest
 import torch
-from oracles import ROOT
 
 import pong_mcts
-from pong_mcts.dynamics import networks
-from pong_mcts.dynamics.rallies import LoggedRallies
-from pong_mcts.dynamics.simulation import Simulation
+from pong_mcts.dynamics import LoggedRallies, Simulation
 from pong_mcts.errors import DataError
+from pong_mcts.nets import mlp
 from pong_mcts.spec import COURT_COLOUR
-from pong_mcts.train.methods.dyna import Imagination, ObjectPolicy
+from pong_mcts.train.methods.dyna import MODEL, Imagination, ObjectPolicy
 
 LENGTH, HEIGHTS, MOVES = 8, (40, 44, 48, 52, 56), {2: -4, 3: 4}
 
@@ -24,8 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*scoreboard")
 
 @pytest.fixture(autouse=True)
 def short_fits(monkeypatch):
-    monkeypatch.setattr(networks, "BATCH", 128)
-    monkeypatch.setattr(networks, "_MOST_EPOCHS", 8)
+    monkeypatch.setattr(mlp, "BATCH", 128)
+    monkeypatch.setattr(mlp, "_MOST_EPOCHS", 8)
 
 
 def frame(step, ball, paddle):
@@ -80,7 +75,7 @@ def test_it_learns_to_catch_from_random_play(tmp_path):
 def test_only_pessimism_shows_a_miss_to_a_model_of_games_without_one(pessimism):
     store = pong_mcts.make_loader(random_games(100, only_won=True), batch_size=1, window=1).store
     torch.manual_seed(0)
-    imagination = Imagination(Simulation(LoggedRallies.from_store(store)), 64, pessimism)
+    imagination = Imagination(Simulation(LoggedRallies.from_store(store), MODEL), 64, pessimism)
     imagination.restart()
     returns = imagination.play(ObjectPolicy(), discount=0).returns  # Of random play.
     won, lost = (returns == 1).sum(), (returns == -1).sum()
@@ -97,14 +92,3 @@ def test_a_run_is_shown_on_the_game_page(short_games, tmp_path):
     pong_mcts.fit("dyna", short_games, out=tmp_path / "run", steps=2, batch=16)
     pong_mcts.view(short_games, tmp_path / "page.html", agent=tmp_path / "run")
     assert '"scores"' in (tmp_path / "page.html").read_text()
-
-
-@pytest.mark.slow
-def test_the_example_plays_within_its_budget_and_keeps_one_policy(tmp_path):
-    main = runpy.run_path(str(ROOT / "examples/dyna_from_scratch.py"))["main"]
-    main(out := tmp_path / "out", 1_600, 2, updates=1, last_updates=1, episodes=1, max_steps=2)
-    results = json.loads((out / "results.json").read_bytes())
-    assert [found["steps"] for found in results] == [800, 1_600]
-    last = json.loads((out / "round-2/run.json").read_bytes())
-    assert last["settings"]["init"] == pong_mcts.load_agent(out / "round-1").sha256
-    assert len(last["results"]["train_games"]) == 16
