@@ -1,11 +1,11 @@
-"""Offline to online: how fast does `cql` pass its data, once it may play games of its own?
+"""How much does `dyna` gain from games of its own, after a task's games or after none?
 
-    pong-mcts train cql --task medium --steps 3000 --lr 0.0025 --alpha 0.02 --out runs/cql
-    python examples/offline_to_online.py runs/cql runs/online
+    python examples/offline_to_online.py runs/online --task medium
+    python examples/offline_to_online.py runs/scratch
 
-Each round collects epsilon-greedy games, adds them to the offline data, and goes on training the
-same Q-network and target network. The conservative penalty is weaker than it was offline, because
-an overrated action now gets tried and corrected.
+Each round plays more games, learns the dynamics afresh from all games so far, and goes on training
+the same policy inside the new model. With a task, the first policy is trained on its games alone.
+Without one, the first round plays at random.
 """
 
 import json
@@ -21,46 +21,43 @@ VALIDATION_SEED = 1000  # The games that `tune` plays, which the benchmark never
 
 
 def main(
-    run: Path,
     out: Path,
-    data: str | None = None,
-    rounds: int = 8,
-    steps_per_round: int = 25_000,
-    updates: int = 800,
-    alpha: float = 0.003,
-    epsilon: float = 0.1,
-    episodes: int = 8,
+    task: str | None = None,
+    steps: int = 100_000,
+    rounds: int = 5,
+    updates: int = 3_200,
+    epsilon: float = 0.02,
+    episodes: int = 10,
     max_steps: int = 27_000,
     seed: int = 0,
 ) -> None:
     out.mkdir(parents=True)
-    sources: list[Any] = [(data, "medium")]
-    new_steps, results = 0, []
+    own_games: list[Any] = []
+    run: Path | None = None
+    played, results = 0, []
+    for number in range(0 if task else 1, rounds + 1):
+        if number > 0:
+            games, rounds_left = out / f"games-{number}", rounds + 1 - number
+            manifest = pong_mcts.collect(
+                games,
+                GAMES_PER_ROUND,
+                agent=run or "random",
+                epsilon=epsilon,
+                max_steps=(steps - played) // rounds_left // GAMES_PER_ROUND,
+                seed=100 * seed + number,
+                workers=1,
+            )
+            played += manifest["configs"]["light"]["splits"]["train"]["rows"]
+            own_games.append((games, "light"))
 
-    def score(run: Path) -> None:
-        games = pong_mcts.evaluate(run, episodes, "sticky", VALIDATION_SEED, max_steps=max_steps)
-        print(f"{run}, {new_steps:,} new steps: mean return {games.mean_return:.1f}", flush=True)
-        results.append({"new_steps": new_steps, "returns": games.returns})
-        (out / "results.json").write_text(json.dumps(results))
-
-    score(run)
-    for number in range(1, rounds + 1):
-        games = out / f"games-{number}"
-        manifest = pong_mcts.collect(
-            games,
-            GAMES_PER_ROUND,
-            agent=run,
-            epsilon=epsilon,
-            max_steps=steps_per_round // GAMES_PER_ROUND,
-            seed=100 * seed + number,
-            workers=1,
-        )
-        new_steps += manifest["configs"]["light"]["splits"]["train"]["rows"]
-        sources.insert(0, (games, "light"))
         init, run = run, out / f"round-{number}"
-        settings: dict[str, Any] = {"steps": updates, "lr": 0.0025, "alpha": alpha, "seed": seed}
-        pong_mcts.fit("cql", sources, out=run, init=init, **settings)
-        score(run)
+        source = own_games or None
+        pong_mcts.fit("dyna", source, task=task, out=run, init=init, steps=updates, seed=seed)
+
+        score = pong_mcts.evaluate(run, episodes, "sticky", VALIDATION_SEED, max_steps=max_steps)
+        print(f"After {played:,} steps of its own: mean return {score.mean_return:.1f}", flush=True)
+        results.append({"steps": played, "returns": score.returns})
+        (out / "results.json").write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ SMALL = {
     "own_games": {"out": "mine"},
     "recurrent": {"out": "run", "updates": 3},
 }
-EXPERIMENTS = "dagger", "dyna_from_scratch", "offline_to_online", "q_values", "world_model"
+EXPERIMENTS = "dagger", "offline_to_online", "q_values", "world_model"
 
 
 def example(name):
@@ -144,19 +144,22 @@ def test_dagger_trains_on_the_experts_labels_of_its_own_games(short_games, tmp_p
     assert trained_on["demonstrations-8"]["episode_id"][130:] == [1] * 8
 
 
-def test_each_online_round_goes_on_from_the_last_with_more_games(small_tasks, tmp_path):
-    start, out = tmp_path / "cql", tmp_path / "online"
-    pong_mcts.fit("cql", small_tasks, task="medium", out=start, steps=1, batch=8)
-    small = {"rounds": 2, "steps_per_round": 16, "updates": 1, "episodes": 1, "max_steps": 2}
-    example("offline_to_online")["main"](start, out, str(small_tasks), **small)
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["medium", None])
+def test_each_online_round_goes_on_from_the_last_with_more_games(
+    task, small_tasks, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("pong_mcts.nets.mlp._MOST_EPOCHS", 1)
+    small = {"steps": 1_600, "rounds": 2, "updates": 1, "episodes": 1, "max_steps": 2}
+    example("offline_to_online")["main"](out := tmp_path / "out", task, **small)
 
     results = json.loads((out / "results.json").read_bytes())
-    assert [found["new_steps"] for found in results] == [0, 16, 32]
+    assert [found["steps"] for found in results] == [0] * bool(task) + [800, 1_600]
     last = run_json(out / "round-2")
     assert last["settings"]["init"] == sha256_file(out / "round-1/model.safetensors")
-    # Ids are raised by a million for each source: two rounds, and then the offline games.
-    sources = [game // 1_000_000 for game in last["results"]["train_games"]]
-    assert sources == [0] * 8 + [1] * 8 + [2] * 2
+    offline = pong_mcts.TASKS[task].games if task else []
+    games = last["results"]["train_games"]
+    assert games[: len(offline)] == offline and len(games) == len(offline) + 16
 
 
 @pytest.mark.parametrize("method", ["cql", "iql"])
