@@ -31,8 +31,8 @@ def make(row: Reported) -> Score:
 def play_bundled(row: Reported) -> Score:
     trial, agent = Trial(), pong_mcts.load_agent(row.method, **row.settings)
     returns = pong_mcts.evaluate(agent, **trial._asdict(), workers=1).returns
-    run = {"method": row.name, "task": NO_TASK, "task_hash": NO_TASK, "seed": row.seed}
-    return Score(**run, trial=trial, returns=returns, version=pong_mcts.__version__)
+    run = {"method": row.name, "task": NO_TASK, "task_hash": NO_TASK}
+    return Score(**run, seed=0, trial=trial, returns=returns, version=pong_mcts.__version__)
 
 
 def main(

@@ -155,11 +155,9 @@ def test_the_result_files_are_those_of_the_planned_runs(monkeypatch):
     runs = {RESULTS / run.file: run for run in planned()}
     assert len(runs) == len([*planned()])
     for path in {path for file in runs for path in file.parent.glob("*")}:
-        if path.name.startswith("overruled."):  # They come from an example, and are no scores.
-            continue
         score, run = read_score(path), runs[path]
         assert (score.method, score.task, score.seed) == (run.name, run.task, run.seed)
-        assert score.trial == Trial(run.protocol)
+        assert score.trial == Trial()
         assert score.task == "none" or score.task_hash == pong_mcts.TASKS[score.task].hash
 
 
