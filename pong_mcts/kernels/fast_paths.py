@@ -124,14 +124,26 @@ def _has_many_rows(inputs: Tensor) -> bool:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
-    if _has_many_rows(inputs) and _suits_onednn(inputs, weight):
+    if _has_many_rows(inputs) and _suits_onednn(inputs, weight) and _fits(inputs, weight, bias):
         return _Linear.apply(inputs, weight, bias)
     return F.linear(inputs, weight, bias)
 
 
+def _fits(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """oneDNN reads a bias as if it were contiguous, and its errors do not name a wrong shape."""
+    return weight.shape[1:] == inputs.shape[-1:] and (
+        bias is None
+        or (
+            is_eager_on_cpu(bias)
+            and (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype)
+            and bias.is_contiguous()
+        )
+    )
+
+
 def through(layer: Any, inputs: Tensor) -> Tensor:
     """`layer(inputs)`, with `linear` for a linear layer and for those in a `Sequential`."""
-    is_linear = type(layer).forward is nn.Linear.forward
+    is_linear = isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward
     if (
         (is_linear or type(layer) is nn.Sequential)
         and _has_many_rows(inputs)
@@ -147,7 +159,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        return _onednn(inputs, weight, bias)
+        out = _onednn(inputs.flatten(0, -2), weight, bias)
+        return out.resize_(*inputs.shape[:-1], len(weight))  # A view could not be changed in place.
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -202,12 +215,11 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         from pong_mcts.kernels.dense import attend_backward
 
+        saved = ctx.saved_tensors  # Activation checkpointing lets them be read only once.
         if needs_autograd(grad_out):
-            return None, None, *autograd_backward(ctx.formula, ctx.saved_tensors, grad_out)
-        gradients = [tensor.new_zeros(tensor.shape) for tensor in ctx.saved_tensors]
-        attend_backward(
-            *as_arrays(*ctx.saved_tensors), *ctx.found, *as_arrays(grad_out, *gradients)
-        )
+            return None, None, *autograd_backward(ctx.formula, saved, grad_out)
+        gradients = [tensor.new_zeros(tensor.shape) for tensor in saved]
+        attend_backward(*as_arrays(*saved), *ctx.found, *as_arrays(grad_out, *gradients))
         return None, None, *gradients
 
 

@@ -218,11 +218,12 @@ class _Pool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_sums: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # Activation checkpointing lets them be read only once.
         if needs_autograd(grad_sums):
             formula = partial(_pool_plain, grad_sums.shape[0], *ctx.places)
-            return None, *autograd_backward(formula, ctx.saved_tensors, grad_sums)
-        gradients = [tensor.new_zeros(tensor.shape) for tensor in ctx.saved_tensors]
-        unpool(*ctx.places, *as_arrays(*ctx.saved_tensors, grad_sums.flatten(0, 1), *gradients))
+            return None, *autograd_backward(formula, saved, grad_sums)
+        gradients = [tensor.new_zeros(tensor.shape) for tensor in saved]
+        unpool(*ctx.places, *as_arrays(*saved, grad_sums.flatten(0, 1), *gradients))
         return None, *gradients
 
 

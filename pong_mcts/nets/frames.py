@@ -28,6 +28,10 @@ _CHUNK = 64  # Stacks whose float pixels fit in the processor's cache together.
 
 CHANNELS = HIDDEN_SHAPE[0]
 PATTERNS = 8
+# The `_geometry` of the two convolutions. The sparse kernels serve no other.
+_GEOMETRY = [
+    (shape, (2, 2), (1, 1), (1, 1), 1, "zeros") for shape in ((32, 24, 4, 4), (CHANNELS, 32, 3, 3))
+]
 
 _SCANS: ContextVar[dict[object, Any] | None] = ContextVar("scans", default=None)
 
@@ -49,7 +53,7 @@ def court(frames: Tensor | np.ndarray) -> Tensor:
 def sharing_scans() -> Iterator[None]:
     """Inside the block, encoders that get the same frames look for the changed patches only once.
 
-    The frames must not be written to meanwhile.
+    Frames that torch has written to meanwhile are scanned again. Do not write to them with NumPy.
     """
     token = _SCANS.set({})
     try:
@@ -61,9 +65,9 @@ def sharing_scans() -> Iterator[None]:
 def _scan(courts: Tensor) -> "Scan | None":
     from pong_mcts.kernels.sparse import changed_patches
 
-    if (scans := _SCANS.get()) is None:
+    if (scans := _SCANS.get()) is None or courts.is_inference():  # Those count no versions.
         return changed_patches(courts, _BACKGROUND)
-    if (key := (courts.data_ptr(), courts.shape, courts.stride())) not in scans:
+    if (key := (courts.data_ptr(), courts.shape, courts.stride(), courts._version)) not in scans:
         # The frames are kept, so that no others can take their address.
         scans[key] = courts, changed_patches(courts, _BACKGROUND)
     return scans[key][1]
@@ -139,11 +143,14 @@ class FrameEncoder(nn.Module):
         """`None` if the kernels do not apply, or too many patches differ for them to be faster."""
         from pong_mcts.kernels import sparse  # It imports Numba, which takes a while.
 
-        if not is_full_precision(self.patches.weight):
+        convolutions = self.middle, self.last
+        is_stock = [*map(_geometry, convolutions)] == _GEOMETRY
+        has_biases = all(layer.bias is not None for layer in (self.patches, *convolutions))
+        if not (is_stock and has_biases and is_full_precision(self.patches.weight)):
             return None
         if (scan := _scan(courts)) is None:
             return None
-        background, convolutions = self.patches.bias.relu(), (self.middle, self.last)
+        background = self.patches.bias.relu()
         if torch.is_grad_enabled():
             layers = sparse.prepare(background, convolutions)
         else:  # An agent calls this at every step with the same weights.
@@ -157,6 +164,11 @@ class FrameEncoder(nn.Module):
         weight, bias = self.patches.weight, self.patches.bias
         pixels = patches.to(weight.dtype).sub_(_BACKGROUND)
         return nn.functional.linear(pixels, weight / _PIXEL_SCALE, bias).relu_()
+
+
+def _geometry(conv: nn.Conv2d) -> tuple[object, ...]:
+    sliding = conv.stride, conv.padding, conv.dilation
+    return conv.weight.shape, *sliding, conv.groups, conv.padding_mode
 
 
 def _pooled(cells: Tensor, patterns: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
-from pong_mcts.kernels.fast_paths import causal_attention, linear
+from pong_mcts.kernels.fast_paths import causal_attention, linear, through
 from pong_mcts.nets.world_model import FoldedModel, WorldModel, WorldModelConfig
 
 
@@ -21,6 +24,26 @@ def test_a_linear_layer_is_torchs(rows):
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
 
+def test_a_linear_layer_takes_whatever_torchs_does():
+    torch.manual_seed(0)
+    shapes = (20, 11, 130), (150, 130), (300,)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    for bias in (lambda b: b[:150], lambda b: b[::2], lambda b: b[:1].expand(150), lambda b: b[:1]):
+        found, wanted = (
+            with_gradients(lambda x, w, b, f=f, part=bias: f(x, w, part(b)).mul_(2), *inputs)
+            for f in (linear, F.linear)
+        )
+        torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-4)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        linear(inputs[0], inputs[1][:, 1:])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_scripted_layer_is_called():
+    layer, inputs = torch.nn.Linear(4, 3), torch.randn(200, 4)
+    torch.testing.assert_close(through(torch.jit.script(layer), inputs), layer(inputs))
+
+
 @pytest.mark.parametrize("places", [slice(None), slice(1, None, 3)])
 @pytest.mark.parametrize("size", [8, 32])
 def test_attention_is_the_softmax_over_earlier_tokens(places, size):
@@ -34,8 +57,9 @@ def test_attention_is_the_softmax_over_earlier_tokens(places, size):
     torch.manual_seed(0)
     queries = torch.randn(3, 8, 2 * size, requires_grad=True)[:, places]
     memory = torch.randn(3, 8, 4 * size, requires_grad=True)
-    found = with_gradients(lambda *both: causal_attention(*both, places, 2), queries, memory)
-    torch.testing.assert_close(found, with_gradients(literal, queries, memory))
+    attend, wanted = partial(causal_attention, places=places, heads=2), (literal, queries, memory)
+    for way in (attend, partial(checkpoint, attend, use_reentrant=False)):
+        torch.testing.assert_close(with_gradients(way, queries, memory), with_gradients(*wanted))
 
 
 def test_a_folded_model_unrolls_as_the_model_does():

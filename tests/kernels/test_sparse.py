@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from pong_mcts.kernels.sparse import changed_patches
 from pong_mcts.nets.frames import FrameEncoder, court, sharing_scans
@@ -46,6 +47,40 @@ def test_skipping_the_background_gives_the_convolutions_and_their_gradients(
         torch.testing.assert_close(torch.autograd.grad(found, weights, direction), slopes)
 
 
+def test_pooling_has_its_gradients_under_activation_checkpointing():
+    torch.manual_seed(0)
+    encoder, courts = FrameEncoder(4, sparse=True).double(), torch.full((2, 4, 72, 96), 72).byte()
+    courts[0, 1, 20, 30] = 200
+    patterns = torch.randn(8, 36, dtype=torch.float64, requires_grad=True)
+    found, wanted = (
+        torch.autograd.grad(pooled.square().sum(), [patterns, *encoder.parameters()])
+        for pooled in (
+            checkpoint(encoder, courts, patterns, use_reentrant=False),
+            patterns @ literal(encoder, courts),
+        )
+    )
+    torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"out_channels": 40},
+        {"kernel_size": 5, "padding": 2},
+        {"padding_mode": "reflect"},
+        {"bias": False},
+        {"groups": 2},
+    ],
+)
+def test_a_convolution_of_another_shape_is_not_skipped(changes):
+    torch.manual_seed(0)
+    encoder, courts = FrameEncoder(4, sparse=True), torch.full((2, 4, 72, 96), 72).byte()
+    usual = {"out_channels": 64, "kernel_size": 3, "stride": 2, "padding": 1}
+    encoder.last = torch.nn.Conv2d(32, **usual | changes)
+    courts[0, 1, 5, 6] = 200
+    torch.testing.assert_close(encoder.double()(courts), literal(encoder, courts))
+
+
 def test_another_device_takes_the_plain_way():
     encoder = FrameEncoder(4, sparse=True).to("meta")
     assert encoder(torch.zeros(3, 4, 72, 96, dtype=torch.uint8, device="meta")).shape == (3, 36, 64)
@@ -61,5 +96,8 @@ def test_a_shared_scan_serves_only_the_same_frames_in_any_layout(channels):
         for encoder in encoders:
             for part in (courts, courts[:2], courts[::2], courts[1:]):
                 torch.testing.assert_close(encoder(part), literal(encoder, part))
+            frames[1, 2, 3, 4] += 50
+        with torch.inference_mode():
+            torch.testing.assert_close(encoder(courts.clone()), literal(encoder, courts))
     courts[0, 0, 0, 0] += 1
     torch.testing.assert_close(encoders[0](courts), literal(encoders[0], courts))
