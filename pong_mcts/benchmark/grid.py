@@ -199,7 +199,7 @@ def run_benchmark(
         protocol, episodes, max_steps: The games that each policy is scored on.
         device: Where a method trains, and where your own method's or function's policy plays. Our
             own policies play on the CPU. With `cuda`, local workers take the GPUs in turn, and
-            each job on Ray asks for one. It is the current device while a function is called.
+            each job on Ray asks for one. It is the current device throughout a job.
         workers: Runs at a time. If left out, one for a function, and else one a core, up to 4,
             or one a GPU if that is more.
         ray: A Ray cluster's address, or `local`.

@@ -23,7 +23,7 @@ from pong_mcts.batching.loader import make_loader
 from pong_mcts.benchmark.modules import keep_module, kept_module
 from pong_mcts.dataset.tasks import find_task
 from pong_mcts.errors import DataError, PongError, TrainingError, UsageError, summary
-from pong_mcts.nets.modules import pick_device, running_on
+from pong_mcts.nets.modules import as_current, pick_device
 from pong_mcts.run.code import Code, innermost
 from pong_mcts.run.fit import Setup, train_run, unaliased
 from pong_mcts.run.load import open_agent
@@ -144,11 +144,14 @@ class Runner:
         waiting = [job for job in jobs if job.folder not in outcomes]
         if outcomes:
             say(f"{len(outcomes)} of the {len(jobs)} runs are finished already.")
+        kind, _, index = str(self.device or "cpu").partition(":")
+        needs_gpu = kind not in ("cpu", "mps")
+        if ray is not None and needs_gpu and index not in ("", "0"):
+            raise UsageError(f"Ray chooses each job's GPU. Give the device as `{kind}`.")
         if waiting and self.device is not None and ray in (None, LOCAL):
             pick_device(self.device)  # Refuses it before any data is built.
         if workers is None and ray is None:
             workers = max(default_workers(), _device_count(self.device))
-        needs_gpu = not str(self.device or "cpu").startswith(("cpu", "mps"))
         with open_workers(workers, ray if waiting else None, needs_gpu) as pool:
             at_once, is_local = (pool, True) if isinstance(pool, int) else (pool.workers, False)
             in_parallel = not is_local or min(at_once, len(waiting)) > 1
@@ -180,7 +183,9 @@ class Runner:
         return replace(self, device=f"{self.device}:{number % count}")
 
     def __call__(self, job: Job) -> Outcome:
-        with without_bars() if self.in_parallel else nullcontext():
+        # A user's code may say `cuda`, in training and in play, whichever GPU this worker has.
+        device = as_current(pick_device(self.device or "cpu"))
+        with device, without_bars() if self.in_parallel else nullcontext():
             if job.files is None:
                 if job.replaces:
                     _delete_run(job.folder)
@@ -254,8 +259,7 @@ class Runner:
     def _call_function(self, job: Job, folder: Path) -> Run:
         identity = Identity({**job.asked, "seed": job.seed}, self.code)
         with Run.start(folder, identity, True, label=job.label, name=job.name or job.label) as run:
-            device = nullcontext() if self.device is None else running_on(pick_device(self.device))
-            with restoring_random_state(), device:
+            with restoring_random_state():
                 seed_everything(job.seed)
                 torch.cuda.manual_seed_all(job.seed)
                 policy = self.method(job.task, job.seed)

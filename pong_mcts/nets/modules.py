@@ -4,7 +4,7 @@ import io
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from itertools import chain
 from typing import Any, TypeVar
@@ -90,12 +90,16 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
+def as_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Inside the block, a name without an index, such as `cuda`, stands for `device`."""
+    is_chosen = _is_one_of_many(device)
+    return torch.get_device_module(device).device(device.index) if is_chosen else nullcontext()
+
+
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
     """Set torch up to train inside the block."""
-    with ExitStack() as stack:
-        if _is_one_of_many(device):  # Seeding and pinning act on the current device.
-            stack.enter_context(torch.get_device_module(device).device(device.index))
+    with as_current(device), ExitStack() as stack:  # Seeding and pinning act on the current one.
         # A confident policy's tiny gradients are denormal floats, which CPUs multiply very slowly.
         torch.set_flush_denormal(True)
         stack.callback(torch.set_flush_denormal, False)

@@ -31,6 +31,14 @@ except AssertionError as error:
     print(error)
 
 
+def checking(task, seed, device=stand_in):
+    # This policy gives an action only while the second device is the current one.
+    return lambda frame: {1: 0}[device.backend.current]
+
+
+pong_mcts.run_benchmark(checking, "replay", 1, out="checked", device="standin:1", **short)
+
+
 def mine(task, seed, device=stand_in):
     # Each worker waits for the other, so that neither takes both jobs.
     Path(f"current-{device.backend.current}").touch()
@@ -60,4 +68,6 @@ def test_it_plays_on_the_device_and_workers_spread_over_the_devices(all_players,
 def test_a_missing_device_is_refused_before_any_run(tmp_path):
     with pytest.raises(UsageError, match="'cuda:99' cannot be used"):
         pong_mcts.run_benchmark("bc", "replay", 2, out=tmp_path, device="cuda:99", workers=2)
+    with pytest.raises(UsageError, match="Ray chooses each job's GPU"):
+        pong_mcts.run_benchmark("bc", "replay", 2, out=tmp_path, device="cuda:1", ray="local")
     assert not [*tmp_path.glob("replay-*")]
