@@ -137,6 +137,8 @@ def importing() -> Iterator[None]:
 
 def check_arguments(arguments: Mapping[str, Any], unchecked: Collection[str] = ()) -> None:
     """Refuse a wrong value of any parameter that has one of the names in `_CHECKS`."""
+    if arguments.get("data") is not None:  # A dataset may have configs that the release lacks.
+        unchecked = [*unchecked, "config"]
     for name, given in arguments.items():
         for value in given if isinstance(given, list | tuple) else [given]:
             if isinstance(value, str | Path) and str(value).startswith("--"):

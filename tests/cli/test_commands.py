@@ -26,6 +26,16 @@ def test_collect_then_info(cli, tmp_path):
     assert re.search(r"light +train +2 +20 ", cli("info", tmp_path / "new")[1])
 
 
+def test_a_dataset_may_have_a_config_that_the_release_lacks(cli, tmp_path):
+    data, options = tmp_path / "data", ("--episodes", 1, "--max-steps", 5, "--workers", 1)
+    manifest = json.loads(cli("collect", data, "--agent", "random", *options, "--json")[1])
+    manifest["configs"]["mine"] = manifest["configs"].pop("light")
+    (data / "manifest.json").write_text(json.dumps(manifest))
+    export = "export", data, tmp_path / "rows.safetensors", "--config"
+    assert "Unknown config 'lite'" in cli(*export, "lite")[2]
+    assert "Exported 5 rows of mine" in cli(*export, "mine")[1]
+
+
 def test_build_one_config_into_the_working_folder(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert cli("build", ".", "--config", "episodes", "--episodes", 3)[0] == 0
