@@ -26,7 +26,7 @@ from pong_mcts.run.scores import Identity, Player, Trial, read_score, score_file
 from pong_mcts.runtime.files import StrPath, write_json
 from pong_mcts.spec import MAX_STEPS
 from pong_mcts.train.loop import MONITORING_OPTIONS
-from pong_mcts.train.method import Method
+from pong_mcts.train.method import Method, following_data
 
 # The benchmark trains with seeds below `FIRST_SEED`, and plays the games of seed 0.
 FIRST_SEED, GAMES_SEED, GAMES = MAX_SEEDS, 1000, 12
@@ -200,8 +200,9 @@ class _Plan:
                 players = (*dict.fromkeys([*others, player]),)
                 facts = {"defaults": today | kept}
                 self.jobs[folder] = replace(job, players=players, stored=kept, facts=facts)
-                # A setting that is `None` may be filled in from the data.
-                known = {k: v for k, v in trained.method.record().items() if v is not None}
+                # The data may fill in a setting that is `None`, and change some defaults.
+                record, unknown = trained.method.record(), following_data(type(trained.method))
+                known = {k: v for k, v in record.items() if v is not None and k not in unknown}
                 self._settings[folder] = Identity(known | dict(job.asked), Code(None))
             self.trials.setdefault(_digest(played), (point, player, folders))
 
@@ -268,7 +269,11 @@ def _checked(over: Any, fixed: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 def _digest(setup: Setup) -> str:
     """A short name for a run's folder. It covers the defaults too, since a user's may change."""
-    text = json.dumps(setup.method.record(), sort_keys=True, default=str) + setup.start
+    method, usual = setup.method, setup.method.defaults()
+    text = json.dumps(method.record(), sort_keys=True, default=str) + setup.start
+    # Giving the usual default differs from leaving it out, if the data may choose another.
+    given = method.model_fields_set & following_data(type(method))
+    text += " ".join(name for name, value in method if name in given and value == usual[name])
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 

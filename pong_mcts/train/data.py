@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import islice
+from statistics import fmean
 from typing import Any, TypeAlias
 
 import datasets
@@ -25,12 +26,13 @@ from pong_mcts.runtime.torch_state import seeded
 from pong_mcts.search.mcts import MAX_SIMULATIONS, halving_schedule
 from pong_mcts.spec import FRAME_STACK, NUM_ACTIONS
 from pong_mcts.train.attributes import scratch
-from pong_mcts.train.method import Method, checked_terms, hook_of, returned
+from pong_mcts.train.method import Method, checked_terms, following_data, hook_of, returned
 from pong_mcts.train.methods import builtin_name
 from pong_mcts.train.model import played_part, plays_with_player
 
 # Arguments of a loader that say which games it reads, or which share of them.
 _CHOSEN_BY_FIT = "source", "config", "split", "task", "episodes", "revision", "rank", "world_size"
+_EXPERT_RETURN = 15  # Games with a higher mean return have too few lost points to learn values.
 
 Data: TypeAlias = "Sources | datasets.DatasetDict"
 Splits: TypeAlias = tuple[Games, Games | None]  # To train on, and to validate on.
@@ -101,12 +103,15 @@ class TrainingData:
         if method.games is not None and "spread" not in method.model_fields_set:
             method = method.model_copy(update={"spread": True})
         method = returned(method, "adapted", Method, games.columns).model_copy(update=kept)
-        _loader_of(method)  # Refuses sizes that do not fit, before anything is read.
+        if not following_data(type(method)):
+            _loader_of(method)  # Refuses sizes that do not fit, before anything is read.
         if any(map(_is_by_gumbel, games)):
             method = method.for_gumbel()
         if "behaviour_logprob" in method.needs() and _is_exploring(games):
             method = method.with_defaults(method.EXPLORING_DEFAULTS)
         method, ids = _choose(method, games)
+        if fmean(games.get(i).score for i in ids) > _EXPERT_RETURN:
+            method = method.with_defaults(method.EXPERT_DEFAULTS)
         self.method = method.model_copy(update=kept)
         self.loader = self._training_loader(games.select(ids), device)
 

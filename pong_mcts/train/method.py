@@ -8,7 +8,6 @@ from functools import partial
 from inspect import getattr_static, isabstract, isfunction, isroutine, signature
 from itertools import chain, islice, repeat
 from numbers import Real
-from statistics import fmean
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 import torch
@@ -30,7 +29,7 @@ from pong_mcts.train.stage import Stage
 
 _SAVE_EVERY = 500  # Batches between the checkpoints that a run resumes from.
 _VALIDATION_BATCHES = 20
-_EXPERT_RETURN = 15  # Games with a higher mean return have too few lost points to learn values.
+_DATA_DEFAULTS = "EXPERT_DEFAULTS", "EXPLORING_DEFAULTS"
 
 # Learns from a batch, given the steps done before it, and returns the numbers to log.
 Update: TypeAlias = Callable[[Any, int], Mapping[str, Tensor | float]]
@@ -82,7 +81,8 @@ class Method(Settings):
             does a network that is passed to `fit`.
         SAMPLES: Whether its player gives logits, which are sampled at temperature 0.25. If not,
             it plays the highest score. The setting `temperature` comes before either.
-        EXPERT_DEFAULTS: Other defaults for some settings, if the games' mean return is above 15.
+        EXPERT_DEFAULTS: Other defaults for some settings, if the mean return of the games that it
+            trains on is above 15. A default that a subclass gives such a setting holds on any data.
         EXPLORING_DEFAULTS: The same, if it needs the column `behaviour_logprob` and most of the
             data's actions had a probability below a half. They come first.
         ROUND: The number of updates on each batch of the loader.
@@ -115,6 +115,10 @@ class Method(Settings):
         has_mixin = not all(issubclass(base, Method) for base in cls.__bases__)
         if "CROPPED" not in own and (has_code or has_mixin):
             cls.CROPPED = False
+        for name in _DATA_DEFAULTS:
+            inherited = getattr(cls, name)
+            if replaced := inherited.keys() & _declared_after(cls, name):
+                setattr(cls, name, {k: v for k, v in inherited.items() if k not in replaced})
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
@@ -131,7 +135,7 @@ class Method(Settings):
         defaults = self.defaults()
         changed = {k for k, value in self if value != defaults[k]}
         # If a default follows the data, any value that was given for it may be another.
-        fixed = self.model_fields_set & {*self.EXPERT_DEFAULTS, *self.EXPLORING_DEFAULTS}
+        fixed = self.model_fields_set & following_data(type(self))
         return " ".join([name, *shown(self, changed | fixed)])
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
@@ -145,8 +149,7 @@ class Method(Settings):
 
     def for_games(self, returns: Mapping[int, float]) -> tuple[Self, list[int]]:
         """Given each game's return by its id, the settings to train with and the games to use."""
-        is_expert = fmean(returns.values()) > _EXPERT_RETURN
-        return self.with_defaults(self.EXPERT_DEFAULTS) if is_expert else self, list(returns)
+        return self, list(returns)
 
     def adapted(self, columns: Collection[str]) -> Self:
         """These settings, with those filled in that depend on the data's columns."""
@@ -268,6 +271,21 @@ class Method(Settings):
         return search_targets(batch.actions, batch.visit_counts)
 
 
+def _declared_after(kind: type, name: str) -> set[str]:
+    """The names that `kind` and its bases define, and that override the base which sets `name`."""
+    owner, names = next(base for base in kind.__mro__ if name in vars(base)), set[str]()
+    for base in kind.__mro__[: kind.__mro__.index(owner)]:
+        names |= {*vars(base)}
+        if not issubclass(base, owner):  # Pydantic has moved a finished class's defaults.
+            names |= {*getattr(base, "model_fields", ())}
+    return names
+
+
+def following_data(kind: type[Method]) -> set[str]:
+    """The settings whose defaults depend on the data."""
+    return {setting for name in _DATA_DEFAULTS for setting in getattr(kind, name)}
+
+
 def policy_network(method: Method, network: nn.Module) -> nn.Module:
     """The method's player, called as our policies are."""
     player = returned(method, "player", nn.Module, network)
@@ -352,6 +370,11 @@ def check_hooks(kind: type[Method]) -> None:
     if isroutine(getattr(kind, "optimizer", None)) and kind.optimiser is Method.optimiser:
         raise UsageError(
             f"`{kind.__name__}.optimizer` would never be called. Spell it `optimiser`."
+        )
+    for name in sorted(following_data(kind) - kind.model_fields.keys()):
+        raise UsageError(
+            f"{kind.__name__} has a default for `{name}` on some data, but no such setting. "
+            f"Choose from: {', '.join(kind.model_fields)}."
         )
     base = next(base for base in kind.__mro__ if "UNUSED_HOOKS" in vars(base))
     for hook in kind.UNUSED_HOOKS:

@@ -2,7 +2,9 @@ import json
 from collections import defaultdict
 from functools import partial
 from itertools import repeat
+from pathlib import Path
 from statistics import fmean
+from typing import ClassVar
 
 import pytest
 from oracles import ROOT
@@ -13,6 +15,7 @@ from pong_mcts.errors import UsageError
 from pong_mcts.run import fit
 from pong_mcts.run.fit import Setup
 from pong_mcts.run.run import Run
+from pong_mcts.train.methods import find_method
 
 ENTRIES = {
     "cql": {
@@ -100,9 +103,10 @@ def test_the_defaults_are_the_candidate_that_tuned_best_over_all_tasks(name):
 @pytest.mark.parametrize("name", ["bcq", "cql", "muzero"])
 def test_defaults_that_follow_the_data_are_the_best_candidate_for_each_kind(name):
     method, expert = Setup.of(name, {}).method, {"expert", "expert-small"}
-    for mean_return, tasks in (20, expert), (0, pong_mcts.TASKS.keys() - expert):
-        adapted, _ = method.for_games({0: mean_return})
-        assert adapted.record().items() >= best_candidate(name, tasks).items()
+    for defaults, tasks in (method.EXPERT_DEFAULTS, expert), ({}, pong_mcts.TASKS.keys() - expert):
+        assert (
+            method.with_defaults(defaults).record().items() >= best_candidate(name, tasks).items()
+        )
     if name == "muzero":
         exploring = method.with_defaults(method.EXPLORING_DEFAULTS)
         assert exploring.record().items() >= best_candidate(name, ["replay"]).items()
@@ -111,7 +115,7 @@ def test_defaults_that_follow_the_data_are_the_best_candidate_for_each_kind(name
 def test_defaults_that_follow_the_data_give_one_row_and_a_given_value_another(
     small_tasks, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("pong_mcts.train.method.fmean", lambda returns: next(means))
+    monkeypatch.setattr("pong_mcts.train.data.fmean", lambda returns: next(means))
     options = {"source": small_tasks, "episodes": 1, "max_steps": 5, "steps": 1, "batch": 4}
     benchmark = partial(pong_mcts.run_benchmark, "cql", seeds=1, workers=1, **options)
     for task, mean_return, alpha in ("expert", 20, 1.0), ("replay", -15, 0.02):
@@ -131,6 +135,53 @@ def test_defaults_that_follow_the_data_give_one_row_and_a_given_value_another(
         benchmark(["expert"], out=tmp_path / "default", alpha=0.02)
 
 
+@pytest.fixture
+def on_expert(small_tasks, monkeypatch):
+    """Options for one update on games that count as an expert's, although they are cut short."""
+    monkeypatch.setattr("pong_mcts.train.data.fmean", lambda returns: 20)
+    return {"task": "expert", "source": small_tasks, "steps": 1, "batch": 4}
+
+
+def test_a_subclass_keeps_its_own_default_on_any_data_and_inherits_the_rest(on_expert, tmp_path):
+    cql = find_method("cql")
+
+    class Own(cql):
+        alpha: float = 0.02
+
+    class Mixin(pong_mcts.Method):
+        alpha: float = 0.5
+
+    class Mixed(Mixin, cql):
+        pass
+
+    class Choosing(cql):
+        def for_games(self, returns):
+            return self, [*returns][:1]
+
+    class Misspelt(cql):
+        EXPERT_DEFAULTS: ClassVar = {"alhpa": 2.0}
+
+    for kind, alpha in (Own, 0.02), (Mixed, 0.5), (Choosing, 1.0):
+        pong_mcts.fit(kind, out=tmp_path / kind.__name__, **on_expert)
+        assert Run.open(tmp_path / kind.__name__).identity.settings["alpha"] == alpha
+    with pytest.raises(UsageError, match="`alhpa` on some data, but no such setting"):
+        pong_mcts.fit(Misspelt, out=tmp_path / "misspelt", **on_expert)
+
+
+def test_a_batch_need_only_fit_the_window_that_the_data_chooses(on_expert, tmp_path):
+    pong_mcts.fit("muzero", out=tmp_path, **on_expert | {"batch": 2})
+    assert Run.open(tmp_path).identity.settings["window"] == 4
+
+
+def test_tuning_tells_a_given_default_from_one_that_follows_the_data(on_expert, tmp_path):
+    grids = [{"alpha": [0.02]}, {"n_step": [find_method("cql")().n_step]}]
+    options = on_expert | {"out": tmp_path, "episodes": 1, "max_steps": 1, "workers": 1}
+    for over, alphas in (grids[0], [0.02]), (grids[1], [1.0]), (grids, [0.02, 1.0]):
+        runs = (Path(trial.runs[0]) for trial in pong_mcts.tune("cql", over=over, **options).trials)
+        assert [Run.open(run).identity.settings["alpha"] for run in runs] == alphas
+    assert len([*tmp_path.glob("runs/[!.]*")]) == 2
+
+
 def test_the_cells_without_a_run_of_the_defaults_have_the_tuned_settings(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     from results.plan import SAME_AS_TUNED
@@ -138,9 +189,10 @@ def test_the_cells_without_a_run_of_the_defaults_have_the_tuned_settings(monkeyp
     for name, tasks in SAME_AS_TUNED.items():
         for task in tasks:
             is_expert = task in ("expert", "expert-small")
+            methods = (Setup.of(name, given, task).method for given in ({}, {"tuned": True}))
             default, tuned = (
-                Setup.of(name, given, task).method.for_games({0: 20 * is_expert})[0].record()
-                for given in ({}, {"tuned": True})
+                method.with_defaults(method.EXPERT_DEFAULTS if is_expert else {}).record()
+                for method in methods
             )
             if default["temperature"] is None:
                 default["temperature"] = 0.25
