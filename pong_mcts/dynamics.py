@@ -33,7 +33,6 @@ from pong_mcts.nets.mlp import (
     LEARNING_RATE,
     TYPICAL_MOVE,
     Sampler,
-    Schedule,
     joined,
     mlp,
     one_hot,
@@ -350,7 +349,7 @@ def _fitted(
         return F.cross_entropy(network(inputs.index_select(0, rows)), classes[rows])
 
     decay, haste = config.ball_decay if part.column in (BALL_X, BALL_Y) else _DECAY, config.haste
-    schedule = Schedule(round(part.updates / haste), decay / haste, LEARNING_RATE * haste)
-    train(network, loss, torch.from_numpy(weights), schedule, "Learning the dynamics")
+    schedule = round(part.updates / haste), decay / haste, LEARNING_RATE * haste
+    train(network, loss, torch.from_numpy(weights), "Learning the dynamics", *schedule)
     is_player = part.column in (PLAYER, PLAYER_LENGTH)
     return Sampler(network, multiples * unit, MIN_RATIO if is_player else config.min_ratio)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,14 +19,6 @@ TYPICAL_MOVE = 4.0  # In pixels a step. It scales the networks' inputs.
 _MOST_EPOCHS = 32
 _NORM_EPSILON = 1e-5
 _TOGETHER = 4  # The outputs that `_linear` sums at once.
-
-
-class Schedule(NamedTuple):
-    """How long and how hard a network is trained."""
-
-    updates: int
-    weight_decay: float
-    learning_rate: float = LEARNING_RATE
 
 
 def waves(numbers: np.ndarray) -> np.ndarray:
@@ -65,16 +56,18 @@ def train(
     network: nn.Module,
     loss: Callable[[Tensor], Tensor],
     weights: Tensor,
-    schedule: Schedule,
     title: str,
+    updates: int,
+    weight_decay: float,
+    rate: float = LEARNING_RATE,
 ) -> None:
     """Minimise `loss(rows)`, on batches of rows that are drawn in proportion to `weights`."""
-    updates = min(schedule.updates, math.ceil(_MOST_EPOCHS * len(weights) / BATCH))
-    optimiser = Muon(network, schedule.weight_decay, newton_schulz_steps=3)
+    updates = min(updates, math.ceil(_MOST_EPOCHS * len(weights) / BATCH))
+    optimiser = Muon(network, weight_decay, newton_schulz_steps=3)
     batches = torch.multinomial(weights, updates * BATCH, replacement=True).view(updates, BATCH)
     with torch.enable_grad():
         for step, rows in enumerate(progress_bar(title, updates, "update", iterable=batches)):
-            descend(optimiser, loss(rows), learning_rate(schedule.learning_rate, step, updates))
+            descend(optimiser, loss(rows), learning_rate(rate, step, updates))
     network.requires_grad_(False)
 
 

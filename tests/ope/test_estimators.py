@@ -9,14 +9,15 @@ import pong_mcts
 from pong_mcts.game.objects import object_positions
 from pong_mcts.nets import mlp
 from pong_mcts.ope.estimators import (
+    FittedQ,
     Problem,
     agreement,
     doubly_robust,
     effective_sample_size,
     has_support,
     importance_sampling,
+    value_at_serves,
 )
-from pong_mcts.ope.fqe import FittedQ, value_at_serves
 from pong_mcts.ope.rallies import Rallies, as_candidates
 from pong_mcts.ope.simulator import scoreboards
 from pong_mcts.spec import COURT, COURT_COLOUR

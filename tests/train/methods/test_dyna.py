@@ -82,6 +82,16 @@ def test_only_pessimism_shows_a_miss_to_a_model_of_games_without_one(pessimism):
     assert won > 10 and (lost > won if pessimism else lost == 0)
 
 
+@pytest.mark.parametrize("only_won", [True, False])
+def test_only_a_player_that_won_is_cloned(only_won, tmp_path):
+    games, weights = random_games(20, only_won), set()
+    for cloning in (0, 1):
+        out = tmp_path / str(cloning)
+        pong_mcts.fit("dyna", games, out=out, steps=2, batch=16, cloning=cloning)
+        weights.add(pong_mcts.load_network(out).head.weight.detach().numpy().tobytes())
+    assert len(weights) == (2 if only_won else 1)
+
+
 def test_games_without_a_point_are_refused(tmp_path):
     games = random_games(3).remove_columns("reward").add_column("reward", [0.0] * 3 * LENGTH)
     with pytest.raises(DataError, match="No rally"):
