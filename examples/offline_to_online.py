@@ -1,6 +1,6 @@
 """How much does `dyna` gain from games of its own, after a task's games or after none?
 
-    python examples/offline_to_online.py runs/online --task medium
+    python examples/offline_to_online.py runs/online --task medium --rounds 4
     python examples/offline_to_online.py runs/scratch
 
 Each round plays more games, learns the dynamics afresh from all games so far, and goes on training
