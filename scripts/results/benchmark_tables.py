@@ -88,7 +88,7 @@ def agents_table() -> str:
 
 def defaults_table() -> str:
     def cell(name: str, task: str) -> str:
-        if not (default := stored(name=name, task=task, seed=0)):
+        if not (default := stored(name=name, task=task)):
             return "as tuned" if task in SAME_AS_TUNED.get(name, ()) else ""
         gap = mean(default) - mean(stored(name=f"{name} tuned", task=task))
         return f"{mean(default):.1f} ({gap:+.1f})"

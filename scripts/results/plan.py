@@ -32,6 +32,7 @@ SAME_AS_TUNED = {
     "iql": ("medium", "replay"),
     "dt": ("noisy",),
 }
+CHECKED_AGAIN = {("bc", "replay")}  # Its first seed was over 3 points below the tuned cell.
 # Procedure cloning with another target in place of the hidden state.
 CONTROLS = {"pc-random": RandomFeatures, "pc-positions": ObjectPositions}
 SEARCHING_AGENTS = "expert", "self-taught", "medium"
@@ -70,7 +71,8 @@ def planned() -> Iterator[Reported]:
             for seed in range(5) if (name, task) == ("bc", "expert-small") else SEEDS:
                 yield Reported("tuned", f"{name} tuned", name, {"tuned": True}, task, seed)
             if task not in USES_MORE.get(name, ()) + SAME_AS_TUNED.get(name, ()):
-                yield Reported("defaults", name, name, {}, task)
+                for seed in SEEDS if (name, task) in CHECKED_AGAIN else [0]:
+                    yield Reported("defaults", name, name, {}, task, seed)
     for name, tasks in USES_MORE.items():
         for task in tasks:
             yield from (Reported("benchmark", name, name, {}, task, seed) for seed in SEEDS)
