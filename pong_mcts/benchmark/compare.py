@@ -319,7 +319,8 @@ def _check_can_play(run: Run, classes: Mapping[str, type[Method]]) -> None:
         if name in classes or name in METHODS:
             raise
         raise CheckpointError(
-            f"A run has no score yet, and cannot play. {error} `compare` takes `method` too."
+            f"A run has no score on these games yet, and cannot play. {error} "
+            "`compare` takes `method` too."
         ) from None
 
 

@@ -236,6 +236,8 @@ def find_code(text: str) -> Any:
     where = found["where"]
     is_file = where.endswith(".py")
     path = Path(where if is_file else "").expanduser().resolve()
+    if is_file and not path.is_file():
+        raise UsageError(f"{text} cannot be loaded, because there is no file {path}.")
     sys.path.insert(0, str(path.parent if is_file else path))
     try:
         module = import_module(path.stem if is_file else where)
