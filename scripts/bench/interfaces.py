@@ -357,8 +357,9 @@ row("update muzero", "samples", COPY, 256)(partial(update, "muzero", 25, 25))
 row("update dyna", "samples", None, 2_048)(partial(update, "dyna", 8, 48))
 
 
-@row("round of online impala", "steps", EMULATOR, 512)
+@row("round of online impala's learner", "steps", None, 512)
 def _(_: int) -> Work:
+    """The actor's process is still running, so its time is not counted."""
     return partial(updates, "impala", 1, 2, online=True, num_envs=32, workers=1)
 
 
@@ -601,7 +602,6 @@ IN_THE_DOCS = [
     *("make_env", "evaluate, a policy", "evaluate, the expert", "true_action_values", "label"),
     *("search_tree", "view", "build", "collect", "verify", "import_file", "export safetensors"),
     *(f"update {name}" for name in ("bc", "pc", "impala", "cql", "iql", "dt", "muzero", "dyna")),
-    "round of online impala",
     *(f"pong-mcts {name}" for name in ("train --help", "train", "eval", "compare")),
 ]
 
