@@ -29,7 +29,7 @@ def headlines_table() -> str:
         f"{mean('expert'):.1f}": "the expert's mean return",
         f"{mean('bc', task='expert'):.1f}": "the mean return of a clone of its 72 training games",
         f"{gain:+.1f}": "what predicting its hidden states adds to a clone of only 8 games",
-        f"{best:.1f}": "the best mean return over all six tasks from pixels and actions alone",
+        f"{best:.1f}": "the mean return over all six tasks of the best method that is `tuned`",
         f"{mean('dyna'):.1f}": "the same for `dyna`, which is given the objects' positions",
     }
     return table(["Figure", "What it measures"], figures.items(), texts=2)
