@@ -8,7 +8,7 @@ import pong_mcts
 
 project, release = "pong-mcts", pong_mcts.__version__
 root_doc = "README"
-include_patterns = ["*.md", "docs/*.md"]
+include_patterns = ["*.md", "docs/*.md", "results/README.md"]
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 default_role, napoleon_use_ivar = "code", True
 autodoc_default_options = {"members": True, "member-order": "bysource"}
@@ -19,7 +19,7 @@ myst_heading_anchors = 3
 _CONTENTS = {
     "Tutorials": "docs/first-steps docs/score-it",
     "Guides": "docs/data docs/loading docs/training docs/search docs/integrations",
-    "Reference": "docs/results docs/methods dataset_card docs/api",
+    "Reference": "docs/results results/README docs/methods dataset_card docs/api",
     "Development": "docs/architecture CONTRIBUTING CHANGELOG",
 }
 # A dict has no docstring of its own.
